@@ -1,0 +1,40 @@
+"""What every command does around its work: help, reading the config, and errors without tracebacks."""
+
+import json
+import os
+import sys
+from collections.abc import Callable, Sequence
+
+from MaxText.config import Config, load_config, reference
+from MaxText.config.loader import Command
+from MaxText.messages import Failure, Refusal
+
+
+def _report(error: Exception) -> None:
+  sys.stdout.flush()
+  print("error: " + str(error).replace("\n", "\n       "), file=sys.stderr)
+
+
+def run(command: Command, usage: str, work: Callable[[Config], None], arguments: Sequence[str]) -> int:
+  """Runs a command and returns its exit status."""
+  try:
+    if {"-h", "--help"} & set(arguments):
+      topics = [word for word in arguments if word.isidentifier()]
+      print(reference.help_text(topics) if topics else f"{usage}\n{reference.help_text([])}")
+      return 0
+    config = load_config(arguments, command)
+    if config.logging.log_config:
+      for name, value in sorted(config.to_dict().items()):
+        print(f"Config param {name}: {value if isinstance(value, str) else json.dumps(value)}", file=sys.stderr)
+    work(config)
+  except (Refusal, Failure) as error:
+    _report(error)
+    return 2 if isinstance(error, Refusal) else 1
+  except KeyboardInterrupt:
+    print("Interrupted.", file=sys.stderr)
+    return 130
+  except BrokenPipeError:
+    # The reader, such as `head`, has gone; Python's last flush would complain again.
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    return 141
+  return 0

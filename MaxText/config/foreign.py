@@ -1,0 +1,80 @@
+"""MaxText's keys that this project does not implement: accepted at their defaults, and never silently otherwise."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import yaml
+
+from MaxText.config.schema import SECTION_OF
+from MaxText.config.sources import Layer, Setting, YamlLoader
+from MaxText.config.values import as_list, is_nothing
+from MaxText.messages import Refusal, suggest, warn
+
+_TRUTH = {"true": 1.0, "yes": 1.0, "on": 1.0, "false": 0.0, "no": 0.0, "off": 0.0}
+
+
+@dataclass(frozen=True)
+class Group:
+  status: Literal["no effect", "refused"]
+  reason: str
+  defaults: dict[str, Any]
+  about_data: bool = False  # such keys cannot change a run that reads no data
+
+
+@functools.cache
+def groups() -> list[Group]:
+  return [Group(**group) for group in yaml.load(Path(__file__).with_name("foreign.yml").read_bytes(), YamlLoader)]
+
+
+@functools.cache
+def keys() -> dict[str, Group]:
+  return {name: group for group in groups() for name in group.defaults}
+
+
+def _comparable(value: Any) -> Any:
+  """The same result for every spelling of a value, typed or as text."""
+  if isinstance(value, str) and value.startswith(("[", "{")):
+    try:
+      value = as_list(value) if value[0] == "[" else yaml.load(value, yaml.BaseLoader)
+    except (ValueError, yaml.YAMLError):
+      return value
+  if isinstance(value, dict):
+    return {name: _comparable(item) for name, item in value.items()} or None
+  if isinstance(value, list):
+    return [_comparable(item) for item in value] or None
+  if is_nothing(value):
+    return None
+  try:
+    return float(_TRUTH.get(str(value).lower(), value))
+  except ValueError:
+    return value
+
+
+def refuse_unknown(settings: Layer) -> None:
+  lines = [
+    f"{setting} is not a known key.{suggest(name, [*SECTION_OF, *keys()]) or ' See --help for the keys.'}"
+    for name, setting in settings.items()
+    if name not in SECTION_OF and name not in keys()
+  ]
+  if lines:
+    raise Refusal("\n".join(lines))
+
+
+def screen(settings: Sequence[Setting], reads_text: bool) -> None:
+  idle, refused = [], []
+  for setting in settings:
+    group = keys()[setting.key]
+    default = group.defaults[setting.key]
+    if _comparable(setting.value) == _comparable(default):
+      continue
+    if group.status == "no effect" or (group.about_data and not reads_text):
+      idle.append(str(setting))
+    else:
+      refused.append(f"{setting} is not supported. {group.reason} Remove it, or leave it at {default!r}.")
+  if refused:
+    raise Refusal("\n".join(refused))
+  if idle:
+    warn(f"no effect here: {', '.join(idle)}. The config reference says why.")

@@ -1,0 +1,643 @@
+# MaxText's keys that this project does not implement, with MaxText's defaults. See foreign.py.
+
+- status: no effect
+  reason: Google Cloud and monitoring services are not used.
+  defaults:
+    gcs_metrics: false
+    save_config_to_gcs: false
+    managed_mldiagnostics: false
+    managed_mldiagnostics_run_group: ""
+    collect_stack_trace: false
+    stack_trace_to_cloud: false
+    stack_trace_interval_seconds: 600
+    enable_goodput_recording: false
+    monitor_goodput: false
+    goodput_upload_interval_seconds: 30
+    enable_pathways_goodput: false
+    monitor_step_time_deviation: true
+    step_deviation_interval_seconds: 30
+    enable_gcp_goodput_metrics: true
+    enable_gcp_step_deviation_metrics: true
+    report_heartbeat_metric_for_gcp_monitoring: false
+    heartbeat_reporting_interval_in_seconds: 5
+    report_performance_metric_for_gcp_monitoring: false
+    use_vertex_tensorboard: false
+    vertex_tensorboard_project: ""
+    vertex_tensorboard_region: ""
+    prometheus_port: 0
+    enable_checkpoint_cloud_logger: false
+    enable_wandb: false
+    wandb_project_name: maxtext
+    wandb_run_name: ""
+    managed_mldiagnostics_on_demand_profiling: true
+    managed_mldiagnostics_region: ""
+    managed_mldiagnostics_storage_path: ""
+
+- status: no effect
+  reason: Only the xplane profile and the standard metrics are recorded; XLA_FLAGS still makes dumps.
+  defaults:
+    record_internal_nn_metrics: 0
+    jax_debug_log_modules: ""
+    upload_all_profiler_results: false
+    hide_profiler_step_metric: false
+    profile_cleanly: true
+    profile_periodically_period: -1
+    dump_hlo: false
+    dump_step: -1
+    dump_hlo_local_dir: xla_dump/
+    dump_hlo_delete_local_after: true
+    dump_hlo_gcs_dir: ""
+    dump_hlo_local_module_name: jit_train_step
+    dump_hlo_module_name: jit_train_step
+    dump_hlo_xla_flags: ""
+    dump_hlo_upload_all: false
+    enable_jax_profiler: false
+    jax_profiler_port: 9999
+    enable_tpu_profiling_options: false
+    tpu_num_chips_to_profile_per_task: 1
+    tpu_num_sparse_core_tiles_to_trace: 1
+    tpu_num_sparse_cores_to_trace: 2
+    dump_jaxpr: false
+    dump_jaxpr_local_dir: jaxpr_dump/
+    dump_jaxpr_delete_local_after: true
+    dump_jaxpr_gcs_dir: ""
+    write_estimator_result: false
+    xprof_tpu_power_trace_level: 0
+    xprof_e2e_enable_fw_throttle_event: false
+    xprof_e2e_enable_fw_power_level_event: false
+    xprof_e2e_enable_fw_thermal_event: false
+    profile_power_events: false
+
+- status: no effect
+  reason: Checkpoints are written with Orbax's own storage settings.
+  defaults:
+    enable_single_replica_ckpt_restoring: false
+    checkpoint_storage_target_data_file_size_bytes: 2147483648
+    checkpoint_storage_use_ocdbt: true
+    checkpoint_storage_use_zarr3: true
+    checkpoint_storage_concurrent_gb: 96
+    enable_orbax_v1: false
+    colocated_python_checkpointing: false
+
+- status: no effect
+  reason: Kernels choose their own tiles and schedules.
+  defaults:
+    use_custom_sort_vjp: true
+    use_ring_of_experts: false
+    wi_tile_fwd_batch_seq: 512
+    wi_tile_fwd_embed_dim: 1024
+    wi_tile_fwd_mlp_dim: 1024
+    wi_tile_dlhs_batch_seq: 512
+    wi_tile_dlhs_embed_dim: 1024
+    wi_tile_dlhs_mlp_dim: 1024
+    wi_tile_drhs_batch_seq: 512
+    wi_tile_drhs_embed_dim: 1024
+    wi_tile_drhs_mlp_dim: 1024
+    wo_tile_fwd_batch_seq: 512
+    wo_tile_fwd_embed_dim: 1024
+    wo_tile_fwd_mlp_dim: 1024
+    wo_tile_dlhs_batch_seq: 512
+    wo_tile_dlhs_embed_dim: 1024
+    wo_tile_dlhs_mlp_dim: 1024
+    wo_tile_drhs_batch_seq: 512
+    wo_tile_drhs_embed_dim: 1024
+    wo_tile_drhs_mlp_dim: 1024
+    moe_fsdp_use_two_stage_all_gather: false
+    use_batch_split_schedule: false
+    model_fsdp_ag_once: false
+    use_iota_embed: false
+    compute_axis_order: "0,1,2,3"
+    reshape_q: false
+    sa_block_q: 512
+    sa_block_kv: 512
+    sa_block_kv_compute: 512
+    sa_block_q_dkv: 512
+    sa_block_kv_dkv: 512
+    sa_block_kv_dkv_compute: 512
+    sa_block_q_dq: 512
+    sa_block_kv_dq: 512
+    sa_use_fused_bwd_kernel: false
+    sa_q_layout: HEAD_DIM_MINOR
+    sa_k_layout: HEAD_DIM_MINOR
+    sa_v_layout: HEAD_DIM_MINOR
+    use_max_logit_estimate: -1
+    cost_estimate_flops_fwd: -1
+    cost_estimate_flops_bwd: -1
+    dq_reduction_steps: 0
+    enable_padding_causal_mask: true
+    use_tokamax_gmm: false
+    use_tokamax_splash: false
+    use_jax_splash: false
+    te_comm_gemm_overlap: disabled
+    mla_qk_head_chunk_size: 0
+    num_moe_token_chunks: 1
+    moe_chunk_barrier: false
+    num_moe_emb_chunks: 0
+    moe_dispatch_no_expert_sharding: false
+    use_ragged_sort: false
+    use_gather_mosaic_kernel: false
+    ragged_gather_fallback: false
+    ragged_gather_reduce_fallback: false
+    ragged_gather_cost_estimate_flops: -1
+    ragged_gather_reduce_cost_estimate_flops: -1
+    ragged_gather_cost_estimate_bytes_accessed: -1
+    ragged_gather_reduce_cost_estimate_bytes_accessed: -1
+    merge_gating_gmm: false
+    use_gmm_v2: false
+    batch_split_factor: 1
+    use_sliced_mla_proj: false
+    dense_fsdp_use_two_stage_all_gather: false
+    vocab_tiling_ag_once: false
+    sa_bwd_dkv_megacore: false
+    use_splash_scheduler: false
+    sa_fuse_reciprocal: true
+    sa_use_base2_exp: true
+    local_sa_block_q: None
+    local_sa_block_kv: None
+    local_sa_block_kv_compute: None
+    local_sa_block_q_dkv: None
+    local_sa_block_kv_dkv: None
+    local_sa_block_kv_dkv_compute: None
+    local_sa_block_q_dq: None
+    local_sa_block_kv_dq: None
+    local_sa_use_fused_bwd_kernel: None
+    local_sa_q_layout: None
+    local_sa_k_layout: None
+    local_sa_v_layout: None
+    local_use_splash_scheduler: None
+    local_sa_fuse_reciprocal: None
+    local_sa_use_base2_exp: None
+    force_q_layout: false
+
+- status: no effect
+  reason: Attention scores, router logits, the experts' weighted sum and the loss always accumulate in float32.
+  defaults:
+    cast_logits_to_fp32: true
+    float32_qk_product: false
+    float32_logits: false
+    float32_weight_sum: true
+    float32_gate_logits: false
+
+- status: no effect
+  reason: Device order is chosen for you, and physical axes are split when needed.
+  defaults:
+    custom_mesh: ""
+    allow_split_physical_axes: false
+    optimize_mesh_for_tpu_v6e: false
+
+- status: no effect
+  reason: It tunes MaxText's own machinery.
+  defaults:
+    shard_mode: auto
+    max_corpus_chars: 10000000
+    jax_distributed_initialization_timeout: 300
+    max_prefill_predict_length: 64
+    shardy: true
+    enable_nnx: false
+    check_vma: false
+    max_inflight_computations: 2
+    remove_size_one_mesh_axis_from_type: true
+    pure_nnx_decoder: true
+    pure_nnx: true
+
+- status: no effect
+  reason: The input pipeline sizes itself, cuts long documents into rows and pads the last batch.
+  defaults:
+    use_truncation: true
+    generate_padding_batch_train: false
+    generate_padding_batch_eval: false
+    grain_worker_count: 1
+    grain_per_worker_buffer_size: 1
+    grain_num_threads: 16
+    grain_prefetch_buffer_size: 500
+    grain_worker_count_eval: 1
+    grain_per_worker_buffer_size_eval: 1
+    grain_ram_budget_mb: 1024
+    grain_num_threads_eval: 16
+    grain_prefetch_buffer_size_eval: 500
+    grain_data_source_max_workers: 16
+    colocated_python_data_input: false
+    grain_index_storage_option: null
+
+- status: no effect
+  reason: Dropout is always off, since `dropout_rate` must be 0.
+  defaults:
+    enable_dropout: true
+
+- status: refused
+  reason: Text is read with dataset_type=text dataset_path=GLOB.
+  about_data: true
+  defaults:
+    tokenize_train_data: true
+    tokenize_eval_data: true
+    expansion_factor_real_data: -1.0
+    dataset_name: "c4/en:3.0.1"
+    eval_dataset_name: "c4/en:3.0.1"
+    train_split: train
+    eval_split: validation
+    hf_path: ""
+    hf_data_dir: ""
+    hf_train_files: ""
+    hf_eval_split: ""
+    hf_eval_files: ""
+    grain_train_files: ""
+    grain_eval_files: ""
+    grain_train_mixture_config_path: ""
+    grain_file_type: arrayrecord
+    grain_packing_type: first_fit
+    hf_name: ""
+    grain_shuffle_buffer_size: 100
+    grain_use_elastic_iterator: false
+    olmo_index_path: ""
+    olmo_path_remap_from: ""
+    olmo_path_remap_to: ""
+    olmo_apply_ngram_filter: true
+
+- status: refused
+  reason: Quantization and sparsity are not implemented.
+  defaults:
+    quantization: ""
+    constant_bound_config: ""
+    replicate_quant_scale: false
+    quant_cfg_path: ""
+    quantize_kvcache: false
+    kv_quant_axis: heads_and_dkv
+    kv_quant_dtype: int8
+    checkpoint_is_quantized: false
+    save_quantized_params_path: ""
+    use_qwix_quantization: false
+    weight_quantization_calibration_method: absmax
+    act_quantization_calibration_method: absmax
+    bwd_quantization_calibration_method: absmax
+    quantization_local_shard_count: -1
+    use_manual_quantization: false
+    weight_sparsity_n: null
+    weight_sparsity_m: null
+    weight_sparsity_update_step: 10
+    weight_sparsity_start_step: 50
+    experimental_sa_quant_q_fp8: false
+    experimental_sa_quant_k_fp8: false
+
+- status: refused
+  reason: Pipeline and context parallelism do not train yet.
+  defaults:
+    expert_shard_attention_option: fsdp
+    num_layers_per_pipeline_stage: 1
+    num_pipeline_repeats: -1
+    pipeline_parallel_layers: -1
+    num_pipeline_microbatches: -1
+    pipeline_delay_activation_forwarding: false
+    pipeline_fsdp_ag_once: false
+    scan_pipeline_iterations: true
+    scan_layers_per_stage: false
+    set_remat_policy_on_pipeline_iterations: true
+    set_remat_policy_on_layers_per_stage: false
+    context_parallel_load_balance: true
+    context_parallel_strategy: all_gather
+    pipeline_fsdp_ag_per_repeat: false
+    scan_pipeline_repeats: false
+    context_sharding: context
+    ulysses_context_sharding: context_usp_ulysses
+    dcn_context_usp_ulysses_parallelism: 1
+    ici_context_usp_ulysses_parallelism: 1
+    ring_scan_unroll: 1
+    context_parallel_reorder_strategy: auto
+
+- status: refused
+  reason: DiLoCo and elastic training are not implemented.
+  defaults:
+    enable_single_controller: false
+    subslice_shape: ""
+    dcn_diloco_parallelism: 1
+    ici_diloco_parallelism: 1
+    enable_diloco: false
+    diloco_sync_period: 36
+    diloco_outer_lr: 0.3
+    diloco_outer_momentum: 0.9
+    dcn_bandwidth_limit: ""
+    dcn_bandwidth_burst: "10mb"
+    dcn_bandwidth_latency: "50ms"
+    dcn_bandwidth_interface: eth0
+    enable_streaming_diloco: false
+    num_diloco_fragments: null
+    use_sequential_layers: false
+    num_communication_overlapping_steps: 0
+    communication_overlapping_alpha: 0.0
+    elastic_enabled: false
+    elastic_backup_kind: snapshot
+    elastic_timeout_seconds: 300
+    elastic_max_retries: 10
+    elastic_min_slice_count: -1
+
+- status: refused
+  reason: Only logical_axis_rules decide where weights and optimizer state lie.
+  defaults:
+    fsdp_shard_on_exp: false
+    use_2d_fsdp_sharding: false
+    optimizer_memory_host_offload: false
+    parameter_memory_host_offload: false
+    input_data_sharding_logical_axes: [activation_embed_and_logits_batch, activation_norm_length]
+    shard_optimizer_over_data: false
+    shard_exp_on_fsdp: false
+    custom_mesh_and_rule: ""
+    custom_mesh_and_rule_for_eval: ""
+    logical_axis_rules_for_eval: []
+
+- status: refused
+  reason: That tensor has no name of its own here; see the keys of remat_policy=custom.
+  defaults:
+    indexer_cutoff_threshold: remat
+    moe_mlpwi_0: remat
+    moe_mlpwi_1: remat
+    moe_mlpwo: remat
+    kv_proj: remat
+    query_wa_proj: remat
+    kv_wa_proj: remat
+    attention_out: remat
+    engram: remat
+
+- status: refused
+  reason: Only periodic Orbax checkpoints in the run's folder are implemented.
+  defaults:
+    enable_continuous_checkpointing: false
+    force_unroll: false
+    checkpoint_conversion_fn: none
+    source_checkpoint_layout: orbax
+    enable_multi_tier_checkpointing: false
+    multi_tier_checkpointing_backup_interval_minutes: 0
+    mtc_data_parallelism: 0
+    enable_emergency_checkpoint: false
+    local_checkpoint_directory: ""
+    local_checkpoint_period: 0
+    checkpoint_todelete_subdir: None
+    checkpoint_todelete_full_path: None
+    enable_autocheckpoint: false
+    multi_tier_checkpointing_backup_interval_steps: null
+
+- status: refused
+  reason: Fine-tuning methods, distillation and RL are not implemented.
+  defaults:
+    debug: {rl: false}
+    lora_input_adapters_path: ""
+    use_chat_template: false
+    chat_template_path: ""
+    use_dpo: false
+    dpo_label_smoothing: 0.0
+    dpo_beta: 0.1
+    use_sft: false
+    sft_train_on_completion_only: false
+    vllm_hf_config_path: ""
+    vllm_additional_config: {}
+    hf_lora_adapter_path: ""
+    chat_template: ""
+    default_prompt: ""
+    trainable_parameters_mask: []
+    vllm_hf_overrides: {}
+    distill_alpha: 0.5
+    distill_temperature: 1.0
+    distill_beta: 0.0
+    distill_feature_loss_type: cosine
+    distill_layer_indices: None
+    distill_alpha_end: None
+    distill_alpha_schedule: constant
+    distill_temperature_end: None
+    distill_temperature_schedule: constant
+    distill_beta_end: None
+    distill_beta_schedule: constant
+
+- status: refused
+  reason: Images, video and audio are not implemented.
+  defaults:
+    train_image_column: image
+    eval_image_column: image
+    use_multimodal: false
+    freeze_vision_encoder_params: true
+    dtype_mm: float32
+    remat_policy_for_vit: minimal
+    image_size_for_vit: 896
+    image_path: ""
+    image_placeholder: "<|image|>"
+    posemb_type_for_vit: learn
+    max_num_images_per_example: -1
+    hidden_size_for_vit: 1408
+    intermediate_size_for_vit: 5632
+    num_attention_heads_for_vit: 16
+    num_channels_for_vit: 3
+    tile_size_for_vit: 336
+    patch_size_for_vit: 14
+    conv_stride_for_vit: 14
+    num_hidden_layers_for_vit: 34
+    projector_input_dim_for_vit: 4096
+    projector_output_dim_for_vit: 4096
+    rope_theta_for_vit: 10000
+    vision_output_dim_for_vit: 4096
+    pixel_shuffle_ratio_for_vit: 0.5
+    projector_dropout_for_vit: 0.0
+    spatial_merge_size_for_vit: 2
+    out_hidden_size_for_vit: 512
+    temporal_patch_size_for_vit: 2
+    num_position_embeddings_for_vit: 1024
+    deepstack_visual_indexes_for_vit: []
+    use_audio: false
+    freeze_audio_encoder_params: true
+    video_path: ""
+    audio_path: ""
+    video_placeholder: "<|video|>"
+    audio_placeholder: "<|audio|>"
+    use_audio_in_video: false
+    video_max_grid_t: null
+    video_max_grid_h: null
+    video_max_grid_w: null
+    vision_output_length: -1
+    d_model_for_audio: 256
+    encoder_attention_heads_for_audio: 4
+    encoder_ffn_dim_for_audio: 512
+    encoder_layers_for_audio: 2
+    attention_dropout_for_audio: 0.0
+    activation_dropout_for_audio: 0.0
+    activation_function_for_audio: gelu
+    num_mel_bins_for_audio: 128
+    max_source_positions_for_audio: 1500
+    scale_embedding_for_audio: true
+    n_window_for_audio: 50
+    n_window_infer_for_audio: 800
+    conv_chunksize_for_audio: 500
+    downsample_hidden_size_for_audio: 256
+    output_dim_for_audio: 512
+    num_conv_layers_for_audio: 3
+    max_timescale_for_audio: 10000.0
+    max_sample_len_for_audio: 10000
+    use_mrope: false
+    mrope_section: [24, 20, 20]
+    position_id_per_seconds: 25
+
+- status: refused
+  reason: Decoding and serving are not implemented.
+  defaults:
+    model_call_mode: ""
+    mla_naive_kvcache: true
+    prompt: "I love to"
+    load_from_prefill_dir: false
+    prefill_cache_dir: ""
+    autoregressive_decode_assert: ""
+    decode_sampling_strategy: greedy
+    decode_sampling_nucleus_p: -1
+    decode_sampling_top_k: 0
+    decode_sampling_temperature: 1.0
+    inference_microbenchmark_prefill_lengths: "64,128,256,512,1024"
+    inference_microbenchmark_stages: "prefill,generate"
+    inference_microbenchmark_loop_iters: 10
+    inference_microbenchmark_log_file_path: ""
+    inference_microbenchmark_num_samples: [1, 2, 3, 4, 5]
+    inference_metadata_file: ""
+    inference_server: MaxtextInterleavedServer
+    prefill_slice: v5e-16
+    generate_slice: v5e-16
+    inference_benchmark_test: false
+    enable_model_warmup: false
+    enable_llm_inference_pool: false
+    multi_sampling: false
+    return_log_prob: false
+    stack_prefill_result_cache: false
+    prefill_cache_axis_order: "1,2,0,3"
+    ar_cache_axis_order: "1,2,0,3"
+    use_ragged_attention: false
+    ragged_block_size: 256
+    pagedattn_num_pages: 64
+    pagedattn_tokens_per_page: 32
+    pagedattn_pages_per_compute_block: 4
+    pagedattn_max_pages_per_group: -1
+    pagedattn_head_dim_alignment: 128
+    prefill_chunk_size: 256
+    use_chunked_prefill: false
+    enable_prefix_caching: false
+    prefix_caching_hbm_byte: 10000000000
+    prefix_caching_dram_byte: 100000000000
+
+- status: refused
+  reason: Routing is dropless, learned and balanced by the loss alone.
+  defaults:
+    capacity_factor: -1.0
+    use_random_routing: false
+    norm_topk_prob: false
+    ragged_buffer_factor: -1.0
+    routed_bias_update_rate: 0.0
+
+- status: refused
+  reason: The step is compiled where it runs, with flags from XLA_FLAGS and LIBTPU_INIT_ARGS.
+  defaults:
+    compiled_trainstep_file: ""
+    internal_compile: false
+    internal_compile_num_devices: -1
+    compile_xla_flags: ""
+
+- status: refused
+  reason: That training option is not implemented.
+  defaults:
+    activations_in_float32: false
+    dropout_rate: 0.0
+    mtp_num_layers: 0
+    mtp_loss_scaling_factor: 0.1
+    mtp_eval_target_module: 0
+    enable_rampup_batch_size: false
+    per_device_batch_size_start: 4.0
+    per_device_batch_size_increment: 2.0
+    global_rampup_samples: 500
+    max_checkify: false
+    dense_init_scale: 1.0
+    causal_block_size: 32
+    z_loss_multiplier: 0.0
+    use_qk_clip: false
+    qk_clip_threshold: 100.0
+    training_objective: causal_lm
+    block_diffusion_mask_id: -1
+    block_diffusion_min_noise: 0.001
+    block_diffusion_logit_alignment: same_position
+    block_diffusion_canvas_policy: all_masked
+    lr_schedule_type: cosine
+    wsd_decay_steps_fraction: 0.1
+    wsd_decay_style: linear
+    skip_step_on_spikes: false
+    skip_step_interval: 128
+    skip_step_scaling_factor: 6.0
+    adamw_mask: []
+    muon_beta: 0.95
+    muon_weight_decay: 0
+    muon_consistent_rms: None
+    eval_start_step: 0
+    abort_on_nan_loss: true
+    abort_on_inf_loss: true
+
+- status: refused
+  reason: That architecture option is not implemented.
+  defaults:
+    mlp_activations_limit: -1.0
+    mlp_bias: false
+    inhomogeneous_layer_cycle_interval: 1
+    attention_bias: false
+    attention_sink: false
+    chunk_attn_window_size: 0
+    use_post_attn_norm: false
+    use_post_ffw_norm: false
+    moba: false
+    moba_chunk_size: 1024
+    moba_topk: 8
+    fused_qkv: false
+    fused_mlp: false
+    use_untrainable_positional_embedding: false
+    trainable_position_size: -1
+    local_rope_max_timescale: -1
+    use_qk_norm: false
+    nope_layer_interval: -1
+    interleave_moe_layer_step: 1
+    temperature_tuning: false
+    gdn_conv_kernel_dim: 4
+    gdn_key_head_dim: 128
+    gdn_value_head_dim: 128
+    gdn_num_key_heads: 16
+    gdn_num_value_heads: 32
+    gdn_chunk_size: 64
+    use_qk_norm_in_gdn: true
+    partial_rotary_factor: 1.0
+    attention_output_dim: -1
+    global_head_dim: 0
+    global_num_kv_heads: 0
+    moe_expert_input_dim: -1
+    first_num_hash_layers: 0
+    share_kv_projections: false
+    v_norm_with_scale: true
+    qk_norm_with_scale: true
+    hidden_size_per_layer_input: 0
+    vocab_size_per_layer_input: 0
+    num_kv_shared_layers: 0
+    use_double_wide_mlp: false
+    use_indexer: false
+    indexer_head_dim: 128
+    indexer_n_heads: 64
+    indexer_topk: 2048
+    indexer_use_approx_top_k: false
+    indexer_approx_top_k_recall: 0.95
+    indexer_mask_exact_topk: true
+    indexer_sparse_training: false
+    indexer_loss_scaling_factor: 0.0
+    o_lora_rank: 0
+    o_groups: 0
+    compress_ratios: []
+    compressed_rope_max_timescale: 160000
+    global_rope_max_timescale: -1
+    global_rope_proportion: 0.25
+    local_rope_proportion: 1.0
+    rope_pairwise: false
+    mhc_expansion_rate: 1
+    sinkhorn_iterations: 20
+    enable_mhc_lite: false
+    use_mhc_pallas_kernel: false
+    mhc_pallas_kernel_fwd_block_size: 256
+    mhc_pallas_kernel_bwd_block_size: 128
+    engram_layers: []
+    engram_max_ngram_size: 3
+    engram_num_heads: 8
+    engram_head_dim: 1280
+    engram_vocab_bases: []
+    engram_kernel_size: 4
+    engram_seed: 0

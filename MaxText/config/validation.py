@@ -1,0 +1,219 @@
+"""Checks that span several keys."""
+
+import re
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+from MaxText.config.schema import MESH_AXES, SECTION_OF, Config, Experts, Remat, parallelism_key
+from MaxText.config.sources import Setting
+from MaxText.hardware.topologies import find_topology
+from MaxText.messages import Refusal, suggest, warn
+
+Rule = tuple[str, tuple[str, ...]]
+
+# Tokenizers that MaxText ships and this project does not, and their Hugging Face equivalents.
+_BUNDLED_TOKENIZERS = {
+  "tokenizer.llama2": "meta-llama/Llama-2-7b-hf",
+  "tokenizer_llama3.tiktoken": "meta-llama/Llama-3.1-8B",
+  "tokenizer.mistral-v1": "mistralai/Mistral-7B-v0.1",
+  "tokenizer.mistral-v3": "mistralai/Mistral-7B-v0.3",
+  "tokenizer.gemma": "google/gemma-7b",
+  "tokenizer.gemma3": "google/gemma-3-4b-pt",
+  "qwen3-tokenizer": "Qwen/Qwen3-0.6B",
+}
+
+
+def _refuse(problems: Iterator[str]) -> None:
+  if lines := list(dict.fromkeys(problems)):
+    raise Refusal("\n".join(lines))
+
+
+def _axis_problems(where: str, axes: Sequence[str], known: Sequence[str]) -> Iterator[str]:
+  for axis in axes:
+    if axis not in known:
+      hint = " It is missing from mesh_axes: add it there." if axis in MESH_AXES else suggest(axis, known)
+      yield f"{where} names the unknown mesh axis {axis!r}.{hint or ' The axes: ' + ', '.join(known) + '.'}"
+    elif axes.count(axis) > 1:
+      yield f"{where} names the mesh axis {axis!r} twice. Name it once."
+
+
+def check_rules(config: Config, given: Sequence[tuple[Setting, Sequence[Rule]]], known: Sequence[Rule]) -> None:
+  names = [name for name, _ in known]
+
+  def problems() -> Iterator[str]:
+    for setting, rules in given:
+      for name, axes in rules:
+        where = f"The rule [{name!r}, {list(axes)}] in logical_axis_rules ({setting.origin})"
+        if name not in names:
+          hint = suggest(name, names) or " The names are those of configs/base.yml."
+          yield f"{where} has the unknown logical name {name!r}.{hint}"
+        # A copied default rule may name axes that the user's mesh leaves out.
+        yield from _axis_problems(where, axes, list(MESH_AXES) if (name, axes) in known else config.mesh.mesh_axes)
+
+  _refuse(problems())
+
+
+def _mesh_problems(config: Config) -> Iterator[str]:
+  for name in ("mesh_axes", "data_sharding"):
+    yield from _axis_problems(config.cite(name), config[name], list(MESH_AXES))
+  if not config.mesh.mesh_axes:
+    yield f"{config.cite('mesh_axes')} is empty. Name at least one axis."
+  for network in ("ici", "dcn"):
+    keys = {axis: parallelism_key(network, axis) for axis in MESH_AXES}
+    if len(open_keys := [key for key in keys.values() if config[key] == -1]) > 1:
+      yield (
+        f"Only one {network} size can be -1, but these are: {', '.join(map(config.cite, open_keys))}. "
+        f"Give the others a size, such as {min(open_keys, key=config.is_set)}=1."
+      )
+    for axis, key in keys.items():
+      if axis not in config.mesh.mesh_axes and (config[key] > 1 or (config[key] == -1 and config.is_set(key))):
+        yield f"{config.cite(key)} sizes the axis {axis!r}, which {config.cite('mesh_axes')} leaves out. Add it there."
+  if config.compile.compile_topology:
+    try:
+      find_topology(config.compile.compile_topology)
+    except Refusal as refusal:
+      yield f"{config.cite('compile_topology')} {refusal}"
+
+
+def _model_problems(config: Config) -> Iterator[str]:
+  model, attention, cite = config.model, config.attention, config.cite
+  if model.global_parameter_scale.bit_count() != 1:
+    yield f"{cite('global_parameter_scale')} must be a power of two: 1, 2, 4, 8, ..."
+  latent = attention.attention_type == "mla"
+  if not latent and model.base_num_query_heads % model.base_num_kv_heads:
+    yield f"{cite('base_num_query_heads')} must be a multiple of {cite('base_num_kv_heads')}."
+  if config[rotated := "qk_rope_head_dim" if latent else "head_dim"] % 2:
+    yield f"{cite(rotated)} must be even, since RoPE rotates pairs."
+  if attention.attention_type == "local_sliding" and not attention.sliding_window_size:
+    yield f"{cite('attention_type')} needs a window, but {cite('sliding_window_size')}. Give it a size."
+  if attention.rope_max_timescale <= attention.rope_min_timescale:
+    yield f"{cite('rope_max_timescale')} must be above {cite('rope_min_timescale')}."
+
+
+def _expert_problems(config: Config) -> Iterator[str]:
+  experts, block, cite = config.experts, config.model.decoder_block, config.cite
+  if block not in ("mixtral", "deepseek"):
+    if experts.num_experts > 1 and config.is_set("num_experts"):
+      yield f"{cite('num_experts')} needs decoder_block=mixtral or deepseek, but {cite('decoder_block')} is dense."
+    return
+  if experts.num_experts_per_tok > experts.num_experts:
+    yield f"{cite('num_experts_per_tok')} must be at most {cite('num_experts')}."
+  if len(config.model.mlp_activations) != 2:
+    yield f"{cite('mlp_activations')} must name two activations for experts, such as [silu, linear]."
+  if block != "deepseek":
+    return
+  if experts.first_num_dense_layers >= config.model.num_layers:
+    yield f"{cite('first_num_dense_layers')} leaves no MoE layer: it must be below {cite('base_num_decoder_layers')}."
+  groups, best = experts.n_routing_groups, experts.topk_routing_group
+  if groups > 0 and experts.num_experts % groups:
+    yield f"{cite('n_routing_groups')} must divide {cite('num_experts')}; n_routing_groups=-1 routes without groups."
+  elif groups > 0 and not (0 < best <= groups and best * experts.num_experts // groups >= experts.num_experts_per_tok):
+    yield (
+      f"{cite('topk_routing_group')} must be from 1 to {cite('n_routing_groups')}, "
+      f"and so many groups must hold {cite('num_experts_per_tok')} experts."
+    )
+
+
+def _run_problems(config: Config, command: str) -> Iterator[str]:
+  cite = config.cite
+  if config.steps < 1:
+    yield f"{cite('steps')} means the schedule's length, but {cite('learning_rate_schedule_steps')}. Set one of them."
+  if config.checkpoints.load_parameters_path and config.checkpoints.load_full_state_path:
+    yield f"{cite('load_parameters_path')} and {cite('load_full_state_path')} are both set. Keep one."
+  if command != "train":
+    return
+  if config.compile.compile_topology or config.compile.skip_compile:
+    key = "compile_topology" if config.compile.compile_topology else "skip_compile"
+    yield f"{cite(key)} is for `python -m MaxText.train_compile`. Run that, or remove the key to train here."
+  if Path(config.run.run_name).is_absolute() or ".." in Path(config.run.run_name).parts:
+    yield f"{cite('run_name')} must be a name within base_output_directory. Put the folder in that key."
+  if config.run.eval_interval > 0 and config.data.dataset_type == "synthetic" and config.run.eval_steps <= 0:
+    yield f"{cite('eval_interval')} on synthetic data, which never ends, needs eval_steps, such as eval_steps=4."
+  if config.logging.profiler and config.logging.skip_first_n_steps_for_profiler >= config.steps:
+    yield f"{cite('skip_first_n_steps_for_profiler')} leaves nothing of {cite('steps')} to profile. Lower it."
+
+
+def _remote_paths(config: Config, command: str, reads_text: bool) -> Iterator[str]:
+  opened = ["load_parameters_path", "load_full_state_path"] if command != "train_compile" else []
+  opened += ["base_output_directory", "metrics_file", "jax_cache_dir"] if command == "train" else []
+  opened += ["dataset_path", "eval_dataset_path", "tokenizer_path"] if reads_text else []
+  for key in opened:
+    if "://" in config[key]:
+      yield f"{config.cite(key)} is remote, which is not supported. Give a local path; a bucket can be mounted as one."
+
+
+def _text_problems(config: Config) -> Iterator[str]:
+  data, cite = config.data, config.cite
+  if data.dataset_type not in ("", "text"):
+    yield f"{cite('dataset_type')} is not supported. Use dataset_type=text dataset_path=GLOB, or dataset_type=synthetic."
+  if data.dataset_type == "text" and not data.dataset_path:
+    yield f"{cite('dataset_type')} needs dataset_path=GLOB, which names .txt or .jsonl files."
+  if config.run.eval_interval > 0 and data.dataset_path and not data.eval_dataset_path:
+    yield f"{cite('eval_interval')} needs text to evaluate on. Add eval_dataset_path=GLOB."
+  path = Path(data.tokenizer_path)
+  if not path.exists() and (path.name in _BUNDLED_TOKENIZERS or path.parent.name == "assets"):
+    yield (
+      f"{cite('tokenizer_path')} is one of MaxText's bundled files, which this project does not ship. Use its Hugging "
+      f"Face equivalent: tokenizer_type=huggingface tokenizer_path={_BUNDLED_TOKENIZERS.get(path.name, 'ORG/NAME')}"
+    )
+  elif data.tokenizer_type in ("sentencepiece", "tiktoken"):
+    yield f"{cite('tokenizer_type')} is not supported. Use tokenizer_type=huggingface with the model's tokenizer.json."
+  elif data.tokenizer_type == "huggingface" and not data.tokenizer_path:
+    yield f"{cite('tokenizer_type')} needs tokenizer_path: a tokenizer.json, its folder or a Hugging Face name."
+  elif data.tokenizer_type == "bytes" and data.tokenizer_path:
+    yield f"{cite('tokenizer_type')} reads no file, but {cite('tokenizer_path')} names one. Remove one of the two."
+
+
+def check(config: Config, command: str, reads_text: bool) -> None:
+  def problems() -> Iterator[str]:
+    yield from _mesh_problems(config)
+    yield from _model_problems(config)
+    yield from _expert_problems(config)
+    yield from _run_problems(config, command)
+    yield from _remote_paths(config, command, reads_text)
+    if reads_text:
+      yield from _text_problems(config)
+
+  _refuse(problems())
+
+
+def warn_of_idle_keys(config: Config, command: str, differs: Callable[[str], bool]) -> None:
+  """Names keys that the user changed but that the rest of this config leaves unread."""
+  block, attention, training = config.model.decoder_block, config.attention, command == "train"
+  latent = attention.attention_type == "mla"
+  for_all_experts = "num_experts|num_experts_per_tok|base_moe_mlp_dim|load_balance_loss_weight"
+  for_deepseek = "|".join(name for name in Experts.model_fields if not re.fullmatch(for_all_experts, name))
+  tensors = "|".join(name for name in Remat.model_fields if name != "remat_policy")
+  other_width = block == "mixtral" and config.model.base_mlp_dim != config.experts.base_moe_mlp_dim
+  cases = [
+    (block not in ("mixtral", "deepseek"), f"{for_all_experts}|megablox|sparse_matmul", "in a dense model"),
+    (block != "deepseek", for_deepseek, "without decoder_block=deepseek"),
+    (block == "deepseek" and config.experts.n_routing_groups < 0, "topk_routing_group", "without n_routing_groups"),
+    (other_width, "base_mlp_dim", "in mixtral, whose experts have base_moe_mlp_dim"),
+    (not latent, ".*_lora_rank|qk_.*_dim|v_head_dim|mscale|mla_.*", "without attention_type=mla"),
+    (latent, "head_dim", "with attention_type=mla"),
+    (attention.attention_type != "local_sliding", "sliding_window_size", "without attention_type=local_sliding"),
+    (attention.rope_type != "yarn", "beta_.*|rope_(truncate|attention_scaling)", "without rope_type=yarn"),
+    (attention.rope_type != "yarn" and not latent, "rope_factor|.*_position_embeddings", "without rope_type=yarn"),
+    (attention.rope_type != "llama3.1", "rope_use_scale", "without rope_type=llama3.1"),
+    (config.remat.remat_policy != "custom", tensors, "without remat_policy=custom"),
+    (config.optimizer.opt_type == "sgd", "adam_.*|mu_dtype", "with opt_type=sgd"),
+    (training and config.run.eval_interval <= 0, "eval_(?!interval).*|target_eval_loss", "without eval_interval"),
+    (training and not config.logging.profiler, "profiler_steps|.*_for_profiler", "without profiler=xplane"),
+    (
+      training and config.data.dataset_type == "synthetic",
+      ".*dataset_path|tokenizer_.*|num_epoch",
+      "on synthetic data",
+    ),
+    (training and not config.checkpoints.enable_checkpointing, "checkpoint_period|max_num_.*", "without checkpointing"),
+    (not config.compile.compile_topology, "compile_topology_num_slices", "without compile_topology"),
+  ]
+  for applies, pattern, reason in cases:
+    if applies:
+      idle = [
+        config.cite(name)
+        for name, setting in config.settings.items()
+        if setting.by_user and name in SECTION_OF and re.fullmatch(pattern, name) and differs(name)
+      ]
+      if idle:
+        warn(f"no effect {reason}: {', '.join(idle)}.")

@@ -1,0 +1,69 @@
+"""The types of config values. Every value arrives as text and is parsed by its key's type, never by its look."""
+
+import contextlib
+from decimal import Decimal
+from typing import Annotated, Any
+
+import yaml
+from pydantic import BeforeValidator, Field
+
+_NOTHING = ("", "none", "null")
+
+
+def is_nothing(value: Any) -> bool:
+  return value is None or (isinstance(value, str) and value.lower() in _NOTHING)
+
+
+def _whole_number(value: Any) -> Any:
+  """Lets 1e4 and 10_000 be integers."""
+  with contextlib.suppress(ArithmeticError):
+    if isinstance(value, str) and Decimal(value) % 1 == 0:
+      return int(Decimal(value))
+  return value
+
+
+def as_list(value: Any) -> Any:
+  """Reads a list written on the command line; a single name is a list of one."""
+  if not isinstance(value, str):
+    return value
+  if not value.lstrip().startswith("["):
+    return [value] if value else []
+  try:
+    return yaml.load(value, yaml.BaseLoader)
+  except yaml.YAMLError:
+    raise ValueError("write a list, such as [a, b] or [[a, [b, c]]], and quote it for the shell") from None
+
+
+def _mesh_axes(value: Any) -> Any:
+  return [] if is_nothing(value) else as_list(value)
+
+
+def _flattened(value: Any) -> Any:
+  """MaxText writes data_sharding as a list that holds one list."""
+  value = as_list(value)
+  return value[0] if isinstance(value, list) and len(value) == 1 and isinstance(value[0], list) else value
+
+
+def _or_minus_one(value: Any) -> Any:
+  value = _whole_number(value)
+  if isinstance(value, int) and (value == 0 or value < -1):
+    raise ValueError("write a positive whole number, or -1")
+  return value
+
+
+def nothing_means(default: Any) -> BeforeValidator:
+  return BeforeValidator(lambda value: default if is_nothing(value) else value)
+
+
+Int = Annotated[int, BeforeValidator(_whole_number)]
+Count = Annotated[Int, Field(ge=0)]
+Size = Annotated[Int, Field(ge=1)]
+Seed = Annotated[Int, Field(ge=0, lt=2**31)]
+SizeOrAuto = Annotated[int, BeforeValidator(_or_minus_one)]
+NonNegative = Annotated[float, Field(ge=0)]
+Positive = Annotated[float, Field(gt=0)]
+Fraction = Annotated[float, Field(ge=0, le=1)]
+Decay = Annotated[float, Field(ge=0, lt=1)]
+AsList = BeforeValidator(as_list)
+Names = Annotated[tuple[str, ...], BeforeValidator(_flattened)]
+Rules = Annotated[tuple[tuple[str, Annotated[tuple[str, ...], BeforeValidator(_mesh_axes)]], ...], AsList]

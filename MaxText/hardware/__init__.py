@@ -1,0 +1,1 @@
+"""Facts about chips, TPU topologies and this host. Nothing here imports JAX."""

@@ -1,0 +1,68 @@
+"""What this machine has, and the environment that JAX must find when it loads."""
+
+import ctypes
+import importlib.metadata
+import os
+import platform
+import re
+from pathlib import Path
+
+_GOOGLE_PCI_VENDOR = "0x1ae0"
+_TPU_PCI_DEVICES = {"0x0027", "0x0056", "0x005e", "0x0062", "0x0063", "0x006f", "0x0076"}
+
+
+def has_tpu() -> bool:
+  return any(
+    vendor.read_text().strip() == _GOOGLE_PCI_VENDOR
+    and vendor.with_name("device").read_text().strip() in _TPU_PCI_DEVICES
+    for vendor in Path("/sys/bus/pci/devices").glob("*/vendor")
+  )
+
+
+def has_gpu() -> bool:
+  """Whether there is a visible NVIDIA GPU, and JAX has the plugin to drive it."""
+  return (
+    any(Path(node).exists() for node in ("/dev/nvidiactl", "/dev/dxg"))
+    and os.environ.get("CUDA_VISIBLE_DEVICES") not in ("", "-1")
+    and any("cuda" in plugin.name for plugin in importlib.metadata.entry_points(group="jax_plugins"))
+  )
+
+
+def best_platform() -> str:
+  """The accelerator that this host has and JAX_PLATFORMS allows, else "cpu"."""
+  allowed = set((os.environ.get("JAX_PLATFORMS") or "tpu,gpu").split(","))
+  if "tpu" in allowed and has_tpu():
+    return "tpu"
+  return "gpu" if allowed & {"gpu", "cuda"} and has_gpu() else "cpu"
+
+
+def cpu_devices_in_environment() -> int | None:
+  """The number of simulated devices that the user asked of JAX itself, if any."""
+  flag = re.findall(r"--xla_force_host_platform_device_count=(\d+)", os.environ.get("XLA_FLAGS", ""))
+  count = os.environ.get("JAX_NUM_CPU_DEVICES", "")
+  return int(count) if count.isdigit() else int(flag[-1]) if flag else None
+
+
+def memory_bytes() -> int:
+  """This host's memory, or its container's limit."""
+  total = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+  limit = Path("/sys/fs/cgroup/memory.max")
+  text = limit.read_text().strip() if limit.exists() else ""
+  return min(total, int(text)) if text.isdigit() else total
+
+
+def keep_libtpu_offline() -> None:
+  """Without a TPU, libtpu would ask a cloud metadata server what it runs on, and can hang there."""
+  os.environ["TPU_SKIP_MDS_QUERY"] = "1"
+  os.environ.setdefault("TPU_ACCELERATOR_TYPE", "v5p-8")  # any name quiets its start-up errors
+  os.environ.setdefault("TPU_WORKER_HOSTNAMES", "localhost")
+  os.environ.setdefault("TPU_LOG_DIR", "disabled")
+  os.environ.setdefault("ALLOW_MULTIPLE_LIBTPU_LOAD", "1")  # its lock guards chips, and compiling uses none
+
+
+def keep_freed_memory() -> None:
+  """Stops glibc from returning each step's buffers to the kernel, which slows a CPU step by about a quarter."""
+  if platform.libc_ver()[0] == "glibc":
+    trim_threshold, mmap_max, arena_max = -1, -4, -8  # from malloc.h
+    for option, value in ((arena_max, 1), (mmap_max, 0), (trim_threshold, 2**31 - 1)):
+      ctypes.CDLL(None).mallopt(option, value)

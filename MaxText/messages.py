@@ -1,0 +1,58 @@
+"""How the project speaks to its user: errors, warnings, the log and the phrases they share."""
+
+import difflib
+import os
+import sys
+from collections.abc import Iterable
+
+_muted = False
+
+
+class Refusal(ValueError):
+  """Input that cannot work. The message names the cause and the remedy; commands exit with status 2."""
+
+
+class Failure(RuntimeError):
+  """Work that began and could not finish. Commands print the message and exit with status 1."""
+
+
+def mute() -> None:
+  """Silences this process, so that a job of many logs once."""
+  global _muted
+  _muted = True
+
+
+def log(text: str) -> None:
+  if not _muted:
+    print(text, flush=True)
+
+
+def warn(text: str) -> None:
+  if not _muted:
+    print(f"warning: {text}", file=sys.stderr, flush=True)
+
+
+def suggest(name: str, known: Iterable[str]) -> str:
+  """A sentence that offers the nearest known name, with a leading space; empty if none is near."""
+  nearest = difflib.get_close_matches(name.lower(), list(known), n=1)
+  return f" Did you mean {nearest[0]}?" if nearest else ""
+
+
+def some(items: Iterable[object], most: int = 8) -> str:
+  """The first few items, and a count of the rest."""
+  names = [str(item) for item in items]
+  return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
+
+
+def human_bytes(count: float) -> str:
+  for unit in ("B", "KiB", "MiB", "GiB", "TiB"):
+    if abs(count) < 1024 or unit == "TiB":
+      break
+    count /= 1024
+  return f"{count:.0f} B" if unit == "B" else f"{count:.2f} {unit}"
+
+
+def first_line(error: BaseException) -> str:
+  if isinstance(error, OSError) and error.errno:
+    return os.strerror(error.errno)
+  return (str(error).strip() or type(error).__name__).splitlines()[0]

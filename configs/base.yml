@@ -1,0 +1,274 @@
+# Every key that works, at its default. Each run starts from this file.
+# `python -m MaxText.train --help KEY` and docs/config.md say what a key means.
+
+# Model
+model_name: default
+override_model_config: false
+decoder_block: llama2
+global_parameter_scale: 1
+base_emb_dim: 2048
+base_num_query_heads: 16
+base_num_kv_heads: 16
+base_mlp_dim: 7168
+base_num_decoder_layers: 16
+head_dim: 128
+vocab_size: 32000
+mlp_activations: [silu, linear]
+normalization_layer_epsilon: 1.0e-05
+logits_via_embedding: false
+normalize_embedding_logits: true
+final_logits_soft_cap: 0.0
+scan_layers: true
+param_scan_axis: 1
+
+# Attention
+attention_type: global
+sliding_window_size: 0
+attn_logits_soft_cap: 0.0
+q_lora_rank: 0
+kv_lora_rank: 512
+qk_nope_head_dim: 128
+qk_rope_head_dim: 64
+v_head_dim: 128
+rope_type: default
+rope_min_timescale: 1
+rope_max_timescale: 10000
+rope_linear_scaling_factor: 1.0
+rope_interleave: true
+rope_use_scale: true
+rope_factor: 40
+max_position_embeddings: 163840
+original_max_position_embeddings: 4096
+beta_fast: 32
+beta_slow: 1
+rope_truncate: true
+rope_attention_scaling: false
+mscale: 1.0
+
+# Mixture of experts
+num_experts: 1
+num_experts_per_tok: 1
+base_moe_mlp_dim: 7168
+load_balance_loss_weight: 0.01
+first_num_dense_layers: 0
+shared_experts: 1
+routed_score_func: ""
+routed_bias: false
+routed_scaling_factor: 1.0
+n_routing_groups: -1
+topk_routing_group: -1
+
+# Precision and kernels
+dtype: bfloat16
+weight_dtype: float32
+matmul_precision: default
+logits_dot_in_fp32: false
+attention: autoselected
+megablox: true
+sparse_matmul: true
+num_vocab_tiling: 1
+
+# Recomputation
+remat_policy: full
+decoder_layer_input: device
+query_proj: remat
+key_proj: remat
+value_proj: remat
+qkv_proj: remat
+mla_q: remat
+mla_kv: remat
+context: remat
+out_proj: remat
+mlpwi_0: remat
+mlpwi_1: remat
+mlpwi: remat
+mlpwo: remat
+
+# Devices and sharding
+hardware: tpu
+cpu_devices: 0
+num_slices: -1
+skip_jax_distributed_system: false
+mesh_axes: [data, stage, fsdp, fsdp_transpose, sequence, context, context_autoregressive, tensor, tensor_transpose, tensor_sequence, expert, autoregressive]
+override_logical_axis_rules: false
+data_sharding: [[data, stage, fsdp, fsdp_transpose, sequence, context, context_autoregressive, tensor, tensor_transpose, tensor_sequence, expert, autoregressive]]
+sharding_tolerance: 0.02
+debug_sharding: false
+
+# Axis sizes
+ici_data_parallelism: 1
+ici_pipeline_parallelism: 1
+ici_fsdp_parallelism: -1
+ici_fsdp_transpose_parallelism: 1
+ici_sequence_parallelism: 1
+ici_context_parallelism: 1
+ici_context_autoregressive_parallelism: 1
+ici_tensor_parallelism: 1
+ici_tensor_transpose_parallelism: 1
+ici_tensor_sequence_parallelism: 1
+ici_expert_parallelism: 1
+ici_autoregressive_parallelism: 1
+dcn_data_parallelism: -1
+dcn_pipeline_parallelism: 1
+dcn_fsdp_parallelism: 1
+dcn_fsdp_transpose_parallelism: 1
+dcn_sequence_parallelism: 1
+dcn_context_parallelism: 1
+dcn_context_autoregressive_parallelism: 1
+dcn_tensor_parallelism: 1
+dcn_tensor_transpose_parallelism: 1
+dcn_tensor_sequence_parallelism: 1
+dcn_expert_parallelism: 1
+dcn_autoregressive_parallelism: 1
+
+# Optimizer
+opt_type: adamw
+learning_rate: 3.0e-05
+learning_rate_schedule_steps: -1
+warmup_steps_fraction: 0.1
+cosine_learning_rate_final_fraction: 0.1
+gradient_clipping_threshold: 1.0
+adam_b1: 0.9
+adam_b2: 0.95
+adam_eps: 1.0e-08
+adam_eps_root: 0.0
+adam_weight_decay: 0.1
+grad_dtype: float32
+mu_dtype: ""
+
+# Data
+dataset_type: ""
+dataset_path: ""
+eval_dataset_path: ""
+train_data_columns: [text]
+eval_data_columns: [text]
+tokenizer_type: ""
+tokenizer_path: ""
+hf_access_token: ""
+add_bos: true
+add_eos: true
+max_target_length: 2048
+packing: true
+max_segments_per_seq: -1
+num_epoch: 1
+enable_data_shuffling: true
+data_shuffle_seed: 0
+reuse_example_batch: false
+
+# Training run
+quickstart: null
+run_name: ""
+base_output_directory: maxtext_output
+steps: 150001
+per_device_batch_size: 12.0
+gradient_accumulation_steps: 1
+init_weights_seed: 0
+eval_interval: -1
+eval_steps: -1
+eval_per_device_batch_size: 0.0
+target_eval_loss: 0.0
+
+# Checkpoints
+enable_checkpointing: true
+async_checkpointing: true
+checkpoint_period: 10000
+save_checkpoint_on_start: true
+save_checkpoint_on_completion: true
+max_num_checkpoints_to_keep: null
+load_parameters_path: ""
+load_full_state_path: ""
+
+# Logs and profiles
+log_config: true
+metrics_file: ""
+enable_tensorboard: true
+log_period: 100
+profiler: ""
+skip_first_n_steps_for_profiler: 1
+profiler_steps: 5
+
+# Compilation
+compile_topology: ""
+compile_topology_num_slices: 1
+skip_compile: false
+jax_cache_dir: "~/jax_cache"
+
+# Logical names to mesh axes. Order matters: see docs/sharding.md.
+# The list holds all of MaxText's names, so that its rule overrides carry over.
+logical_axis_rules:
+  - [activation_batch, [data, fsdp, fsdp_transpose, expert]]
+  - [activation_batch_no_exp, [data, fsdp, fsdp_transpose]]
+  - [activation_embed_and_logits_batch, [data, stage, fsdp, fsdp_transpose, expert]]
+  - [activation_embed_and_logits_batch_sequence, [data, stage, fsdp, fsdp_transpose, sequence, context, expert]]
+  - [activation_heads, [tensor, tensor_transpose, sequence, tensor_sequence, autoregressive]]
+  - [activation_kv_heads, [tensor, tensor_transpose, sequence, tensor_sequence]]
+  - [activation_length, [sequence, context, expert]]
+  - [activation_length, [context, expert]]
+  - [activation_length_no_exp, [sequence, context]]
+  - [activation_length_no_exp, [context]]
+  - [activation_norm_length, [tensor_sequence, context, sequence]]
+  - [activation_q_length, [context, expert]]
+  - [activation_q_length_no_exp, [context]]
+  - [prefill_activation_length, [sequence, context]]
+  - [prefill_activation_norm_length, [tensor_sequence, context, sequence]]
+  - [activation_kv_length, []]
+  - [activation_embed, [tensor, tensor_transpose]]
+  - [activation_mlp, [tensor, tensor_transpose, tensor_sequence]]
+  - [activation_kv, [tensor, tensor_transpose, tensor_sequence]]
+  - [activation_prefill_kv_batch, [data, fsdp, fsdp_transpose, expert]]
+  - [activation_kv_batch, [data, fsdp, fsdp_transpose, expert]]
+  - [activation_kv_batch_no_exp, [data, fsdp, fsdp_transpose]]
+  - [activation_kv_head_dim, [tensor, tensor_transpose, tensor_sequence]]
+  - [activation_vocab, [tensor, tensor_transpose, tensor_sequence]]
+  - [activation_vocab, [tensor, tensor_transpose]]
+  - [activation_vocab, tensor_sequence]
+  - [activation_vocab, [sequence, context]]
+  - [activation_stage, stage]
+  - [activation_exp, [expert]]
+  - [decode_batch, [data, fsdp, fsdp_transpose, expert]]
+  - [decode_length, [sequence]]
+  - [mlp, [fsdp_transpose, tensor, tensor_sequence, autoregressive]]
+  - [mlp_no_fsdp, [tensor, tensor_sequence, autoregressive]]
+  - [vocab, [tensor, tensor_transpose, tensor_sequence, autoregressive]]
+  - [heads, [tensor, tensor_transpose, tensor_sequence, autoregressive]]
+  - [q_heads, [tensor, tensor_transpose, tensor_sequence, autoregressive]]
+  - [kv_heads, [tensor, tensor_transpose, tensor_sequence, autoregressive]]
+  - [embed, [fsdp, fsdp_transpose, sequence, tensor_transpose, context, expert]]
+  - [embed, [fsdp, sequence, tensor_transpose, context, expert]]
+  - [embed, [fsdp, fsdp_transpose, sequence, context, expert]]
+  - [embed, [fsdp, sequence, context, expert]]
+  - [embed_no_exp, [fsdp, fsdp_transpose, sequence, tensor_transpose, context]]
+  - [embed_no_exp, [fsdp, sequence, tensor_transpose, context]]
+  - [embed_no_exp, [fsdp, fsdp_transpose, sequence, context]]
+  - [embed_no_exp, [fsdp, sequence, context]]
+  - [embed_tensor_transpose, [tensor_transpose]]
+  - [q_lora, [fsdp, fsdp_transpose, sequence, context, tensor_transpose, expert]]
+  - [q_lora, [fsdp, sequence, context, tensor_transpose, expert]]
+  - [q_lora, [fsdp, fsdp_transpose, sequence, context, expert]]
+  - [q_lora, [fsdp, sequence, context, expert]]
+  - [q_lora_up_proj, []]
+  - [kv_lora, [fsdp, fsdp_transpose, sequence, context, tensor_transpose, expert]]
+  - [kv_lora, [fsdp, sequence, context, tensor_transpose, expert]]
+  - [kv_lora, [fsdp, fsdp_transpose, sequence, context, expert]]
+  - [kv_lora, [fsdp, sequence, context, expert]]
+  - [kv_lora_up_proj, []]
+  - [norm, [tensor, tensor_transpose]]
+  - [layers, stage]
+  - [kv, []]
+  - [kv_head_dim, []]
+  - [cache_batch_prefill, []]
+  - [cache_batch, []]
+  - [cache_heads_none, []]
+  - [cache_heads, [autoregressive, tensor, tensor_transpose, tensor_sequence]]
+  - [cache_heads, [autoregressive, tensor, tensor_sequence]]
+  - [cache_kv, []]
+  - [cache_sequence, []]
+  - [exp, expert]
+  - [exp_with_fsdp, fsdp]
+  - [paged_kv_heads, [tensor]]
+  - [num_pages, []]
+  - [tokens_per_page, []]
+  - [paged_kv_head_dim_size, []]
+  - [dense_layers, []]
+  - [moe_layers, []]
+  - [router_exp, []]

@@ -1,0 +1,37 @@
+decoder_block: deepseek
+base_emb_dim: 5120
+base_num_query_heads: 128
+base_num_kv_heads: 128
+base_mlp_dim: 12288
+base_num_decoder_layers: 60
+vocab_size: 102400
+mlp_activations: [silu, linear]
+normalization_layer_epsilon: 1.0e-06
+logits_via_embedding: false
+attention_type: mla
+q_lora_rank: 1536
+kv_lora_rank: 512
+qk_nope_head_dim: 128
+qk_rope_head_dim: 64
+v_head_dim: 128
+rope_type: yarn
+rope_max_timescale: 10000
+rope_interleave: true
+rope_factor: 40
+max_position_embeddings: 163840
+original_max_position_embeddings: 4096
+beta_fast: 32
+rope_truncate: true
+rope_attention_scaling: false
+mscale: 0.707
+num_experts: 160
+num_experts_per_tok: 6
+base_moe_mlp_dim: 1536
+first_num_dense_layers: 1
+shared_experts: 2
+routed_score_func: softmax
+routed_bias: false
+routed_scaling_factor: 16.0
+# As published.
+n_routing_groups: 8
+topk_routing_group: 3

@@ -1,0 +1,13 @@
+decoder_block: llama2
+base_emb_dim: 16384
+base_num_query_heads: 128
+base_num_kv_heads: 8
+base_mlp_dim: 53248
+base_num_decoder_layers: 126
+head_dim: 128
+vocab_size: 128256
+mlp_activations: [silu, linear]
+normalization_layer_epsilon: 1.0e-05
+logits_via_embedding: false
+rope_max_timescale: 500000
+rope_type: llama3.1
