@@ -1,0 +1,31 @@
+"""The token embedding."""
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from MaxText.layers.env import Env
+from MaxText.sharding.layout import LOGITS, RESIDUAL, gather, partition_spec, position
+from MaxText.sharding.rules import without
+
+
+class Embedding(nnx.Module):
+  def __init__(self, vocab_size: int, emb_dim: int, tied: bool, env: Env, rngs: nnx.Rngs) -> None:
+    self.env = env
+    self.embedding = env.random({"vocab": vocab_size, "embed": emb_dim}, 1, rngs, jax.random.normal, uses=tied)
+
+  def __call__(self, tokens: jax.Array) -> jax.Array:
+    layout = self.env.layout
+    batch = layout.axes(LOGITS[:1], tokens.shape[:1])[0]
+    vocab, embed = layout.axes(self.embedding.logical_axes, self.embedding.shape)
+    vocab = without(vocab, batch)
+
+    def on_device(table: jax.Array, tokens: jax.Array) -> jax.Array:
+      row = tokens - position(vocab) * len(table)
+      # Through float32, so that the gradient of a frequent token is not summed in bfloat16.
+      wide = gather(table, embed, 1).astype(jnp.float32)
+      return wide.at[row].get(mode="fill", fill_value=0, wrap_negative_indices=False).astype(table.dtype)[None]
+
+    in_specs = (partition_spec(vocab, embed), partition_spec(batch))
+    parts = layout.per_device(on_device, in_specs, partition_spec(vocab, batch))(self.env.cast(self.embedding), tokens)
+    return layout.constrain(parts.sum(0, dtype=parts.dtype), RESIDUAL)

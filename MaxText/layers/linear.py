@@ -1,0 +1,69 @@
+"""Projections, the MLP and RMSNorm."""
+
+import functools
+import math
+import operator
+from collections.abc import Callable, Sequence
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.ad_checkpoint import checkpoint_name
+
+from MaxText.layers.env import Dims, Draw, Env, truncated_normal
+from MaxText.sharding.layout import HIDDEN, RESIDUAL
+
+ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
+  "silu": jax.nn.silu,
+  "swish": jax.nn.silu,
+  "gelu": jax.nn.gelu,
+  "relu": jax.nn.relu,
+  "sigmoid": jax.nn.sigmoid,
+  "tanh": jnp.tanh,
+  "linear": lambda x: x,
+}
+
+
+class Linear(nnx.Module):
+  """Contracts the last dimensions of its input, `inputs`, and appends `outputs`."""
+
+  def __init__(
+    self, inputs: Dims, outputs: Dims, env: Env, rngs: nnx.Rngs, draw: Draw = truncated_normal, gain: float = 1
+  ) -> None:
+    self.env = env
+    self.contracted = len(inputs)
+    self.kernel = env.random(inputs | outputs, math.prod(inputs.values()) / gain**2, rngs, draw)
+
+  def __call__(self, x: jax.Array) -> jax.Array:
+    return jnp.tensordot(x, self.env.cast(self.kernel), self.contracted, precision=self.env.precision)
+
+
+class RMSNorm(nnx.Module):
+  def __init__(self, width: int, env: Env) -> None:
+    self.env = env
+    self.scale = env.constant({"norm": width}, 1)
+
+  def __call__(self, x: jax.Array) -> jax.Array:
+    x = x.astype(jnp.float32)
+    x *= jax.lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + self.env.norm_epsilon)
+    return (x * jnp.broadcast_to(self.scale[...], x.shape)).astype(self.env.dtype)
+
+
+def activate(branches: Sequence[jax.Array], activations: Sequence[str]) -> jax.Array:
+  """The product of an MLP's input projections, each through its activation."""
+  named = (checkpoint_name(branch, f"mlpwi_{index}") for index, branch in enumerate(branches))
+  return functools.reduce(operator.mul, (ACTIVATIONS[name](branch) for name, branch in zip(activations, named)))
+
+
+class MLP(nnx.Module):
+  def __init__(self, emb_dim: int, width: int, activations: tuple[str, ...], env: Env, rngs: nnx.Rngs) -> None:
+    self.env, self.activations = env, activations
+    self.input_names = ("wi",) if len(activations) == 1 else ("wi_0", "wi_1")
+    for name in self.input_names:
+      setattr(self, name, Linear({"embed": emb_dim}, {"mlp": width}, env, rngs))
+    self.wo = Linear({"mlp": width}, {"embed": emb_dim}, env, rngs)
+
+  def __call__(self, x: jax.Array) -> jax.Array:
+    constrain = self.env.layout.constrain
+    hidden = activate([constrain(getattr(self, name)(x), HIDDEN) for name in self.input_names], self.activations)
+    return checkpoint_name(constrain(self.wo(hidden), RESIDUAL), "mlpwo")

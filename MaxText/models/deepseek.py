@@ -1,0 +1,36 @@
+"""DeepSeek-V2, DeepSeek-V3 and Kimi K2: a few dense layers, then routed and shared experts."""
+
+import functools
+
+from flax import nnx
+
+from MaxText.config import Config
+from MaxText.layers.block import Block
+from MaxText.layers.env import Env
+from MaxText.layers.experts import ExpertsWithShared
+from MaxText.layers.router import Routing
+from MaxText.models import llama, parts
+
+
+def stacks(config: Config, env: Env) -> list[parts.Layers]:
+  keys = config.experts
+  routing = Routing(
+    keys.num_experts,
+    keys.num_experts_per_tok,
+    score=keys.routed_score_func,
+    bias=keys.routed_bias,
+    scale=keys.routed_scaling_factor,
+    groups=max(keys.n_routing_groups, 0),
+    best_groups=keys.topk_routing_group,
+  )
+
+  def moe_layer(rngs: nnx.Rngs) -> Block:
+    attention = parts.attention(config, env, rngs)
+    shared = parts.mlp(config, keys.shared_experts * keys.base_moe_mlp_dim, env, rngs) if keys.shared_experts else None
+    experts = ExpertsWithShared(parts.experts(config, routing, env, rngs), shared)
+    return Block(config.model.emb_dim, attention, env, DeepSeekMoeBlock_0=experts)
+
+  return [
+    parts.Layers("dense_layers", keys.first_num_dense_layers, functools.partial(llama.dense_layer, config, env)),
+    parts.Layers("moe_layers", config.model.num_layers - keys.first_num_dense_layers, moe_layer, routed=True),
+  ]

@@ -1,0 +1,96 @@
+"""The decoder-only model around a family's layers."""
+
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax.typing import ArrayLike
+
+from MaxText.config import Config
+from MaxText.kernels import cross_entropy
+from MaxText.kernels.attention.masks import soft_cap
+from MaxText.layers.embedding import Embedding
+from MaxText.layers.env import Env
+from MaxText.layers.linear import Linear, RMSNorm
+from MaxText.layers.remat import Remat
+from MaxText.layers.stack import Stack
+from MaxText.messages import Refusal
+from MaxText.models.parts import Layers
+from MaxText.sharding.layout import LOGITS
+from MaxText.sharding.rules import Axes
+
+
+class Decoder(nnx.Module):
+  def __init__(self, config: Config, layers: Sequence[Layers], env: Env, rngs: nnx.Rngs) -> None:
+    model, present = config.model, [run for run in layers if run.depth]
+    remat = Remat.named(config.remat.remat_policy, config.remat.model_dump(exclude={"remat_policy"}))
+    self.stacks = tuple(Stack(run.name, run.depth, model.scan_layers, model.param_scan_axis, remat) for run in present)
+    self.routed_layers = sum(run.depth for run in layers if run.routed)
+    for stack, run in zip(self.stacks, present):
+      stack.build(self, run.make, rngs)
+    self.decoder_norm = RMSNorm(model.emb_dim, env)
+    if not model.logits_via_embedding:
+      self.logits_dense = Linear({"embed": model.emb_dim}, {"vocab": model.vocab_size}, env, rngs)
+
+  def __call__(self, x: jax.Array, positions: jax.Array, segment_ids: jax.Array) -> tuple[jax.Array, jax.Array]:
+    imbalance = jnp.zeros(())
+    for stack in self.stacks:
+      x, total = stack(self, x, positions, segment_ids)
+      imbalance += total
+    return self.decoder_norm(x), imbalance / max(self.routed_layers, 1)
+
+
+class Transformer(nnx.Module):
+  def __init__(self, config: Config, layers: Sequence[Layers], env: Env, rngs: nnx.Rngs) -> None:
+    model = config.model
+    self.env, self.tied = env, model.logits_via_embedding
+    self.logit_scale = model.emb_dim**-0.5 if self.tied and model.normalize_embedding_logits else 1.0
+    self.logit_dtype = "float32" if config.compute.logits_dot_in_fp32 else env.dtype
+    self.loss_options = cross_entropy.Options(
+      env.backends.loss_piece_tokens, config.compute.num_vocab_tiling, model.final_logits_soft_cap, env.precision
+    )
+    self.token_embedder = Embedding(model.vocab_size, model.emb_dim, self.tied, env, rngs)
+    self.decoder = Decoder(config, layers, env, rngs)
+
+  def _output_projection(self) -> tuple[jax.Array, Axes]:
+    """The [embed, vocab] matrix, and the axes over which its rows are stored."""
+    weight = self.token_embedder.embedding if self.tied else self.decoder.logits_dense.kernel
+    stored = self.env.layout.axes(weight.logical_axes, weight.shape)[self.tied]
+    matrix = weight[...].T * self.logit_scale if self.tied else weight[...]
+    return matrix.astype(self.logit_dtype), stored
+
+  def losses(
+    self, tokens: jax.Array, positions: jax.Array, segment_ids: jax.Array, targets: jax.Array, weights: jax.Array
+  ) -> tuple[jax.Array, jax.Array]:
+    """The weighted sum of cross-entropies, and the layers' mean balance loss summed over real tokens."""
+    x, imbalance = self.decoder(self.token_embedder(tokens), positions, segment_ids)
+    matrix, stored = self._output_projection()
+    x, options, layout = x.astype(matrix.dtype), self.loss_options, self.env.layout
+    return cross_entropy.cross_entropy(x, matrix, targets, weights, stored, options, layout), imbalance
+
+  @jax.jit
+  def _logits(self, tokens: jax.Array, positions: jax.Array, segment_ids: jax.Array) -> jax.Array:
+    x, _ = self.decoder(self.token_embedder(tokens), positions, segment_ids)
+    logits = jnp.dot(x, self._output_projection()[0], precision=self.env.precision, preferred_element_type=jnp.float32)
+    return self.env.layout.constrain(soft_cap(logits, self.loss_options.soft_cap), LOGITS)
+
+  def __call__(
+    self, tokens: ArrayLike, positions: ArrayLike | None = None, segment_ids: ArrayLike | None = None
+  ) -> jax.Array:
+    """Float32 logits [batch, length, vocab]. By default each row is one document that starts at position 0."""
+    tokens = jnp.asarray(tokens)
+    vocab_size = self.token_embedder.embedding.shape[0]
+    if tokens.ndim != 2 or not jnp.issubdtype(tokens.dtype, jnp.integer):
+      raise Refusal(f"tokens must be integers of shape [batch, length], not {tokens.dtype}{list(tokens.shape)}.")
+    outside = ((tokens < 0) | (tokens.astype(jnp.int32) >= vocab_size)).any()
+    if not isinstance(outside, jax.core.Tracer) and outside:
+      raise Refusal(
+        f"Token ids must be from 0 to below vocab_size={vocab_size}, but span {tokens.min()} to {tokens.max()}."
+      )
+    positions = jnp.asarray(np.arange(tokens.shape[1]) if positions is None else positions)
+    segment_ids = jnp.asarray(1 if segment_ids is None else segment_ids)
+    return self._logits(
+      *(jnp.broadcast_to(x, tokens.shape).astype(jnp.int32) for x in (tokens, positions, segment_ids))
+    )

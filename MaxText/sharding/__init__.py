@@ -1,0 +1,1 @@
+"""Meshes, rules, the resolved layout, weight records and their audit."""
