@@ -1,0 +1,25 @@
+"""Prints the sharding table for a TPU slice that you do not have, and compiles the training step for it, on a CPU.
+
+Usage: python -m MaxText.train_compile [CONFIG.yml] [key=value ...]
+       python -m MaxText.train_compile --help WORD      explains the keys that contain WORD
+
+  python -m MaxText.train_compile compile_topology=v5p-256 model_name=llama3.1-70b per_device_batch_size=2
+      The table, then the TPU compiler's memory figures.
+  python -m MaxText.train_compile compile_topology=v6e-256 model_name=mixtral-8x7b skip_compile=true
+      Only the table.
+"""
+
+import sys
+
+from MaxText import cli
+from MaxText.config import Config
+
+
+def _compile(config: Config) -> None:
+  from MaxText.aot.run import compile_ahead  # loads JAX, so only once the config has passed
+
+  compile_ahead(config)
+
+
+if __name__ == "__main__":
+  sys.exit(cli.run("train_compile", __doc__, _compile, sys.argv[1:]))

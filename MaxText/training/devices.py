@@ -1,0 +1,134 @@
+"""The devices that a run is for, and how its axis sizes divide them."""
+
+import contextlib
+import math
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+
+from MaxText import messages
+from MaxText.config import Config
+from MaxText.config.schema import parallelism_key
+from MaxText.hardware import host
+from MaxText.hardware.chips import Chip, chip_of
+from MaxText.messages import Refusal, first_line, some
+from MaxText.sharding.mesh import slices_of
+
+QUICKSTART_DEVICES = 8
+
+
+@dataclass(frozen=True)
+class Target:
+  platform: str
+  name: str  # of one slice, to follow "the 8 devices of"
+  devices_per_slice: int
+  num_slices: int
+  chip: Chip | None
+  memory_bytes: int  # of one device
+  slices: Callable[[], Sequence[Sequence[Any]]]  # called only when real work follows the table
+
+  @property
+  def devices(self) -> int:
+    return self.devices_per_slice * self.num_slices
+
+
+def use_platform(platform: str) -> None:
+  """Must come before JAX starts its backends."""
+  if platform != "tpu":
+    host.keep_libtpu_offline()
+    jax.config.update("jax_platforms", "cuda,cpu" if platform == "gpu" else "cpu")
+
+
+def _fixed_product(config: Config, network: str) -> int:
+  return math.prod(max(config[parallelism_key(network, axis)], 1) for axis in config.mesh.mesh_axes)
+
+
+def _simulated(config: Config) -> Target:
+  slices = config.mesh.num_slices if config.mesh.num_slices > 0 else _fixed_product(config, "dcn")
+  needed = slices * (QUICKSTART_DEVICES if config.run.quickstart else _fixed_product(config, "ici"))
+  asked_of_jax = max(jax.config.jax_num_cpu_devices, 0) or host.cpu_devices_in_environment()
+  count = config.mesh.cpu_devices or asked_of_jax or needed
+  with contextlib.suppress(RuntimeError):  # in a program that has used JAX already, the count is fixed
+    jax.config.update("jax_num_cpu_devices", count)
+  if jax.local_device_count() < count:
+    raise Refusal(
+      f"This config needs {count} CPU devices, but JAX has already started with {jax.local_device_count()}. "
+      f"Set JAX_NUM_CPU_DEVICES={count} in the environment."
+    )
+  devices = jax.devices() if jax.process_count() > 1 else jax.devices()[:count]
+  if len(devices) % slices:
+    raise Refusal(f"{len(devices)} CPU devices do not make {slices} slices. Set cpu_devices to a multiple of {slices}.")
+  size = len(devices) // slices
+  groups = [devices[start : start + size] for start in range(0, len(devices), size)]
+  name = "this CPU (cpu_devices=N simulates another number)"
+  return Target("cpu", name, size, slices, None, host.memory_bytes() // count, lambda: groups)
+
+
+def _accelerators(config: Config, platform: str) -> Target:
+  if config.mesh.cpu_devices:
+    raise Refusal(
+      f"{config.cite('cpu_devices')} simulates devices, but this host has a {platform.upper()}. Add hardware=cpu."
+    )
+  try:
+    if platform == "tpu" and not config.mesh.skip_jax_distributed_system and not jax.distributed.is_initialized():
+      jax.distributed.initialize()
+    groups = slices_of(jax.devices())
+  except (RuntimeError, ValueError) as error:
+    raise Refusal(f"Cannot start the {platform.upper()}: {first_line(error)}\nhardware=cpu runs without it.") from None
+  if config.mesh.num_slices not in (-1, len(groups)):
+    raise Refusal(f"{config.cite('num_slices')}, but the job has {len(groups)}. Remove the key.")
+  device = jax.local_devices()[0]
+  chip = chip_of(device.device_kind)
+  memory = (device.memory_stats() or {}).get("bytes_limit") or (chip.memory_bytes if chip else host.memory_bytes())
+  return Target(platform, f"this job ({device.device_kind})", len(groups[0]), len(groups), chip, memory, lambda: groups)
+
+
+def local_target(config: Config) -> Target:
+  """Starts JAX on this host's best devices, or on simulated ones."""
+  platform = "cpu" if config.mesh.hardware == "cpu" else host.best_platform()
+  if config.mesh.hardware == "gpu" and platform != "gpu":
+    raise Refusal(
+      f"{config.cite('hardware')}, but JAX can use no NVIDIA GPU here. "
+      "Install the `cuda` extra on a host that has one, or remove the key."
+    )
+  if platform == "gpu":
+    os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.9")  # JAX's default leaves a quarter unused
+  use_platform(platform)
+  target = _simulated(config) if platform == "cpu" else _accelerators(config, platform)
+  if jax.process_index():
+    messages.mute()
+  return target
+
+
+def _divisors(number: int) -> list[int]:
+  return [size for size in range(1, number + 1) if number % size == 0]
+
+
+def axis_sizes(config: Config, network: str, target: Target) -> dict[str, int]:
+  """The `ici` or `dcn` size of each mesh axis, with -1 taking what is left."""
+  keys = {axis: parallelism_key(network, axis) for axis in config.mesh.mesh_axes}
+  sizes = {axis: config[key] for axis, key in keys.items()}
+  total = target.devices_per_slice if network == "ici" else target.num_slices
+  if total % QUICKSTART_DEVICES and config.run.quickstart and not any(map(config.is_set, keys.values())):
+    sizes = {axis: min(size, 1) for axis, size in sizes.items()}
+  fixed = {axis: size for axis, size in sizes.items() if size > 1}
+  product, has_open = math.prod(fixed.values()), -1 in sizes.values()
+  if total % product == 0 if has_open else total == product:
+    return {axis: total // product if size == -1 else size for axis, size in sizes.items()}
+
+  cited = " x ".join(config.cite(keys[axis]) for axis in fixed) or f"The product of the {network} sizes"
+  whole = f"the {total} devices of {target.name}" if network == "ici" else f"the number of slices, {total}"
+  problem = f"{cited}{f' = {product}' if len(fixed) != 1 else ''} does not {'divide' if has_open else 'equal'} {whole}."
+  remedies = []
+  for axis, size in fixed.items():
+    if total % (product // size) == 0:
+      room = total // (product // size)
+      remedies.append(f"{keys[axis]} could be {some(_divisors(room) if has_open else [room], 12)}.")
+  if not has_open:
+    remedies.append("One size may be -1, and takes what is left.")
+  if network == "dcn":
+    remedies.append("compile_topology_num_slices sets the slices for train_compile.")
+  raise Refusal("\n".join([problem, *(remedies or [f"Products that do: {some(_divisors(total), 12)}."])]))

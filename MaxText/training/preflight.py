@@ -1,0 +1,63 @@
+"""What both commands say about a plan before the heavy work, and the plans that they refuse."""
+
+from MaxText.layers.env import Env
+from MaxText.messages import Refusal, human_bytes, log
+from MaxText.report.table import sharding_table
+from MaxText.sharding import audit
+from MaxText.training import memory
+from MaxText.training.plan import Plan
+
+
+def _replication_warnings(plan: Plan) -> list[str]:
+  found = audit.replication(plan.weights, plan.layout)
+  if found.excess_bytes <= plan.config.mesh.sharding_tolerance * found.even_bytes + 1:
+    return []
+  if found.excess_bytes > audit.SERIOUS_EXCESS_BYTES:
+    raise Refusal(
+      f"Too much weight is replicated for {plan.config.cite('sharding_tolerance')}: {found.describe()}.\n"
+      "Add logical_axis_rules that split them, use other axes, or raise sharding_tolerance."
+    )
+  return [f"{found.describe()}."]
+
+
+def review(plan: Plan, show_table: bool) -> None:
+  """Prints the table and its summary, then refuses a wasteful layout, so that the table shows why."""
+  if show_table:
+    log(sharding_table(plan.weights, plan.layout) + "\n")
+  weights, optimizer = memory.state_bytes(plan)
+  log(f"The model has {sum(weight.size for weight in plan.weights):,} parameters.")
+  log(f"Each device holds {human_bytes(weights)} of weights and {human_bytes(optimizer)} of optimizer state.")
+  for warning in audit.undivided(plan.weights, plan.layout):
+    log(f"warning: {warning}")
+  if idle := audit.idle_axes(plan.weights, plan.layout):
+    raise Refusal(
+      f"{' and '.join(map(plan.cite_axis, idle))}: no weight or activation is split over {', '.join(idle)}, "
+      "so those devices would repeat each other's work.\n"
+      "Set the size to 1, choose one that divides the model, or add logical_axis_rules that use the axis."
+    )
+  for warning in _replication_warnings(plan):
+    log(f"warning: {warning}")
+  config, target = plan.config, plan.target
+  mesh = " x ".join(f"{axis}={size}" for axis, size in plan.layout.axis_sizes if size > 1) or "one device"
+  kind = target.chip.name if target.chip else target.platform.upper()
+  slices = f" in {target.num_slices} slices" if target.num_slices > 1 else ""
+  log(f"The mesh is {mesh}, on {target.devices} x {kind}{slices}.")
+  log(
+    f"The global batch is {plan.global_batch:,} rows of {config.data.max_target_length:,} tokens: "
+    f"{plan.flops / 1e12:.6g} TFLOP for each device and step, {plan.attention_flops / 1e12:.6g} of it in attention."
+  )
+
+
+def log_backends(plan: Plan, env: Env) -> None:
+  backends = env.backends
+  chosen = [f"{backends.attention} attention", f"loss in pieces of at most {backends.loss_piece_tokens} tokens"]
+  experts = [weight for weight in plan.weights if "exp" in weight.logical_axes]
+  if experts:
+    chosen.append(f"{backends.grouped_matmul} grouped matmul")
+    if experts[0].axes(plan.layout)[experts[0].logical_axes.index("exp")]:
+      chosen.append(f"{backends.exchange} all-to-all between experts")
+  log(f"Backends: {', '.join(chosen)}.")
+  if experts:
+    log(
+      f"Routing is dropless, and the loss includes the balance loss at weight {plan.config.experts.load_balance_loss_weight:g}."
+    )

@@ -1,0 +1,156 @@
+"""The training and evaluation steps. `train` runs what `train_compile` compiles: both get it from here."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from flax import nnx
+
+from MaxText.data.rows import Batch
+from MaxText.layers.env import Env
+from MaxText.models import Transformer, build_model
+from MaxText.sharding.rules import dividing_axes
+from MaxText.sharding.weights import Params, as_tree
+from MaxText.training.optimizer import learning_rate_schedule, make_optimizer
+from MaxText.training.plan import Plan
+
+State = dict[str, Any]  # step, params and opt_state: the tree of a checkpoint's `items`
+Metrics = dict[str, jax.Array]
+
+
+def _cast_like(tree: Any, like: Any) -> Any:
+  return jax.tree.map(lambda leaf, other: leaf.astype(other.dtype), tree, like)
+
+
+def _cast(tree: Any, dtype: str) -> Any:
+  return jax.tree.map(lambda leaf: leaf.astype(dtype), tree)
+
+
+def _norm(tree: Any) -> jax.Array:
+  return optax.tree.norm(_cast(tree, "float32"))
+
+
+class Steps:
+  """The programs of one plan on one mesh, and the abstract values that they take."""
+
+  def __init__(self, plan: Plan, env: Env) -> None:
+    self.plan, self.env, self.config = plan, env, plan.config
+    self.optimizer = make_optimizer(plan.config)
+    self._graph = nnx.graphdef(jax.eval_shape(lambda: build_model(plan.config, env)))
+    layout = env.layout
+    self._replicated = layout.sharding()
+    self._param_shardings = {"params": as_tree(plan.weights, lambda weight: layout.sharding(*weight.axes(layout)))}
+
+  def model(self, params: Params) -> Transformer:
+    return nnx.merge(self._graph, params["params"])
+
+  @functools.cached_property
+  def abstract_state(self) -> State:
+    """Shapes, types and shardings. Each part of the optimizer's state lies where its weight does."""
+    params = {"params": as_tree(self.plan.weights, lambda weight: jax.ShapeDtypeStruct(weight.shape, weight.dtype))}
+    state = jax.eval_shape(self._start, params)
+    moments = optax.tree_map_params(
+      self.optimizer,
+      lambda _, sharding: sharding,
+      state["opt_state"],
+      self._param_shardings,
+      transform_non_params=lambda _: self._replicated,
+    )
+    shardings = {"step": self._replicated, "params": self._param_shardings, "opt_state": moments}
+    return jax.tree.map(
+      lambda leaf, where: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=where), state, shardings
+    )
+
+  @property
+  def _state_shardings(self) -> State:
+    return jax.tree.map(lambda leaf: leaf.sharding, self.abstract_state)
+
+  def abstract_field(self, for_evaluation: bool = False) -> jax.ShapeDtypeStruct:
+    """One field of a Batch: [passes, rows, length]."""
+    config, layout = self.config, self.env.layout
+    own_size = for_evaluation and config.run.eval_per_device_batch_size
+    rows = self.plan.rows_per_pass("eval_per_device_batch_size" if own_size else "per_device_batch_size")
+    shape = (1 if for_evaluation else config.run.gradient_accumulation_steps, rows, config.data.max_target_length)
+    sharding = layout.sharding((), dividing_axes(config.mesh.data_sharding, rows, layout.sizes))
+    return jax.ShapeDtypeStruct(shape, jnp.int32, sharding=sharding)
+
+  def initial_params(self) -> Params:
+    """Each device draws only its own shards."""
+
+    def draw() -> Params:
+      return {"params": nnx.to_pure_dict(nnx.state(build_model(self.config, self.env)))}
+
+    return jax.jit(draw, out_shardings=self._param_shardings)()
+
+  def _start(self, params: Params) -> State:
+    return {"step": jnp.zeros((), jnp.int32), "params": params, "opt_state": self.optimizer.init(params)}
+
+  def initial_state(self, params: Params) -> State:
+    return jax.jit(self._start, out_shardings=self._state_shardings, donate_argnums=0)(params)
+
+  def _losses(self, params: Params, rows: Batch, weights: jax.Array) -> tuple[jax.Array, jax.Array]:
+    return self.model(params).losses(rows.inputs, rows.positions, rows.segment_ids, rows.targets, weights)
+
+  def gradients(self, params: Params, batch: Batch) -> tuple[Params, Metrics]:
+    """Each pass is divided by the totals of the whole batch, so the sum is what one large pass would give."""
+    total_weights, real_tokens = batch.loss_mask.sum(), (batch.segment_ids != 0).sum()
+
+    def objective(params: Params, rows: Batch) -> tuple[jax.Array, Metrics]:
+      entropy, imbalance = self._losses(params, rows, rows.loss_mask / jnp.maximum(total_weights, 1))
+      balance = imbalance * self.config.experts.load_balance_loss_weight / jnp.maximum(real_tokens, 1)
+      return entropy + balance, {"loss": entropy + balance, "moe_lb_loss": balance}
+
+    def one_pass(rows: Batch) -> tuple[Params, Metrics]:
+      grads, losses = jax.grad(objective, has_aux=True)(params, rows)
+      return jax.lax.with_sharding_constraint(grads, self._param_shardings), losses
+
+    def accumulate(total: Params, rows: Batch) -> tuple[Params, Metrics]:
+      grads, losses = one_pass(rows)
+      return optax.tree.add(total, grads), losses
+
+    if len(batch.inputs) == 1:
+      grads, losses = one_pass(jax.tree.map(lambda field: field[0], batch))
+    else:
+      grads, losses = jax.lax.scan(accumulate, optax.tree.zeros_like(params, jnp.float32), batch)
+    return grads, {**jax.tree.map(jnp.sum, losses), "total_weights": total_weights}
+
+  def train_step(self, state: State, batch: Batch) -> tuple[State, Metrics]:
+    keys, old = self.config.optimizer, state["params"]
+    grads, metrics = self.gradients(old, batch)
+    grads = _cast(_cast(grads, keys.grad_dtype), "float32")
+    norm = _norm(grads)
+    shrink = jnp.minimum(1, keys.gradient_clipping_threshold / norm) if keys.gradient_clipping_threshold else 1.0
+    updates, opt_state = self.optimizer.update(optax.tree.scale(shrink, grads), state["opt_state"], old)
+    trained = {"params": as_tree(self.plan.weights, lambda weight: weight.trained)}
+    params = jax.tree.map(
+      lambda a, b, is_trained: a if is_trained else b, optax.apply_updates(old, updates), old, trained
+    )
+    metrics |= {
+      "raw_grad_norm": norm,
+      "grad_norm": norm * shrink,
+      "param_norm": _norm(params),
+      "current_learning_rate": jnp.asarray(learning_rate_schedule(self.config)(state["step"])),
+    }
+    return {
+      "step": state["step"] + 1,
+      "params": params,
+      "opt_state": _cast_like(opt_state, state["opt_state"]),
+    }, metrics
+
+  def eval_step(self, params: Params, batch: Batch) -> tuple[jax.Array, jax.Array]:
+    """The sum of the cross-entropies, and their number."""
+    rows = jax.tree.map(lambda field: field[0], batch)
+    return self._losses(params, rows, rows.loss_mask.astype(jnp.float32))[0], rows.loss_mask.sum()
+
+  def _abstract_batch(self, for_evaluation: bool) -> Batch:
+    return Batch(*[self.abstract_field(for_evaluation)] * len(Batch._fields))
+
+  def lower_train_step(self) -> jax.stages.Lowered:
+    step = jax.jit(self.train_step, out_shardings=(self._state_shardings, self._replicated), donate_argnums=0)
+    return step.lower(self.abstract_state, self._abstract_batch(False))
+
+  def lower_eval_step(self) -> jax.stages.Lowered:
+    step = jax.jit(self.eval_step, out_shardings=self._replicated)
+    return step.lower(self.abstract_state["params"], self._abstract_batch(True))
