@@ -81,7 +81,7 @@ def _quickstart_layer(given: Layer, own_yaml: bool, command: Command) -> Layer:
   if not (command == "train" and not named if forced is None else forced):
     return {}
   layer = read_yaml(CONFIGS / "quickstart.yml")
-  if any(re.fullmatch(r"ici_.*_parallelism", name) for name in given):
+  if any(name.startswith("ici_") and setting.by_user for name, setting in given.items()):
     return {name: setting for name, setting in layer.items() if not name.startswith("ici_")}
   return layer
 
@@ -116,17 +116,17 @@ def _preset_layer(settings: Layer, files: Layer, overrides: Layer) -> Layer:
 
 
 def _merge_rules(files: Sequence[Layer], preset: Layer, overrides: Layer, replace_all: bool) -> Setting:
-  """A YAML file states the whole list. A preset or an override replaces only the rules of the names it mentions."""
-  setting = _flatten(files)[_RULES]
-  rules = list(_parse(setting))
-  for layer in (preset, overrides):
-    if _RULES not in layer or (layer is preset and replace_all and setting.by_user):
-      continue
-    added = _parse(layer[_RULES])
-    names = {name for name, _ in added}
-    kept = [] if replace_all and layer is overrides else [rule for rule in rules if rule[0] not in names]
-    rules = [*kept, *added]
-    setting = layer[_RULES] if layer[_RULES].by_user or not setting.by_user else setting
+  """The user's YAML states the whole list. A preset or an override replaces only the rules of the names it mentions."""
+  rules: list[validation.Rule] = []
+  setting = files[0][_RULES]
+  for layer in (layer for layer in (*files, preset, overrides) if _RULES in layer):
+    new, added = layer[_RULES], _parse(layer[_RULES])
+    if new.by_user and (replace_all or layer is not overrides):
+      rules, setting = list(added), new
+    elif not (replace_all and setting.by_user):
+      names = {name for name, _ in added}
+      rules = [*(rule for rule in rules if rule[0] not in names), *added]
+      setting = new if new.by_user else setting
   return replace(setting, value=rules)
 
 
@@ -173,8 +173,7 @@ def load_config(arguments: Sequence[str], command: Command = "train") -> Config:
   # A packaged file in the chain: base.yml lies below everything anyway, and quickstart.yml is layered by its own key.
   packaged = [layer for layer in chain if layer not in own and layer != base]
   given = _flatten([*packaged, *own, overrides])
-  asked = {name: setting for name, setting in given.items() if setting.by_user or name == "quickstart"}
-  quickstart = _quickstart_layer(asked, bool(own), command)
+  quickstart = _quickstart_layer(given, bool(own), command)
   files = [base, quickstart, *(layer for layer in packaged if "quickstart" not in layer), *own]
 
   foreign.refuse_unknown(given)

@@ -253,7 +253,7 @@ class Data(Section):
   """Data"""
 
   dataset_type: Literal["", "text", "synthetic", "tfds", "hf", "grain", "c4_mlperf"] = key(
-    "`text` or `synthetic`. Empty is `text`, from `dataset_path` or else built in. Only `train_compile` takes the others."
+    "`text` or `synthetic`. Empty is `text`, from `dataset_path` or built in. Only `train_compile` takes the others."
   )
   dataset_path: str = key("A file, folder or glob of `.txt` files (one document each) and `.jsonl` files (one a line).")
   eval_dataset_path: str = key("The same, for evaluation.")

@@ -28,7 +28,7 @@ class Setting:
 
   def __str__(self) -> str:
     # The value of a misspelt secret key is still a secret.
-    secret = "access_token" in self.key or (isinstance(self.value, str) and _looks_like_token(self.value))
+    secret = self.key.endswith("_token") or (isinstance(self.value, str) and _looks_like_token(self.value))
     text = "***" if secret else str(self.value)
     return f"{self.key}={text if len(text) <= 200 else text[:200] + '...'} ({self.origin})"
 

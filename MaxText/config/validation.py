@@ -145,7 +145,7 @@ def _remote_paths(config: Config, command: str, reads_text: bool) -> Iterator[st
 def _text_problems(config: Config) -> Iterator[str]:
   data, cite = config.data, config.cite
   if data.dataset_type not in ("", "text"):
-    yield f"{cite('dataset_type')} is not supported. Use dataset_type=text dataset_path=GLOB, or dataset_type=synthetic."
+    yield f"{cite('dataset_type')} is not supported. Use dataset_type=text dataset_path=GLOB, or synthetic."
   if data.dataset_type == "text" and not data.dataset_path:
     yield f"{cite('dataset_type')} needs dataset_path=GLOB, which names .txt or .jsonl files."
   if config.run.eval_interval > 0 and data.dataset_path and not data.eval_dataset_path:
@@ -207,6 +207,7 @@ def warn_of_idle_keys(config: Config, command: str, differs: Callable[[str], boo
     ),
     (training and not config.checkpoints.enable_checkpointing, "checkpoint_period|max_num_.*", "without checkpointing"),
     (not config.compile.compile_topology, "compile_topology_num_slices", "without compile_topology"),
+    (bool(config.compile.compile_topology), "cpu_devices|hardware", "with compile_topology"),
   ]
   for applies, pattern, reason in cases:
     if applies:

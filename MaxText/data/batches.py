@@ -13,7 +13,7 @@ from MaxText.data.rows import Batch, Rows
 
 
 def load_batch(rows: Rows, first: int, like: jax.ShapeDtypeStruct) -> Batch:
-  """The rows from `first` on, shaped [passes, rows, length]. Each host reads its own; those past the end are padding."""
+  """Rows from `first` on, as [passes, rows, length]. Each host reads its own; those past the end are padding."""
   *grid, length = like.shape
   numbers = first + np.arange(math.prod(grid)).reshape(grid)
   padding = np.zeros((len(Batch._fields), length), np.int32)

@@ -57,7 +57,8 @@ def _text_of_record(line: str, column: str, where: str) -> str:
     raise Refusal(f'{where}: each line must be an object, such as {{"{column}": "..."}}.')
   if column not in record:
     raise Refusal(
-      f"{where}: there is no field {column!r}, only: {some(record)}. Name one with train_data_columns or eval_data_columns."
+      f"{where}: there is no field {column!r}, only: {some(record)}. "
+      "Name one with train_data_columns or eval_data_columns."
     )
   text = record[column]
   if not isinstance(text, str):

@@ -82,8 +82,8 @@ def text_rows(config: Config, tokenizer: Tokenizer, for_evaluation: bool) -> Row
   if not count:
     raise Refusal(f"There is no text to learn from in {source}: its documents are empty. Name other files.")
   log(
-    f"{'Evaluation' if for_evaluation else 'Training'} data: {len(offsets) - 1:,} documents in {len(files):,} files make "
-    f"{packing.lengths.sum():,} tokens ({tokenizer.name}) in {count:,} rows, "
+    f"{'Evaluation' if for_evaluation else 'Training'} data: {len(offsets) - 1:,} documents in {len(files):,} files "
+    f"make {packing.lengths.sum():,} tokens ({tokenizer.name}) in {count:,} rows, "
     f"{1 - packing.lengths.sum() / (count * length):.1%} padding."
   )
   order = grain.MapDataset.range(count)

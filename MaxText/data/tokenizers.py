@@ -61,8 +61,8 @@ def _huggingface(config: Config) -> Tokenizer:
     secret = config.data.hf_access_token.get_secret_value().strip()
     cause = first_line(error).replace(secret, "***") if secret else first_line(error)
     raise Refusal(
-      f"Cannot load {config.cite('tokenizer_path')}: {cause.rstrip('.')}.\nName a tokenizer.json, a folder with one, or a "
-      "Hugging Face repository with one. A gated repository needs HF_TOKEN in the environment."
+      f"Cannot load {config.cite('tokenizer_path')}: {cause.rstrip('.')}.\n"
+      "Name a tokenizer.json, or a folder or Hugging Face repository with one. A gated one needs HF_TOKEN to be set."
     ) from None
   # Some files switch these on, and would cut every document short.
   tokenizer.no_truncation()

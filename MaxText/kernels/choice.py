@@ -20,6 +20,7 @@ class Backends:
   grouped_matmul: str = "tiled"
   exchange: str = "padded"
   loss_piece_tokens: int = 512
+  flat_matmuls: bool = False  # XLA's CPU backend transposes operands of more than two dimensions by copying them
   interpret: bool = False
 
 
@@ -41,7 +42,7 @@ def cudnn_obstacle(shape: AttentionShape) -> str | None:
 
   def result(backend: str) -> np.ndarray:
     def both_passes(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
-      out, pull = jax.vjp(lambda *qkv: attend(*qkv, tokens, tokens, shape.options, backend, Layout()), q, k, v)
+      out, pull = jax.vjp(lambda q, k, v: attend(q, k, v, tokens, tokens, shape.options, backend, Layout()), q, k, v)
       return jnp.stack([out, *pull(k)]).astype(jnp.float32).reshape(4, -1)
 
     return np.asarray(jax.jit(both_passes)(q * shape.head_dim**-0.5, k, v))
@@ -80,4 +81,5 @@ def choose_backends(platform: str, attention: str, megablox: bool, sparse_matmul
     grouped_matmul=tpu_kernel if platform == "tpu" and sparse_matmul else "tiled",
     exchange="padded" if platform == "cpu" else "ragged",
     loss_piece_tokens=512 if platform == "cpu" else 2048,
+    flat_matmuls=platform == "cpu",
   )

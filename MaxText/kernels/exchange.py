@@ -47,8 +47,8 @@ def ragged(rows: jax.Array, transfer: Transfer, axes: Axes, most_per_peer: int, 
 
 def _rows_in_runs(starts: jax.Array, sizes: jax.Array, slots: int, unused: int) -> jax.Array:
   """[peers, slots]: the rows of each peer's runs, laid end to end, and then `unused`."""
-  slot, ends = jnp.arange(slots), jnp.cumsum(sizes, -1)
-  run = jnp.minimum((slot[:, None] >= ends[:, None, :]).sum(-1), sizes.shape[1] - 1)
+  slot, ends = jnp.arange(slots)[None], jnp.cumsum(sizes, -1)
+  run = jnp.minimum((slot[..., None] >= ends[:, None, :]).sum(-1), sizes.shape[1] - 1)
   return jnp.where(slot < ends[:, -1:], slot + jnp.take_along_axis(starts - _starts(sizes), run, axis=1), unused)
 
 

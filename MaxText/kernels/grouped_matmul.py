@@ -33,15 +33,18 @@ def _visit_tiles(rows: int, sizes: jax.Array, visit: Callable[..., jax.Array], r
   return jax.lax.fori_loop(0, tile_ends[-1], step, result)
 
 
+def _multiply(equation: str, x: jax.Array, w: jax.Array, sizes: jax.Array, width: int, precision: str | None) -> Any:
+  def visit(out: jax.Array, group: jax.Array, window: Any, mine: jax.Array, start: jax.Array) -> jax.Array:
+    product = jnp.einsum(equation, window(x), w[group], precision=precision)
+    return jax.lax.dynamic_update_slice_in_dim(out, jnp.where(mine, product, window(out)), start, 0)
+
+  return _visit_tiles(len(x), sizes, visit, jnp.zeros((len(x), width), x.dtype))
+
+
 @functools.partial(jax.custom_vjp, nondiff_argnums=(3,))
 def tiled(x: jax.Array, w: jax.Array, sizes: jax.Array, precision: str | None = None) -> jax.Array:
   """Ordinary matmuls in a loop, for any hardware. `lax.ragged_dot` multiplies every row by every matrix off TPU."""
-
-  def visit(out: jax.Array, group: jax.Array, window: Any, mine: jax.Array, start: jax.Array) -> jax.Array:
-    product = jnp.dot(window(x), w[group], precision=precision)
-    return jax.lax.dynamic_update_slice_in_dim(out, jnp.where(mine, product, window(out)), start, 0)
-
-  return _visit_tiles(len(x), sizes, visit, jnp.zeros((len(x), w.shape[2]), x.dtype))
+  return _multiply("ri,io->ro", x, w, sizes, w.shape[2], precision)
 
 
 def _tiled_backward(precision: str | None, saved: Any, d_out: jax.Array) -> Any:
@@ -53,7 +56,7 @@ def _tiled_backward(precision: str | None, saved: Any, d_out: jax.Array) -> Any:
     return jax.lax.dynamic_update_index_in_dim(dw, dw[group] + product, group, 0)
 
   dw = _visit_tiles(len(x), sizes, visit, jnp.zeros(w.shape, jnp.float32))
-  return tiled(d_out, w.swapaxes(1, 2), sizes, precision), dw.astype(w.dtype), None
+  return _multiply("ro,io->ri", d_out, w, sizes, w.shape[1], precision), dw.astype(w.dtype), None
 
 
 tiled.defvjp(lambda x, w, sizes, precision: (tiled(x, w, sizes, precision), (x, w, sizes)), _tiled_backward)

@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -17,17 +16,21 @@ from MaxText.sharding.layout import HIDDEN, RESIDUAL, gather, partition_spec, po
 from MaxText.sharding.rules import Axes, dividing_axes, within, without
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(3,))
-def _permute(rows: jax.Array, order: jax.Array, inverse: jax.Array, copies: int) -> jax.Array:
-  """Repeats each row, then permutes. Knowing the inverse makes the gradient a gather instead of a slow scatter."""
-  return rows.at[order // copies].get(mode="promise_in_bounds")
+@jax.custom_vjp
+def _spread(tokens: jax.Array, order: jax.Array, slots: jax.Array) -> jax.Array:
+  """Copies token t to the rows `slots[t]`. `order` is the inverse permutation of the flattened slots."""
+  return tokens.at[order // slots.shape[1]].get(mode="promise_in_bounds")
 
 
-def _unpermute(copies: int, inverse: jax.Array, d_rows: jax.Array) -> Any:
-  return d_rows.at[inverse.reshape(-1, copies)].get(mode="promise_in_bounds").sum(1), None, None
+@jax.custom_vjp
+def _collect(rows: jax.Array, order: jax.Array, slots: jax.Array) -> jax.Array:
+  """Sums each token's rows."""
+  return rows.at[slots].get(mode="promise_in_bounds").sum(1)
 
 
-_permute.defvjp(lambda rows, order, inverse, copies: (_permute(rows, order, inverse, copies), inverse), _unpermute)
+# Each is the other's transpose, so no gradient needs a slow scatter.
+_spread.defvjp(lambda x, *plan: (_spread(x, *plan), plan), lambda plan, d: (_collect(d, *plan), None, None))
+_collect.defvjp(lambda x, *plan: (_collect(x, *plan), plan), lambda plan, d: (_spread(d, *plan), None, None))
 
 
 def _through_experts(
@@ -42,20 +45,22 @@ def _through_experts(
   wi_0, wi_1, wo = weights
   peers, (tokens, per_token) = env.layout.size(owners), chosen.shape
   order = jnp.argsort(chosen.ravel())
-  inverse = jnp.argsort(order)
+  slots = jnp.argsort(order).reshape(chosen.shape)
   sizes = jax.nn.one_hot(chosen.ravel(), peers * len(wo), dtype=jnp.int32).sum(0)
-  rows = _permute(x, order, inverse, per_token)
+  rows, gates = _spread(x, order, slots), _spread(gates.reshape(-1, 1), order, slots.reshape(-1, 1))
   if owners:
     send = exchange.BACKENDS[env.backends.exchange]
     out, back = exchange.plan_transfers(jax.lax.all_gather(sizes, owners), position(owners))
     most = tokens * min(per_token, len(wo))
-    rows, sizes = send(rows, out, owners, most, peers * most), out.receive_sizes.sum(0)
+    rows, gates = (send(array, out, owners, most, peers * most) for array in (rows, gates))
+    sizes = out.receive_sizes.sum(0)
   matmul = functools.partial(grouped_matmul.BACKENDS[env.backends.grouped_matmul], sizes=sizes, precision=env.precision)
-  rows = matmul(activate([matmul(rows, wi_0), matmul(rows, wi_1)], activations), wo)
+  # With the gates applied here, the backward pass needs neither the last matmul's result nor the way back again.
+  hidden = activate([matmul(rows, wi_0), matmul(rows, wi_1)], activations) * gates
+  rows = matmul(hidden.astype(x.dtype), wo)
   if owners:
     rows = send(rows, back, owners, most, tokens * per_token)
-  rows = _permute(checkpoint_name(rows, "mlpwo"), inverse, order, 1)
-  return (rows.reshape(tokens, per_token, -1) * gates[..., None]).sum(1).astype(x.dtype)
+  return _collect(rows, order, slots)
 
 
 class Experts(nnx.Module):
@@ -91,7 +96,8 @@ class Experts(nnx.Module):
     rows, wi, wo = partition_spec(batch, length), partition_spec(owners, embed, mlp), partition_spec(owners, mlp, embed)
     sharded = layout.per_device(on_device, (rows, rows, rows, wi, wi, wo), partition_spec(parallel, batch, length))
     partial_sums = sharded(x, route.experts, route.gates, *map(env.cast, (self.wi_0, self.wi_1, self.wo)))
-    return layout.constrain(partial_sums.sum(0, dtype=x.dtype), RESIDUAL), route.imbalance.sum()
+    y = layout.constrain(partial_sums.sum(0, dtype=x.dtype), RESIDUAL)
+    return checkpoint_name(y, "mlpwo"), route.imbalance.sum()
 
 
 class ExpertsWithShared(nnx.Module):

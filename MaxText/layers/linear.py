@@ -35,7 +35,12 @@ class Linear(nnx.Module):
     self.kernel = env.random(inputs | outputs, math.prod(inputs.values()) / gain**2, rngs, draw)
 
   def __call__(self, x: jax.Array) -> jax.Array:
-    return jnp.tensordot(x, self.env.cast(self.kernel), self.contracted, precision=self.env.precision)
+    kernel, split = self.env.cast(self.kernel), self.contracted
+    if not self.env.backends.flat_matmuls:
+      return jnp.tensordot(x, kernel, split, precision=self.env.precision)
+    width = math.prod(kernel.shape[:split])
+    product = jnp.dot(x.reshape(-1, width), kernel.reshape(width, -1), precision=self.env.precision)
+    return product.reshape(*x.shape[:-split], *kernel.shape[split:])
 
 
 class RMSNorm(nnx.Module):

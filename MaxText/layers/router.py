@@ -1,5 +1,6 @@
 """Chooses each token's experts."""
 
+import functools
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -69,5 +70,5 @@ class Router(nnx.Module):
     bias = self.bias[...] if routing.bias else jnp.zeros(routing.experts)
     # Left to the partitioner, top_k gathers every device's tokens.
     rows = partition_spec(env.layout.axes(RESIDUAL, x.shape)[0])
-    on_device = env.layout.per_device(lambda *inputs: route(*inputs, routing), (rows, partition_spec(), rows), rows)
+    on_device = env.layout.per_device(functools.partial(route, routing=routing), (rows, partition_spec(), rows), rows)
     return on_device(logits, bias, segment_ids)

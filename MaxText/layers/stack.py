@@ -17,7 +17,7 @@ MakeLayer = Callable[[nnx.Rngs], nnx.Module]
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(3,))
 def _layer_of(stacked: jax.Array, index: jax.Array, scanned: jax.Array, axis: int) -> jax.Array:
-  """One layer's weight, read in place from `stacked`. Its gradient goes to `scanned`, the same values as scan sees them.
+  """One layer's weight, read in place from `stacked`. Its gradient goes to `scanned`, scan's own slice of it.
 
   Reading `scanned` would copy every weight, to bring the layers to the front. Differentiating the read from `stacked`
   would add up a whole stack of gradients in every layer.

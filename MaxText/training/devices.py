@@ -14,7 +14,7 @@ from MaxText.config import Config
 from MaxText.config.schema import parallelism_key
 from MaxText.hardware import host
 from MaxText.hardware.chips import Chip, chip_of
-from MaxText.messages import Refusal, first_line, some
+from MaxText.messages import Refusal, first_line, some, warn
 from MaxText.sharding.mesh import slices_of
 
 QUICKSTART_DEVICES = 8
@@ -49,7 +49,7 @@ def _fixed_product(config: Config, network: str) -> int:
 def _simulated(config: Config) -> Target:
   slices = config.mesh.num_slices if config.mesh.num_slices > 0 else _fixed_product(config, "dcn")
   needed = slices * (QUICKSTART_DEVICES if config.run.quickstart else _fixed_product(config, "ici"))
-  asked_of_jax = max(jax.config.jax_num_cpu_devices, 0) or host.cpu_devices_in_environment()
+  asked_of_jax = max(jax.config.values["jax_num_cpu_devices"], 0) or host.cpu_devices_in_environment()
   count = config.mesh.cpu_devices or asked_of_jax or needed
   with contextlib.suppress(RuntimeError):  # in a program that has used JAX already, the count is fixed
     jax.config.update("jax_num_cpu_devices", count)
@@ -94,6 +94,8 @@ def local_target(config: Config) -> Target:
       f"{config.cite('hardware')}, but JAX can use no NVIDIA GPU here. "
       "Install the `cuda` extra on a host that has one, or remove the key."
     )
+  if config.mesh.hardware == "tpu" and config.is_set("hardware") and platform != "tpu":
+    warn(f"{config.cite('hardware')}, but this host has no TPU, so its {platform.upper()} is used.")
   if platform == "gpu":
     os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.9")  # JAX's default leaves a quarter unused
   use_platform(platform)

@@ -12,6 +12,8 @@ def _replication_warnings(plan: Plan) -> list[str]:
   found = audit.replication(plan.weights, plan.layout)
   if found.excess_bytes <= plan.config.mesh.sharding_tolerance * found.even_bytes + 1:
     return []
+  if found.excess_bytes < min(2**20, found.even_bytes / 10):  # norm scales on a large mesh
+    return []
   if found.excess_bytes > audit.SERIOUS_EXCESS_BYTES:
     raise Refusal(
       f"Too much weight is replicated for {plan.config.cite('sharding_tolerance')}: {found.describe()}.\n"
@@ -58,6 +60,4 @@ def log_backends(plan: Plan, env: Env) -> None:
       chosen.append(f"{backends.exchange} all-to-all between experts")
   log(f"Backends: {', '.join(chosen)}.")
   if experts:
-    log(
-      f"Routing is dropless, and the loss includes the balance loss at weight {plan.config.experts.load_balance_loss_weight:g}."
-    )
+    log(f"Routing is dropless. The loss includes the balance loss, times {plan.config['load_balance_loss_weight']:g}.")

@@ -142,8 +142,9 @@ def _train(steps: Steps, origin: start.Start) -> None:
 
 
 def train(config: Config) -> None:
-  host.keep_freed_memory()
   target = local_target(config)
+  if target.platform == "cpu":
+    host.keep_freed_memory()
   if jax.process_count() > 1 and not config.is_set("run_name"):
     raise Refusal("A job of several processes needs a run_name, so that they all use one folder.")
   if config.run.quickstart:

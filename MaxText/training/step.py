@@ -82,7 +82,9 @@ class Steps:
     def draw() -> Params:
       return {"params": nnx.to_pure_dict(nnx.state(build_model(self.config, self.env)))}
 
-    return jax.jit(draw, out_shardings=self._param_shardings)()
+    # On a CPU, LLVM's higher levels triple the time to compile the generator, and do not make it faster.
+    options = {"xla_backend_optimization_level": 1} if self.plan.target.platform == "cpu" else None
+    return jax.jit(draw, out_shardings=self._param_shardings, compiler_options=options)()
 
   def _start(self, params: Params) -> State:
     return {"step": jnp.zeros((), jnp.int32), "params": params, "opt_state": self.optimizer.init(params)}

@@ -1,4 +1,4 @@
-"""cuDNN's fused attention on NVIDIA GPUs, through its packed layout. Queries and keys must be the same row, in order."""
+"""cuDNN's fused attention, through its packed layout. Queries and keys must be the same row, in order."""
 
 import jax
 import jax.numpy as jnp
@@ -47,5 +47,5 @@ def attend(q: jax.Array, k: jax.Array, v: jax.Array, queries: Tokens, keys: Toke
     )
     return out[..., : v.shape[3]]
 
-  out = jax.lax.cond(fits, packed, lambda *qkv: blockwise.attend(*qkv, queries, keys, options), q, k, v)
+  out = jax.lax.cond(fits, packed, lambda q, k, v: blockwise.attend(q, k, v, queries, keys, options), q, k, v)
   return checkpoint_name(out, "context")

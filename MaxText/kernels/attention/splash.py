@@ -16,7 +16,9 @@ def attend(q: jax.Array, k: jax.Array, v: jax.Array, queries: Tokens, keys: Toke
   mask = splash.LocalMask(shape, (options.window - 1, 0), offset=0) if options.window else splash.CausalMask(shape)
   kernel = splash.make_splash_mha_single_device(
     splash.MultiHeadMask([mask] * heads),
-    block_sizes=splash.BlockSizes(*[block] * 8),  # every block of the forward and both backward kernels
+    block_sizes=splash.BlockSizes(
+      block, block, block_q_dkv=block, block_kv_dkv=block, block_q_dq=block, block_kv_dq=block
+    ),
     attn_logits_soft_cap=options.soft_cap or None,
     residual_checkpoint_name="context",
     interpret=options.interpret,

@@ -1,0 +1,80 @@
+"""train_compile with the real TPU compiler."""
+
+import importlib.util
+import re
+
+import pytest
+
+from MaxText.aot.topology import topology_target
+from MaxText.config import load_config
+from MaxText.training.plan import make_env, make_plan
+from MaxText.training.step import Steps
+from tests.helpers import python, words
+
+needs_libtpu = pytest.mark.skipif(not importlib.util.find_spec("libtpu"), reason="libtpu is not installed")
+SMALL = (
+  "base_emb_dim=256 base_mlp_dim=256 base_num_query_heads=2 base_num_kv_heads=2 base_num_decoder_layers=2 "
+  "vocab_size=512 max_target_length=256 per_device_batch_size=1 log_config=false"
+)
+
+
+def steps_for(*arguments):
+  config = load_config(words(SMALL, *arguments), "train_compile")
+  plan = make_plan(config, topology_target(config))
+  return Steps(plan, make_env(plan))
+
+
+@needs_libtpu
+def test_two_slices_compile_with_the_tpu_kernels():
+  keys = "compile_topology=v5e-4 compile_topology_num_slices=2 ici_expert_parallelism=2 ici_tensor_parallelism=2"
+  steps = steps_for(keys, "decoder_block=mixtral num_experts=4 num_experts_per_tok=2 remat_policy=qkv_proj_offloaded")
+  assert [{device.slice_index for device in part.flat} for part in steps.env.layout.mesh.devices] == [{0}, {1}]
+  compiled = steps.lower_train_step().compile()
+  assert all(name in compiled.as_text() for name in ("splash_mha_fwd", "splash_mha_dkv", "tgmm", "ragged-all-to-all"))
+  assert compiled.memory_analysis().host_temp_size_in_bytes > 0
+
+
+@needs_libtpu
+@pytest.mark.parametrize("keys", ["megablox=false", "sparse_matmul=false"])
+def test_experts_without_megablox(keys):
+  text = steps_for("compile_topology=v6e-1 decoder_block=mixtral num_experts=4", keys).lower_train_step().as_text()
+  assert "tgmm" not in text
+  assert ("ragged_dot" in text) == (keys == "megablox=false")
+
+
+@needs_libtpu
+@pytest.mark.parametrize("name", ["v4-16", "v5e-1", "v5p-384", "v6e-128", "tpu7x-2", "tpu7x-256"])
+def test_each_kind_of_topology_gives_a_mesh(name):
+  steps = steps_for(f"compile_topology={name} base_emb_dim=768")
+  assert len(set(steps.env.layout.mesh.devices.flat)) == steps.plan.target.devices
+
+
+@needs_libtpu
+def test_physical_axes_are_split_when_needed(capsys):
+  steps_for("compile_topology=v5p-1024 ici_tensor_parallelism=2")
+  assert "a physical axis is split" in capsys.readouterr().out
+
+
+@needs_libtpu
+def test_memory_figures_and_running_out(train_compile):
+  result = python("-m", "MaxText.train_compile", "compile_topology=v5e-1", *words(SMALL))
+  assert re.search(r"temporaries .* [\d,]+ bytes", result.out) and "splash attention" in result.out
+  assert result.err == ""
+  keys = "compile_topology=v5e-1 per_device_batch_size=512 base_num_decoder_layers=512"
+  error = train_compile.refuses(SMALL, keys, saying=["out of memory", "per_device_batch_size below 512"]).err
+  needed, present = map(float, re.search(r"([\d.]+) GiB on each device, which has ([\d.]+) GiB", error).groups())
+  assert needed > 32 and 15 < present <= 16
+  assert len(error.splitlines()) == 2
+
+
+@pytest.mark.parametrize(("skip", "status"), [("true", 0), ("false", 2)])
+def test_without_libtpu_and_with_no_metadata_query(skip, status):
+  program = (
+    "import atexit, os, runpy, sys; sys.modules['libtpu'] = None; "
+    "atexit.register(lambda: print(os.environ['TPU_SKIP_MDS_QUERY'], sys.modules['jax'].config.jax_platforms)); "
+    "runpy.run_module('MaxText.train_compile', run_name='__main__')"
+  )
+  result = python("-c", program, "compile_topology=v5p-1024", f"skip_compile={skip}", status=status)
+  assert result.table.startswith("fsdp: 512\nparams/")
+  assert result.out.endswith("\n1 cpu\n")
+  assert ("pip install 'jax[tpu]'" in result.err) == bool(status)

@@ -1,0 +1,199 @@
+import json
+from pathlib import Path
+
+import pytest
+
+from MaxText.config import load_config
+from MaxText.config.loader import preset_names
+from MaxText.messages import Refusal
+from tests.helpers import needs_recordings, python, recorded, words
+
+TYPED = {
+  "learning_rate": ("3e-4", 3e-4),
+  "steps": ("1e4", 10_000),
+  "checkpoint_period": ("10_000", 10_000),
+  "debug_sharding": ("True", True),
+  "run_name": ("007", "007"),
+  "profiler": ("", ""),
+  "remat_policy": ("none", "none"),
+  "max_num_checkpoints_to_keep": ("None", None),
+  "reuse_example_batch": ("1", True),
+  "metrics_file": ("none", "none"),
+  "mlp_activations": ("['gelu', linear]", ("gelu", "linear")),
+  "per_device_batch_size": ("0.5", 0.5),
+}
+
+
+def load(*parts, command="train"):
+  return load_config(words(*parts), command)
+
+
+def refusal(*parts, command="train"):
+  with pytest.raises(Refusal) as caught:
+    load(*parts, command=command)
+  return str(caught.value)
+
+
+@pytest.mark.parametrize("source", ["arguments", "yaml", "environment"])
+def test_values_are_parsed_by_their_keys_types(source, monkeypatch):
+  arguments = [f"{key}={text}" for key, (text, _) in TYPED.items()]
+  if source == "yaml":
+    lines = "".join(f"{key}: {text}\r\n" for key, (text, _) in TYPED.items())
+    Path("mine.yml").write_bytes(lines.encode("utf-8-sig"))
+    arguments = ["mine.yml"]
+  elif source == "environment":
+    arguments = []
+    for key, (text, _) in TYPED.items():
+      monkeypatch.setenv(f"M_{key.upper()}", text)
+  config = load_config(arguments)
+  assert {key: config[key] for key in TYPED} == {key: value for key, (_, value) in TYPED.items()}
+
+
+@pytest.mark.parametrize(
+  ("arguments", "phrases"),
+  [
+    ("ici_tensor_paralelism=2", ["ici_tensor_paralelism=2 (command line)", "Did you mean ici_tensor_parallelism?"]),
+    ("steps=1.5 learning_rate=nan", ["steps=1.5", "learning_rate=nan"]),
+    ("steps=1e999999", ["steps=1e999999"]),
+    ("ici_fsdp_parallelism=0", ["positive"]),
+    ("remat_policy=minimall", ["Did you mean minimal?"]),
+    ("--steps=3", ["key=value"]),
+    ("nothing.yml", ["nothing.yml does not exist"]),
+    ("model_name=llama3.1-8B", ["Did you mean llama3.1-8b?"]),
+    ("model_name=llama2-7b base_emb_dim=1024", ["base_emb_dim=4096 (configs/models/", "override_model_config=true"]),
+    ("quantization=int8 use_dpo=true", ["quantization=int8", "use_dpo=true"]),
+    ("ici_expert_parallelism=-1", ["ici_fsdp_parallelism=1"]),
+    ("logical_axis_rules=[[embedd,fsdp]]", ["command line", "Did you mean embed?"]),
+    ("logical_axis_rules=[[embed,fdsp]]", ["Did you mean fsdp?"]),
+    ("logical_axis_rules=[[embed,[fsdp,fsdp]]]", ["twice"]),
+    ("logical_axis_rules=[embed,fsdp]", ["each rule is a logical name and its mesh axes"]),
+    ("logical_axis_rules=[[embed", ["quote it for the shell"]),
+    ("mesh_axes=[data,fsdp] ici_tensor_parallelism=2", ["leaves out"]),
+    ("global_parameter_scale=3", ["power of two"]),
+    ("base_num_kv_heads=5", ["base_num_query_heads=16", "base_num_kv_heads=5"]),
+    ("decoder_block=llama2 num_experts=8", ["decoder_block=mixtral"]),
+    ("num_experts_per_tok=5", ["num_experts=4"]),
+    ("compile_topology=v5p-8", ["train_compile"]),
+    ("dataset_type=tfds", ["dataset_type=text"]),
+    ("dataset_path=a.txt eval_interval=5", ["eval_dataset_path"]),
+    ("dataset_type=synthetic eval_interval=5", ["eval_steps"]),
+    ("tokenizer_path=assets/tokenizer_llama3.tiktoken", ["tokenizer_path=meta-llama/Llama-3.1-8B"]),
+    ("base_output_directory=gs://bucket", ["local path"]),
+    ("run_name=../elsewhere", ["base_output_directory"]),
+  ],
+)
+def test_refusals_name_the_cause_and_the_remedy(arguments, phrases):
+  message = refusal(arguments)
+  assert all(phrase in message for phrase in phrases), message
+
+
+@pytest.mark.parametrize(
+  ("content", "phrases"),
+  [
+    (b"steps: 1\n\nsteps: 2\n", ["a.yml:3", "duplicate", "a.yml:1"]),
+    (b"steps: 1\nbase_config: b.yml\n", ["b.yml:1", "a.yml -> b.yml -> a.yml"]),
+    (b"base_config: gone.yml\n", ["a.yml:1", "gone.yml"]),
+    (b"steps: 1\nrun_name: [\n", ["a.yml:3", "not valid YAML"]),
+    (b"- steps\n", ["a.yml:1", "key: value"]),
+    (b"steps: many\n", ["steps=many (a.yml:1)"]),
+    (b"mesh_axes: &loop [*loop]\n", ["a.yml:1"]),
+    (b"run_name: caf\xe9\n", ["a.yml", "UTF-8"]),
+  ],
+)
+def test_bad_yaml_is_refused_with_file_and_line(content, phrases):
+  Path("a.yml").write_bytes(content)
+  Path("b.yml").write_text("base_config: a.yml\n")
+  message = refusal("a.yml")
+  assert all(phrase in message for phrase in phrases), message
+
+
+def test_later_sources_win(capsys):
+  Path("nested").mkdir()
+  Path("nested/parent.yml").write_text("base_config: base.yml\nsteps: 5\nadam_b1: 0.5\nadam_b2: 0.5\nvocab_size: 9\n")
+  Path("nested/child.yml").write_text("base_config: parent.yml\nadam_b1: 0.6\nadam_b2: 0.6\nmodel_name: llama3-8b\n")
+  config = load("nested/child.yml adam_b2=0.1 adam_b2=0.7 head_dim=128")
+  assert [config[key] for key in ("steps", "adam_b1", "adam_b2", "vocab_size")] == [5, 0.6, 0.7, 128256]
+  assert "the preset llama3-8b wins over vocab_size=9 (nested/parent.yml:5)" in capsys.readouterr().err
+  assert load("model_name=llama3-8b vocab_size=9 override_model_config=true")["vocab_size"] == 9
+
+
+def test_a_key_may_not_come_from_both_the_environment_and_the_command_line(monkeypatch):
+  monkeypatch.setenv("M_STEPS", "3")
+  assert "M_STEPS" in refusal("steps=4")
+
+
+def test_rules_merge_by_name():
+  base = load("")["logical_axis_rules"]
+  merged = load("model_name=llama2-7b logical_axis_rules=[[embed,tensor],[mlp,null]]")["logical_axis_rules"]
+  added = (("norm", ("fsdp",)), ("embed", ("tensor",)), ("mlp", ()))
+  assert merged == (*(rule for rule in base if rule[0] not in ("norm", "embed", "mlp")), *added)
+  replaced = load("model_name=llama2-7b override_logical_axis_rules=true logical_axis_rules=[[embed,tensor]]")
+  assert replaced["logical_axis_rules"] == added[1:2]
+  assert (
+    load("configs/models/llama2-7b.yml")["logical_axis_rules"] == load("model_name=llama2-7b")["logical_axis_rules"]
+  )
+
+
+@pytest.mark.parametrize(
+  ("arguments", "expected"),
+  [
+    ("", True),
+    ("configs/base.yml steps=3", True),
+    ("src/MaxText/configs/base.yml", True),
+    ("configs/quickstart.yml", True),
+    ("mine.yml quickstart=true", True),
+    ("quickstart=false", False),
+    ("mine.yml", False),
+    ("configs/models/llama2-7b.yml", False),
+    *((key, False) for key in ("model_name=default", "decoder_block=llama2", "base_emb_dim=8", "base_num_kv_heads=8")),
+    *((key, False) for key in ("global_parameter_scale=2", "dataset_type=synthetic", "dataset_path=a")),
+    ("load_parameters_path=a", False),
+  ],
+)
+def test_quickstart_is_layered_when_nothing_is_named(arguments, expected):
+  Path("mine.yml").write_text("steps: 3\n")
+  config = load(arguments)
+  assert bool(config["quickstart"]) == (config["vocab_size"] == 256) == expected
+  assert not load("", command="train_compile")["quickstart"]
+
+
+def test_each_run_gets_its_own_name():
+  assert load("")["run_name"] != load("")["run_name"]
+
+
+def test_keys_that_the_rest_of_the_config_leaves_unread_get_a_warning(capsys):
+  load("model_name=llama2-7b query_proj=offload kv_lora_rank=8 adam_b1=0.8")
+  warnings = capsys.readouterr().err
+  assert "without remat_policy=custom: query_proj=offload" in warnings
+  assert "without attention_type=mla: kv_lora_rank=8" in warnings
+  assert "adam_b1" not in warnings
+
+
+def test_runs_that_read_no_text_accept_data_keys():
+  keys = "tokenizer_path=assets/tokenizer.llama2 tokenizer_type=sentencepiece dataset_path=gs://c4 hf_path=allenai/c4"
+  assert load(keys, "dataset_type=synthetic")["dataset_type"] == "synthetic"
+  assert load(keys, "dataset_type=tfds", command="train_compile")["dataset_type"] == "tfds"
+  assert "hf_path" in refusal(keys)
+
+
+def test_secrets_reach_no_message_or_record():
+  secret = "hunter2hunter2"
+  assert secret not in json.dumps(load(f"hf_access_token={secret}").to_dict())
+  assert secret not in refusal(f"hf_acess_token={secret}")
+  assert secret not in refusal(f"hf_access_token= hf_{secret}")
+
+
+def test_a_bad_config_is_refused_before_jax_loads():
+  result = python("-X", "importtime", "-m", "MaxText.train", "steps=few", status=2)
+  assert "error: steps=few (command line)" in result.err
+  assert " jax" not in result.err
+
+
+@needs_recordings
+def test_presets_hold_maxtexts_values():
+  presets = {name: keys for name, keys in recorded("models.json").items() if not name.startswith(("gemma", "qwen"))}
+  assert sorted(presets) == preset_names()
+  for name, keys in presets.items():
+    values = load(f"model_name={name}").to_dict()
+    expected = {key: value for key, value in keys.items() if key not in ("enable_dropout", "logical_axis_rules")}
+    assert {key: values[key] for key in expected} == expected

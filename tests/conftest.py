@@ -1,0 +1,44 @@
+"""Eight CPU devices, no network, and a working folder for each test."""
+
+import os
+
+import pytest
+
+from MaxText.hardware import host
+
+host.keep_libtpu_offline()
+os.environ.setdefault("JAX_PLATFORMS", "cpu")
+os.environ["HF_HUB_OFFLINE"] = "1"
+# Tiny models spend their time compiling. Tests that start a process of their own use the real settings.
+os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes"
+
+import jax  # noqa: E402
+
+jax.config.update("jax_num_cpu_devices", 8)
+jax.config.update("jax_numpy_rank_promotion", "raise")
+jax.devices()
+
+
+@pytest.fixture(autouse=True, scope="session")
+def compile_each_program_once(tmp_path_factory):
+  jax.config.update("jax_compilation_cache_dir", str(tmp_path_factory.mktemp("compiled")))
+  jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.3)
+
+
+@pytest.fixture(autouse=True)
+def working_folder(tmp_path, monkeypatch):
+  monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def train(capsys):
+  from tests.helpers import Command
+
+  return Command("train", capsys)
+
+
+@pytest.fixture
+def train_compile(capsys):
+  from tests.helpers import Command
+
+  return Command("train_compile", capsys)

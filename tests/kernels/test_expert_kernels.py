@@ -1,0 +1,68 @@
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.sharding import Mesh, PartitionSpec
+
+from MaxText.kernels import exchange, grouped_matmul
+from tests.kernels.reference import assert_same_both_ways, normal
+
+KERNELS = grouped_matmul.BACKENDS | {"megablox": functools.partial(grouped_matmul.megablox, interpret=True)}
+
+
+@pytest.mark.parametrize("backend", KERNELS)
+@pytest.mark.parametrize("sizes", [(70, 0, 1, 129), (0, 0, 200, 0), (3, 40, 0, 9), (0, 0, 0, 0)])
+def test_grouped_matmul_matches_one_matmul_a_row(backend, sizes):
+  x, w = normal(0, (200, 24), (4, 24, 40))
+  groups = np.repeat(np.arange(4), sizes)
+  in_use = np.arange(200)[:, None] < len(groups)
+
+  def kernel(x, w):
+    # Unused rows may hold anything, going forward and coming back.
+    x = x if backend == "ragged_dot" else jnp.where(in_use, x, jnp.nan)
+    return jnp.where(in_use, KERNELS[backend](x, w, jnp.array(sizes)), 0)
+
+  def plain(x, w):
+    return jnp.pad(jnp.einsum("ri,rio->ro", x[: len(groups)], w[groups]), ((0, 200 - len(groups)), (0, 0)))
+
+  assert_same_both_ways(kernel, plain, x, w)
+
+
+def emulated_ragged_all_to_all(rows, buffer, send_starts, send_sizes, starts_at_peer, receive_sizes, *, axis_name):
+  """The documented meaning of lax.ragged_all_to_all, which the CPU lacks. Sizes that disagree give NaN."""
+  swap = functools.partial(jax.lax.all_to_all, axis_name=axis_name, split_axis=0, concat_axis=0, tiled=True)
+  starts, sizes, landings = swap(send_starts), swap(send_sizes), swap(starts_at_peer)
+  everyones = jax.lax.all_gather(rows, axis_name)
+  for run in range(len(sizes)):
+    offset = jnp.arange(len(buffer)) - landings[run]
+    source = everyones[run // (len(sizes) // len(everyones))][starts[run] + offset]
+    buffer = jnp.where(((offset >= 0) & (offset < sizes[run]))[:, None], source, buffer)
+  return jnp.where((sizes == receive_sizes).all(), buffer, jnp.nan)
+
+
+@pytest.mark.parametrize("backend", exchange.BACKENDS)
+def test_rows_reach_their_experts_in_order_and_come_back(backend, monkeypatch):
+  monkeypatch.setattr(jax.lax, "ragged_all_to_all", emulated_ragged_all_to_all)
+  devices, experts, rows = 4, 8, 6
+
+  @jax.jit
+  @functools.partial(
+    jax.shard_map, mesh=Mesh(jax.devices()[:devices], ("x",)), in_specs=PartitionSpec("x"), out_specs=PartitionSpec("x")
+  )
+  def there_and_back(data, counts):
+    out, back = exchange.plan_transfers(jax.lax.all_gather(counts, "x"), jax.lax.axis_index("x"))
+    arrived = exchange.BACKENDS[backend](data, out, ("x",), rows, devices * rows)
+    return arrived, out.receive_sizes.sum(0), exchange.BACKENDS[backend](arrived, back, ("x",), rows, rows)
+
+  generator = np.random.default_rng(0)
+  data = np.arange(1, devices * rows + 1, dtype=np.float32)
+  for chosen in [np.full((devices, rows), 5), *np.sort(generator.integers(experts, size=(20, devices, rows)))]:
+    counts = np.concatenate([np.bincount(row, minlength=experts) for row in chosen])
+    arrived, sizes, returned = there_and_back(data[:, None], counts)
+    for owner, buffer in enumerate(np.reshape(arrived, (devices, -1))):
+      expected = np.concatenate([data[chosen.ravel() == expert] for expert in (2 * owner, 2 * owner + 1)])
+      np.testing.assert_array_equal(buffer[: len(expected)], expected)
+    np.testing.assert_array_equal(sizes, np.bincount(chosen.ravel(), minlength=experts))
+    np.testing.assert_array_equal(returned[:, 0], data)

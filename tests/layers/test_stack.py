@@ -1,0 +1,65 @@
+"""Scanning and recomputation change what is stored, and never the result."""
+
+import functools
+import typing
+
+import jax
+import numpy as np
+import pytest
+
+from MaxText.config.schema import RematPolicy
+from tests.helpers import DEEPSEEK, DENSE, make_steps, packed_batch
+
+CUSTOM = "custom decoder_layer_input=offload mla_kv=device mlpwi=offload context=device"
+
+
+@functools.cache
+def figures(arguments):
+  steps = make_steps(DEEPSEEK, arguments)
+  grads, metrics = jax.jit(steps.gradients)(steps.initial_params(), packed_batch())
+  return metrics["loss"], np.sort(np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(grads)]))
+
+
+@pytest.mark.parametrize(
+  "arguments",
+  [
+    "scan_layers=false",
+    "param_scan_axis=0 remat_policy=none",
+    "remat_policy=minimal_offloaded",
+    f"remat_policy={CUSTOM}",
+  ],
+)
+def test_same_loss_and_gradients(arguments):
+  for got, expected in zip(figures(arguments), figures("")):
+    np.testing.assert_allclose(got, expected, atol=1e-5)
+
+
+def kept_for_backward(policy):
+  """Elements for each token and layer that the forward scan hands to the backward pass: on the device, on the host."""
+  steps = make_steps(DENSE, f"remat_policy={policy} per_device_batch_size=5")
+  jaxpr = jax.make_jaxpr(steps.gradients)(steps.abstract_state["params"], packed_batch(rows=5))
+  forward = next(equation for equation in jaxpr.eqns if equation.primitive.name == "scan")
+  kept = [var.aval for var in forward.outvars if var.aval.shape[:3] == (2, 5, 16)]
+  on_host = sum(aval.size for aval in kept if aval.memory_space == jax.memory.Space.Host)
+  return (sum(aval.size for aval in kept) - on_host) // 160, on_host // 160
+
+
+def test_each_policy_keeps_its_tensors():
+  # The MLP's output is never needed again here, so keeping it costs nothing.
+  layer_input, qkv, context, out, mlp_inputs = 32, 32 + 16 + 16, 32, 32, 2 * 48
+  expected = {
+    "full": (layer_input, 0),
+    "minimal": (layer_input + qkv + out + mlp_inputs, 0),
+    "minimal_with_context": (layer_input + qkv + context + out + mlp_inputs, 0),
+    "save_dot_with_context_except_mlp": (layer_input + qkv + context + out, 0),
+    "save_dot_except_mlpwi": (layer_input + qkv + out, 0),
+    "save_dot_except_mlp": (layer_input + qkv + out, 0),
+    "save_qkv_proj": (layer_input + qkv, 0),
+    "save_out_proj": (layer_input + out, 0),
+    "qkv_proj_offloaded": (layer_input, qkv),
+    "minimal_offloaded": (layer_input, qkv + out + mlp_inputs),
+    "custom decoder_layer_input=offload qkv_proj=device key_proj=offload": (qkv - 16, layer_input + 16),
+  }
+  assert {policy.split()[0] for policy in expected} | {"none"} == set(typing.get_args(RematPolicy))
+  assert {policy: kept_for_backward(policy) for policy in expected} == expected
+  assert kept_for_backward("none")[0] > expected["minimal_with_context"][0]

@@ -1,0 +1,71 @@
+"""Any mesh trains as one device does."""
+
+import functools
+
+import jax
+import numpy as np
+import pytest
+
+from tests.helpers import DEEPSEEK, DENSE, MIXTRAL, ON_EIGHT, make_steps, packed_batch
+
+ALL_THREE = "ici_tensor_parallelism=2 ici_expert_parallelism=2"
+
+
+@functools.cache
+def ten_steps(*arguments):
+  steps = make_steps(*arguments, "steps=10")
+  state, step = steps.initial_state(steps.initial_params()), steps.lower_train_step().compile()
+  like, history = steps.abstract_field(), []
+  for seed in range(10):
+    state, metrics = step(state, jax.device_put(packed_batch(passes=like.shape[0], seed=seed), like.sharding))
+    history.append([float(metrics[name]) for name in ("loss", "moe_lb_loss", "raw_grad_norm", "param_norm")])
+  return np.array(history)
+
+
+@pytest.mark.parametrize(
+  ("model", "mesh"),
+  [
+    (MIXTRAL, ""),
+    (MIXTRAL, "ici_tensor_parallelism=8"),  # more ways than there are heads
+    (MIXTRAL, "ici_fsdp_parallelism=1 ici_expert_parallelism=-1"),
+    (MIXTRAL, ALL_THREE),
+    (MIXTRAL, "dcn_data_parallelism=2 ici_fsdp_transpose_parallelism=2 ici_tensor_parallelism=2 data_sharding=[data]"),
+    (MIXTRAL, "ici_tensor_parallelism=2 logical_axis_rules=[[exp,tensor],[mlp,[]]]"),
+    (DEEPSEEK, ALL_THREE),
+    (f"{DENSE} vocab_size=257 logits_via_embedding=true", "ici_tensor_parallelism=4 attention=blockwise"),
+  ],
+  ids=["fsdp", "tensor", "expert", "all", "data-transpose", "experts-over-tensor", "deepseek", "undivided"],
+)
+def test_eight_devices_match_one(model, mesh):
+  np.testing.assert_allclose(ten_steps(model, ON_EIGHT, mesh), ten_steps(model), atol=1e-4, rtol=1e-6)
+
+
+def test_accumulation_matches_one_large_batch():
+  fractional = "cpu_devices=4 ici_tensor_parallelism=2 per_device_batch_size=0.5 gradient_accumulation_steps=4"
+  np.testing.assert_allclose(ten_steps(MIXTRAL, fractional), ten_steps(MIXTRAL), atol=1e-4, rtol=1e-6)
+
+
+def test_state_is_born_sharded_and_is_donated_and_tokens_travel():
+  steps = make_steps(MIXTRAL, ON_EIGHT, ALL_THREE)
+  state = steps.initial_state(steps.initial_params())
+  for tree in (state["params"], state["opt_state"][0].mu, state["opt_state"][0].nu):
+    experts = tree["params"]["decoder"]["layers"]["MoeBlock_0"]["wi_0"]
+    assert {shard.data.shape for shard in experts.addressable_shards} == {(4, 2, 16, 24)}
+    assert [leaf.sharding for leaf in jax.tree.leaves(tree)] == [
+      leaf.sharding for leaf in jax.tree.leaves(state["params"])
+    ]
+  step = steps.lower_train_step().compile()
+  assert "all-to-all" in step.as_text()
+  assert "f32[8,32,24]" not in step.as_text()  # all experts on one device
+  step(state, jax.device_put(packed_batch(), steps.abstract_field().sharding))
+  assert experts.is_deleted()
+
+
+def test_no_token_is_dropped_when_all_pick_the_same_experts():
+  def logits(*arguments):
+    steps = make_steps(MIXTRAL, *arguments)
+    params = steps.initial_params()
+    params["params"]["decoder"]["layers"]["MoeBlock_0"]["gate"]["kernel"] *= 0
+    return steps.model(params)(packed_batch().inputs[0])
+
+  np.testing.assert_allclose(logits(ON_EIGHT, "ici_expert_parallelism=4"), logits(), atol=1e-5)
