@@ -30,7 +30,8 @@ install() {
   local python
   python=$(find_python)
   echo "Setting up $venv; this takes a few minutes, once."
-  "$python" -m venv --clear "$venv"
+  # An environment that is only out of date keeps what its user added to it.
+  if ! { [ -x "$venv/bin/python" ] && grep -qsF "$root gpu=" "$venv/stamp"; }; then "$python" -m venv --clear "$venv"; fi
   local pip=("$venv/bin/python" -m pip install --quiet --disable-pip-version-check)
   "${pip[@]}" --no-deps --requirement "$root/requirements.txt"
   if [ $has_gpu = yes ]; then "${pip[@]}" --constraint "$root/requirements.txt" 'jax[cuda]'; fi

@@ -173,7 +173,7 @@ class Compute(Section):
   matmul_precision: Literal["default", "high", "highest", "bfloat16", "float32"] = key("Precision of XLA's matmuls.")
   logits_dot_in_fp32: bool = key("Gives the output projection float32 operands.")
   attention: AttentionKernel = key(
-    "The attention backend. `autoselected` picks by hardware and length; `flash` is the same but never `dot_product`; "
+    "The attention backend. `autoselected` picks by hardware and length; `flash` by hardware alone; "
     "`cudnn_flash_te` and `cudnn_flash_jax` mean `cudnn` on a GPU and `flash` elsewhere."
   )
   megablox: bool = key("On TPU, multiplies experts with the megablox kernel; false uses `lax.ragged_dot`.")

@@ -10,7 +10,7 @@ from MaxText.kernels.attention import Options, Tokens, attend
 from MaxText.messages import Refusal, first_line, log
 from MaxText.sharding.layout import Layout
 
-# Up to this length the score matrix is small, and holding it whole is faster than blockwise attention.
+# Up to this length the score matrix is small, and holding most of it is faster than blockwise attention.
 SHORT_ROW = 512
 
 
@@ -71,7 +71,7 @@ def choose_attention(requested: str, platform: str, shape: AttentionShape) -> st
     if requested.startswith("cudnn"):
       raise Refusal(f"cannot run here: {obstacle}. Use attention=autoselected.")
     log(f"Not using cuDNN attention: {obstacle}.")
-  return "dot_product" if requested == "autoselected" and shape.length <= SHORT_ROW else "blockwise"
+  return "banded" if requested == "autoselected" and shape.length <= SHORT_ROW else "blockwise"
 
 
 def choose_backends(platform: str, attention: str, megablox: bool, sparse_matmul: bool) -> Backends:

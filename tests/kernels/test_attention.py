@@ -48,7 +48,7 @@ def check(backend, segments, kv_heads=2, dims=(16, 16), window=0, cap=0.0):
 
 
 @pytest.mark.usefixtures("emulated_cudnn")
-@pytest.mark.parametrize("backend", ["dot_product", "blockwise", "splash", "cudnn"])
+@pytest.mark.parametrize("backend", ["dot_product", "banded", "blockwise", "splash", "cudnn"])
 @pytest.mark.parametrize("shape", [{}, {"kv_heads": 4, "dims": (24, 16)}, {"kv_heads": 1, "window": 70, "cap": 3.0}])
 def test_backends_match_plain_attention(backend, shape):
   # Longer than a block and no multiple of one; documents cross blocks, and one row ends in padding.
@@ -91,7 +91,7 @@ def shape_of(length):
 @pytest.mark.parametrize(
   ("requested", "platform", "length", "expected"),
   [
-    ("autoselected", "cpu", 64, "dot_product"),
+    ("autoselected", "cpu", 64, "banded"),
     ("autoselected", "cpu", 2048, "blockwise"),
     ("flash", "cpu", 64, "blockwise"),
     ("cudnn_flash_te", "cpu", 64, "blockwise"),

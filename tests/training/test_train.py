@@ -51,7 +51,7 @@ def test_logs_metrics_tensorboard_and_profile(train):
   metrics = read_metrics()
   assert re.findall(STEP_LINE, log) == [(str(step), f"{loss:.3f}") for step, loss in enumerate(column(metrics))]
   assert re.findall(r"eval metrics after step: (\d+), loss=[\d.]+, total_weights=96\n", log) == ["2", "5"]
-  assert "global batch is 8 rows" in log and "MFU assumes a peak" in log and "dot_product attention" in log
+  assert "global batch is 8 rows" in log and "MFU assumes a peak" in log and "banded attention" in log
   learning = (
     "loss",
     "moe_lb_loss",

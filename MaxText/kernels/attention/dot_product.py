@@ -1,4 +1,4 @@
-"""Attention with the whole score matrix in memory: the plainest, and the fastest for short rows on a CPU."""
+"""Attention with the whole score matrix in memory."""
 
 import functools
 
