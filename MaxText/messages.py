@@ -2,14 +2,23 @@
 
 import difflib
 import os
+import re
 import sys
 from collections.abc import Iterable
 
 _muted = False
 
 
+def _without_tokens(text: str) -> str:
+  """A mistyped command line can put an access token anywhere."""
+  return re.sub(r"\bhf_[A-Za-z0-9]{12,}\b", "***", text)
+
+
 class Refusal(ValueError):
   """Input that cannot work. The message names the cause and the remedy; commands exit with status 2."""
+
+  def __init__(self, message: str) -> None:
+    super().__init__(_without_tokens(message))
 
 
 class Failure(RuntimeError):
@@ -24,12 +33,12 @@ def mute() -> None:
 
 def log(text: str) -> None:
   if not _muted:
-    print(text, flush=True)
+    print(_without_tokens(text), flush=True)
 
 
 def warn(text: str) -> None:
   if not _muted:
-    print(f"warning: {text}", file=sys.stderr, flush=True)
+    print(f"warning: {_without_tokens(text)}", file=sys.stderr, flush=True)
 
 
 def suggest(name: str, known: Iterable[str]) -> str:

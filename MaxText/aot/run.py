@@ -38,4 +38,4 @@ def compile_ahead(config: Config) -> None:
   for name, count in figures.items():
     log(f"  {name:<30}{human_bytes(count):>12}{count:>20,} bytes")
   if target.platform == "tpu":
-    log(f"The step fits the {human_bytes(target.memory_bytes)} of each device.")
+    log(f"The step fits. Each device has {human_bytes(target.memory_bytes)}, less a little that its runtime keeps.")

@@ -7,12 +7,13 @@ import jax
 import orbax.checkpoint as ocp
 from etils import epath
 
+from MaxText.hardware.host import expand
 from MaxText.messages import Refusal, first_line, some
 
 
 def find_items(path: str, cited: str) -> Path:
   """The `items` folder at a path, or in the step's folder at that path."""
-  folder = Path(path).expanduser().resolve()
+  folder = expand(path).resolve()
   for candidate in (folder, folder / "items"):
     if (candidate / "_METADATA").is_file():
       return candidate

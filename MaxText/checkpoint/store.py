@@ -18,6 +18,7 @@ FORMAT_VERSION = 1
 class Record:
   config: dict[str, Any]
   rows_consumed: int
+  data_checksum: int | None  # CRC-32 of the training tokens; None for synthetic ones
   format_version: int = FORMAT_VERSION
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import yaml
 
+from MaxText.hardware.host import expand
 from MaxText.messages import Refusal, first_line
 
 YamlLoader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
@@ -28,20 +29,15 @@ class Setting:
 
   def __str__(self) -> str:
     # The value of a misspelt secret key is still a secret.
-    secret = self.key.endswith("_token") or (isinstance(self.value, str) and _looks_like_token(self.value))
-    text = "***" if secret else str(self.value)
+    text = "***" if self.key.endswith("_token") else str(self.value)
     return f"{self.key}={text if len(text) <= 200 else text[:200] + '...'} ({self.origin})"
 
 
 Layer = dict[str, Setting]
 
 
-def _looks_like_token(text: str) -> bool:
-  return text.startswith("hf_") and text[3:].isalnum() and len(text) > 12
-
-
 def find_config(name: str) -> Path:
-  path = Path(name).expanduser()
+  path = expand(name)
   if path.is_file():
     return path
   for prefix in _PACKAGED_PREFIXES:
@@ -99,7 +95,7 @@ def read_yaml_chain(path: Path, children: tuple[Path, ...] = ()) -> list[Layer]:
     return [layer]
   name = str(parent.value)
   packaged = [name.removeprefix(prefix) for prefix in _PACKAGED_PREFIXES]
-  places = [path.parent / Path(name).expanduser(), *(CONFIGS / relative for relative in packaged)]
+  places = [path.parent / expand(name), *(CONFIGS / relative for relative in packaged)]
   found = next((place for place in places if place.is_file()), None)
   if found is None:
     raise Refusal(f"{parent} is neither beside that file nor among the packaged configs. Correct the path.")
@@ -118,9 +114,8 @@ def read_arguments(arguments: Sequence[str]) -> tuple[str | None, Layer]:
   for argument in arguments[has_path:]:
     name, equals, value = argument.partition("=")
     if not equals or not name or name.startswith("-"):
-      shown = "***" if _looks_like_token(name) else name
       raise Refusal(
-        f"Cannot read the argument {shown!r}. Give an optional YAML file first, then key=value pairs, "
+        f"Cannot read the argument {name!r}. Give an optional YAML file first, then key=value pairs, "
         "without dashes or spaces around the =."
       )
     # Scripts pass key='""' for an empty value, and repeat a key to override it: the last one wins.

@@ -46,8 +46,8 @@ def _flattened(value: Any) -> Any:
 
 def _or_minus_one(value: Any) -> Any:
   value = _whole_number(value)
-  if isinstance(value, int) and (value == 0 or value < -1):
-    raise ValueError("write a positive whole number, or -1")
+  if isinstance(value, int) and not (value == -1 or 0 < value < 2**31):
+    raise ValueError("write a positive whole number up to 2e9, or -1")
   return value
 
 

@@ -7,6 +7,7 @@ import sysconfig
 from collections.abc import Iterator
 from pathlib import Path
 
+from MaxText.hardware.host import expand
 from MaxText.messages import Refusal, first_line, some
 
 SUFFIXES = (".txt", ".jsonl")
@@ -14,15 +15,14 @@ SUFFIXES = (".txt", ".jsonl")
 
 def find_files(pattern: str, cited: str) -> list[Path]:
   """The files that a path or glob names, sorted. A folder means the .txt and .jsonl files below it."""
-  literal = Path(pattern).expanduser()
+  literal = expand(pattern)
   matches = [literal] if literal.exists() else [Path(match) for match in glob.glob(str(literal), recursive=True)]
   named = {path for path in matches if not path.is_dir()}
   if unreadable := sorted(path for path in named if path.suffix.lower() not in SUFFIXES):
     raise Refusal(f"{cited} matches files that are not .txt or .jsonl: {some(unreadable, 3)}. Narrow the pattern.")
-  below = (path for folder in matches if folder.is_dir() for path in folder.rglob("*"))
-  files = named | {
-    path for path in below if path.suffix.lower() in SUFFIXES and not path.is_dir() and path.name[0] != "."
-  }
+  # glob passes over hidden files and folders, which hold copies such as a notebook's checkpoints.
+  below = (Path(path) for folder in matches for path in glob.glob(f"{glob.escape(str(folder))}/**/*", recursive=True))
+  files = named | {path for path in below if path.suffix.lower() in SUFFIXES and not path.is_dir()}
   if not files:
     raise Refusal(f"{cited} matches no .txt or .jsonl file. Check the path, which is read from {Path.cwd()}.")
   return sorted(files)

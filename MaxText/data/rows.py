@@ -1,6 +1,7 @@
 """Sources of rows: packed text and synthetic tokens."""
 
 import itertools
+import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,7 +13,7 @@ from MaxText.config import Config
 from MaxText.data import readers
 from MaxText.data.packing import pack
 from MaxText.data.tokenizers import Tokenizer, open_tokenizer
-from MaxText.messages import Refusal, log
+from MaxText.messages import Refusal, log, some, warn
 
 
 class Batch(NamedTuple):
@@ -29,6 +30,7 @@ class Batch(NamedTuple):
 class Rows:
   count: int | None  # None is endless
   read: Callable[[int], np.ndarray]  # [the fields of Batch, length]
+  checksum: int | None = None  # of the tokens, to notice other text on a resume
 
 
 def _document(tokens: np.ndarray, segment: int) -> np.ndarray:
@@ -82,8 +84,8 @@ def text_rows(config: Config, tokenizer: Tokenizer, for_evaluation: bool) -> Row
   if not count:
     raise Refusal(f"There is no text to learn from in {source}: its documents are empty. Name other files.")
   log(
-    f"{'Evaluation' if for_evaluation else 'Training'} data: {len(offsets) - 1:,} documents in {len(files):,} files "
-    f"make {packing.lengths.sum():,} tokens ({tokenizer.name}) in {count:,} rows, "
+    f"{'Evaluation' if for_evaluation else 'Training'} data: {len(offsets) - 1:,} document(s) "
+    f"in {len(files):,} file(s), {packing.lengths.sum():,} tokens ({tokenizer.name}) in {count:,} rows, "
     f"{1 - packing.lengths.sum() / (count * length):.1%} padding."
   )
   order = grain.MapDataset.range(count)
@@ -96,7 +98,7 @@ def text_rows(config: Config, tokenizer: Tokenizer, for_evaluation: bool) -> Row
     row = np.concatenate([_document(tokens[start : start + size + 1], segment) for segment, (start, size) in spans], 1)
     return np.pad(row, ((0, 0), (0, length - row.shape[1])))
 
-  return Rows(len(order), read)
+  return Rows(len(order), read, zlib.crc32(tokens.data))
 
 
 def open_rows(config: Config) -> tuple[Rows, Rows | None]:
@@ -106,6 +108,13 @@ def open_rows(config: Config) -> tuple[Rows, Rows | None]:
     return synthetic_rows(config, False), synthetic_rows(config, True) if evaluates else None
   if not config.data.dataset_path:
     log("No data was named, so this run reads built-in text: Python's standard library. dataset_path=GLOB names yours.")
+  elif evaluates:
+    training, held_out = (
+      {path.resolve() for path in readers.find_files(config[key], config.cite(key))}
+      for key in ("dataset_path", "eval_dataset_path")
+    )
+    if both := sorted(training & held_out):
+      warn(f"these files are both trained and evaluated on: {some(both, 3)}.")
   tokenizer = open_tokenizer(config)
   for key, token in (("add_bos", tokenizer.bos), ("add_eos", tokenizer.eos)):
     if config[key] and token is None:

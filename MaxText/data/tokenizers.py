@@ -1,15 +1,21 @@
 """Turns text into token ids."""
 
+import itertools
 import json
-from collections.abc import Callable, Sequence
+import re
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
 from MaxText.config import Config
+from MaxText.hardware.host import expand
 from MaxText.messages import Refusal, first_line
 
+# The library takes over a hundred bytes for each character that it works on at once.
+PART_CHARACTERS = 2**18
+_BOUNDARY = re.compile(r"(?<=\w)(?= \w)|(?<=[^\x00-\x7f]\n)(?=\S)")
 # For a tokenizer.json that comes without the file that names its special tokens.
 _USUAL_NAMES = {
   "bos_token": ("<s>", "<bos>", "<|begin_of_text|>", "[BOS]", "[CLS]"),
@@ -29,10 +35,19 @@ class Tokenizer:
 BYTES = Tokenizer("bytes", lambda texts: [np.frombuffer(text.encode(), np.uint8) for text in texts], bos=254, eos=255)
 
 
+def _in_parts(text: str) -> Iterator[str]:
+  """Cuts a long text before a space that starts a word, or after a line of a script without spaces."""
+  start = 0
+  while boundary := _BOUNDARY.search(text, start + PART_CHARACTERS):
+    yield text[start : boundary.start()]
+    start = boundary.start()
+  yield text[start:]
+
+
 def _find_files(config: Config) -> tuple[Path, Path | None]:
   """The tokenizer.json, and the tokenizer_config.json if there is one."""
   name = config.data.tokenizer_path
-  path = Path(name).expanduser()
+  path = expand(name)
   if path.exists() or path.suffix == ".json" or name.startswith(("/", ".", "~")):
     path = path / "tokenizer.json" if path.is_dir() else path
     if not path.is_file():
@@ -74,9 +89,14 @@ def _huggingface(config: Config) -> Tokenizer:
     return next((token for name in names if name and (token := tokenizer.token_to_id(name)) is not None), None)
 
   def encode(texts: Sequence[str]) -> list[np.ndarray]:
-    return [
-      np.array(encoding.ids, np.int32) for encoding in tokenizer.encode_batch_fast(texts, add_special_tokens=False)
-    ]
+    parts = [(index, part) for index, text in enumerate(texts) for part in _in_parts(text)]
+    ids: list[list[np.ndarray]] = [[np.zeros(0, np.int32)] for _ in texts]
+    totals = itertools.accumulate(len(part) for _, part in parts)
+    for _, group in itertools.groupby(zip(totals, parts), lambda item: item[0] // (16 * PART_CHARACTERS)):
+      owners, batch = zip(*(part for _, part in group))
+      for owner, encoding in zip(owners, tokenizer.encode_batch_fast(batch, add_special_tokens=False)):
+        ids[owner].append(np.array(encoding.ids, np.int32))
+    return list(map(np.concatenate, ids))
 
   return Tokenizer(config.data.tokenizer_path, encode, special("bos_token"), special("eos_token"))
 

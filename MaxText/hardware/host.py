@@ -11,6 +11,11 @@ _GOOGLE_PCI_VENDOR = "0x1ae0"
 _TPU_PCI_DEVICES = {"0x0027", "0x0056", "0x005e", "0x0062", "0x0063", "0x006f", "0x0076"}
 
 
+def expand(path: str) -> Path:
+  """Expands a leading ~. Path.expanduser raises if it names no user."""
+  return Path(os.path.expanduser(path))
+
+
 def has_tpu() -> bool:
   return any(
     vendor.read_text().strip() == _GOOGLE_PCI_VENDOR
@@ -20,12 +25,12 @@ def has_tpu() -> bool:
 
 
 def has_gpu() -> bool:
-  """Whether there is a visible NVIDIA GPU, and JAX has the plugin to drive it."""
-  return (
-    any(Path(node).exists() for node in ("/dev/nvidiactl", "/dev/dxg"))
-    and os.environ.get("CUDA_VISIBLE_DEVICES") not in ("", "-1")
-    and any("cuda" in plugin.name for plugin in importlib.metadata.entry_points(group="jax_plugins"))
-  )
+  visible = os.environ.get("CUDA_VISIBLE_DEVICES") not in ("", "-1")
+  return visible and any(Path(node).exists() for node in ("/dev/nvidiactl", "/dev/dxg"))
+
+
+def has_cuda_plugin() -> bool:
+  return any("cuda" in plugin.name for plugin in importlib.metadata.entry_points(group="jax_plugins"))
 
 
 def best_platform() -> str:
@@ -33,7 +38,7 @@ def best_platform() -> str:
   allowed = set((os.environ.get("JAX_PLATFORMS") or "tpu,gpu").split(","))
   if "tpu" in allowed and has_tpu():
     return "tpu"
-  return "gpu" if allowed & {"gpu", "cuda"} and has_gpu() else "cpu"
+  return "gpu" if allowed & {"gpu", "cuda"} and has_gpu() and has_cuda_plugin() else "cpu"
 
 
 def cpu_devices_in_environment() -> int | None:

@@ -72,12 +72,19 @@ def _accelerators(config: Config, platform: str) -> Target:
     raise Refusal(
       f"{config.cite('cpu_devices')} simulates devices, but this host has a {platform.upper()}. Add hardware=cpu."
     )
-  try:
-    if platform == "tpu" and not config.mesh.skip_jax_distributed_system and not jax.distributed.is_initialized():
+  if platform == "tpu" and not config.mesh.skip_jax_distributed_system:
+    # This fails in no cluster, and once JAX has been used. One host works without it, and several are checked below.
+    with contextlib.suppress(RuntimeError, ValueError):
       jax.distributed.initialize()
-    groups = slices_of(jax.devices())
-  except (RuntimeError, ValueError) as error:
-    raise Refusal(f"Cannot start the {platform.upper()}: {first_line(error)}\nhardware=cpu runs without it.") from None
+  try:
+    groups = slices_of(jax.devices(platform))
+  except RuntimeError as error:
+    raise Refusal(
+      f"Cannot start the {platform.upper()}: {first_line(error)}\n"
+      f"Is `jax[{'tpu' if platform == 'tpu' else 'cuda'}]` installed? hardware=cpu runs without it."
+    ) from None
+  if jax.process_count() > 1 and not jax.distributed.is_initialized() and config.checkpoints.enable_checkpointing:
+    raise Refusal("Checkpoints on several hosts need jax.distributed, which did not start. Start it before using JAX.")
   if config.mesh.num_slices not in (-1, len(groups)):
     raise Refusal(f"{config.cite('num_slices')}, but the job has {len(groups)}. Remove the key.")
   device = jax.local_devices()[0]
@@ -96,6 +103,8 @@ def local_target(config: Config) -> Target:
     )
   if config.mesh.hardware == "tpu" and config.is_set("hardware") and platform != "tpu":
     warn(f"{config.cite('hardware')}, but this host has no TPU, so its {platform.upper()} is used.")
+  if platform == "cpu" and config.mesh.hardware != "cpu" and host.has_gpu() and not host.has_cuda_plugin():
+    warn("this host has an NVIDIA GPU, but JAX lacks its CUDA plugin, so the CPU is used. Install `jax[cuda]`.")
   if platform == "gpu":
     os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.9")  # JAX's default leaves a quarter unused
   use_platform(platform)

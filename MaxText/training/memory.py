@@ -39,7 +39,7 @@ def state_shortfall(plan: Plan) -> str | None:
 def _remedies(plan: Plan) -> str:
   config, options = plan.config, []
   weights, optimizer = state_bytes(plan)
-  if weights + optimizer < plan.target.memory_bytes:
+  if weights + optimizer < 0.75 * plan.target.memory_bytes:  # else the gradients alone take the rest
     if config.run.per_device_batch_size > 1:
       options.append(
         f"a per_device_batch_size below {config.run.per_device_batch_size:g} "

@@ -1,5 +1,6 @@
 """Writes each step's figures to the log, the metrics file and TensorBoard."""
 
+import contextlib
 import datetime
 import json
 import statistics
@@ -11,6 +12,8 @@ from typing import Any, TextIO
 import jax
 import jax.numpy as jnp
 
+from MaxText.config import Config
+from MaxText.hardware.host import expand
 from MaxText.messages import Refusal, first_line, log
 from MaxText.training.plan import Plan
 
@@ -36,9 +39,19 @@ def peak_flops(plan: Plan) -> float:
   return peak
 
 
+def check_metrics_file(config: Config) -> None:
+  """A run replaces the lines of an earlier one, and must never replace anything else."""
+  path = expand(config.logging.metrics_file)
+  with contextlib.suppress(OSError):  # reported when the file is opened for writing
+    if path.is_file():
+      with path.open("rb") as file:
+        if (head := file.readline(65536)).strip() and not (b'"step":' in head and b'"run_name":' in head):
+          raise Refusal(f"{config.cite('metrics_file')} holds something other than metrics. Name another file.")
+
+
 def _open_metrics_file(plan: Plan, first_step: int) -> TextIO:
   """A resumed run keeps the lines of the steps that it will not repeat."""
-  path = Path(plan.config.logging.metrics_file).expanduser()
+  path = expand(plan.config.logging.metrics_file)
 
   def is_earlier(line: bytes) -> bool:
     try:

@@ -22,7 +22,7 @@ from MaxText.messages import Refusal, first_line, log
 from MaxText.training import memory, preflight, start
 from MaxText.training.devices import local_target
 from MaxText.training.loop import Loop
-from MaxText.training.metrics import MetricsWriter
+from MaxText.training.metrics import MetricsWriter, check_metrics_file
 from MaxText.training.plan import Plan, make_env, make_plan, refuse_untrainable_axes
 from MaxText.training.step import State, Steps
 
@@ -106,12 +106,13 @@ def _steps_to_run(plan: Plan, rows: Rows, first_step: int, first_row: int) -> tu
 def _train(steps: Steps, origin: start.Start) -> None:
   plan, config = steps.plan, steps.config
   rows, eval_rows = open_rows(config)
+  check_metrics_file(config)
   folder = _make_run_folder(config)
   began = time.perf_counter()
   train_step, evaluate = _compile(steps.lower_train_step(), plan), _evaluator(steps, eval_rows)
   log(f"Compiled in {time.perf_counter() - began:.1f} s.")
   state = start.load_state(steps, origin)
-  first_step, first_row = int(state["step"]), start.first_row(config, origin)
+  first_step, first_row = int(state["step"]), start.first_row(config, origin, rows)
   to_run, shortage = _steps_to_run(plan, rows, first_step, first_row)
   if not to_run:
     log(f"Nothing to train. {shortage or f'{first_step} steps are done already; raise steps to go on.'}")
@@ -132,7 +133,8 @@ def _train(steps: Steps, origin: start.Start) -> None:
     def save(step: int, state: State) -> None:
       if saver:
         consumed = first_row + (0 if reuse else (step + 1 - first_step) * plan.global_batch)
-        saver.save(step, state, Record(start.recorded_config(config), min(consumed, rows.count or consumed)))
+        record = Record(start.recorded_config(config), min(consumed, rows.count or consumed), rows.checksum)
+        saver.save(step, state, record)
         log(f"Saving a checkpoint after step {step}.")
 
     Loop(config, train_step, evaluate, save, writer, folder / "tensorboard").run(state, source, to_run)

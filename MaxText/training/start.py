@@ -8,18 +8,17 @@ import jax
 
 from MaxText.checkpoint import restore
 from MaxText.checkpoint.store import Record, newest_items, read_record
-from MaxText.config import Config
+from MaxText.config import Config, validation
 from MaxText.config.loader import with_settings
 from MaxText.config.schema import Attention, Experts, Model
+from MaxText.data.rows import Rows
+from MaxText.hardware.host import expand
 from MaxText.messages import Refusal, log, warn
 from MaxText.training.step import State, Steps
 
 _SOURCE_KEYS = ("dataset_type", "dataset_path", "eval_dataset_path", "train_data_columns", "eval_data_columns")
 _TOKENIZER_KEYS = ("tokenizer_type", "tokenizer_path", "add_bos", "add_eos")
-_ORDER_KEYS = (
-  *("dataset_path", "train_data_columns", "tokenizer_path", "add_bos", "add_eos", "max_target_length"),
-  *("packing", "max_segments_per_seq", "enable_data_shuffling", "data_shuffle_seed"),
-)
+_ORDER_KEYS = ("max_target_length", "packing", "max_segments_per_seq", "enable_data_shuffling", "data_shuffle_seed")
 _NOT_ARCHITECTURE = ("model_name", "override_model_config", "load_balance_loss_weight")
 _MODEL_KEYS = [key for part in (Model, Attention, Experts) for key in part.model_fields if key not in _NOT_ARCHITECTURE]
 
@@ -33,14 +32,14 @@ class Start:
 
 
 def run_folder(config: Config) -> Path:
-  return Path(config.run.base_output_directory).expanduser().resolve() / config.run.run_name
+  return expand(config.run.base_output_directory).resolve() / config.run.run_name
 
 
 def recorded_config(config: Config) -> dict[str, Any]:
   """The config as a checkpoint keeps it, with paths that still hold from another working folder."""
   values = config.to_dict()
   for key in ("dataset_path", "eval_dataset_path", "tokenizer_path"):
-    path = Path(values[key]).expanduser()
+    path = expand(values[key])
     if values[key] and (key != "tokenizer_path" or path.exists()):
       values[key] = str(path.absolute())
   return values
@@ -99,15 +98,17 @@ def inherit_data(config: Config, start: Start) -> Config:
       name for name, key in (("data", "dataset_path"), ("tokenizer", "tokenizer_path")) if key in keys
     )
     log(f"Using the {what} that the checkpoint records.")
-  return with_settings(
-    config, {key: recorded[key] for key in keys if not config[key] or not config.is_set(key)}, str(start.items)
-  )
+  inherited = {key: recorded[key] for key in keys if config[key] == "" or not config.is_set(key)}
+  config = with_settings(config, inherited, f"recorded in {start.items}")
+  validation.check(config, "train", reads_text=config.data.dataset_type != "synthetic")
+  return config
 
 
-def first_row(config: Config, start: Start) -> int:
+def first_row(config: Config, start: Start, rows: Rows) -> int:
   if not (start.whole and start.record):
     return 0
   changes = _changes(config, start.record, _ORDER_KEYS)
+  changes += ["the tokens are not the same"] if start.record.data_checksum != rows.checksum else []
   if changes and not start.resumed:
     return 0
   if changes:

@@ -54,6 +54,15 @@ def test_weights_alone_start_a_new_run_with_the_recorded_data(train, stored):
   result = train(keys, QUIET, f"load_parameters_path={stored}/items steps=1")
   assert "Using the data and tokenizer that the checkpoint records" in result.out
   assert "completed step: 0" in result.out and "built-in" not in result.out
+  train.refuses(keys, "run_name=a eval_interval=2", saying=["synthetic data, which never ends"])
+
+
+def test_inherited_data_respects_the_command_line_and_other_text_is_noticed(train):
+  write_corpus()
+  train(TEXT, "steps=1 run_name=a")
+  train.refuses(DENSE, "run_name=a eval_interval=1", saying=["eval_dataset_path"])
+  assert "the tokens are not the same" in train(TEXT, "steps=2 run_name=a add_bos=false").err
+  assert json.loads((CHECKPOINTS / "1/run/metadata").read_text())["config"]["add_bos"] is False
 
 
 def test_weights_never_meet_default_text_or_bytes_by_accident(train, stored):

@@ -54,6 +54,7 @@ def test_values_are_parsed_by_their_keys_types(source, monkeypatch):
   [
     ("ici_tensor_paralelism=2", ["ici_tensor_paralelism=2 (command line)", "Did you mean ici_tensor_parallelism?"]),
     ("steps=1.5 learning_rate=nan", ["steps=1.5", "learning_rate=nan"]),
+    ("steps=1e10", ["up to 2e9"]),
     ("steps=1e999999", ["steps=1e999999"]),
     ("ici_fsdp_parallelism=0", ["positive"]),
     ("remat_policy=minimall", ["Did you mean minimal?"]),
@@ -181,6 +182,7 @@ def test_secrets_reach_no_message_or_record():
   assert secret not in json.dumps(load(f"hf_access_token={secret}").to_dict())
   assert secret not in refusal(f"hf_acess_token={secret}")
   assert secret not in refusal(f"hf_access_token= hf_{secret}")
+  assert secret not in refusal(f"hf_access_token:hf_{secret}")
 
 
 def test_a_bad_config_is_refused_before_jax_loads():

@@ -66,6 +66,8 @@ def test_files_as_people_save_them(encoding):
   Path("in [1]/deep").mkdir(parents=True)
   Path("in [1]/a.TXT").write_bytes("één\r\ntwee".encode(encoding))
   Path("in [1]/deep/b.jsonl").write_bytes('{"body": "x\u2028y"}\r\n\r\n{"body": ""}\r\n{"body": "z"}'.encode(encoding))
+  Path("in [1]/.copies").mkdir()
+  Path("in [1]/.copies/a.txt").write_text("passed over")
   Path("in [1]/notes.md").write_text("passed over")
   expected = [*"één\ntwee".encode(), 255, *"x\u2028y".encode(), 255, *b"z", 255]
   assert targets_of("'dataset_path=in [1]' train_data_columns=body") == expected
@@ -92,7 +94,8 @@ def test_bad_files_are_refused(name, content, message):
     rows_of("dataset_path=a.*")
 
 
-def test_a_hugging_face_tokenizer():
+def test_a_hugging_face_tokenizer(monkeypatch):
+  monkeypatch.setattr("MaxText.data.tokenizers.PART_CHARACTERS", 1)
   vocabulary = {"?": 0, "go": 1, "stop": 2, "</s>": 3, "mesh": 4, "axis": 300}
   tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, unk_token="?"))
   tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
@@ -108,6 +111,12 @@ def test_a_hugging_face_tokenizer():
     rows_of(keys, "tokenizer_path=. vocab_size=300")
   with pytest.raises(Refusal, match=r"Cannot load tokenizer_path=a\.txt"):
     rows_of(keys, "tokenizer_path=a.txt")
+
+
+def test_evaluating_on_training_files_gets_a_warning(capsys):
+  write_corpus()
+  rows_of("dataset_path=. eval_dataset_path=corpus.jsonl eval_interval=1")
+  assert "both trained and evaluated on" in capsys.readouterr().err
 
 
 def test_built_in_text_holds_some_out():

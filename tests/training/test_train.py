@@ -13,6 +13,7 @@ import pytest
 from tensorboardX.proto.event_pb2 import Event
 
 import MaxText
+from MaxText.hardware import host
 from MaxText.training.step import Steps
 from tests.helpers import DENSE, QUIET, column, python, read_metrics, words, write_corpus
 
@@ -134,7 +135,15 @@ def test_a_step_too_big_for_the_host_is_refused_before_allocating(train):
 def test_unusable_outputs_and_hardware_are_refused(train):
   Path("file").touch()
   train.refuses(DENSE, "dataset_type=synthetic base_output_directory=file", saying=["base_output_directory=file"])
+  Path("notes").write_text("mine")
+  train.refuses(SYNTHETIC, "metrics_file=notes", saying=["other than metrics"])
+  train.refuses(DENSE, "dataset_path=~nobody_at_all/a.txt", saying=["matches no"])
   train.refuses(SYNTHETIC, "hardware=gpu", saying=["hardware=gpu", "no NVIDIA GPU"])
+
+
+def test_a_tpu_host_without_libtpu_is_told_to_install_it(train, monkeypatch):
+  monkeypatch.setattr(host, "best_platform", lambda: "tpu")
+  train.refuses("skip_jax_distributed_system=true", saying=["Cannot start the TPU", "jax[tpu]"])
 
 
 def test_two_processes_log_once_and_match_one(train):

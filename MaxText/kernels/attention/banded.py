@@ -1,4 +1,4 @@
-"""Plain attention on a few bands of queries, each with only the keys up to its end: the fastest for short rows on a CPU.
+"""Plain attention on a few bands of queries, each with only the keys up to its end: fast for short rows on a CPU.
 
 Queries and keys must be the same row, in order.
 """
