@@ -1,0 +1,161 @@
+"""Traces a function, solves it, and returns specs in the shape of its arguments."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import AbstractMesh, AxisType, Mesh
+
+from MaxText.auto_shard import annotations as annotating
+from MaxText.auto_shard.explanation import Explanation, describe_arrays
+from MaxText.auto_shard.program import Program
+from MaxText.auto_shard.solver import Role, solve
+from MaxText.auto_shard.storage import Storage
+from MaxText.messages import Refusal, suggest
+
+AxisNames = str | Sequence[str] | None
+_USUAL_ROLES: dict[str, Role] = {
+  "data": "batch",
+  "fsdp": "batch",
+  "model": "model",
+  "tensor": "model",
+  "expert": "expert",
+}
+
+
+def _roles(sizes: Mapping[str, int], data_axis_name: AxisNames, model_axis_name: AxisNames) -> dict[str, Role]:
+  named: dict[str, Role] = {}
+  arguments: list[tuple[str, AxisNames, Role]] = [
+    ("data", data_axis_name, "batch"),
+    ("model", model_axis_name, "model"),
+  ]
+  for word, names, role in arguments:
+    for axis in [names] if isinstance(names, str) else names or ():
+      if axis not in sizes and axis != word:  # the default need not be in the mesh
+        raise Refusal(
+          f"{word}_axis_name={axis!r} is not among the mesh's axes: {', '.join(sizes)}.{suggest(axis, sizes)}"
+        )
+      if named.setdefault(axis, role) != role:
+        raise Refusal(f"data_axis_name and model_axis_name both name {axis!r}. Give it one role.")
+  roles = _USUAL_ROLES | named
+  if idle := [axis for axis, size in sizes.items() if size > 1 and axis not in roles]:
+    raise Refusal(
+      f"The mesh axis {', '.join(map(repr, idle))} has no role, so its devices would repeat each other's work. "
+      "Name it in data_axis_name or model_axis_name; each takes one name or several."
+    )
+  return {axis: roles[axis] for axis in sizes if axis in roles}
+
+
+def _trace(fn: Callable[..., Any], arguments: tuple[Any, ...], mesh: AbstractMesh) -> Any:
+  def abstract(leaf: Any) -> Any:
+    # Without its sharding: what an array happens to have now is no annotation.
+    return jax.ShapeDtypeStruct(np.shape(leaf), leaf.dtype) if hasattr(leaf, "dtype") else leaf
+
+  def trace(mesh: AbstractMesh) -> Any:
+    with jax.sharding.use_abstract_mesh(mesh):
+      return jax.make_jaxpr(fn, return_shape=True)(*jax.tree.map(abstract, arguments))
+
+  # Some primitives cannot be traced over Explicit axes, and `reshard` cannot be traced over Auto ones.
+  automatic = AbstractMesh(mesh.axis_sizes, mesh.axis_names, (AxisType.Auto,) * len(mesh.axis_names))
+  try:
+    return trace(automatic)
+  except ValueError:
+    if not mesh.explicit_axes:
+      raise
+    return trace(mesh)
+
+
+def explain(
+  fn: Callable[..., Any],
+  params: Any,
+  *inputs: Any,
+  mesh: Mesh | AbstractMesh | None = None,
+  min_shard_size: int = 0,
+  data_axis_name: AxisNames = "data",
+  model_axis_name: AxisNames = "model",
+  annotations: Any = None,
+  memory_budget: float | None = None,
+) -> Explanation:
+  """The plan of `get_shardings`, with the reason for each dimension. Print it."""
+  mesh = jax.sharding.get_abstract_mesh() if mesh is None else mesh.abstract_mesh
+  if mesh.empty:
+    raise Refusal("There is no mesh. Pass mesh=, or call this within `with jax.set_mesh(mesh):`.")
+  sizes = dict(mesh.shape)
+  roles = _roles(sizes, data_axis_name, model_axis_name)
+  weights = [(annotating.plain_path(keys), np.shape(leaf)) for keys, leaf in jax.tree.leaves_with_path(params)]
+  all_pins = annotating.resolve(annotations, weights, sizes)
+  jaxpr, result = _trace(fn, (params, *inputs), mesh)
+  program = Program(jaxpr.jaxpr, len(weights))
+  small = {weight for weight in program.params if math.prod(weight.shape) < min_shard_size}
+  for weight, pins in zip(program.params, all_pins):
+    weight.pins = pins
+
+  solution = solve(program, roles, sizes)
+  # Of two tied dimensions a weight splits the last, its outputs; an activation the first, its batch.
+  specs = {weight: solution.spec(weight, sizes, last_first=True) for weight in program.params}
+  specs |= {weight: [pin or () for pin in weight.pins or [()] * len(weight.shape)] for weight in small}
+  storage = Storage(program, specs, [weight for weight in program.params if weight not in small], sizes)
+  if sizes.get("fsdp", 1) > 1 and roles["fsdp"] == "batch":
+    storage.spread("fsdp")
+  if memory_budget is not None:
+    storage.meet(memory_budget, list(solution.traffic))
+  for weight, axis in storage.added:
+    others = math.prod(sizes[name] for name in sum(specs[weight], ()) if (weight, name) in storage.added)
+    solution.traffic[axis] += storage.bytes_per_device(weight) * others
+
+  trees = {"params": params, "inputs": inputs, "output": result}
+  paths = [
+    "/".join((name, *annotating.plain_path(keys)))
+    for name, tree in trees.items()
+    for keys, _ in jax.tree.leaves_with_path(tree)
+  ]
+  tensors = program.params + program.inputs + program.outputs
+  arrays = [
+    (path, t, specs[t] if t in specs else solution.spec(t, sizes)) for path, t in zip(paths, tensors, strict=True)
+  ]
+  entries, conflicts = describe_arrays(program, solution, arrays, storage.added, small)
+  shardings = jax.tree.unflatten(jax.tree.structure(((params, *inputs), result)), [entry.spec for entry in entries])
+  unknown = list(dict.fromkeys(map(str, program.unknown)))
+  return Explanation(shardings, entries, conflicts, solution.traffic, storage.bytes_per_device(), unknown)
+
+
+def get_shardings(
+  fn: Callable[..., Any],
+  params: Any,
+  *inputs: Any,
+  mesh: Mesh | AbstractMesh | None = None,
+  min_shard_size: int = 0,
+  data_axis_name: AxisNames = "data",
+  model_axis_name: AxisNames = "model",
+  annotations: Any = None,
+  memory_budget: float | None = None,
+) -> tuple[tuple[Any, ...], Any]:
+  """Specs for `fn(params, *inputs)`, as `((params_specs, *input_specs), output_specs)`. Allocates nothing.
+
+  Args:
+    fn: any function that JAX can trace. Dimension 0 of each input is its batch.
+    params: a pytree of arrays or ShapeDtypeStructs, as is each of `inputs`.
+    mesh: by default that of `jax.set_mesh`. Axes named data, fsdp, model, tensor and expert have those roles.
+    min_shard_size: a weight with fewer elements stays replicated, unless it is annotated.
+    data_axis_name: further axes that split the batch.
+    model_axis_name: further axes that split the weights' work.
+    annotations: a prefix tree of specs for `params`, which stand as given. None is replicated;
+      `PartitionSpec.UNCONSTRAINED`, and a weight that is left out, are open.
+    memory_budget: the most bytes of weights on each device.
+
+  Raises:
+    ValueError: an annotation cannot hold, an axis has no role, or the budget cannot be met.
+  """
+  return explain(
+    fn,
+    params,
+    *inputs,
+    mesh=mesh,
+    min_shard_size=min_shard_size,
+    data_axis_name=data_axis_name,
+    model_axis_name=model_axis_name,
+    annotations=annotations,
+    memory_budget=memory_budget,
+  ).shardings

@@ -1,0 +1,108 @@
+"""The auto-sharder beside hand-written plans, by the CPU compiler's count; and its time to plan a deep model.
+
+Usage: python -m end_to_end.benchmark_auto_shard
+"""
+
+import math
+import re
+import sys
+import time
+
+import jax
+import numpy as np
+from jax.flatten_util import ravel_pytree
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
+
+from MaxText import auto_shard
+from MaxText.training.devices import use_platform
+from tests.auto_shard import corpus
+
+MOST, LEAST_CASES = 1.05, 22
+# What each axis name of the hand-written plans becomes: FSDP and tensor parallelism, or the latter alone.
+MESHES = {("fsdp", "tensor"): {"data": "fsdp", "model": "tensor"}, ("data", "model"): {"model": "model"}}
+COLLECTIVE = re.compile(r"= (.*?) (all-reduce|all-gather|reduce-scatter|all-to-all|collective-permute)(-start)?\(")
+
+
+def collective_bytes(hlo: str) -> int:
+  """Result bytes on one device, times the trip count of the loops around them."""
+  bodies = dict(re.findall(r"^(?:ENTRY )?%(\S+) .*\{\n((?:.+\n)*?)\}", hlo, re.MULTILINE))
+
+  def total(name: str) -> int:
+    count = 0
+    for line in bodies[name].splitlines():
+      if match := COLLECTIVE.search(line):
+        for bits, shape in re.findall(r"[a-z]+(\d*)\[([\d,]*)\]", match[1]):
+          count += int(bits or 8) // 8 * math.prod(map(int, filter(None, shape.split(","))))
+      trips = re.search(r'known_trip_count":\{"n":"(\d+)"', line)
+      called = [other for other in re.findall(r"%([\w.-]+)", line.partition("=")[2]) if other in bodies]
+      count += sum(map(total, called)) * (int(trips[1]) if trips else 1)
+    return count
+
+  return total(re.findall(r"^ENTRY %(\S+)", hlo, re.MULTILINE)[0])
+
+
+def loss_and_gradient(fn):
+  return jax.value_and_grad(lambda *arguments: (fn(*arguments) ** 2).mean())
+
+
+def on(mesh: Mesh, specs):
+  return jax.tree.map(lambda spec: NamedSharding(mesh, spec), specs)
+
+
+def measure(fn, arguments, specs, mesh: Mesh) -> np.ndarray:
+  step, shardings = loss_and_gradient(fn), on(mesh, specs)
+  compiled = jax.jit(step, in_shardings=shardings, out_shardings=(None, shardings[0])).lower(*arguments).compile()
+  return np.array([collective_bytes(compiled.as_text()), compiled.cost_analysis()["flops"]])
+
+
+def compare_with_hand(axes: tuple[str, str]) -> bool:
+  mesh, passed = Mesh(np.reshape(jax.devices(), (4, 2)), axes), 0
+  print(f"\nMesh {axes}: collective bytes and FLOPs, ours over the hand-written plan's")
+  for name, build in corpus.CASES.items():
+    fn, params, inputs = build()
+    by_hand = {key: PartitionSpec(*map(MESHES[axes].get, corpus.HAND[name].get(key, ()))) for key in params}
+    theirs = measure(fn, (params, *inputs), (by_hand, *[PartitionSpec(axes[0])] * len(inputs)), mesh)
+    ratios = measure(fn, (params, *inputs), auto_shard.get_shardings(fn, params, *inputs, mesh=mesh)[0], mesh) / theirs
+    passed += (ratios <= MOST).all()
+    print(f"  {name:<24}{ratios[0]:6.2f}{ratios[1]:6.2f}{'' if (ratios <= MOST).all() else '  worse'}", flush=True)
+  print(f"{passed} of {len(corpus.CASES)} within {MOST} (needs {LEAST_CASES})")
+  return passed >= LEAST_CASES
+
+
+def all_values_agree() -> bool:
+  """Whether each case, under our plan on each mesh, has the value and gradient that it has on one device."""
+  wrong = []
+  for name, build in corpus.CASES.items():
+    fn, params, inputs = build()
+    expected = ravel_pytree(jax.jit(loss_and_gradient(fn))(params, *inputs))[0]
+    for label, sizes in corpus.MESHES.items():
+      mesh = Mesh(np.reshape(jax.devices(), tuple(sizes.values())), tuple(sizes))
+      specs, _ = auto_shard.get_shardings(fn, params, *inputs, mesh=mesh)
+      got = jax.device_get(jax.jit(loss_and_gradient(fn), in_shardings=on(mesh, specs))(params, *inputs))
+      if not np.abs(ravel_pytree(got)[0] - expected).max() <= 1e-4 * np.abs(expected).max():
+        wrong.append(f"{name} on {label}")
+  print(f"\nValues and gradients differ for: {', '.join(wrong) or 'no case on any mesh'}")
+  return not wrong
+
+
+def seconds_to_plan(layers: int) -> float:
+  block, weights, inputs = corpus.transformer()
+  mesh = AbstractMesh((4, 2), ("fsdp", "tensor"), (jax.sharding.AxisType.Auto,) * 2)
+
+  def model(params, x):
+    for layer in params:
+      x = block(layer, x)
+    return x
+
+  auto_shard.get_shardings(model, [weights] * layers, *inputs, mesh=mesh)  # JAX keeps the trace
+  start = time.perf_counter()
+  auto_shard.get_shardings(model, [weights] * layers, *inputs, mesh=mesh)
+  return time.perf_counter() - start
+
+
+if __name__ == "__main__":
+  use_platform("cpu")
+  jax.config.update("jax_num_cpu_devices", 8)
+  seconds = {layers: seconds_to_plan(layers) for layers in (16, 64, 256)}
+  print("Seconds to plan, after tracing:", ", ".join(f"{count} layers {value:.2f}" for count, value in seconds.items()))
+  sys.exit(not all([seconds[64] < 2, *map(compare_with_hand, MESHES), all_values_agree()]))
