@@ -91,6 +91,7 @@ num_slices: -1
 skip_jax_distributed_system: false
 mesh_axes: [data, stage, fsdp, fsdp_transpose, sequence, context, context_autoregressive, tensor, tensor_transpose, tensor_sequence, expert, autoregressive]
 override_logical_axis_rules: false
+auto_shard: true
 data_sharding: [[data, stage, fsdp, fsdp_transpose, sequence, context, context_autoregressive, tensor, tensor_transpose, tensor_sequence, expert, autoregressive]]
 sharding_tolerance: 0.02
 debug_sharding: false

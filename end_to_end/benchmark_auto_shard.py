@@ -14,12 +14,20 @@ from jax.flatten_util import ravel_pytree
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 from MaxText import auto_shard
-from MaxText.training.devices import use_platform
+from MaxText.aot.topology import topology_target
+from MaxText.config import load_config
+from MaxText.training.devices import local_target, use_platform
+from MaxText.training.memory import state_bytes
+from MaxText.training.plan import Plan, make_env, make_plan
+from MaxText.training.step import Steps
 from tests.auto_shard import corpus
 
 MOST, LEAST_CASES = 1.05, 22
 # What each axis name of the hand-written plans becomes: FSDP and tensor parallelism, or the latter alone.
 MESHES = {("fsdp", "tensor"): {"data": "fsdp", "model": "tensor"}, ("data", "model"): {"model": "model"}}
+NO_RULES = ("override_logical_axis_rules=true", "logical_axis_rules=[]")
+WITH_EXPERTS = ("ici_tensor_parallelism=2", "ici_expert_parallelism=2")
+MODELS = {"llama2-7b": WITH_EXPERTS[:1], "mixtral-8x7b": WITH_EXPERTS, "deepseek3-671b": WITH_EXPERTS}
 COLLECTIVE = re.compile(r"= (.*?) (all-reduce|all-gather|reduce-scatter|all-to-all|collective-permute)(-start)?\(")
 
 
@@ -85,6 +93,35 @@ def all_values_agree() -> bool:
   return not wrong
 
 
+def plan_of(*arguments: str) -> Plan:
+  config = load_config(arguments, "train_compile")
+  return make_plan(config, topology_target(config) if config["compile_topology"] else local_target(config))
+
+
+def compare_with_rules() -> bool:
+  print("\nNo rules over the default ones, on 8 devices: weight bytes; collective bytes without the token exchange")
+  passed = True
+  for model, mesh in MODELS.items():
+    figures = []
+    for rules in ((), NO_RULES):
+      plan = plan_of(f"model_name={model}", "per_device_batch_size=1", *mesh, *rules)
+      hlo = Steps(plan, make_env(plan)).lower_train_step().compile().as_text()
+      # The CPU's padded exchange is the same under both plans, and would hide their differences.
+      hlo = re.sub(r"all-to-all(?=\(.*shard_map/all_to_all)", "exchange", hlo)
+      figures.append(np.array([state_bytes(plan)[0], collective_bytes(hlo)], float))
+    ratios = figures[1] / figures[0]
+    print(f"  {model:<24}{ratios[0]:6.3f}{ratios[1]:7.3f}", flush=True)
+    passed &= bool((ratios <= (1.02, 1.1)).all())
+  return passed
+
+
+def seconds_to_plan_deepseek() -> float:
+  sizes = ("compile_topology=v5p-1024", "ici_tensor_parallelism=8", "ici_expert_parallelism=8")
+  start = time.perf_counter()
+  plan_of("model_name=deepseek3-671b", "per_device_batch_size=1", *sizes, *NO_RULES)
+  return time.perf_counter() - start
+
+
 def seconds_to_plan(layers: int) -> float:
   block, weights, inputs = corpus.transformer()
   mesh = AbstractMesh((4, 2), ("fsdp", "tensor"), (jax.sharding.AxisType.Auto,) * 2)
@@ -103,6 +140,9 @@ def seconds_to_plan(layers: int) -> float:
 if __name__ == "__main__":
   use_platform("cpu")
   jax.config.update("jax_num_cpu_devices", 8)
+  whole = seconds_to_plan_deepseek()
+  print(f"Seconds to trace and plan deepseek3-671b with no rules: {whole:.2f}")
   seconds = {layers: seconds_to_plan(layers) for layers in (16, 64, 256)}
   print("Seconds to plan, after tracing:", ", ".join(f"{count} layers {value:.2f}" for count, value in seconds.items()))
-  sys.exit(not all([seconds[64] < 2, *map(compare_with_hand, MESHES), all_values_agree()]))
+  results = [whole < 5, seconds[64] < 2, compare_with_rules(), *map(compare_with_hand, MESHES), all_values_agree()]
+  sys.exit(not all(results))

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
 from MaxText.auto_shard.program import Pins, pins_of
@@ -37,20 +38,22 @@ def _problems(spec: Any, shape: Sequence[int], sizes: Mapping[str, int]) -> Iter
       yield f"{' x '.join(axes)} = {ways} does not divide dimension {dim}, of size {size}. Leave it open."
 
 
-def resolve(
-  annotations: Any, weights: Sequence[tuple[Path, Sequence[int]]], sizes: Mapping[str, int]
-) -> list[Pins | None]:
+def resolve(annotations: Any, params: Any, sizes: Mapping[str, int]) -> list[Pins | None]:
   """Each weight's pins. One that the annotations leave out is open."""
+  nodes = {
+    plain_path(keys): leaf for keys, leaf in jax.tree.leaves_with_path(params, is_leaf=lambda node: node is None)
+  }
+  weights = [(plain_path(keys), np.shape(leaf)) for keys, leaf in jax.tree.leaves_with_path(params)]
   if annotations is None:
     return [None] * len(weights)
   leaves = jax.tree.leaves_with_path(annotations, is_leaf=lambda node: node is None)
   given = {plain_path(keys): leaf.spec if isinstance(leaf, NamedSharding) else leaf for keys, leaf in leaves}
-  unused = {path for path, spec in given.items() if spec is not None}  # params may hold a None of their own
+  unused = given.keys() - nodes.keys()  # params may hold a None of their own
   pins: list[Pins | None] = []
   problems = []
   for path, shape in weights:
     prefix = next((path[:length] for length in range(len(path) + 1) if path[:length] in given), None)
-    unused.discard(prefix)
+    unused -= {prefix}
     if prefix is None or given[prefix] is PartitionSpec.UNCONSTRAINED:
       pins.append(None)
       continue

@@ -14,6 +14,7 @@ from MaxText.auto_shard.program import Program
 from MaxText.auto_shard.solver import Role, solve
 from MaxText.auto_shard.storage import Storage
 from MaxText.messages import Refusal, suggest
+from MaxText.sharding.rules import dividing_axes
 
 AxisNames = str | Sequence[str] | None
 _USUAL_ROLES: dict[str, Role] = {
@@ -33,7 +34,9 @@ def _roles(sizes: Mapping[str, int], data_axis_name: AxisNames, model_axis_name:
   ]
   for word, names, role in arguments:
     for axis in [names] if isinstance(names, str) else names or ():
-      if axis not in sizes and axis != word:  # the default need not be in the mesh
+      if axis == word:  # the default, which is a usual name and need not be in the mesh
+        continue
+      if axis not in sizes:
         raise Refusal(
           f"{word}_axis_name={axis!r} is not among the mesh's axes: {', '.join(sizes)}.{suggest(axis, sizes)}"
         )
@@ -54,17 +57,73 @@ def _trace(fn: Callable[..., Any], arguments: tuple[Any, ...], mesh: AbstractMes
     return jax.ShapeDtypeStruct(np.shape(leaf), leaf.dtype) if hasattr(leaf, "dtype") else leaf
 
   def trace(mesh: AbstractMesh) -> Any:
-    with jax.sharding.use_abstract_mesh(mesh):
+    # The empty mesh first, or JAX refuses one of another size than the current.
+    with jax.sharding.use_abstract_mesh(AbstractMesh((), ())), jax.sharding.use_abstract_mesh(mesh):
       return jax.make_jaxpr(fn, return_shape=True)(*jax.tree.map(abstract, arguments))
 
   # Some primitives cannot be traced over Explicit axes, and `reshard` cannot be traced over Auto ones.
-  automatic = AbstractMesh(mesh.axis_sizes, mesh.axis_names, (AxisType.Auto,) * len(mesh.axis_names))
+  automatic = mesh.update(axis_types=(AxisType.Auto,) * len(mesh.axis_names))
   try:
     return trace(automatic)
   except ValueError:
     if not mesh.explicit_axes:
       raise
     return trace(mesh)
+
+
+def make_plan(
+  fn: Callable[..., Any],
+  params: Any,
+  inputs: Sequence[Any],
+  mesh: AbstractMesh,
+  roles: Mapping[str, Role],
+  *,
+  annotations: Any,
+  stored_over: Sequence[str],
+  vectors_too: bool = False,
+  min_shard_size: int = 0,
+  memory_budget: float | None = None,
+) -> Explanation:
+  sizes = dict(mesh.shape)
+  all_pins = annotating.resolve(annotations, params, sizes)
+  jaxpr, result = _trace(fn, (params, *inputs), mesh)
+  program = Program(jaxpr.jaxpr, len(all_pins))
+  small = {weight for weight in program.params if math.prod(weight.shape) < min_shard_size}
+  for weight, pins in zip(program.params, all_pins):
+    weight.pins = pins
+
+  for weight, pins in program.pins_on_weights():
+    if weight.pins is None and weight not in small:
+      weight.pins = tuple(dividing_axes(pin or (), size, sizes) or None for pin, size in zip(pins, weight.shape))
+
+  solution = solve(program, roles, sizes, small)
+  # Of two tied dimensions a weight splits the last, its outputs; an activation the first, its batch.
+  specs = {weight: solution.spec(weight, sizes, last_first=True) for weight in program.params}
+  specs |= {weight: [pin or () for pin in weight.pins or [()] * len(weight.shape)] for weight in small}
+  storage = Storage(program, specs, [weight for weight in program.params if weight not in small], sizes)
+  for axis in stored_over:
+    storage.spread(axis, vectors_too and axis == stored_over[0], beside_others=roles[axis] != "model")
+  if memory_budget is not None:
+    storage.meet(memory_budget, list(solution.traffic))
+  for weight, axis in storage.added:
+    others = math.prod(sizes[name] for name in sum(specs[weight], ()) if (weight, name) in storage.added)
+    solution.traffic[axis] += storage.bytes_per_device(weight) * others
+
+  trees = {"params": params, "inputs": inputs, "output": result}
+  paths = [
+    "/".join((name, *annotating.plain_path(keys)))
+    for name, tree in trees.items()
+    for keys, _ in jax.tree.leaves_with_path(tree)
+  ]
+  tensors = program.params + program.inputs + program.outputs
+  # Gradients, moments and updated weights lie where their weight does.
+  by_classes = {(weight.shape, *weight.dims): spec for weight, spec in specs.items() if weight.dims}
+  twins = {t: by_classes[key] for t in tensors if (key := (t.shape, *t.dims)) in by_classes and t.pins is None} | specs
+  arrays = [(path, t, twins[t] if t in twins else solution.spec(t, sizes)) for path, t in zip(paths, tensors)]
+  entries, conflicts = describe_arrays(program, solution, arrays, storage.added, small)
+  shardings = jax.tree.unflatten(jax.tree.structure(((params, *inputs), result)), [entry.spec for entry in entries])
+  unknown = list(dict.fromkeys(map(str, program.unknown)))
+  return Explanation(shardings, entries, conflicts, solution.traffic, storage.bytes_per_device(), unknown)
 
 
 def explain(
@@ -84,41 +143,9 @@ def explain(
     raise Refusal("There is no mesh. Pass mesh=, or call this within `with jax.set_mesh(mesh):`.")
   sizes = dict(mesh.shape)
   roles = _roles(sizes, data_axis_name, model_axis_name)
-  weights = [(annotating.plain_path(keys), np.shape(leaf)) for keys, leaf in jax.tree.leaves_with_path(params)]
-  all_pins = annotating.resolve(annotations, weights, sizes)
-  jaxpr, result = _trace(fn, (params, *inputs), mesh)
-  program = Program(jaxpr.jaxpr, len(weights))
-  small = {weight for weight in program.params if math.prod(weight.shape) < min_shard_size}
-  for weight, pins in zip(program.params, all_pins):
-    weight.pins = pins
-
-  solution = solve(program, roles, sizes)
-  # Of two tied dimensions a weight splits the last, its outputs; an activation the first, its batch.
-  specs = {weight: solution.spec(weight, sizes, last_first=True) for weight in program.params}
-  specs |= {weight: [pin or () for pin in weight.pins or [()] * len(weight.shape)] for weight in small}
-  storage = Storage(program, specs, [weight for weight in program.params if weight not in small], sizes)
-  if sizes.get("fsdp", 1) > 1 and roles["fsdp"] == "batch":
-    storage.spread("fsdp")
-  if memory_budget is not None:
-    storage.meet(memory_budget, list(solution.traffic))
-  for weight, axis in storage.added:
-    others = math.prod(sizes[name] for name in sum(specs[weight], ()) if (weight, name) in storage.added)
-    solution.traffic[axis] += storage.bytes_per_device(weight) * others
-
-  trees = {"params": params, "inputs": inputs, "output": result}
-  paths = [
-    "/".join((name, *annotating.plain_path(keys)))
-    for name, tree in trees.items()
-    for keys, _ in jax.tree.leaves_with_path(tree)
-  ]
-  tensors = program.params + program.inputs + program.outputs
-  arrays = [
-    (path, t, specs[t] if t in specs else solution.spec(t, sizes)) for path, t in zip(paths, tensors, strict=True)
-  ]
-  entries, conflicts = describe_arrays(program, solution, arrays, storage.added, small)
-  shardings = jax.tree.unflatten(jax.tree.structure(((params, *inputs), result)), [entry.spec for entry in entries])
-  unknown = list(dict.fromkeys(map(str, program.unknown)))
-  return Explanation(shardings, entries, conflicts, solution.traffic, storage.bytes_per_device(), unknown)
+  stored_over = ["fsdp"] if sizes.get("fsdp", 1) > 1 and roles["fsdp"] == "batch" else []
+  limits: dict[str, Any] = {"min_shard_size": min_shard_size, "memory_budget": memory_budget}
+  return make_plan(fn, params, inputs, mesh, roles, annotations=annotations, stored_over=stored_over, **limits)
 
 
 def get_shardings(

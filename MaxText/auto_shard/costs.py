@@ -47,6 +47,15 @@ def price(program: Program, ways: Mapping[int, int], size: int, routes_tokens: b
   prices, saved, rate = Prices(), 1 - 1 / size, flops_per_byte(program)
   summed_gradients: set[tuple[Tensor, int]] = set()
   gathered: set[tuple[Tensor, int]] = set()
+  collected: dict[int, float] = {}  # for each class, the smallest activation that ends in it
+  for tensor in (tensor for tensor in program.tensors if tensor.from_inputs and len(tensor.dims) > 1):
+    collected[tensor.dims[-1]] = min(bytes_on_device(tensor, ways), collected.get(tensor.dims[-1], math.inf))
+
+  def to_sum(tensor: Tensor, operation: Operation) -> float:
+    # The rows that experts work on are copies of tokens, and a good layer sums them once they are collected.
+    is_copies = operation.experts and tensor.from_inputs and len(tensor.dims) > 1
+    return operation.times * 2 * (collected[tensor.dims[-1]] if is_copies else bytes_on_device(tensor, ways))
+
   for operation in program.operations:
     times, classes = operation.times, dict.fromkeys(operation.split)
     work = times * _PASSES * operation.flops / math.prod(ways.get(dim, 1) for dim in classes)
@@ -56,13 +65,13 @@ def price(program: Program, ways: Mapping[int, int], size: int, routes_tokens: b
         # The gradient of an operand that every shard reads is summed over them, once for all its uses.
         if tensor.has_gradient and dim not in tensor.dims and (tensor, dim) not in summed_gradients:
           summed_gradients.add((tensor, dim))
-          prices.charge(dim, times * 2 * bytes_on_device(tensor, ways), operation)
+          prices.charge(dim, to_sum(tensor, operation), operation)
       if operation.split.count(dim) > 1:  # only one of its two roles here can be split, so an operand is gathered
         sizes = (bytes_on_device(tensor, ways) for tensor in operation.operands if dim in tensor.dims)
         prices.charge(dim, times * 2 * min(sizes, default=0), operation)
     for dim in dict.fromkeys(operation.summed):
       if operation.split.count(dim) == 1:
-        prices.charge(dim, times * 2 * sum(bytes_on_device(tensor, ways) for tensor in operation.results), operation)
+        prices.charge(dim, sum(to_sum(tensor, operation) for tensor in operation.results), operation)
     for tensor, dim in operation.whole:
       if (tensor, dim) in gathered:  # once serves all its uses
         continue

@@ -78,6 +78,9 @@ def describe_arrays(
       if tensor in small:
         reasons.append("the weight is below min_shard_size")
         continue
+      if tensor not in program.params and not set(spec[index]) <= set(solution.axes[dim]):
+        reasons.append("it lies as its weight does")
+        continue
       parts = [f"{axis}: {added.get((tensor, axis)) or solution.verdicts[dim, axis].reason}" for axis in spec[index]]
       for axis in (axis for axis in solution.traffic if axis not in spec[index] and (dim, axis) in solution.verdicts):
         verdict = solution.verdicts[dim, axis]

@@ -4,7 +4,7 @@ A class is a set of dimensions that are split together or not at all.
 """
 
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -74,6 +74,13 @@ class Program:
     self.params, self.inputs = arguments[:param_count], arguments[param_count:]
     self.outputs = self._walk(jaxpr, arguments, 1)
     self._settle()
+
+  def pins_on_weights(self) -> Iterator[tuple[Tensor, Pins]]:
+    """The constraints and shard_map specs that the function puts directly on its weights."""
+    for tensor, pins, operation in self.pinned:
+      source = tensor if "in_specs" in operation.equation.params else operation.operands[0]
+      if source in self.params:
+        yield source, pins
 
   def _find(self, dim: int) -> int:
     while self._parents[dim] != dim:

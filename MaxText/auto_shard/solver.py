@@ -34,7 +34,11 @@ class Solution:
   def spec(self, tensor: Tensor, sizes: Mapping[str, int], last_first: bool = False) -> list[Axes]:
     """Pins stand. Each open dimension takes those axes of its class that the tensor does not use yet."""
     pins = tensor.pins or (None,) * len(tensor.shape)
-    spec = [pin or () for pin in pins]
+    # A constraint within the function may split unevenly; a spec for its result may not.
+    spec = [
+      dividing_axes(axes, size, sizes) if size % math.prod(sizes[axis] for axis in axes) else axes
+      for axes, size in zip((pin or () for pin in pins), tensor.shape)
+    ]
     for dim in sorted(range(len(spec)), reverse=last_first):
       if pins[dim] is None:
         spec[dim] = dividing_axes(without(self.axes[tensor.dims[dim]], sum(spec, ())), tensor.shape[dim], sizes)
@@ -70,7 +74,10 @@ def _demands(program: Program, axis: str, role: Role) -> tuple[dict[int, int], d
   strength: dict[int, int] = defaultdict(int)
   why: dict[int, str] = {}
   if role != "model":
-    for dim in (tensor.dims[0] for tensor in program.inputs if tensor.dims):
+    # Optimizer state and raw random keys are inputs too, but have no batch.
+    unbatched = {dim for weight in program.params for dim in weight.dims}
+    unbatched |= {op.operands[0].dims[-1] for op in program.operations if op.equation.primitive.name == "random_wrap"}
+    for dim in {tensor.dims[0] for tensor in program.inputs if tensor.dims} - unbatched:
       strength[dim], why[dim] = 1, "it is the batch"
   if role == "expert":
     for dim in (dim for operation in program.operations for dim in operation.experts):
@@ -80,7 +87,9 @@ def _demands(program: Program, axis: str, role: Role) -> tuple[dict[int, int], d
     manual = operation.equation.params.get("manual_axes", [axis])
     for dim, pin in zip(tensor.dims, pins):
       # A pin that leaves out the batch's axis asks for a gather there, not for every device to do all the work.
-      if pin is not None and axis in manual and not tensor.is_constant and (axis in pin or role == "model"):
+      # On a weight, that axis means storage.
+      counts = not tensor.is_constant if role == "model" else tensor.from_inputs and axis in (pin or ())
+      if pin is not None and axis in manual and counts:
         votes[dim].add(16 if axis in pin else -16)
         why[dim] = f"it is pinned by {operation}"
   for dim, cast in votes.items():
@@ -88,7 +97,9 @@ def _demands(program: Program, axis: str, role: Role) -> tuple[dict[int, int], d
   return strength, why
 
 
-def _solve_axis(program: Program, solution: Solution, axis: str, role: Role, sizes: Mapping[str, int]) -> None:
+def _solve_axis(
+  program: Program, solution: Solution, axis: str, role: Role, sizes: Mapping[str, int], small: set[Tensor]
+) -> None:
   size = sizes[axis]
   ways = {dim: math.prod(sizes[name] for name in axes) for dim, axes in solution.axes.items()}
   prices = costs.price(program, ways, size, routes_tokens=role == "expert")
@@ -98,12 +109,13 @@ def _solve_axis(program: Program, solution: Solution, axis: str, role: Role, siz
       if pin and axis in pin:  # any other choice reshards the weight and its gradient
         prices.saving[dim] += 3 * costs.bytes_on_device(weight, ways)
   stored = {dim for weight in program.params for dim in weight.dims}
+  splittable = {dim for weight in program.params if weight not in small for dim in weight.dims}
   overriding = 1 + sum(prices.saving.values()) + sum(prices.traffic.values())
 
   gains: dict[int, float] = {}
   for dim in sorted(prices.saving.keys() | strength.keys()):
     # An axis of the batch splits no weight's work, and a model axis splits nothing else's.
-    suits = (dim in stored) == (role == "model")
+    suits = dim in splittable if role == "model" else dim not in stored
     gain = prices.saving[dim] - prices.traffic[dim] + strength[dim] * overriding
     if dim in program.looped:
       verdict = Verdict(f"{program.looped[dim]} steps through it")
@@ -128,7 +140,8 @@ def _solve_axis(program: Program, solution: Solution, axis: str, role: Role, siz
   meetings += [(tensor.dims, operation) for operation in program.operations for tensor in operation.results]
   meetings += [(tensor.dims, None) for tensor in program.params + program.inputs]
   chosen = _best_set(gains, (classes for classes, _ in meetings))
-  for classes, operation in reversed(meetings):  # so that the first meeting is the one that stands
+  meetings.sort(key=lambda meeting: not (meeting[1] and meeting[1].flops))
+  for classes, operation in reversed(meetings):  # so that the first matmul in which they meet is the one named
     if (winner := next((dim for dim in classes if dim in chosen), None)) is not None:
       for dim in (gains.keys() & classes) - chosen:
         solution.verdicts[dim, axis] = Verdict("conflict", winner, operation)
@@ -136,13 +149,13 @@ def _solve_axis(program: Program, solution: Solution, axis: str, role: Role, siz
     solution.axes[dim] += (axis,)
 
 
-def solve(program: Program, roles: Mapping[str, Role], sizes: Mapping[str, int]) -> Solution:
+def solve(program: Program, roles: Mapping[str, Role], sizes: Mapping[str, int], small: set[Tensor]) -> Solution:
   solution = Solution()
   order = [axis for role in ("batch", "expert", "model") for axis in roles if roles[axis] == role and sizes[axis] > 1]
   # With the batch over (data, fsdp) in that order, XLA miscompiles some concatenations of FSDP weights' results.
   order.sort(key=lambda axis: (axis, roles[axis]) != ("fsdp", "batch"))
   for axis in order:
-    _solve_axis(program, solution, axis, roles[axis], sizes)
+    _solve_axis(program, solution, axis, roles[axis], sizes, small)
   # Each axis was priced before the later ones made the tensors smaller.
   for axis in order:
     ways = {dim: math.prod(sizes[name] for name in without(axes, (axis,))) for dim, axes in solution.axes.items()}

@@ -35,7 +35,7 @@ class Storage:
   def _open_dims(self, weight: Tensor) -> list[int]:
     return [dim for dim in range(len(weight.shape)) if weight.pins is None or weight.pins[dim] is None]
 
-  def _add(self, weight: Tensor, axis: str, why: str) -> None:
+  def _add(self, weight: Tensor, axis: str, why: str, beside_others: bool = False) -> None:
     spec = self._specs[weight]
     fitting = [
       dim
@@ -43,16 +43,17 @@ class Storage:
       if weight.shape[dim] % self._ways((*spec[dim], axis)) == 0 and weight.dims[dim] not in self._looped
     ]
     if fitting and axis not in sum(spec, ()):
-      # A dimension that nothing splits or cuts, and that most weights share: in a transformer, the embedding width.
-      dim = min(fitting, key=lambda d: (bool(spec[d]), weight.dims[d] in self._cut, -self._elements[weight.dims[d]]))
+      # Best is a dimension that nothing splits or cuts, and that most weights share: a transformer's embedding width.
+      is_split = [any(not beside_others or (weight, name) not in self.added for name in axes) for axes in spec]
+      dim = min(fitting, key=lambda d: (is_split[d], weight.dims[d] in self._cut, -self._elements[weight.dims[d]]))
       spec[dim] += (axis,)
       self.added[weight, axis] = why
 
-  def spread(self, axis: str) -> None:
-    """Vectors stay whole: gathering one costs more time than it saves memory."""
+  def spread(self, axis: str, vectors_too: bool, beside_others: bool) -> None:
+    """Gathering a vector costs more time than it saves memory. `beside_others` joins the axes added before."""
     for weight in self._movable:
-      if sum(size > 1 and dim not in self._looped for size, dim in zip(weight.shape, weight.dims)) > 1:
-        self._add(weight, axis, "it stores the weight in parts")
+      if vectors_too or sum(size > 1 and dim not in self._looped for size, dim in zip(weight.shape, weight.dims)) > 1:
+        self._add(weight, axis, "it stores the weight in parts", beside_others)
 
   def _smallest(self, weight: Tensor) -> list[Axes]:
     """The spec of fewest bytes, whatever it does to traffic."""

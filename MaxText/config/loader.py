@@ -186,7 +186,9 @@ def load_config(arguments: Sequence[str], command: Command = "train") -> Config:
   foreign.screen([setting for name, setting in settings.items() if name not in SECTION_OF], reads_text)
   config = _typed(settings, arguments)
   user_rules = [(layer[_RULES], _parse(layer[_RULES])) for layer in (*own, overrides) if _RULES in layer]
-  validation.check_rules(config, user_rules, known=_parse(base[_RULES]))
+  validation.check_rule_axes(config, user_rules, known=_parse(base[_RULES]))
+  if not config.model.is_custom:
+    validation.check_rule_names(config)
   validation.check(config, command, reads_text)
   validation.warn_of_idle_keys(config, command, differs=lambda name: config[name] != _parse(base[name]))
   return config

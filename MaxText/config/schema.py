@@ -39,6 +39,9 @@ MESH_AXES = {
   "autoregressive": "autoregressive",
 }
 
+FAMILIES = ("llama2", "mistral", "mixtral", "deepseek")
+AUTO = ("auto",)  # in a rule, in place of mesh axes
+
 DType = Literal["bfloat16", "float32"]
 Placement = Literal["remat", "device", "offload"]
 Activation = Literal["silu", "swish", "gelu", "relu", "sigmoid", "tanh", "linear"]
@@ -78,7 +81,7 @@ class Model(Section):
 
   model_name: str = key("A preset from `configs/models/`, or `default`.")
   override_model_config: bool = key("Lets the command line change keys that the preset sets.")
-  decoder_block: Literal["llama2", "mistral", "mixtral", "deepseek"] = key("The model family.")
+  decoder_block: str = key(f"The family ({', '.join(f'`{name}`' for name in FAMILIES)}), or `package.module:Block`.")
   global_parameter_scale: Size = key(
     "A power of two that scales the `base_*` sizes to about that many times the weights."
   )
@@ -100,6 +103,10 @@ class Model(Section):
   final_logits_soft_cap: NonNegative = key("Caps logits softly at this size; 0 is off.")
   scan_layers: bool = key("Stacks the layers' weights and loops over them, so that depth does not slow compilation.")
   param_scan_axis: Annotated[Count, Field(le=1)] = key("The dimension, 0 or 1, on which scanned layers are stacked.")
+
+  @property
+  def is_custom(self) -> bool:
+    return ":" in self.decoder_block
 
   def _scaled(self, size: int, least_remainder: int) -> int:
     doublings, remainder = divmod(self.global_parameter_scale.bit_length() - 1, 3)
@@ -216,6 +223,7 @@ class Mesh(Section):
     "Pairs of a logical name and mesh axes. They replace earlier rules of the same names."
   )
   override_logical_axis_rules: bool = key("Makes your `logical_axis_rules` replace the whole list.")
+  auto_shard: bool = key("Fills in the dimensions of weights that no rule covers; false leaves them replicated.")
   data_sharding: Names = key("Mesh axes over which a batch's rows are split as they are put on the devices.")
   sharding_tolerance: NonNegative = key("Replicated weight allowed, as a fraction of an even split.")
   debug_sharding: bool = key("Prints the sharding table. `train_compile` does so unless this is set to false.")

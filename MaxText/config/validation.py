@@ -1,11 +1,11 @@
 """Checks that span several keys."""
 
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
 
-from MaxText.config.schema import MESH_AXES, SECTION_OF, Config, Experts, Remat, parallelism_key
-from MaxText.config.sources import Setting
+from MaxText.config.schema import AUTO, FAMILIES, MESH_AXES, SECTION_OF, Config, Experts, Remat, parallelism_key
+from MaxText.config.sources import CONFIGS, Setting, read_yaml
 from MaxText.hardware.topologies import find_topology
 from MaxText.messages import Refusal, suggest, warn
 
@@ -37,20 +37,29 @@ def _axis_problems(where: str, axes: Sequence[str], known: Sequence[str]) -> Ite
       yield f"{where} names the mesh axis {axis!r} twice. Name it once."
 
 
-def check_rules(config: Config, given: Sequence[tuple[Setting, Sequence[Rule]]], known: Sequence[Rule]) -> None:
-  names = [name for name, _ in known]
-
+def check_rule_axes(config: Config, given: Sequence[tuple[Setting, Sequence[Rule]]], known: Sequence[Rule]) -> None:
   def problems() -> Iterator[str]:
     for setting, rules in given:
-      for name, axes in rules:
+      for name, axes in (rule for rule in rules if rule[1] != AUTO):
         where = f"The rule [{name!r}, {list(axes)}] in logical_axis_rules ({setting.origin})"
-        if name not in names:
-          hint = suggest(name, names) or " The names are those of configs/base.yml."
-          yield f"{where} has the unknown logical name {name!r}.{hint}"
         # A copied default rule may name axes that the user's mesh leaves out.
         yield from _axis_problems(where, axes, list(MESH_AXES) if (name, axes) in known else config.mesh.mesh_axes)
 
   _refuse(problems())
+
+
+def check_rule_names(config: Config, own_names: Collection[str] = ()) -> None:
+  """`own_names` are those of a user's block, which are known only once it is built."""
+  rules = config.settings["logical_axis_rules"]
+  if not rules.by_user:
+    return
+  names = [*(name for name, _ in read_yaml(CONFIGS / "base.yml")[rules.key].value), *sorted(own_names)]
+  _refuse(
+    f"logical_axis_rules ({rules.origin}) has a rule for the unknown logical name {name!r}."
+    f"{suggest(name, names) or ' The names are those of configs/base.yml.'}"
+    for name, _ in config.mesh.logical_axis_rules
+    if name not in names
+  )
 
 
 def _mesh_problems(config: Config) -> Iterator[str]:
@@ -77,6 +86,11 @@ def _mesh_problems(config: Config) -> Iterator[str]:
 
 def _model_problems(config: Config) -> Iterator[str]:
   model, attention, cite = config.model, config.attention, config.cite
+  if model.decoder_block not in FAMILIES and not re.fullmatch(r"\w[\w.]*:\w+", model.decoder_block):
+    yield (
+      f"{cite('decoder_block')} is not implemented.{suggest(model.decoder_block, FAMILIES)} "
+      f"Use {', '.join(FAMILIES)}, or your own block as package.module:Block."
+    )
   if model.global_parameter_scale.bit_count() != 1:
     yield f"{cite('global_parameter_scale')} must be a power of two: 1, 2, 4, 8, ..."
   latent = attention.attention_type == "mla"
@@ -92,7 +106,7 @@ def _model_problems(config: Config) -> Iterator[str]:
 
 def _expert_problems(config: Config) -> Iterator[str]:
   experts, block, cite = config.experts, config.model.decoder_block, config.cite
-  if block not in ("mixtral", "deepseek"):
+  if block not in ("mixtral", "deepseek") and not config.model.is_custom:
     if experts.num_experts > 1 and config.is_set("num_experts"):
       yield f"{cite('num_experts')} needs decoder_block=mixtral or deepseek, but {cite('decoder_block')} is dense."
     return
@@ -210,7 +224,7 @@ def warn_of_idle_keys(config: Config, command: str, differs: Callable[[str], boo
     (bool(config.compile.compile_topology), "cpu_devices|hardware", "with compile_topology"),
   ]
   for applies, pattern, reason in cases:
-    if applies:
+    if applies and not config.model.is_custom:  # a user's block may read any key
       idle = [
         config.cite(name)
         for name, setting in config.settings.items()

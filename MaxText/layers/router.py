@@ -16,6 +16,7 @@ from MaxText.sharding.layout import RESIDUAL, partition_spec
 class Routing:
   experts: int
   per_token: int
+  balance_weight: float
   score: str = ""  # "softmax" or "sigmoid" over all experts; empty is a softmax over the chosen ones
   bias: bool = False
   scale: float = 1.0
@@ -54,7 +55,7 @@ def route(logits: jax.Array, bias: jax.Array, segment_ids: jax.Array, routing: R
   picks = (picked.sum(2) * real).sum(1)
   probability = (scores / (scores.sum(-1, keepdims=True) + 1e-20) * real).sum(1)
   imbalance = routing.experts * (picks * probability).sum(-1) / jnp.maximum(real.sum((1, 2)), 1)
-  return Route(experts, gates * routing.scale, imbalance)
+  return Route(experts, gates * routing.scale, imbalance * routing.balance_weight)
 
 
 class Router(nnx.Module):

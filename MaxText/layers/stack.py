@@ -13,6 +13,7 @@ from jax.ad_checkpoint import checkpoint_name
 from MaxText.layers.remat import Remat
 
 MakeLayer = Callable[[nnx.Rngs], nnx.Module]
+CallLayer = Callable[..., tuple[jax.Array, jax.Array]]  # layer, x and context to x and an auxiliary loss
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(3,))
@@ -37,6 +38,7 @@ class Stack:
   scan: bool
   scan_axis: int
   remat: Remat
+  call: CallLayer
 
   def build(self, owner: nnx.Module, make: MakeLayer, rngs: nnx.Rngs) -> None:
     """Gives the owner its layers, with the same initial values whether scanned or not."""
@@ -46,16 +48,18 @@ class Stack:
       for index in range(self.depth):
         setattr(owner, f"{self.name}_{index}", make_once(keys[index]))
       return
-    layers = jax.vmap(lambda key: make(nnx.Rngs(key)), out_axes=self.scan_axis)(keys)
+    layers = jax.vmap(lambda key: make(nnx.Rngs(key)))(keys)
     for _, weight in nnx.to_flat_state(nnx.state(layers, nnx.Param)):
-      weight.set_metadata(stacked_on=(self.scan_axis, self.name))
+      axis = min(self.scan_axis, weight.ndim - 1)  # a scalar has no dimension to follow
+      weight.set_value(jnp.moveaxis(weight[...], 0, axis))
+      weight.set_metadata(stacked_on=(axis, self.name))
     setattr(owner, self.name, layers)
 
   def __call__(self, owner: nnx.Module, x: jax.Array, *context: jax.Array) -> tuple[jax.Array, jax.Array]:
     """Runs the layers in order. Returns the residual stream and the sum of their auxiliary losses."""
 
     def apply(layer: Any, x: jax.Array) -> tuple[jax.Array, jax.Array]:
-      return layer(checkpoint_name(x, "decoder_layer_input"), *context)
+      return self.call(layer, checkpoint_name(x, "decoder_layer_input"), *context)
 
     if not self.scan:
       run, total = self.remat(apply, in_loop=False), jnp.zeros(())
@@ -65,14 +69,15 @@ class Stack:
       return x, total
 
     stacked, structure = jax.tree.flatten(getattr(owner, self.name))
+    axes = [min(self.scan_axis, weight.ndim - 1) for weight in stacked]
     in_place = jax.lax.stop_gradient(stacked)
 
     def step(x: jax.Array, inputs: Any) -> tuple[jax.Array, jax.Array]:
       index, scanned = inputs
-      weights = [_layer_of(whole, index, part, self.scan_axis) for whole, part in zip(in_place, scanned)]
+      weights = [_layer_of(whole, index, part, axis) for whole, part, axis in zip(in_place, scanned, axes)]
       return apply(jax.tree.unflatten(structure, weights), x)
 
-    layers_first = [jnp.moveaxis(weight, self.scan_axis, 0) for weight in stacked]
+    layers_first = [jnp.moveaxis(weight, axis, 0) for weight, axis in zip(stacked, axes)]
     # The compiler removes a loop of one pass.
     x, losses = jax.lax.scan(self.remat(step, in_loop=self.depth > 1), x, (jnp.arange(self.depth), layers_first))
     return x, losses.sum()

@@ -17,6 +17,7 @@ def stacks(config: Config, env: Env) -> list[parts.Layers]:
   routing = Routing(
     keys.num_experts,
     keys.num_experts_per_tok,
+    keys.load_balance_loss_weight,
     score=keys.routed_score_func,
     bias=keys.routed_bias,
     scale=keys.routed_scaling_factor,
@@ -32,5 +33,5 @@ def stacks(config: Config, env: Env) -> list[parts.Layers]:
 
   return [
     parts.Layers("dense_layers", keys.first_num_dense_layers, functools.partial(llama.dense_layer, config, env)),
-    parts.Layers("moe_layers", config.model.num_layers - keys.first_num_dense_layers, moe_layer, routed=True),
+    parts.Layers("moe_layers", config.model.num_layers - keys.first_num_dense_layers, moe_layer, has_loss=True),
   ]

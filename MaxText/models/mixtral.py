@@ -10,10 +10,11 @@ from MaxText.models import parts
 
 
 def stacks(config: Config, env: Env) -> list[parts.Layers]:
-  routing = Routing(config.experts.num_experts, config.experts.num_experts_per_tok)
+  keys = config.experts
+  routing = Routing(keys.num_experts, keys.num_experts_per_tok, keys.load_balance_loss_weight)
 
   def layer(rngs: nnx.Rngs) -> Block:
     attention = parts.attention(config, env, rngs)
     return Block(config.model.emb_dim, attention, env, MoeBlock_0=parts.experts(config, routing, env, rngs))
 
-  return [parts.Layers("layers", config.model.num_layers, layer, routed=True)]
+  return [parts.Layers("layers", config.model.num_layers, layer, has_loss=True)]

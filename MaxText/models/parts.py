@@ -1,6 +1,7 @@
 """The layers that families share, sized from the config."""
 
 import math
+import operator
 from typing import NamedTuple
 
 from flax import nnx
@@ -12,7 +13,7 @@ from MaxText.layers.env import Env
 from MaxText.layers.experts import Experts
 from MaxText.layers.linear import MLP
 from MaxText.layers.router import Routing
-from MaxText.layers.stack import MakeLayer
+from MaxText.layers.stack import CallLayer, MakeLayer
 
 
 class Layers(NamedTuple):
@@ -21,7 +22,8 @@ class Layers(NamedTuple):
   name: str
   depth: int
   make: MakeLayer
-  routed: bool = False  # whether they have experts
+  has_loss: bool = False  # whether they count in the mean of the auxiliary losses
+  call: CallLayer = operator.call
 
 
 def _rope(config: Config, dim: int) -> rope.Rope:
@@ -65,8 +67,6 @@ def mlp(config: Config, base_width: int, env: Env, rngs: nnx.Rngs) -> MLP:
   return MLP(model.emb_dim, model.widened(base_width), model.mlp_activations, env, rngs)
 
 
-def experts(config: Config, routing: Routing, env: Env, rngs: nnx.Rngs) -> Experts:
+def experts(config: Config, routing: Routing, env: Env, rngs: nnx.Rngs, kind: type[Experts] = Experts) -> Experts:
   model = config.model
-  return Experts(
-    model.emb_dim, model.widened(config.experts.base_moe_mlp_dim), model.mlp_activations, routing, env, rngs
-  )
+  return kind(model.emb_dim, model.widened(config.experts.base_moe_mlp_dim), model.mlp_activations, routing, env, rngs)

@@ -26,8 +26,10 @@ class Decoder(nnx.Module):
   def __init__(self, config: Config, layers: Sequence[Layers], env: Env, rngs: nnx.Rngs) -> None:
     model, present = config.model, [run for run in layers if run.depth]
     remat = Remat.named(config.remat.remat_policy, config.remat.model_dump(exclude={"remat_policy"}))
-    self.stacks = tuple(Stack(run.name, run.depth, model.scan_layers, model.param_scan_axis, remat) for run in present)
-    self.routed_layers = sum(run.depth for run in layers if run.routed)
+    self.stacks = tuple(
+      Stack(run.name, run.depth, model.scan_layers, model.param_scan_axis, remat, run.call) for run in present
+    )
+    self.layers_with_loss = sum(run.depth for run in layers if run.has_loss)
     for stack, run in zip(self.stacks, present):
       stack.build(self, run.make, rngs)
     self.decoder_norm = RMSNorm(model.emb_dim, env)
@@ -39,7 +41,7 @@ class Decoder(nnx.Module):
     for stack in self.stacks:
       x, total = stack(self, x, positions, segment_ids)
       imbalance += total
-    return self.decoder_norm(x), imbalance / max(self.routed_layers, 1)
+    return self.decoder_norm(x), imbalance / max(self.layers_with_loss, 1)
 
 
 class Transformer(nnx.Module):

@@ -41,7 +41,7 @@ def idle_axes(weights: Sequence[Weight], layout: Layout) -> Axes:
   """Axes along which every device would do the same work."""
   batch = sum((layout.wanted(names)[0] for names in ACTIVATIONS), ())
   stored = sum((axes for weight in weights for axes in weight.axes(layout)), ())
-  offered = sum((axes for weight in weights for axes in layout.wanted(weight.logical_axes)), ())
+  offered = sum((axes for weight in weights for axes in weight.wanted(layout)), ())
   # An axis that divides none of the weights it was meant for divides none of their activations either.
   activations = without(sum((axes for names in ACTIVATIONS for axes in layout.wanted(names)), ()), offered)
   return without(tuple(axis for axis, size in layout.axis_sizes if size > 1), batch + stored + activations)
@@ -53,7 +53,7 @@ def replication(weights: Sequence[Weight], layout: Layout) -> Replication:
   even = sum(weight.bytes for weight in weights) / layout.size(splitting)
   excess: dict[tuple[str, Axes], float] = defaultdict(float)
   for weight in weights:
-    wanted = sum(layout.wanted(weight.logical_axes), ())
+    wanted = sum(weight.wanted(layout), ())
     extra = weight.bytes / layout.size(wanted) - weight.bytes / layout.size(splitting)
     excess[_in_any_layer(weight), without(splitting, wanted)] += extra
   culprits = [(path, axes, extra) for (path, axes), extra in excess.items() if extra > 0]
@@ -64,7 +64,7 @@ def undivided(weights: Sequence[Weight], layout: Layout) -> list[str]:
   """One message for each weight that lost an axis because a size does not divide."""
   extra: dict[str, float] = defaultdict(float)
   for weight in weights:
-    wanted, kept = layout.wanted(weight.logical_axes), weight.axes(layout)
+    wanted, kept = weight.wanted(layout), weight.axes(layout)
     causes = [
       f"{name} ({length}) is not split over {axis}={layout.sizes[axis]}"
       for name, length, asked, got in zip(weight.logical_axes, weight.shape, wanted, kept)

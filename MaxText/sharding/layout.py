@@ -32,6 +32,7 @@ class Layout:
   axis_sizes: tuple[tuple[str, int], ...] = ()
   rules: tuple[Rule, ...] = ()
   mesh: Mesh | None = None
+  filled: tuple[tuple[tuple[str | None, ...], tuple[Axes, ...]], ...] = ()  # by the auto-sharder, for weights' names
 
   @property
   def sizes(self) -> dict[str, int]:
@@ -46,8 +47,8 @@ class Layout:
 
   def wanted(self, names: Names) -> tuple[Axes, ...]:
     """Each dimension's axes above size 1 by the rules, whether or not they divide it."""
-    sizes = self.sizes
-    return tuple(tuple(axis for axis in axes if sizes.get(axis, 1) > 1) for axes in apply_rules(names, self.rules))
+    sizes, dims = self.sizes, dict(self.filled).get(tuple(names)) or apply_rules(names, self.rules)
+    return tuple(tuple(axis for axis in axes if sizes.get(axis, 1) > 1) for axes in dims)
 
   def axes(self, names: Names, shape: Sequence[int]) -> tuple[Axes, ...]:
     return tuple(

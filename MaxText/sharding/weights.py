@@ -10,23 +10,25 @@ import numpy as np
 from flax import nnx, traverse_util
 
 from MaxText.sharding.layout import Layout
-from MaxText.sharding.rules import Axes
+from MaxText.sharding.rules import Axes, dividing_axes
 
 Params = dict[str, Any]  # nested by the parts of each weight's path
 
 
 @dataclass(frozen=True)
 class Weight:
-  keys: tuple[str, ...]
+  keys: tuple[Any, ...]  # names, and indices of lists
   shape: tuple[int, ...]
   dtype: np.dtype
   logical_axes: tuple[str | None, ...]
   uses: float = 0.0  # multiplications by each element for each token, on average
   trained: bool = True
+  stacked_on: int | None = None  # the dimension that counts layers
+  filled: tuple[Axes, ...] | None = None  # the rules' axes with the auto-sharder's, if it ran
 
   @property
   def path(self) -> str:
-    return "/".join(("params", *self.keys))
+    return "/".join(("params", *map(str, self.keys)))
 
   @property
   def size(self) -> int:
@@ -36,8 +38,21 @@ class Weight:
   def bytes(self) -> int:
     return self.size * self.dtype.itemsize
 
+  def open_dims(self, layout: Layout) -> list[bool]:
+    """Which dimensions have no name, or one that no rule mentions."""
+    ruled = {name for name, _ in layout.rules}
+    return [name not in ruled for name in self.logical_axes]
+
+  def wanted(self, layout: Layout) -> tuple[Axes, ...]:
+    return self.filled or layout.wanted(self.logical_axes)
+
   def axes(self, layout: Layout) -> tuple[Axes, ...]:
-    return layout.axes(self.logical_axes, self.shape)
+    return tuple(dividing_axes(axes, length, layout.sizes) for axes, length in zip(self.wanted(layout), self.shape))
+
+  def in_its_layer(self, layout: Layout) -> tuple[tuple[str | None, ...], tuple[Axes, ...]]:
+    """The names and axes of one layer's slice."""
+    dims = [dim for dim in range(len(self.shape)) if dim != self.stacked_on]
+    return tuple(self.logical_axes[dim] for dim in dims), tuple(self.wanted(layout)[dim] for dim in dims)
 
   def bytes_per_device(self, layout: Layout) -> int:
     return self.bytes // layout.size(sum(self.axes(layout), ()))
@@ -53,12 +68,13 @@ def describe(model: nnx.Module) -> list[Weight]:
   weights = []
   for keys, variable in nnx.to_flat_state(nnx.state(model, nnx.Param)):
     value, notes = variable.get_value(), variable.get_metadata()
-    names = list(notes["logical_axes"])  # as its own layer sees it
-    if "stacked_on" in notes:
-      names.insert(*notes["stacked_on"])
-    weights.append(
-      Weight(tuple(map(str, keys)), value.shape, value.dtype, tuple(names), notes["uses"], notes["trained"])
-    )
+    stack_dim, stack_name = notes.get("stacked_on", (None, None))
+    rank = value.ndim - (stack_dim is not None)
+    # A user's weight may say nothing. A matrix is then taken to multiply each token once.
+    names, uses = list(notes.get("logical_axes", [None] * rank)), notes.get("uses", float(rank > 1))
+    if stack_dim is not None:
+      names.insert(stack_dim, stack_name)
+    weights.append(Weight(keys, value.shape, value.dtype, tuple(names), uses, notes.get("trained", True), stack_dim))
   return sorted(weights, key=lambda weight: weight.keys)
 
 

@@ -1,13 +1,14 @@
 """Everything that is known about a run before anything is allocated or compiled."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import jax
 
-from MaxText.config import Config
-from MaxText.config.schema import parallelism_key
+from MaxText.config import Config, validation
+from MaxText.config.schema import AUTO, parallelism_key
 from MaxText.kernels.attention import Options
-from MaxText.kernels.choice import AttentionShape, choose_attention, choose_backends
+from MaxText.kernels.choice import AttentionShape, Backends, choose_attention, choose_backends
 from MaxText.layers.env import Env
 from MaxText.messages import Refusal, some
 from MaxText.models import build_model, parts
@@ -28,6 +29,7 @@ class Plan:
   dcn: dict[str, int]
   layout: Layout  # without a mesh
   weights: list[Weight]
+  filling_notes: Sequence[str] = ()
 
   def cite_axis(self, axis: str) -> str:
     """The keys that make an axis larger than 1."""
@@ -61,6 +63,8 @@ class Plan:
   @property
   def attention_flops(self) -> float:
     """For one device and step. Here and below, the backward pass counts double and recomputation not at all."""
+    if not any("q_heads" in weight.logical_axes for weight in self.weights):
+      return 0  # a user's block without our attention
     per_layer = parts.heads(self.config).flops_per_token(self.config.data.max_target_length)
     return 3 * per_layer * self.config.model.num_layers * self.tokens_per_device
 
@@ -71,7 +75,7 @@ class Plan:
 
 def _rules(config: Config) -> tuple[Rule, ...]:
   """The config's rules. A list that says nothing about the batch must not make every device work on all of it."""
-  rules = config.mesh.logical_axis_rules
+  rules = [(name, axes) for name, axes in config.mesh.logical_axis_rules if axes != AUTO]
   batch = next((axes for name, axes in rules if name == RESIDUAL[0]), ("data", "fsdp", "fsdp_transpose", "expert"))
   names = {name for name, _ in rules}
   return (*((name, batch) for name in (RESIDUAL[0], LOGITS[0]) if name not in names), *rules)
@@ -86,7 +90,18 @@ def _env(config: Config) -> Env:
 def make_plan(config: Config, target: Target) -> Plan:
   ici, dcn = axis_sizes(config, "ici", target), axis_sizes(config, "dcn", target)
   layout = Layout(tuple((axis, ici[axis] * dcn[axis]) for axis in ici), _rules(config))
-  return Plan(config, target, ici, dcn, layout, describe(jax.eval_shape(lambda: build_model(config, _env(config)))))
+  # The plainest kernels, in whose traces the auto-sharder sees what the layers do.
+  env = replace(_env(config), backends=Backends(attention="dot_product", grouped_matmul="ragged_dot"))
+  model = jax.eval_shape(lambda: build_model(config, env))
+  plan = Plan(config, target, ici, dcn, layout, describe(model))
+  if config.model.is_custom:
+    validation.check_rule_names(config, {name for weight in plan.weights for name in weight.logical_axes if name})
+  if not (config.mesh.auto_shard and layout.devices > 1 and any(any(w.open_dims(layout)) for w in plan.weights)):
+    return plan
+  from MaxText.training.filling import fill  # the built-in rules leave nothing open, and pay nothing
+
+  done = fill(model, plan.weights, layout, (plan.rows_per_pass(), config.data.max_target_length))
+  return replace(plan, layout=done.layout, weights=done.weights, filling_notes=done.notes)
 
 
 def refuse_untrainable_axes(plan: Plan) -> None:

@@ -1,7 +1,7 @@
 """What both commands say about a plan before the heavy work, and the plans that they refuse."""
 
 from MaxText.layers.env import Env
-from MaxText.messages import Refusal, human_bytes, log
+from MaxText.messages import Refusal, human_bytes, log, some
 from MaxText.report.table import sharding_table
 from MaxText.sharding import audit
 from MaxText.training import memory
@@ -22,6 +22,20 @@ def _replication_warnings(plan: Plan) -> list[str]:
   return [f"{found.describe()}."]
 
 
+def _log_open_dimensions(plan: Plan, in_full: bool) -> None:
+  layout = plan.layout
+  found = [
+    (w.path, axes) for w in plan.weights for is_open, axes in zip(w.open_dims(layout), w.axes(layout)) if is_open
+  ]
+  if found and not plan.config.mesh.auto_shard:
+    paths = some(dict.fromkeys(path for path, _ in found))
+    log(f"warning: with auto_shard=false, {len(found)} open dimensions stay replicated, in {paths}.")
+    return
+  log(f"The auto-sharder filled {sum(bool(axes) for _, axes in found)} of {len(found)} open dimensions.")
+  for note in plan.filling_notes if in_full else ():
+    log(f"  {note}")
+
+
 def review(plan: Plan, show_table: bool) -> None:
   """Prints the table and its summary, then refuses a wasteful layout, so that the table shows why."""
   if show_table:
@@ -29,6 +43,7 @@ def review(plan: Plan, show_table: bool) -> None:
   weights, optimizer = memory.state_bytes(plan)
   log(f"The model has {sum(weight.size for weight in plan.weights):,} parameters.")
   log(f"Each device holds {human_bytes(weights)} of weights and {human_bytes(optimizer)} of optimizer state.")
+  _log_open_dimensions(plan, show_table)
   for warning in audit.undivided(plan.weights, plan.layout):
     log(f"warning: {warning}")
   if idle := audit.idle_axes(plan.weights, plan.layout):

@@ -101,7 +101,7 @@ class Steps:
 
     def objective(params: Params, rows: Batch) -> tuple[jax.Array, Metrics]:
       entropy, imbalance = self._losses(params, rows, rows.loss_mask / jnp.maximum(total_weights, 1))
-      balance = imbalance * self.config.experts.load_balance_loss_weight / jnp.maximum(real_tokens, 1)
+      balance = imbalance / jnp.maximum(real_tokens, 1)
       return entropy + balance, {"loss": entropy + balance, "moe_lb_loss": balance}
 
     def one_pass(rows: Batch) -> tuple[Params, Metrics]:

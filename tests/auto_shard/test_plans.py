@@ -176,7 +176,7 @@ def test_annotations_stand_and_the_rest_follows():
     ({"b": P("data")}, "params/b: .*does not divide dimension 0"),
     ({"b": P(None, None)}, "params/b: .*more entries"),
     ({"w": "model"}, "params/w: .*not a PartitionSpec"),
-    ({"ww": P()}, "params/ww matches no weight"),
+    ({"ww": None}, "params/ww matches no weight"),
   ],
 )
 def test_annotations_that_cannot_hold(annotations, message):
@@ -197,6 +197,35 @@ def test_the_functions_own_pins_outrank_prices(pin, axis_type):
   mesh = AbstractMesh((4, 2), ("data", "model"), (axis_type,) * 2)
   (specs, _), out = auto_shard.get_shardings(lambda p, x: pin(jnp.tanh(x @ p["up"]) @ p["down"]), params, x, mesh=mesh)
   assert (specs["down"], out) == (P(None, "model"), P("data", "model"))
+
+
+def test_a_whole_step_keeps_its_batch_and_its_state_lies_with_the_weights():
+  fn, params, x = abstract_case("mlp")
+
+  def step(params, momentum, key, x):
+    grads = jax.grad(lambda p: fn(p, x * jax.random.normal(key, x.shape)).sum())(params)
+    momentum = jax.tree.map(jnp.add, momentum, grads)
+    return jax.tree.map(jnp.subtract, params, momentum), momentum
+
+  key = shaped(2, dtype="uint32")
+  (weights, *inputs), out = auto_shard.get_shardings(step, params, params, key, x, mesh=mesh_of(fsdp=2, model=2))
+  assert weights == {"up": P("fsdp", "model"), "down": P("model", "fsdp")}
+  assert (inputs, out) == ([weights, P(None), P("fsdp", None)], (weights, weights))
+
+
+def test_pins_on_weights_and_uneven_pins():
+  mesh = Mesh(np.reshape(jax.devices(), (4, 2)), ("data", "model"))
+  fn, params, x = abstract_case("mlp")
+  local = jax.shard_map(jnp.tanh, mesh=mesh, in_specs=P("data"), out_specs=P("data"))
+
+  def pinned(p, x):
+    y = local(fn(p | {"up": lax.with_sharding_constraint(p["up"], P("data", "model"))}, x))
+    return lax.with_sharding_constraint(y[:, :7], P("data", "model"))
+
+  (specs, x_spec), out = auto_shard.get_shardings(pinned, params, x, mesh=mesh)
+  assert (specs["up"], x_spec, out) == (P("data", "model"), P("data", None), P("data", None))
+  with jax.set_mesh(mesh):
+    assert weight_specs(fn, params, x, mesh=mesh_of(data=16, model=4))["up"] == P(None, "model")
 
 
 def test_a_conflict_names_the_other_dimension_the_operation_and_the_line():

@@ -62,7 +62,10 @@ def test_mesh_axes_order_the_mesh(train_compile):
     ("ici_fsdp_parallelism=4 ici_tensor_parallelism=4", ["= 16 does not equal the 32", "could be 8"]),
     ("dcn_fsdp_parallelism=2", ["number of slices, 1"]),
     ("ici_context_autoregressive_parallelism=2", ["repeat each other's work"]),
-    ("ici_tensor_parallelism=2 override_logical_axis_rules=true logical_axis_rules=[[embed,fsdp]]", ["over tensor"]),
+    (
+      "ici_tensor_parallelism=2 override_logical_axis_rules=true logical_axis_rules=[[embed,fsdp]] auto_shard=false",
+      ["over tensor"],
+    ),
     ("logical_axis_rules=[[embed,[]]]", ["sharding_tolerance", "params/decoder/layers/mlp/wi_0/kernel"]),
     ("per_device_batch_size=0.5", ["16 rows", "multiple of 32", "Sizes that work: 1"]),
   ],
