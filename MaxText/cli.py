@@ -1,5 +1,6 @@
 """What every command does around its work: help, reading the config, and errors without tracebacks."""
 
+import io
 import json
 import os
 import sys
@@ -17,6 +18,8 @@ def _report(error: Exception) -> None:
 
 def run(command: Command, usage: str, work: Callable[[Config], None], arguments: Sequence[str]) -> int:
   """Runs a command and returns its exit status."""
+  if isinstance(sys.stdout, io.TextIOWrapper):
+    sys.stdout.reconfigure(errors="backslashreplace")  # a name that the locale lacks must not end a run
   try:
     if {"-h", "--help"} & set(arguments):
       topics = [word for word in arguments if word.isidentifier()]

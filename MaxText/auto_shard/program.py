@@ -4,18 +4,19 @@ A class is a set of dimensions that are split together or not at all.
 """
 
 import math
+import re
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import jax.numpy as jnp
-from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn, Literal
 from jax.sharding import PartitionSpec
 
 from MaxText.auto_shard import primitives
 from MaxText.sharding.rules import Axes
 
+_LIBRARY = re.compile(r"-packages.(jax|flax|optax|equinox|haiku)\W|contextlib\.py|^<")  # not where a user would look
 Pins = tuple[Axes | None, ...]  # for each dimension its axes, or None if it is open
 
 
@@ -56,7 +57,10 @@ class Operation:
   experts: list[int] = field(default_factory=list)  # classes that pick one of many weight matrices
 
   def __str__(self) -> str:
-    return f"{primitives.name_of(self.equation)} at {source_info_util.summarize(self.equation.source_info)}"
+    traceback = self.equation.source_info.traceback
+    frames = (frame for frame in (traceback.frames if traceback else ()) if not _LIBRARY.search(frame.file_name))
+    line = next((f" at {frame.file_name}:{frame.line_num}" for frame in frames), "")
+    return primitives.name_of(self.equation) + line
 
 
 class Program:

@@ -34,7 +34,7 @@ def _command(module: str, config: Config, **changes: str) -> str:
 
 
 def _explain_quickstart(config: Config) -> None:
-  reason = "As asked" if config.is_set("quickstart") else "No model and no data were named, so"
+  reason = "As asked," if config.is_set("quickstart") else "No model and no data were named, so"
   log(f"{reason} this run layers configs/quickstart.yml under your overrides; quickstart=false turns that off.")
   same_table = _command("train_compile", config, quickstart="true", debug_sharding="true", skip_compile="true")
   log(f"The same table, without training: {same_table}\n")

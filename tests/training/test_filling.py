@@ -66,6 +66,7 @@ def test_a_block_without_annotations_gets_tensor_and_fsdp_sharding(scan, name, b
   result = train_compile(TABLE, f"{BLOCKS}:Plain base_mlp_dim=128 scan_layers={scan}")
   assert spec(result, f"{name}/linears/0/kernel") == f"('fsdp', {between}'tensor')"
   assert spec(result, f"{name}/linears/1/kernel") == f"('tensor', {between}'fsdp')"
+  assert re.search(r"conflicts with .* in dot_general at \S+user_blocks.py:\d+", result.out)
   flops = 6 * (2 * 2 * 32 * 128 + 32 * 256) * 16
   assert f"{flops / 1e12:.6g} TFLOP" in result.out
 
