@@ -58,8 +58,8 @@ class Operation:
 
   def __str__(self) -> str:
     traceback = self.equation.source_info.traceback
-    frames = (frame for frame in (traceback.frames if traceback else ()) if not _LIBRARY.search(frame.file_name))
-    line = next((f" at {frame.file_name}:{frame.line_num}" for frame in frames), "")
+    frames: Sequence[Any] = traceback.frames if traceback else ()
+    line = next((f" at {at.file_name}:{at.line_num}" for at in frames if not _LIBRARY.search(at.file_name)), "")
     return primitives.name_of(self.equation) + line
 
 
