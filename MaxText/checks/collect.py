@@ -1,0 +1,244 @@
+"""Evaluates a jaxpr so that its checks become results.
+
+An equation without a check is bound as it stands. One that holds checks is rebuilt to return their codes too.
+"""
+
+import functools
+import weakref
+from collections import OrderedDict
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.custom_derivatives import zero_from_primal
+from jax.extend import source_info_util
+from jax.extend.core import JaxprEqn, Literal, Primitive, jaxprs_in_params
+from jax.sharding import PartitionSpec, Sharding
+
+from MaxText.checks.failures import PASSED, Check
+from MaxText.checks.primitive import EFFECT, check_p, emit
+
+Codes = OrderedDict[Check, Any]  # a scalar for each check, in program order. As a pytree, a dict would be sorted
+Collected = tuple[Sequence[Any], Codes]
+Params = dict[str, Any]
+
+
+def collect(fn: Callable[..., Any], *args: Any) -> tuple[Any, Codes]:
+  """`fn(*args)`, and the codes of the checks that it made."""
+  trees = []
+
+  @functools.wraps(fn)
+  def flat(*args: Any) -> list:
+    leaves, tree = jax.tree.flatten(fn(*args))
+    trees.append(tree)
+    return leaves
+
+  results, codes = _run(jax.make_jaxpr(flat)(*args), *jax.tree.leaves(args))
+  return jax.tree.unflatten(trees[0], results), codes
+
+
+def collect_equation(primitive: Primitive, params: Params, *operands: Any) -> Collected:
+  if primitive.name not in _RULES:
+    raise NotImplementedError(
+      f"The check at {next(iter(_passed(params))).place} is inside `{primitive.name}`, which cannot return its "
+      "outcome. Check that operation's inputs or results instead."
+    )
+  return _RULES[primitive.name](primitive, params, *operands)
+
+
+def holds_checks(params: Params) -> bool:
+  return any(EFFECT in jaxpr.effects for jaxpr in jaxprs_in_params(params))
+
+
+def _run(jaxpr: Any, *args: Any) -> Collected:
+  values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*getattr(jaxpr, "consts", ()), *args], strict=True))
+  codes = Codes()
+  scope = source_info_util.current_name_stack()
+
+  def read(var: Any) -> Any:
+    return var.val if isinstance(var, Literal) else values[var]
+
+  for equation in jaxpr.eqns:
+    source, operands = equation.source_info, map(read, equation.invars)
+    with source_info_util.user_context(source.traceback, name_stack=scope + source.name_stack), equation.ctx.manager:
+      if EFFECT in equation.effects:
+        results, found = collect_equation(equation.primitive, equation.params, *operands)
+        codes = _merge(codes, found)
+      else:
+        results = _bind(equation.primitive, equation.params, *operands)
+    values.update(zip(equation.outvars, results))
+  return list(map(read, jaxpr.outvars)), codes
+
+
+def _bind(primitive: Primitive, params: Params, *operands: Any) -> Sequence[Any]:
+  results = primitive.bind(*operands, **primitive.get_bind_params(params))
+  return results if primitive.multiple_results else [results]
+
+
+def _merge(earlier: Codes, later: Codes) -> Codes:
+  """Each check's first failure."""
+  merged = earlier.copy()
+  for check, code in later.items():
+    merged[check] = jnp.where(earlier[check] == PASSED, code, earlier[check]) if check in earlier else code
+  return merged
+
+
+def _per_device(code: Any) -> jax.Array:
+  """Within shard_map each device keeps its own codes. Typing them all so lets branches and carries match."""
+  code = jnp.asarray(code)
+  varying = jax.typeof(code).manual_axis_type.varying
+  axes = tuple(axis for axis in jax.sharding.get_abstract_mesh().manual_axes if axis not in varying)
+  return lax.pcast(code, axes, to="varying") if axes else code
+
+
+def _passed(params: Params) -> Codes:
+  """The codes of an equation's checks before any has run."""
+
+  def checks_in(params: Params) -> list[Check]:
+    equations: list[JaxprEqn] = [equation for jaxpr in jaxprs_in_params(params) for equation in jaxpr.eqns]
+    return [
+      check
+      for equation in equations
+      if EFFECT in equation.effects
+      for check in ([equation.params["check"]] if equation.primitive is check_p else checks_in(equation.params))
+    ]
+
+  return Codes.fromkeys(checks_in(params), _per_device(PASSED))
+
+
+def _check(primitive: Primitive, params: Params, code: Any) -> Collected:
+  return [], Codes({params["check"]: _per_device(code)})
+
+
+def _call(primitive: Primitive, params: Params, *operands: Any) -> Collected:
+  return _run(params.get("call_jaxpr") or params["jaxpr"], *operands)
+
+
+# One function for each jaxpr, so that a jit function called many times is still traced and lowered once.
+_jit_bodies: weakref.WeakKeyDictionary[Any, Callable[..., Collected]] = weakref.WeakKeyDictionary()
+
+
+def _jit(primitive: Primitive, params: Params, *operands: Any) -> Collected:
+  jaxpr = weakref.ref(params["jaxpr"])
+  body = _jit_bodies.setdefault(params["jaxpr"], lambda *args: _run(jaxpr(), *args))
+  body.__name__ = body.__qualname__ = params["name"]
+  ins, outs = (
+    [sharding if isinstance(sharding, Sharding) else None for sharding in params[side]]
+    for side in ("in_shardings", "out_shardings")
+  )
+  return jax.jit(body, in_shardings=ins, out_shardings=(outs, None))(*operands)
+
+
+def _scan(primitive: Primitive, params: Params, *operands: Any) -> Collected:
+  body = params["jaxpr"]
+  if "num_carry" in params:
+    fixed, carried = params["num_consts"], params["num_carry"]
+  else:  # newer JAX
+    fixed, carried, _ = map(len, params["ft_in"].unpack())
+  consts, first, xs = operands[:fixed], operands[fixed : fixed + carried], operands[fixed + carried :]
+
+  def step(carry: Collected, x: Sequence[Any]) -> tuple[Collected, Sequence[Any]]:
+    results, found = _run(body, *consts, *carry[0], *x)
+    return (results[:carried], _merge(carry[1], found)), results[carried:]
+
+  options = {name: params[name] for name in ("length", "reverse", "unroll")}
+  (last, codes), ys = lax.scan(step, (list(first), _passed(params)), xs, **options)
+  return [*last, *ys], codes
+
+
+def _while(primitive: Primitive, params: Params, *operands: Any) -> Collected:
+  condition, body = params["cond_jaxpr"], params["body_jaxpr"]
+  if condition.out_avals[0].shape:
+    raise NotImplementedError(
+      f"The check at {next(iter(_passed(params))).place} is in the derivative rule of a function that a batched "
+      "while_loop calls, so it would also see rows that have finished. Differentiate inside vmap, not outside."
+    )
+  split, end = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
+
+  # A condition cannot return codes, so it runs before the loop and at the end of each step.
+  def decide(state: Sequence[Any], codes: Codes) -> tuple[Any, Sequence[Any], Codes]:
+    (again,), found = _run(condition, *operands[:split], *state)
+    return again, state, _merge(codes, found)
+
+  def step(carry: tuple[Any, Sequence[Any], Codes]) -> tuple[Any, Sequence[Any], Codes]:
+    state, found = _run(body, *operands[split:end], *carry[1])
+    return decide(state, _merge(carry[2], found))
+
+  passed = _passed({"in order": (condition, body)})
+  return lax.while_loop(lambda carry: carry[0], step, decide(list(operands[end:]), passed))[1:]
+
+
+def _cond(primitive: Primitive, params: Params, index: Any, *operands: Any) -> Collected:
+  def branch(jaxpr: Any) -> Collected:
+    results, found = _run(jaxpr, *operands)
+    return results, Codes(_passed(params) | found)
+
+  branches = [functools.partial(branch, jaxpr) for jaxpr in params["branches"]]
+  if platforms := params.get("branches_platforms"):  # only the branch of the platform may be lowered
+    by_platform = {name: fn for names, fn in zip(platforms, branches) for name in names or ["default"]}
+    return lax.platform_dependent(**by_platform)
+  return lax.switch(index, branches)
+
+
+def _remat(primitive: Primitive, params: Params, *operands: Any) -> Collected:
+  # Bound directly, since `jax.checkpoint` cannot say that this is the recomputation of a backward pass.
+  traced, shapes = jax.make_jaxpr(functools.partial(_run, params["jaxpr"]), return_shape=True)(*operands)
+  jaxpr = traced.jaxpr.replace(constvars=[], invars=[*traced.jaxpr.constvars, *traced.jaxpr.invars])
+  prevent_cse = params["prevent_cse"]
+  if isinstance(prevent_cse, tuple):
+    prevent_cse = (False,) * len(traced.consts) + prevent_cse
+  results = _bind(primitive, params | {"jaxpr": jaxpr, "prevent_cse": prevent_cse}, *traced.consts, *operands)
+  return jax.tree.unflatten(jax.tree.structure(shapes), results)
+
+
+def _shard_map(primitive: Primitive, params: Params, *operands: Any) -> Collected:
+  mesh, manual = params["mesh"], params["newly_manual_axes"]
+  axes = tuple(axis for axis in mesh.axis_names if axis in manual)
+
+  def body(*args: Any) -> Collected:
+    results, codes = _run(params["jaxpr"], *args)
+    return results, jax.tree.map(lambda code: code[None], codes)
+
+  results, codes = jax.shard_map(
+    body,
+    mesh=mesh,
+    in_specs=tuple(params["in_specs"]),
+    out_specs=(list(params["out_specs"]), PartitionSpec(axes)),
+    axis_names=manual,
+    check_vma=params["check_vma"],
+  )(*operands)
+  return results, jax.tree.map(lambda per_shard: _per_device(per_shard.min()), codes)
+
+
+def _custom_derivative(primitive: Primitive, params: Params, *operands: Any) -> Collected:
+  """custom_jvp and custom_vjp. The result may be differentiated later, and must then follow the user's rule."""
+  call = jax.custom_jvp(functools.partial(_run, params["call_jaxpr"]))
+
+  @call.defjvp
+  def rule(primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[Collected, Collected]:
+    original = functools.partial(_bind, primitive, params)
+    (results, tangents), found = collect(functools.partial(jax.jvp, original), primals, tangents)
+    codes = call(*primals)[1]
+    for check, code in found.items():
+      if check not in codes:  # the rule's own check, for which the results have no place
+        emit(check, code)
+    return (list(results), codes), (list(tangents), jax.tree.map(zero_from_primal, codes))
+
+  return call(*operands)
+
+
+_RULES: dict[str, Callable[..., Collected]] = {
+  check_p.name: _check,
+  "closed_call": _call,
+  "cond": _cond,
+  "custom_jvp_call": _custom_derivative,
+  "custom_vjp_call": _custom_derivative,
+  "eval_jaxpr": _call,
+  "jit": _jit,
+  "remat2": _remat,
+  "scan": _scan,
+  "shard_map": _shard_map,
+  "while": _while,
+}

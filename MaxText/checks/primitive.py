@@ -1,0 +1,79 @@
+"""The primitive that marks a check in a jaxpr, and what it does where no `checked` collects it.
+
+It is the same inside `checked` and outside, so JAX's trace caches are right in both.
+"""
+
+import functools
+import warnings
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import Effect, Primitive
+from jax.interpreters import batching, mlir
+
+from MaxText.checks import private
+from MaxText.checks.failures import PASSED, Check, report
+
+
+class CheckEffect(Effect):
+  """Keeps a check alive, and marks each equation that holds one."""
+
+
+EFFECT = CheckEffect()
+private.allow_and_keep(EFFECT)
+
+check_p = Primitive("runtime_check")  # takes a scalar code, and has no results
+check_p.multiple_results = True
+check_p.def_effectful_abstract_eval(lambda code, *, check: ([], {EFFECT}))
+
+
+def emit(check: Check, codes: Any) -> None:
+  """Reports the lowest of the codes: at once if eager, and otherwise when the program runs."""
+  check_p.bind(jnp.min(codes, initial=PASSED) if np.ndim(codes) else codes, check=check)
+
+
+@check_p.def_impl
+def _report(code: Any, *, check: Check) -> list:
+  report([(check, int(np.asarray(code)))])
+  return []
+
+
+def _batch(operands: Any, dims: Any, *, check: Check) -> tuple[list, list]:
+  emit(check, operands[0])
+  return [], []
+
+
+def _report_shards(mesh: jax.sharding.Mesh, codes: jax.Array, *, check: Check) -> list:
+  with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+    return _report(jnp.min(codes), check=check)
+
+
+def _report_from_device(check: Check, code: Any) -> None:
+  try:
+    _report(code, check=check)
+  except RuntimeWarning as warning:  # a filter made it an error, which would strand the other devices
+    warnings.showwarning(warning, RuntimeWarning, check.file, check.line)
+
+
+def _lower(ctx: Any, code: Any, *, check: Check) -> Any:
+  context = ctx.module_context.axis_context
+  devices = context.mesh.size if hasattr(context, "mesh") else context.num_devices  # a mesh within shard_map
+  if check.raises and devices > 1:
+    raise ValueError(
+      f"The check at {check.place} cannot raise inside a program for {devices} devices: the others would hang. "
+      "Compile the outermost function with `MaxText.checks.checked(fn)` in place of `jax.jit(fn)`."
+    )
+
+  def call_host_on_failure(code: jax.Array) -> list:
+    call_host = functools.partial(jax.debug.callback, functools.partial(_report_from_device, check))
+    jax.lax.cond(code != PASSED, call_host, lambda _: None, code)
+    return []
+
+  return mlir.lower_fun(call_host_on_failure, multiple_results=True)(ctx, code)
+
+
+batching.primitive_batchers[check_p] = _batch
+private.define_eager_shard_map(check_p, _report_shards)
+mlir.register_lowering(check_p, _lower, cacheable=False)  # on a TPU, each callback needs a channel of its own

@@ -1,0 +1,44 @@
+"""Every private JAX API that the checks use. tests/checks/test_private.py notices when one moves."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from jax._src import core, effects, shard_map
+from jax._src.interpreters import partial_eval
+from jax.extend.core import Effect, Primitive
+
+
+def is_eager() -> bool:
+  """Whether no transformation is tracing, not even `grad`."""
+  return core.trace_state_clean()
+
+
+def allow_and_keep(effect: Effect) -> None:
+  """Lets equations with this effect stand anywhere, and keeps them when nothing uses their results."""
+  for types in (
+    effects.lowerable_effects,
+    effects.control_flow_allowed_effects,
+    effects.custom_derivatives_allowed_effects,
+    effects.remat_allowed_effects,
+    effects.partial_eval_kept_effects,
+  ):
+    types.add_type(type(effect))
+
+  # The gradient of a scan partially evaluates its body. The rules of cond, remat and shard_map do not consult
+  # `partial_eval_kept_effects`, and would drop a check. Each of them makes its equation with this function.
+  new_recipe = partial_eval.new_eqn_recipe
+
+  @functools.wraps(new_recipe)
+  def new_kept_recipe(trace: Any, *args: Any, **kwargs: Any) -> Any:
+    recipe = new_recipe(trace, *args, **kwargs)
+    if effect in recipe.effects:
+      trace.effect_handles.append(partial_eval.EffectHandle(list(recipe.in_tracers), recipe))
+    return recipe
+
+  partial_eval.new_eqn_recipe = new_kept_recipe
+
+
+def define_eager_shard_map(primitive: Primitive, rule: Callable[..., Any]) -> None:
+  """`rule(mesh, *operands, **params)` gets the shards stacked. Without one, the primitive would be compiled."""
+  shard_map.eager_rules[primitive] = rule
