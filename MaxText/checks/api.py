@@ -12,10 +12,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from MaxText.checks import private
+from MaxText.checks import hoisting, private
 from MaxText.checks.collect import collect
 from MaxText.checks.failures import PASSED, Check, Failures
-from MaxText.checks.masking import mask_unreached_checks
 from MaxText.checks.poison import poison
 from MaxText.checks.primitive import emit
 
@@ -23,7 +22,7 @@ Tree = TypeVar("Tree")
 Mode = Literal["raise", "warn", "nan", "off"]
 DEFAULT_MODE_VARIABLE = "MAXTEXT_ON_ERROR"
 
-mask_unreached_checks()
+hoisting.install()
 
 
 def error_if(x: Tree, pred: ArrayLike, message: str, on_error: Mode | None = None) -> Tree:
@@ -107,6 +106,8 @@ def _check(x: Tree, pred: Any, index: Any, messages: Sequence[str], on_error: Mo
   index = _as_array("index", index, jnp.integer, "an integer")
   if mode == "off":
     return x
+  if isinstance(index, np.ndarray):  # before JAX narrows it to 32 bits
+    index = index.astype(np.int64).clip(-1, len(messages))
 
   # Eagerly `pred` may be on other devices than the current mesh, and than `index`.
   eager = private.is_eager()

@@ -74,7 +74,7 @@ def _run(jaxpr: Any, *args: Any) -> Collected:
 
 def _bind(primitive: Primitive, params: Params, *operands: Any) -> Sequence[Any]:
   results = primitive.bind(*operands, **primitive.get_bind_params(params))
-  return results if primitive.multiple_results else [results]
+  return list(results) if primitive.multiple_results else [results]
 
 
 def _merge(earlier: Codes, later: Codes) -> Codes:
@@ -182,59 +182,90 @@ def _cond(primitive: Primitive, params: Params, index: Any, *operands: Any) -> C
   return lax.switch(index, branches)
 
 
+def _trace(fn: Callable[..., Collected], jaxpr: Any) -> tuple[Any, list, Any]:
+  """`fn` on the inputs of `jaxpr`: an open jaxpr, the values of its leading inputs, and the tree of its results."""
+  traced, shapes = jax.make_jaxpr(fn, return_shape=True)(*(var.aval for var in jaxpr.invars))
+  opened = traced.jaxpr.replace(constvars=[], invars=[*traced.jaxpr.constvars, *traced.jaxpr.invars])
+  return opened, traced.consts, jax.tree.structure(shapes)
+
+
 def _remat(primitive: Primitive, params: Params, *operands: Any) -> Collected:
   # Bound directly, since `jax.checkpoint` cannot say that this is the recomputation of a backward pass.
-  traced, shapes = jax.make_jaxpr(functools.partial(_run, params["jaxpr"]), return_shape=True)(*operands)
-  jaxpr = traced.jaxpr.replace(constvars=[], invars=[*traced.jaxpr.constvars, *traced.jaxpr.invars])
+  jaxpr, consts, tree = _trace(functools.partial(_run, params["jaxpr"]), params["jaxpr"])
   prevent_cse = params["prevent_cse"]
   if isinstance(prevent_cse, tuple):
-    prevent_cse = (False,) * len(traced.consts) + prevent_cse
-  results = _bind(primitive, params | {"jaxpr": jaxpr, "prevent_cse": prevent_cse}, *traced.consts, *operands)
-  return jax.tree.unflatten(jax.tree.structure(shapes), results)
+    prevent_cse = (False,) * len(consts) + prevent_cse
+  return tree.unflatten(_bind(primitive, params | {"jaxpr": jaxpr, "prevent_cse": prevent_cse}, *consts, *operands))
 
 
 def _shard_map(primitive: Primitive, params: Params, *operands: Any) -> Collected:
   mesh, manual = params["mesh"], params["newly_manual_axes"]
-  axes = tuple(axis for axis in mesh.axis_names if axis in manual)
+  traced = []
 
   def body(*args: Any) -> Collected:
     results, codes = _run(params["jaxpr"], *args)
     return results, jax.tree.map(lambda code: code[None], codes)
 
-  results, codes = jax.shard_map(
-    body,
-    mesh=mesh,
-    in_specs=tuple(params["in_specs"]),
-    out_specs=(list(params["out_specs"]), PartitionSpec(axes)),
-    axis_names=manual,
-    check_vma=params["check_vma"],
-  )(*operands)
+  # `jax.shard_map` refuses some of the specs that its own gradient has. So it only provides the context for tracing.
+  @jax.shard_map(mesh=mesh, in_specs=(), out_specs=(), axis_names=manual, check_vma=params["check_vma"])
+  def trace_body() -> tuple:
+    traced.extend(_trace(body, params["jaxpr"]))
+    return ()
+
+  jax.eval_shape(trace_body)
+  jaxpr, consts, tree = traced
+  stacked = PartitionSpec(tuple(axis for axis in mesh.axis_names if axis in manual))
+  changes = {
+    "jaxpr": jaxpr,
+    "in_specs": (*[PartitionSpec()] * len(consts), *params["in_specs"]),
+    "out_specs": (*params["out_specs"], *[stacked] * (tree.num_leaves - len(params["out_specs"]))),
+  }
+  results, codes = tree.unflatten(_bind(primitive, params | changes, *consts, *operands))
   return results, jax.tree.map(lambda per_shard: _per_device(per_shard.min()), codes)
 
 
-def _custom_derivative(primitive: Primitive, params: Params, *operands: Any) -> Collected:
-  """custom_jvp and custom_vjp. The result may be differentiated later, and must then follow the user's rule."""
+# The collected form of a function with a custom derivative may be differentiated later, and must then follow that rule.
+
+
+def _custom_jvp(primitive: Primitive, params: Params, *operands: Any) -> Collected:
   call = jax.custom_jvp(functools.partial(_run, params["call_jaxpr"]))
 
   @call.defjvp
   def rule(primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[Collected, Collected]:
-    original = functools.partial(_bind, primitive, params)
     (results, tangents), found = collect(functools.partial(jax.jvp, original), primals, tangents)
-    codes = call(*primals)[1]
-    for check, code in found.items():
-      if check not in codes:  # the rule's own check, for which the results have no place
-        emit(check, code)
-    return (list(results), codes), (list(tangents), jax.tree.map(zero_from_primal, codes))
+    codes = _emit_others(found, call(*primals)[1])
+    return (results, codes), (tangents, jax.tree.map(zero_from_primal, codes))
 
+  original = functools.partial(_bind, primitive, params)
   return call(*operands)
+
+
+def _custom_vjp(primitive: Primitive, params: Params, *operands: Any) -> Collected:
+  call = jax.custom_vjp(functools.partial(_run, params["call_jaxpr"]))
+
+  def forward(*primals: Any) -> tuple[Collected, Any]:
+    (results, pullback), found = collect(functools.partial(jax.vjp, original), *primals)
+    return (results, _emit_others(found, call(*primals)[1])), pullback
+
+  original = functools.partial(_bind, primitive, params)
+  call.defvjp(forward, lambda pullback, cotangents: pullback(cotangents[0]))
+  return call(*operands)
+
+
+def _emit_others(found: Codes, codes: Codes) -> Codes:
+  """A rule's results have a place only for the function's own `codes`, so further checks stay in the program."""
+  for check, code in found.items():
+    if check not in codes:
+      emit(check, code)
+  return codes
 
 
 _RULES: dict[str, Callable[..., Collected]] = {
   check_p.name: _check,
   "closed_call": _call,
   "cond": _cond,
-  "custom_jvp_call": _custom_derivative,
-  "custom_vjp_call": _custom_derivative,
+  "custom_jvp_call": _custom_jvp,
+  "custom_vjp_call": _custom_vjp,
   "eval_jaxpr": _call,
   "jit": _jit,
   "remat2": _remat,

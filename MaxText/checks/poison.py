@@ -38,5 +38,5 @@ def _poison_leaf(leaf: Any, failed: Any) -> Any:
   leaf = jnp.asarray(leaf)
   if mark is np.nan:
     # A product poisons the gradient too. Its factor is 1 unless the check failed, since 0 * NaN would reach it anyway.
-    return jnp.where(failed, leaf * jnp.where(failed, mark, 1.0).astype(leaf.dtype), leaf)
+    return jnp.where(failed, leaf * jnp.where(failed, mark, 1.0), leaf)
   return jnp.where(failed, np.array(jnp.iinfo(leaf.dtype).max if mark is not True else mark, leaf.dtype), leaf)

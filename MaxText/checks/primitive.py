@@ -71,7 +71,11 @@ def _lower(ctx: Any, code: Any, *, check: Check) -> Any:
     jax.lax.cond(code != PASSED, call_host, lambda _: None, code)
     return []
 
-  return mlir.lower_fun(call_host_on_failure, multiple_results=True)(ctx, code)
+  if hasattr(context, "mesh") and (automatic := set(context.mesh.axis_names) - context.manual_axes):
+    # JAX's callbacks fail where some axes are manual and the rest explicit.
+    specs = {"in_specs": jax.P(), "out_specs": []}
+    return mlir.lower_fun(jax.shard_map(call_host_on_failure, **specs, axis_names=automatic, check_vma=False))(ctx, code)
+  return mlir.lower_fun(call_host_on_failure)(ctx, code)
 
 
 batching.primitive_batchers[check_p] = _batch
