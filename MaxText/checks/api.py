@@ -109,22 +109,22 @@ def _check(x: Tree, pred: Any, index: Any, messages: Sequence[str], on_error: Mo
   if isinstance(index, np.ndarray):  # before JAX narrows it to 32 bits
     index = index.astype(np.int64).clip(-1, len(messages))
 
-  # Eagerly `pred` may be on other devices than the current mesh, and than `index`.
+  # Eagerly `x`, `pred`, `index` and the current mesh may all be on different devices.
   eager = private.is_eager()
   with jax.set_mesh(None) if eager else contextlib.nullcontext():
     if eager and isinstance(index, jax.Array) and index.is_fully_replicated:
       index = np.asarray(index)
     code = _code(pred, index, len(messages))
-  if not isinstance(code, jax.core.Tracer):
-    code = np.asarray(code)
-  if mode == "nan":
-    return poison(x, code != PASSED)
+    if not isinstance(code, jax.core.Tracer):
+      code = np.asarray(code)
+    if mode == "nan":
+      return poison(x, code != PASSED)
   caller = sys._getframe(2)
   emit(Check(tuple(messages), mode == "raise", caller.f_code.co_filename, caller.f_lineno), code)
   return x
 
 
-def _mode(on_error: Mode | None) -> str:
+def _mode(on_error: str | None) -> str:
   name, mode = "on_error", on_error
   if mode is None:
     name, mode = DEFAULT_MODE_VARIABLE, os.environ.get(DEFAULT_MODE_VARIABLE) or "raise"
@@ -147,4 +147,5 @@ def _code(pred: jax.Array, index: jax.Array, count: int) -> jax.Array:
   index = jnp.where((index >= 0) & (index < count), index, count).astype(jnp.int32)
   if not index.ndim:
     return jnp.where(pred.any(), index, PASSED)
-  return jnp.where(*jnp.broadcast_arrays(pred, index), PASSED).min(initial=PASSED)
+  pred, index = jnp.broadcast_arrays(pred, index)
+  return jnp.where(pred, index, PASSED).min(initial=PASSED)

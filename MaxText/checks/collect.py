@@ -6,7 +6,7 @@ An equation without a check is bound as it stands. One that holds checks is rebu
 import functools
 import weakref
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.custom_derivatives import zero_from_primal
 from jax.extend import source_info_util
-from jax.extend.core import JaxprEqn, Literal, Primitive, jaxprs_in_params
+from jax.extend.core import Literal, Primitive, jaxprs_in_params
 from jax.sharding import PartitionSpec, Sharding
 
 from MaxText.checks.failures import PASSED, Check
@@ -29,7 +29,6 @@ def collect(fn: Callable[..., Any], *args: Any) -> tuple[Any, Codes]:
   """`fn(*args)`, and the codes of the checks that it made."""
   trees = []
 
-  @functools.wraps(fn)
   def flat(*args: Any) -> list:
     leaves, tree = jax.tree.flatten(fn(*args))
     trees.append(tree)
@@ -42,8 +41,8 @@ def collect(fn: Callable[..., Any], *args: Any) -> tuple[Any, Codes]:
 def collect_equation(primitive: Primitive, params: Params, *operands: Any) -> Collected:
   if primitive.name not in _RULES:
     raise NotImplementedError(
-      f"The check at {next(iter(_passed(params))).place} is inside `{primitive.name}`, which cannot return its "
-      "outcome. Check that operation's inputs or results instead."
+      f"A check is inside `{primitive.name}`, which cannot return its outcome. Check that operation's inputs or "
+      "results instead."
     )
   return _RULES[primitive.name](primitive, params, *operands)
 
@@ -65,7 +64,7 @@ def _run(jaxpr: Any, *args: Any) -> Collected:
     with source_info_util.user_context(source.traceback, name_stack=scope + source.name_stack), equation.ctx.manager:
       if EFFECT in equation.effects:
         results, found = collect_equation(equation.primitive, equation.params, *operands)
-        codes = _merge(codes, found)
+        _merge(codes, found)
       else:
         results = _bind(equation.primitive, equation.params, *operands)
     values.update(zip(equation.outvars, results))
@@ -77,12 +76,11 @@ def _bind(primitive: Primitive, params: Params, *operands: Any) -> Sequence[Any]
   return list(results) if primitive.multiple_results else [results]
 
 
-def _merge(earlier: Codes, later: Codes) -> Codes:
-  """Each check's first failure."""
-  merged = earlier.copy()
+def _merge(codes: Codes, later: Codes) -> Codes:
+  """Updates `codes`, so that each check keeps its first failure."""
   for check, code in later.items():
-    merged[check] = jnp.where(earlier[check] == PASSED, code, earlier[check]) if check in earlier else code
-  return merged
+    codes[check] = jnp.where(codes[check] == PASSED, code, codes[check]) if check in codes else code
+  return codes
 
 
 def _per_device(code: Any) -> jax.Array:
@@ -95,17 +93,18 @@ def _per_device(code: Any) -> jax.Array:
 
 def _passed(params: Params) -> Codes:
   """The codes of an equation's checks before any has run."""
+  # vmap can split a loop's carry over an explicit axis only if its type names the mesh.
+  passed = jax.sharding.reshard(PASSED, PartitionSpec()) if jax.sharding.get_abstract_mesh().explicit_axes else PASSED
+  return Codes.fromkeys(_checks_in(params), _per_device(passed))
 
-  def checks_in(params: Params) -> list[Check]:
-    equations: list[JaxprEqn] = [equation for jaxpr in jaxprs_in_params(params) for equation in jaxpr.eqns]
-    return [
-      check
-      for equation in equations
-      if EFFECT in equation.effects
-      for check in ([equation.params["check"]] if equation.primitive is check_p else checks_in(equation.params))
-    ]
 
-  return Codes.fromkeys(checks_in(params), _per_device(PASSED))
+def _checks_in(params: Params) -> Iterator[Check]:
+  for jaxpr in jaxprs_in_params(params):
+    for equation in jaxpr.eqns:
+      if equation.primitive is check_p:
+        yield equation.params["check"]
+      elif EFFECT in equation.effects:
+        yield from _checks_in(equation.params)
 
 
 def _check(primitive: Primitive, params: Params, code: Any) -> Collected:
@@ -139,7 +138,7 @@ def _scan(primitive: Primitive, params: Params, *operands: Any) -> Collected:
     fixed, carried, _ = map(len, params["ft_in"].unpack())
   consts, first, xs = operands[:fixed], operands[fixed : fixed + carried], operands[fixed + carried :]
 
-  def step(carry: Collected, x: Sequence[Any]) -> tuple[Collected, Sequence[Any]]:
+  def step(carry: Any, x: Sequence[Any]) -> tuple[Any, Sequence[Any]]:
     results, found = _run(body, *consts, *carry[0], *x)
     return (results[:carried], _merge(carry[1], found)), results[carried:]
 
@@ -152,7 +151,7 @@ def _while(primitive: Primitive, params: Params, *operands: Any) -> Collected:
   condition, body = params["cond_jaxpr"], params["body_jaxpr"]
   if condition.out_avals[0].shape:
     raise NotImplementedError(
-      f"The check at {next(iter(_passed(params))).place} is in the derivative rule of a function that a batched "
+      f"The check at {next(_checks_in(params)).place} is in the derivative rule of a function that a batched "
       "while_loop calls, so it would also see rows that have finished. Differentiate inside vmap, not outside."
     )
   split, end = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
@@ -166,8 +165,8 @@ def _while(primitive: Primitive, params: Params, *operands: Any) -> Collected:
     state, found = _run(body, *operands[split:end], *carry[1])
     return decide(state, _merge(carry[2], found))
 
-  passed = _passed({"in order": (condition, body)})
-  return lax.while_loop(lambda carry: carry[0], step, decide(list(operands[end:]), passed))[1:]
+  first = decide(list(operands[end:]), _passed({"in program order": (condition, body)}))
+  return lax.while_loop(lambda carry: carry[0], step, first)[1:]
 
 
 def _cond(primitive: Primitive, params: Params, index: Any, *operands: Any) -> Collected:
@@ -200,7 +199,7 @@ def _remat(primitive: Primitive, params: Params, *operands: Any) -> Collected:
 
 def _shard_map(primitive: Primitive, params: Params, *operands: Any) -> Collected:
   mesh, manual = params["mesh"], params["newly_manual_axes"]
-  traced = []
+  traced: list[Any] = []
 
   def body(*args: Any) -> Collected:
     results, codes = _run(params["jaxpr"], *args)

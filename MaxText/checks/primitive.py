@@ -59,23 +59,23 @@ def _report_from_device(check: Check, code: Any) -> None:
 
 def _lower(ctx: Any, code: Any, *, check: Check) -> Any:
   context = ctx.module_context.axis_context
-  devices = context.mesh.size if hasattr(context, "mesh") else context.num_devices  # a mesh within shard_map
+  in_shard_map = hasattr(context, "mesh")
+  devices = context.mesh.size if in_shard_map else context.num_devices
   if check.raises and devices > 1:
     raise ValueError(
       f"The check at {check.place} cannot raise inside a program for {devices} devices: the others would hang. "
       "Compile the outermost function with `MaxText.checks.checked(fn)` in place of `jax.jit(fn)`."
     )
 
-  def call_host_on_failure(code: jax.Array) -> list:
+  def on_failure(code: jax.Array) -> list:
     call_host = functools.partial(jax.debug.callback, functools.partial(_report_from_device, check))
     jax.lax.cond(code != PASSED, call_host, lambda _: None, code)
     return []
 
-  if hasattr(context, "mesh") and (automatic := set(context.mesh.axis_names) - context.manual_axes):
-    # JAX's callbacks fail where some axes are manual and the rest explicit.
-    specs = {"in_specs": jax.P(), "out_specs": []}
-    return mlir.lower_fun(jax.shard_map(call_host_on_failure, **specs, axis_names=automatic, check_vma=False))(ctx, code)
-  return mlir.lower_fun(call_host_on_failure)(ctx, code)
+  # JAX's callbacks fail where some axes are manual and the rest explicit, so the rest become manual too.
+  if in_shard_map and (rest := set(context.mesh.axis_names) - context.manual_axes):
+    on_failure = jax.shard_map(on_failure, in_specs=jax.P(), out_specs=[], axis_names=rest, check_vma=False)
+  return mlir.lower_fun(on_failure)(ctx, code)
 
 
 batching.primitive_batchers[check_p] = _batch
