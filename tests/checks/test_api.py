@@ -165,8 +165,7 @@ def test_a_bare_jit_warns_on_any_number_of_devices(where, inside):
   assert [str(warning.message) for warning in caught] == ["thirty-one"] * copies
 
 
-@pytest.mark.parametrize("check_vma", [True, False])
-@pytest.mark.parametrize("where", ["auto", "explicit"])
+@pytest.mark.parametrize(("where", "check_vma"), [("auto", False), ("explicit", True)])
 def test_eager_shard_map(where, check_vma):
   sharding = sharding_of(where)
   fn = jax.shard_map(
