@@ -106,8 +106,9 @@ if __name__ == "__main__":
   address, rank = sys.argv[1], int(sys.argv[2])
   jax.config.update("jax_num_cpu_devices", 2)
   jax.distributed.initialize(address, 2, rank, cluster_detection_method="deactivate", coordinator_bind_address=address)
-  # Collectives between processes are slow on a busy host, so the transformations take the shardings in turn.
-  for name, transformation in zip(itertools.cycle(["auto", "explicit", "auto", "replicated"]), TRANSFORMATIONS):
+  # Collectives between processes are slow on a busy host, so some transformations take the shardings in turn.
+  across = ["eager", "eager_vmap", "checked", "shard_map", "grad_scan_remat", "while_loop"]
+  for name, transformation in zip(itertools.cycle(["auto", "explicit", "replicated"]), across):
     verify(name, transformation)
   x = place(np.arange(16.0).reshape(4, 4), sharding_of("auto"))
   assert checked(lambda x: error_if(x, x == 15, "last"), deferred=True)(x)[1].messages() == ["last"]

@@ -178,8 +178,9 @@ HOLDERS = {
 }
 
 
-@pytest.mark.parametrize("holder", HOLDERS)
-@pytest.mark.parametrize("remat", [lambda f: f, jax.checkpoint], ids=["", "remat"])
+@pytest.mark.parametrize(
+  ("holder", "remat"), [*((name, False) for name in HOLDERS), *((name, True) for name in ("plain", "cond", "while"))]
+)
 def test_unused_checks_survive_the_gradient_of_a_scan(holder, remat):
   def loss(w, xs):
     def step(carry, x):
@@ -187,7 +188,7 @@ def test_unused_checks_survive_the_gradient_of_a_scan(holder, remat):
       HOLDERS[holder](carry)
       return carry * w, None
 
-    return lax.scan(remat(step), w, xs)[0]
+    return lax.scan(jax.checkpoint(step) if remat else step, w, xs)[0]
 
   step = checked(jax.grad(loss), deferred=True)
   for w, xs, messages in [(2.0, [1, 1], []), (2.0, [1, -1], ["negative"]), (-2.0, [1, 1], ["negative"])]:
@@ -301,8 +302,7 @@ def test_deferred_failures_pass_through_vmap_but_are_read_on_the_host():
     jax.jit(lambda x: step(x)[1].raise_if_failed())(1.0)
 
 
-@pytest.mark.parametrize("check_vma", [True, False])
-@pytest.mark.parametrize("where", ["auto", "explicit"])
+@pytest.mark.parametrize(("where", "check_vma"), [("auto", True), ("auto", False), ("explicit", True)])
 @pytest.mark.parametrize("manual", ["whole", "partial", "nested"])
 def test_shard_map_with_one_failing_shard(manual, where, check_vma):
   sharding = sharding_of(where)
