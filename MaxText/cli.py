@@ -8,12 +8,7 @@ from collections.abc import Callable, Sequence
 
 from MaxText.config import Config, load_config, reference
 from MaxText.config.loader import Command
-from MaxText.messages import Failure, Refusal
-
-
-def _report(error: Exception) -> None:
-  sys.stdout.flush()
-  print("error: " + str(error).replace("\n", "\n       "), file=sys.stderr)
+from MaxText.messages import Failure, Refusal, print_error
 
 
 def run(command: Command, usage: str, work: Callable[[Config], None], arguments: Sequence[str]) -> int:
@@ -31,8 +26,8 @@ def run(command: Command, usage: str, work: Callable[[Config], None], arguments:
         print(f"Config param {name}: {value if isinstance(value, str) else json.dumps(value)}", file=sys.stderr)
     work(config)
   except (Refusal, Failure) as error:
-    _report(error)
-    return 2 if isinstance(error, Refusal) else 1
+    print_error(error)
+    return error.status
   except KeyboardInterrupt:
     print("Interrupted.", file=sys.stderr)
     return 130

@@ -15,20 +15,48 @@ def _without_tokens(text: str) -> str:
 
 
 class Refusal(ValueError):
-  """Input that cannot work. The message names the cause and the remedy; commands exit with status 2."""
+  """Input that cannot work. The message names the cause and the remedy; commands exit with `status`."""
+
+  status = 2
 
   def __init__(self, message: str) -> None:
     super().__init__(_without_tokens(message))
 
 
 class Failure(RuntimeError):
-  """Work that began and could not finish. Commands print the message and exit with status 1."""
+  """Work that began and could not finish. Commands print the message and exit with `status`."""
+
+  status = 1
+
+  def __init__(self, message: str) -> None:
+    super().__init__(_without_tokens(message))
+
+
+class Diverged(Failure):
+  """A step went wrong, and would again if the run were restarted as it is."""
+
+  status = 3
+
+
+class Interrupted(Failure):
+  """The run was stopped from outside, and the same command will go on with it."""
+
+  status = 75  # EX_TEMPFAIL
 
 
 def mute() -> None:
   """Silences this process, so that a job of many logs once."""
   global _muted
   _muted = True
+
+
+def is_muted() -> bool:
+  return _muted
+
+
+def print_error(error: object) -> None:
+  sys.stdout.flush()
+  print("error: " + str(error).replace("\n", "\n       "), file=sys.stderr, flush=True)
 
 
 def log(text: str) -> None:

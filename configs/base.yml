@@ -89,6 +89,7 @@ hardware: tpu
 cpu_devices: 0
 num_slices: -1
 skip_jax_distributed_system: false
+jax_distributed_initialization_timeout: 300
 mesh_axes: [data, stage, fsdp, fsdp_transpose, sequence, context, context_autoregressive, tensor, tensor_transpose, tensor_sequence, expert, autoregressive]
 override_logical_axis_rules: false
 auto_shard: true
@@ -143,9 +144,28 @@ dataset_path: ""
 eval_dataset_path: ""
 train_data_columns: [text]
 eval_data_columns: [text]
+tokenize_train_data: true
+tokenize_eval_data: true
+hf_path: ""
+hf_name: ""
+hf_data_dir: ""
+hf_train_files: ""
+hf_eval_split: ""
+hf_eval_files: ""
+grain_train_files: ""
+grain_eval_files: ""
+grain_train_mixture_config_path: ""
+grain_file_type: arrayrecord
+dataset_name: "c4/en:3.0.1"
+eval_dataset_name: "c4/en:3.0.1"
+train_split: train
+eval_split: validation
 tokenizer_type: ""
 tokenizer_path: ""
 hf_access_token: ""
+token_cache_dir: ""
+prepare_num_workers: 1
+prepare_worker: 0
 add_bos: true
 add_eos: true
 max_target_length: 2048
@@ -169,6 +189,15 @@ eval_steps: -1
 eval_per_device_batch_size: 0.0
 target_eval_loss: 0.0
 
+# Bad steps and lost hosts
+abort_on_nan_loss: true
+abort_on_inf_loss: true
+skip_step_on_spikes: false
+skip_step_interval: 128
+skip_step_scaling_factor: 6.0
+heartbeat_timeout_seconds: 60
+hang_timeout_seconds: 600
+
 # Checkpoints
 enable_checkpointing: true
 async_checkpointing: true
@@ -178,6 +207,7 @@ save_checkpoint_on_completion: true
 max_num_checkpoints_to_keep: null
 load_parameters_path: ""
 load_full_state_path: ""
+allow_data_change: false
 
 # Logs and profiles
 log_config: true

@@ -38,6 +38,20 @@ def train(capsys):
 
 
 @pytest.fixture
+def prepare_data(capsys):
+  from tests.helpers import Command
+
+  return Command("prepare_data", capsys)
+
+
+@pytest.fixture
+def bucket(tmp_path_factory, monkeypatch):
+  from tests.remote import stand_in
+
+  yield from stand_in(tmp_path_factory.mktemp("remote"), monkeypatch)
+
+
+@pytest.fixture
 def train_compile(capsys):
   from tests.helpers import Command
 

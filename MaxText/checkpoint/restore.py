@@ -1,36 +1,42 @@
 """Reads an `items` folder onto the devices, after checking that it holds exactly what the model needs."""
 
-from pathlib import Path
+import functools
+import sys
 from typing import Any
 
 import jax
 import orbax.checkpoint as ocp
 from etils import epath
 
-from MaxText.hardware.host import expand
+from MaxText import storage
+from MaxText.checkpoint.checksums import by_path, checksums
+from MaxText.checkpoint.record import Damaged
 from MaxText.messages import Refusal, first_line, some
 
 
-def find_items(path: str, cited: str) -> Path:
+def find_items(path: str, cited: str) -> epath.Path:
   """The `items` folder at a path, or in the step's folder at that path."""
-  folder = expand(path).resolve()
+  folder = storage.locate(path)
   for candidate in (folder, folder / "items"):
-    if (candidate / "_METADATA").is_file():
+    if (candidate / "_METADATA").exists():
       return candidate
   raise Refusal(f"{cited} is not a checkpoint. Name a folder such as <run>/checkpoints/<step>/items.")
 
 
 def _shapes(tree: Any) -> dict[str, tuple[int, ...]]:
-  leaves = jax.tree.leaves_with_path(tree)
-  return {jax.tree_util.keystr(path, simple=True, separator="/"): tuple(leaf.shape or ()) for path, leaf in leaves}
+  return {path: tuple(leaf.shape or ()) for path, leaf in by_path(tree).items()}
 
 
-def check_fits(items: Path, wanted: dict[str, Any]) -> None:
-  """`wanted` holds abstract arrays under some of the checkpoint's top-level keys."""
+def stored_tree(items: epath.Path) -> dict[str, Any]:
   try:
-    tree = ocp.PyTreeCheckpointHandler().metadata(epath.Path(items)).tree
-  except (OSError, ValueError, KeyError) as error:
-    raise _damaged(items, error) from None
+    return ocp.PyTreeCheckpointHandler().metadata(items).tree
+  except Exception as error:  # Orbax passes on whatever its parsers raise
+    raise Damaged(items, first_line(error)) from None
+
+
+def check_fits(items: epath.Path, wanted: dict[str, Any]) -> None:
+  """`wanted` holds abstract arrays under some of the checkpoint's top-level keys."""
+  tree = stored_tree(items)
   stored, needed = _shapes({key: tree[key] for key in wanted if key in tree}), _shapes(wanted)
   differences = {
     "missing from it": sorted(needed.keys() - stored.keys()),
@@ -46,16 +52,29 @@ def check_fits(items: Path, wanted: dict[str, Any]) -> None:
     raise Refusal("\n".join([f"The checkpoint {items} does not fit this run.", *lines, remedy]))
 
 
-def _damaged(items: Path, error: Exception) -> Refusal:
-  return Refusal(
-    f"Cannot read the checkpoint {items}: {first_line(error)[:300]}\nUse another step, or move this one away."
-  )
+@functools.cache
+def _ignore_abandoned_reads() -> None:
+  """Once one read has failed, Orbax closes its event loop, and each of the others complains as it ends."""
+  hook = sys.unraisablehook
+  sys.unraisablehook = lambda event: None if str(event.exc_value) == "Event loop is closed" else hook(event)
 
 
-def restore(items: Path, wanted: dict[str, Any]) -> dict[str, Any]:
+def restore(items: epath.Path, wanted: dict[str, Any]) -> dict[str, Any]:
   """Each device reads its own shards, in the shardings and types of the abstract arrays in `wanted`."""
   how = jax.tree.map(lambda leaf: ocp.ArrayRestoreArgs(sharding=leaf.sharding, dtype=leaf.dtype), wanted)
   try:
-    return ocp.PyTreeCheckpointer().restore(items, ocp.args.PyTreeRestore(wanted, how, partial_restore=True))
+    # The handler, unlike a Checkpointer, does not wait for other processes, which may have failed.
+    return ocp.PyTreeCheckpointHandler().restore(items, args=ocp.args.PyTreeRestore(wanted, how, partial_restore=True))
+  except (MemoryError, jax.errors.JaxRuntimeError):
+    raise
   except Exception as error:  # Orbax wraps TensorStore's errors in a bare Exception
-    raise _damaged(items, error) from None
+    _ignore_abandoned_reads()
+    raise Damaged(items, first_line(error)) from None
+
+
+def verify(items: epath.Path, restored: dict[str, Any], recorded: dict[str, str]) -> None:
+  """Storage notices files that are cut short, but not every changed byte. An array that was cast is passed over."""
+  comparable = {path: x for path, x in by_path(restored).items() if recorded.get(path, "").startswith(f"{x.dtype}:")}
+  found = checksums(comparable) if comparable else {}
+  if changed := [path for path, checksum in found.items() if checksum != recorded[path]]:
+    raise Damaged(items, f"these arrays are not as they were saved: {some(changed, 3)}")

@@ -1,76 +1,77 @@
 """A run's folder of checkpoints: `<step>/items` is MaxText's tree, and `<step>/run` is this project's record."""
 
 import contextlib
-import dataclasses
-import json
+import itertools
+import logging
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import orbax.checkpoint as ocp
+from etils import epath
 
-from MaxText.messages import Failure, Refusal, first_line
-
-FORMAT_VERSION = 1
-
-
-@dataclasses.dataclass(frozen=True)
-class Record:
-  config: dict[str, Any]
-  rows_consumed: int
-  data_checksum: int | None  # CRC-32 of the training tokens; None for synthetic ones
-  format_version: int = FORMAT_VERSION
+from MaxText.checkpoint.checksums import checksums
+from MaxText.checkpoint.record import Record
+from MaxText.messages import Failure, first_line, warn
 
 
-def read_record(items: Path) -> Record | None:
-  """The record beside an `items` folder. Checkpoints of Google's MaxText have none."""
-  path = items.parent / "run" / "metadata"
-  if not path.exists():
-    return None
+def saved_steps(folder: epath.Path) -> list[int]:
+  """Newest first. A save that did not finish has a temporary name or, in a bucket, lacks its commit file."""
+  paths = [path for path in folder.iterdir() if path.name.isdecimal()] if folder.exists() else []
+  is_whole = ocp.utils.is_checkpoint_finalized if ocp.utils.is_gcs_path(folder) else lambda path: path.is_dir()
+  return sorted((int(path.name) for path in paths if is_whole(path)), reverse=True)
+
+
+def set_aside(folder: epath.Path, step: int, reason: str) -> None:
+  """Keeps a checkpoint under a name that neither resuming nor retention looks at."""
+  names = (f"{step}.{reason}{f'-{count}' if count > 1 else ''}" for count in itertools.count(1))
+  target = next(folder / name for name in names if not (folder / name).exists())
+  with _reporting_errors(folder):
+    (folder / str(step)).rename(target)
+  warn(f"the checkpoint of step {step} is {reason}, and is kept as {target}.")
+
+
+@contextlib.contextmanager
+def _reporting_errors(folder: epath.Path) -> Iterator[None]:
   try:
-    stored = json.loads(path.read_bytes())
-    if stored["format_version"] <= FORMAT_VERSION:
-      return Record(**stored)
-  except (OSError, ValueError, KeyError, TypeError) as error:
-    raise Refusal(
-      f"{path} is damaged: {first_line(error)}. Move that step's folder away to use an earlier one."
-    ) from None
-  raise Refusal(f"{items} has format version {stored['format_version']}, newer than this release reads. Upgrade it.")
+    yield
+  except (OSError, ValueError) as error:
+    raise Failure(
+      f"Cannot save a checkpoint in {folder}: {first_line(error)[:400]}.\n"
+      "Earlier ones are whole. Make room or mend the folder, then run again with the same run_name."
+    ) from error
 
 
-def newest_items(folder: Path) -> Path | None:
-  """Orbax gives a step's folder its plain number only once it is whole."""
-  steps = [path for path in folder.glob("*") if path.name.isdecimal() and path.is_dir()]
-  return max(steps, key=lambda path: int(path.name)) / "items" if steps else None
+def _has_no_traceback(record: logging.LogRecord) -> bool:
+  """Orbax logs a failed save from each of its threads, at length, and then raises it too."""
+  return not (record.exc_info and "orbax" in record.pathname)
 
 
 class Saver:
-  def __init__(self, folder: Path, asynchronous: bool, keep: int | None) -> None:
+  """Orbax deletes an old checkpoint only once the new one is whole."""
+
+  def __init__(self, folder: epath.Path, asynchronous: bool, keep: int | None) -> None:
     options = ocp.CheckpointManagerOptions(
       max_to_keep=keep, enable_async_checkpointing=asynchronous, cleanup_tmp_directories=True
     )
     handlers = {"items": ocp.PyTreeCheckpointHandler(use_zarr3=True), "run": ocp.JsonCheckpointHandler()}
     self.folder = folder
-    with self._reporting_errors():
+    logging.getLogger("absl").addFilter(_has_no_traceback)
+    with _reporting_errors(folder):
       self._manager = ocp.CheckpointManager(folder, options=options, item_handlers=handlers)
-
-  @contextlib.contextmanager
-  def _reporting_errors(self) -> Iterator[None]:
-    try:
-      yield
-    except (OSError, ValueError) as error:
-      raise Failure(
-        f"Cannot save a checkpoint in {self.folder}: {first_line(error)}.\n"
-        "Earlier ones are whole. Make room or mend the folder, then run again with the same run_name."
-      ) from error
 
   def save(self, step: int, state: Any, record: Record) -> None:
     """Returns once the state is copied off the devices, so the next step may overwrite it."""
-    parts = ocp.args.Composite(items=ocp.args.PyTreeSave(state), run=ocp.args.JsonSave(dataclasses.asdict(record)))
-    with self._reporting_errors():
+    stored = record.model_dump() | {"checksums": checksums(state)}
+    parts = ocp.args.Composite(items=ocp.args.PyTreeSave(state), run=ocp.args.JsonSave(stored))
+    with _reporting_errors(self.folder):
       self._manager.save(step, args=parts, force=True)
+
+  def check(self) -> None:
+    """Raises if a save has failed in the background, so that no more work is done that cannot be kept."""
+    with _reporting_errors(self.folder):
+      self._manager.check_for_errors()
 
   def close(self) -> None:
     """Waits until the last checkpoint is whole."""
-    with self._reporting_errors():
+    with _reporting_errors(self.folder):
       self._manager.close()

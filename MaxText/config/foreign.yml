@@ -190,7 +190,6 @@
   defaults:
     shard_mode: auto
     max_corpus_chars: 10000000
-    jax_distributed_initialization_timeout: 300
     max_prefill_predict_length: 64
     shardy: true
     enable_nnx: false
@@ -201,8 +200,11 @@
     pure_nnx: true
 
 - status: no effect
-  reason: The input pipeline sizes itself, cuts long documents into rows and pads the last batch.
+  reason: The input pipeline sizes itself, packs and shuffles in its own way, cuts long documents into rows and pads the last batch.
   defaults:
+    grain_packing_type: first_fit
+    grain_shuffle_buffer_size: 100
+    grain_use_elastic_iterator: false
     use_truncation: true
     generate_padding_batch_train: false
     generate_padding_batch_eval: false
@@ -220,34 +222,20 @@
     grain_index_storage_option: null
 
 - status: no effect
+  reason: A run always saves when it gets SIGTERM.
+  defaults:
+    enable_autocheckpoint: false
+
+- status: no effect
   reason: Dropout is always off, since `dropout_rate` must be 0.
   defaults:
     enable_dropout: true
 
 - status: refused
-  reason: Text is read with dataset_type=text dataset_path=GLOB.
+  reason: Every host reads its own rows, from the formats that dataset_type lists.
   about_data: true
   defaults:
-    tokenize_train_data: true
-    tokenize_eval_data: true
     expansion_factor_real_data: -1.0
-    dataset_name: "c4/en:3.0.1"
-    eval_dataset_name: "c4/en:3.0.1"
-    train_split: train
-    eval_split: validation
-    hf_path: ""
-    hf_data_dir: ""
-    hf_train_files: ""
-    hf_eval_split: ""
-    hf_eval_files: ""
-    grain_train_files: ""
-    grain_eval_files: ""
-    grain_train_mixture_config_path: ""
-    grain_file_type: arrayrecord
-    grain_packing_type: first_fit
-    hf_name: ""
-    grain_shuffle_buffer_size: 100
-    grain_use_elastic_iterator: false
     olmo_index_path: ""
     olmo_path_remap_from: ""
     olmo_path_remap_to: ""
@@ -371,7 +359,6 @@
     local_checkpoint_period: 0
     checkpoint_todelete_subdir: None
     checkpoint_todelete_full_path: None
-    enable_autocheckpoint: false
     multi_tier_checkpointing_backup_interval_steps: null
 
 - status: refused
@@ -557,16 +544,11 @@
     lr_schedule_type: cosine
     wsd_decay_steps_fraction: 0.1
     wsd_decay_style: linear
-    skip_step_on_spikes: false
-    skip_step_interval: 128
-    skip_step_scaling_factor: 6.0
     adamw_mask: []
     muon_beta: 0.95
     muon_weight_decay: 0
     muon_consistent_rms: None
     eval_start_step: 0
-    abort_on_nan_loss: true
-    abort_on_inf_loss: true
 
 - status: refused
   reason: That architecture option is not implemented.

@@ -24,13 +24,13 @@ from MaxText.config.sources import (
 )
 from MaxText.messages import Refusal, suggest, warn
 
-Command = Literal["train", "train_compile", "load"]
+Command = Literal["train", "train_compile", "prepare_data", "load"]
 
 ALIASES = {"learning_rate_final_fraction": "cosine_learning_rate_final_fraction"}
 _RULES = "logical_axis_rules"
 _NAMES_MODEL_OR_DATA = re.compile(
   r"model_name|decoder_block|base_.*_dim|base_num_.*|global_parameter_scale|load_.*_path"
-  r"|dataset_type|(eval_)?dataset_(path|name)|hf_(path|.*_files)|grain_.*_files"
+  r"|dataset_type|(eval_)?dataset_(path|name)|hf_(path|.*_files)|grain_.*_(files|path)"
 )
 
 
@@ -158,6 +158,12 @@ def _fill_in(settings: Layer, base: Layer) -> None:
     settings["run_name"] = Setting("run_name", name, "made up for this run", by_user=False)
   if not settings["base_output_directory"].value:
     settings["base_output_directory"] = base["base_output_directory"]
+  named = settings["dataset_name"]
+  if named.value != base["dataset_name"].value:
+    if not settings["dataset_type"].value and settings["dataset_path"].value:  # MaxText's default type
+      settings["dataset_type"] = Setting("dataset_type", "tfds", "implied by dataset_name", by_user=False)
+    if not settings["eval_dataset_name"].by_user:
+      settings["eval_dataset_name"] = replace(named, key="eval_dataset_name", by_user=False)
   width, expert_width = settings["base_mlp_dim"], settings["base_moe_mlp_dim"]
   if settings["decoder_block"].value == "mixtral" and width.by_user and not expert_width.by_user:
     settings["base_moe_mlp_dim"] = replace(width, key="base_moe_mlp_dim")
@@ -182,7 +188,7 @@ def load_config(arguments: Sequence[str], command: Command = "train") -> Config:
   settings[_RULES] = _merge_rules(files, preset, overrides, _parse(settings["override_logical_axis_rules"]))
   _fill_in(settings, base)
 
-  reads_text = command == "train" and settings["dataset_type"].value != "synthetic"
+  reads_text = command in ("train", "prepare_data") and settings["dataset_type"].value != "synthetic"
   foreign.screen([setting for name, setting in settings.items() if name not in SECTION_OF], reads_text)
   config = _typed(settings, arguments)
   user_rules = [(layer[_RULES], _parse(layer[_RULES])) for layer in (*own, overrides) if _RULES in layer]

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, SecretStr, create_model
 
-from MaxText.config.sources import Setting
+from MaxText.config.sources import SECRET_KEYS, Setting
 from MaxText.config.values import (
   AsList,
   Count,
@@ -42,6 +42,7 @@ MESH_AXES = {
 FAMILIES = ("llama2", "mistral", "mixtral", "deepseek")
 AUTO = ("auto",)  # in a rule, in place of mesh axes
 
+Column = Annotated[Names, Field(min_length=1, max_length=1)]
 DType = Literal["bfloat16", "float32"]
 Placement = Literal["remat", "device", "offload"]
 Activation = Literal["silu", "swish", "gelu", "relu", "sigmoid", "tanh", "linear"]
@@ -212,12 +213,15 @@ class Remat(Section):
 class Mesh(Section):
   """Devices and sharding"""
 
-  hardware: Literal["tpu", "gpu", "cpu"] = key(
-    "`cpu` and `gpu` insist on that platform; `tpu` takes the best there is."
+  hardware: Literal["tpu", "gpu", "gpu_multiprocess", "cpu"] = key(
+    "`cpu` and `gpu` insist on that platform; `tpu` takes the best there is. `gpu_multiprocess` means `gpu`."
   )
-  cpu_devices: Annotated[Count, nothing_means(0)] = key("Devices to simulate on a CPU; 0 is as many as the sizes need.")
+  cpu_devices: Annotated[Count, nothing_means(0)] = key(
+    "Devices for each process to simulate on a CPU; 0 is as many as the sizes need."
+  )
   num_slices: SizeOrAuto = key("Slices to expect, or to simulate on a CPU; -1 takes what is there.")
-  skip_jax_distributed_system: bool = key("On a TPU host, does not call `jax.distributed.initialize`.")
+  skip_jax_distributed_system: bool = key("Runs as one process, whatever cluster the environment describes.")
+  jax_distributed_initialization_timeout: Size = key("Seconds to wait for all processes of a job to start.")
   mesh_axes: Names = key("The mesh axes, outermost first. An axis of size 1 may be left out.")
   logical_axis_rules: Rules = key(
     "Pairs of a logical name and mesh axes. They replace earlier rules of the same names."
@@ -261,17 +265,41 @@ class Data(Section):
   """Data"""
 
   dataset_type: Literal["", "text", "synthetic", "tfds", "hf", "grain", "c4_mlperf"] = key(
-    "`text` or `synthetic`. Empty is `text`, from `dataset_path` or built in. Only `train_compile` takes the others."
+    "Which keys name the data. Empty follows those that you set, or else is built-in text. "
+    "Only `train_compile` takes `c4_mlperf`."
   )
-  dataset_path: str = key("A file, folder or glob of `.txt` files (one document each) and `.jsonl` files (one a line).")
-  eval_dataset_path: str = key("The same, for evaluation.")
-  train_data_columns: Annotated[Names, Field(min_length=1, max_length=1)] = key("The JSONL field that holds the text.")
-  eval_data_columns: Annotated[Names, Field(min_length=1, max_length=1)] = key("The same, for evaluation.")
+  dataset_path: str = key(
+    "`text`: a file, folder or glob, or a mixture such as `web/*.jsonl,0.7;code,0.3`. `tfds`: the data directory."
+  )
+  eval_dataset_path: str = key("`text`: the same, for evaluation.")
+  train_data_columns: Column = key("The field that holds a record's text or token ids.")
+  eval_data_columns: Column = key("The same, for evaluation.")
+  tokenize_train_data: bool = key("False insists that the column holds token ids. True takes text or ids.")
+  tokenize_eval_data: bool = key("The same, for evaluation.")
+  hf_path: str = key("`hf`: a hub data set or a folder like one; or `parquet`, `json` or `text` with `hf_train_files`.")
+  hf_name: str = key("`hf`: one of the configurations in the data set's card.")
+  hf_data_dir: str = key("`hf`: a folder within the data set.")
+  hf_train_files: str = key("`hf`: a glob of files, in place of `train_split`.")
+  hf_eval_split: str = key("`hf`: the split to evaluate on; empty is `eval_split`.")
+  hf_eval_files: str = key("`hf`: a glob of files, in place of `hf_eval_split`.")
+  grain_train_files: str = key("`grain`: a glob or a mixture, as in `dataset_path`.")
+  grain_eval_files: str = key("`grain`: the same, for evaluation.")
+  grain_train_mixture_config_path: str = key('`grain`: a JSON file of `{"NAME": {"path": GLOB, "weight": NUMBER}}`.')
+  grain_file_type: Literal["arrayrecord", "parquet", "tfrecord"] = key(
+    "`grain`: the format of files whose names do not say."
+  )
+  dataset_name: str = key("`tfds`: `NAME[/CONFIG][:VERSION]`, prepared under `dataset_path`.")
+  eval_dataset_name: str = key("`tfds`: the same, for evaluation. Unless you set it, it is `dataset_name`.")
+  train_split: str = key("`tfds` and `hf`: the split to train on.")
+  eval_split: str = key("`tfds` and `hf`: the split to evaluate on.")
   tokenizer_type: Literal["", "bytes", "huggingface", "sentencepiece", "tiktoken"] = key(
-    "`bytes` or `huggingface`; empty follows `tokenizer_path`. Only runs that read no text take the others."
+    "Empty follows the content of `tokenizer_path`, and is `bytes` without one."
   )
-  tokenizer_path: str = key("A `tokenizer.json`, a folder with one, or a Hugging Face name.")
-  hf_access_token: SecretStr = key("For a gated tokenizer. It is never logged or saved.")
+  tokenizer_path: str = key("A tokenizer's file, a folder with one, or a Hugging Face name.")
+  hf_access_token: SecretStr = key("For a gated tokenizer or data set. It is never logged or saved.")
+  token_cache_dir: str = key("Holds tokenized text. Empty is `token_cache` in `base_output_directory`.")
+  prepare_num_workers: Size = key("`prepare_data`: how many machines share the work.")
+  prepare_worker: Count = key("`prepare_data`: which of them this is, from 0.")
   add_bos: bool = key("Starts each document with the tokenizer's beginning token, if it has one.")
   add_eos: bool = key("Ends each document with its end token, if it has one.")
   max_target_length: Size = key("Tokens in a row. A longer document is cut into rows.")
@@ -281,6 +309,15 @@ class Data(Section):
   enable_data_shuffling: bool = key("Shuffles the rows anew in each epoch.")
   data_shuffle_seed: Seed = key("Seed of the shuffle and of synthetic data.")
   reuse_example_batch: bool = key("Trains on the first batch at every step, to measure speed without input.")
+
+  @property
+  def kind(self) -> str:
+    """dataset_type, or what the other keys imply."""
+    if self.dataset_type or self.dataset_path:
+      return self.dataset_type or "text"
+    if self.grain_train_files or self.grain_train_mixture_config_path:
+      return "grain"
+    return "hf" if self.hf_path or self.hf_train_files else "built-in"
 
 
 class Run(Section):
@@ -301,6 +338,25 @@ class Run(Section):
   target_eval_loss: NonNegative = key("Ends the run once the evaluation loss is this low; 0 is off.")
 
 
+class Failures(Section):
+  """Bad steps and lost hosts"""
+
+  abort_on_nan_loss: bool = key("Ends the run at a loss or gradient that is not finite. False skips that update.")
+  abort_on_inf_loss: bool = key("False skips the update if the loss is infinite, and still ends the run at a NaN.")
+  skip_step_on_spikes: bool = key(
+    "Skips the update if the loss or gradient norm is far above those of recent steps; also if it is not finite, "
+    "unless you set `abort_on_nan_loss`."
+  )
+  skip_step_interval: Annotated[Size, Field(ge=4)] = key(
+    "How many steps are recent. So many skipped steps in a row end the run."
+  )
+  skip_step_scaling_factor: Positive = key("A spike is so many standard deviations above the recent mean.")
+  heartbeat_timeout_seconds: Size = key("A process that is silent for so long is taken for dead, and the others exit.")
+  hang_timeout_seconds: Count = key(
+    "Exits if a step takes so long, and ten times as long as any before it; 0 waits for ever."
+  )
+
+
 class Checkpoints(Section):
   """Checkpoints"""
 
@@ -311,7 +367,10 @@ class Checkpoints(Section):
   save_checkpoint_on_completion: bool = key("Saves after the last step.")
   max_num_checkpoints_to_keep: Annotated[Size | None, nothing_means(None)] = key("Deletes all but so many newest.")
   load_parameters_path: str = key("A checkpoint's `items` folder, whose weights start a new run.")
-  load_full_state_path: str = key("The same, with its optimizer state and step.")
+  load_full_state_path: str = key(
+    "The same, with its optimizer state and step. One of the run's own checkpoints takes the run back to that step."
+  )
+  allow_data_change: bool = key("Lets a run resume with other data, another order of rows or another global batch.")
 
 
 class Logging(Section):
@@ -349,6 +408,7 @@ class Config:
   optimizer: Optimizer
   data: Data
   run: Run
+  failures: Failures
   checkpoints: Checkpoints
   logging: Logging
   compile: Compile
@@ -372,7 +432,7 @@ class Config:
     return {
       name: value
       for section in sections
-      for name, value in section.model_dump(mode="json", exclude={"hf_access_token"}).items()
+      for name, value in section.model_dump(mode="json", exclude=set(SECRET_KEYS)).items()
     }
 
   @property

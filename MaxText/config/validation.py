@@ -4,23 +4,13 @@ import re
 from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
 
+from MaxText.config import datasets
 from MaxText.config.schema import AUTO, FAMILIES, MESH_AXES, SECTION_OF, Config, Experts, Remat, parallelism_key
 from MaxText.config.sources import CONFIGS, Setting, read_yaml
 from MaxText.hardware.topologies import find_topology
 from MaxText.messages import Refusal, suggest, warn
 
 Rule = tuple[str, tuple[str, ...]]
-
-# Tokenizers that MaxText ships and this project does not, and their Hugging Face equivalents.
-_BUNDLED_TOKENIZERS = {
-  "tokenizer.llama2": "meta-llama/Llama-2-7b-hf",
-  "tokenizer_llama3.tiktoken": "meta-llama/Llama-3.1-8B",
-  "tokenizer.mistral-v1": "mistralai/Mistral-7B-v0.1",
-  "tokenizer.mistral-v3": "mistralai/Mistral-7B-v0.3",
-  "tokenizer.gemma": "google/gemma-7b",
-  "tokenizer.gemma3": "google/gemma-3-4b-pt",
-  "qwen3-tokenizer": "Qwen/Qwen3-0.6B",
-}
 
 
 def _refuse(problems: Iterator[str]) -> None:
@@ -134,6 +124,8 @@ def _run_problems(config: Config, command: str) -> Iterator[str]:
     yield f"{cite('steps')} means the schedule's length, but {cite('learning_rate_schedule_steps')}. Set one of them."
   if config.checkpoints.load_parameters_path and config.checkpoints.load_full_state_path:
     yield f"{cite('load_parameters_path')} and {cite('load_full_state_path')} are both set. Keep one."
+  if command == "prepare_data" and config.data.kind == "synthetic":
+    yield f"{cite('dataset_type')} needs no preparing. Name files with dataset_path=GLOB."
   if command != "train":
     return
   if config.compile.compile_topology or config.compile.skip_compile:
@@ -147,35 +139,12 @@ def _run_problems(config: Config, command: str) -> Iterator[str]:
     yield f"{cite('skip_first_n_steps_for_profiler')} leaves nothing of {cite('steps')} to profile. Lower it."
 
 
-def _remote_paths(config: Config, command: str, reads_text: bool) -> Iterator[str]:
+def _remote_paths(config: Config, command: str) -> Iterator[str]:
   opened = ["load_parameters_path", "load_full_state_path"] if command != "train_compile" else []
   opened += ["base_output_directory", "metrics_file", "jax_cache_dir"] if command == "train" else []
-  opened += ["dataset_path", "eval_dataset_path", "tokenizer_path"] if reads_text else []
   for key in opened:
-    if "://" in config[key]:
-      yield f"{config.cite(key)} is remote, which is not supported. Give a local path; a bucket can be mounted as one."
-
-
-def _text_problems(config: Config) -> Iterator[str]:
-  data, cite = config.data, config.cite
-  if data.dataset_type not in ("", "text"):
-    yield f"{cite('dataset_type')} is not supported. Use dataset_type=text dataset_path=GLOB, or synthetic."
-  if data.dataset_type == "text" and not data.dataset_path:
-    yield f"{cite('dataset_type')} needs dataset_path=GLOB, which names .txt or .jsonl files."
-  if config.run.eval_interval > 0 and data.dataset_path and not data.eval_dataset_path:
-    yield f"{cite('eval_interval')} needs text to evaluate on. Add eval_dataset_path=GLOB."
-  path = Path(data.tokenizer_path)
-  if not path.exists() and (path.name in _BUNDLED_TOKENIZERS or path.parent.name == "assets"):
-    yield (
-      f"{cite('tokenizer_path')} is one of MaxText's bundled files, which this project does not ship. Use its Hugging "
-      f"Face equivalent: tokenizer_type=huggingface tokenizer_path={_BUNDLED_TOKENIZERS.get(path.name, 'ORG/NAME')}"
-    )
-  elif data.tokenizer_type in ("sentencepiece", "tiktoken"):
-    yield f"{cite('tokenizer_type')} is not supported. Use tokenizer_type=huggingface with the model's tokenizer.json."
-  elif data.tokenizer_type == "huggingface" and not data.tokenizer_path:
-    yield f"{cite('tokenizer_type')} needs tokenizer_path: a tokenizer.json, its folder or a Hugging Face name."
-  elif data.tokenizer_type == "bytes" and data.tokenizer_path:
-    yield f"{cite('tokenizer_type')} reads no file, but {cite('tokenizer_path')} names one. Remove one of the two."
+    if "://" in config[key] and not config[key].startswith("gs://"):
+      yield f"{config.cite(key)} must be a local path or a gs:// one. Other storage can be mounted as a folder."
 
 
 def check(config: Config, command: str, reads_text: bool) -> None:
@@ -184,9 +153,9 @@ def check(config: Config, command: str, reads_text: bool) -> None:
     yield from _model_problems(config)
     yield from _expert_problems(config)
     yield from _run_problems(config, command)
-    yield from _remote_paths(config, command, reads_text)
+    yield from _remote_paths(config, command)
     if reads_text:
-      yield from _text_problems(config)
+      yield from datasets.problems(config, command)
 
   _refuse(problems())
 
@@ -212,13 +181,11 @@ def warn_of_idle_keys(config: Config, command: str, differs: Callable[[str], boo
     (attention.rope_type != "llama3.1", "rope_use_scale", "without rope_type=llama3.1"),
     (config.remat.remat_policy != "custom", tensors, "without remat_policy=custom"),
     (config.optimizer.opt_type == "sgd", "adam_.*|mu_dtype", "with opt_type=sgd"),
-    (training and config.run.eval_interval <= 0, "eval_(?!interval).*|target_eval_loss", "without eval_interval"),
+    (training and config.run.eval_interval <= 0, "(?!eval_interval)(.*_)?eval_.*", "without eval_interval"),
     (training and not config.logging.profiler, "profiler_steps|.*_for_profiler", "without profiler=xplane"),
-    (
-      training and config.data.dataset_type == "synthetic",
-      ".*dataset_path|tokenizer_.*|num_epoch",
-      "on synthetic data",
-    ),
+    *(datasets.idle_cases(config) if command in ("train", "prepare_data") else ()),
+    (command != "prepare_data", "prepare_.*", "outside prepare_data"),
+    (not config.failures.skip_step_on_spikes, "skip_step_scaling_factor", "without skip_step_on_spikes"),
     (training and not config.checkpoints.enable_checkpointing, "checkpoint_period|max_num_.*", "without checkpointing"),
     (not config.compile.compile_topology, "compile_topology_num_slices", "without compile_topology"),
     (bool(config.compile.compile_topology), "cpu_devices|hardware", "with compile_topology"),

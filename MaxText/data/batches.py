@@ -1,10 +1,12 @@
-"""Puts rows on the devices as global batches, one batch ahead of their use."""
+"""Puts rows on the devices as global batches, one batch ahead of their use. Each host reads only its own rows."""
 
-import functools
+import bisect
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any
 
 import jax
 import numpy as np
@@ -12,28 +14,44 @@ import numpy as np
 from MaxText.data.rows import Batch, Rows
 
 
-def load_batch(rows: Rows, first: int, like: jax.ShapeDtypeStruct) -> Batch:
-  """Rows from `first` on, as [passes, rows, length]. Each host reads its own; those past the end are padding."""
+@dataclass(frozen=True)
+class _OwnRows(Sequence[int]):
+  """The numbers of one host's rows in a run of batches, without listing them."""
+
+  starts: range  # each batch's first row
+  places: list[int]  # this host's, within a batch
+  end: int
+
+  def __len__(self) -> int:
+    return (len(self.starts) - 1) * len(self.places) + bisect.bisect_left(self.places, self.end - self.starts[-1])
+
+  def __getitem__(self, index: Any) -> Any:
+    batch, place = divmod(index, len(self.places))
+    return self.starts[batch] + self.places[place]
+
+
+def batches(rows: Rows, first: int, like: jax.ShapeDtypeStruct, most: int | None = None) -> Iterator[Batch]:
+  """Rows from `first` on, as [passes, rows, length]. Those past the end of the data are padding."""
   *grid, length = like.shape
-  numbers = first + np.arange(math.prod(grid)).reshape(grid)
-  padding = np.zeros((len(Batch._fields), length), np.int32)
+  places = np.arange(math.prod(grid)).reshape(grid)
+  indices = like.sharding.addressable_devices_indices_map(like.shape).values()
+  own = np.unique(np.concatenate([places[index[:2]].ravel() for index in indices if index]))
+  end = 2**62 if rows.count is None else rows.count
+  if not (starts := range(first, end, places.size)[:most]):
+    return
+  stream = rows.stream(_OwnRows(starts, own.tolist(), end))
 
-  @functools.cache
-  def read(number: int) -> np.ndarray:
-    return rows.read(number) if rows.count is None or number < rows.count else padding
+  def load() -> Batch:
+    read = np.zeros((len(Batch._fields), len(own), length), np.int32)
+    for place, row in enumerate(itertools.islice(stream, len(own))):
+      read[:, place] = row
 
-  def shard(field: int, index: tuple[slice, ...]) -> np.ndarray:
-    return np.array([[read(number)[field] for number in line] for line in numbers[index[:2]].tolist()])
+    def spread(field: np.ndarray) -> jax.Array:
+      return jax.make_array_from_callback(like.shape, like.sharding, lambda at: field[own.searchsorted(places[at[:2]])])
 
-  fields = range(len(Batch._fields))
-  return Batch(*(jax.make_array_from_callback(like.shape, like.sharding, functools.partial(shard, i)) for i in fields))
+    return Batch(*map(spread, read))
 
-
-def batches(rows: Rows, first: int, like: jax.ShapeDtypeStruct) -> Iterator[Batch]:
-  size = math.prod(like.shape[:-1])
-  starts = itertools.count(first, size) if rows.count is None else range(first, rows.count, size)
   with ThreadPoolExecutor(1, "prefetch") as pool:
-    futures = itertools.chain((pool.submit(load_batch, rows, start, like) for start in starts), [None])
-    for current, _ in itertools.pairwise(futures):
+    for current, _ in itertools.pairwise(itertools.chain((pool.submit(load) for _ in starts), [None])):
       assert current is not None
       yield current.result()

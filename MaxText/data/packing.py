@@ -2,35 +2,29 @@
 
 import bisect
 from collections import defaultdict
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
 
 class Packing(NamedTuple):
-  """Row r holds the pieces from `row_offsets[r]` up to `row_offsets[r + 1]`."""
+  """Pieces in the order of their rows."""
 
-  starts: np.ndarray  # of each piece, in the token array
+  documents: np.ndarray
+  skips: np.ndarray  # tokens of the document before the piece
   lengths: np.ndarray  # in targets: a piece reads one token more, the first of the next piece
-  row_offsets: np.ndarray
+  row_sizes: np.ndarray  # in pieces
 
 
-def _cut(document_offsets: np.ndarray, row_length: int) -> tuple[np.ndarray, np.ndarray]:
-  targets = np.maximum(np.diff(document_offsets) - 1, 0)
-  counts = -(-targets // row_length)
-  document = np.repeat(np.arange(len(counts)), counts)
-  before = (np.arange(len(document)) - (np.cumsum(counts) - counts)[document]) * row_length
-  return document_offsets[document] + before, np.minimum(targets[document] - before, row_length)
-
-
-def _best_fit(lengths: list[int], row_length: int, most_per_row: int) -> list[int]:
-  """Each piece's row: the fullest that has room for it."""
+def _best_fit(lengths: list[int], row_length: int, most_per_row: int, least_left: int) -> np.ndarray:
+  """Each piece's row: one that it fills, or else the fullest in which it leaves `least_left`."""
   rows: list[int] = []
   pieces_in: list[int] = []
   rooms: list[int] = []  # sorted, and each a key of open_rows
   open_rows: dict[int, list[int]] = defaultdict(list)
   for length in lengths:
-    at = bisect.bisect_left(rooms, length)
+    at = bisect.bisect_left(rooms, length if open_rows[length] else length + least_left)
     if at == len(rooms):
       row, room = len(pieces_in), row_length
       pieces_in.append(0)
@@ -44,12 +38,27 @@ def _best_fit(lengths: list[int], row_length: int, most_per_row: int) -> list[in
       if not open_rows[room - length]:
         bisect.insort(rooms, room - length)
       open_rows[room - length].append(row)
-  return rows
+  return np.array(rows, np.int64)
 
 
-def pack(document_offsets: np.ndarray, row_length: int, most_per_row: int) -> Packing:
-  """Every token but a document's first is a target exactly once."""
-  starts, lengths = _cut(document_offsets, row_length)
-  rows = np.array(_best_fit(lengths.tolist(), row_length, most_per_row), np.int64)
-  order = np.argsort(rows, kind="stable")
-  return Packing(starts[order], lengths[order], np.concatenate([[0], np.cumsum(np.bincount(rows))]))
+def _rows(lengths: np.ndarray, row_length: int, most_per_row: int, tightly: bool) -> np.ndarray:
+  """Plain best fit leaves gaps just too small for any piece. If those add up, it is told to leave none."""
+  best = _best_fit(lengths.tolist(), row_length, most_per_row, 0)
+  for least_left in np.quantile(lengths, [0, 0.1]).astype(int) if tightly and most_per_row > 1 else ():
+    if lengths.sum() < 0.99 * (best.max() + 1) * row_length:
+      best = min(best, _best_fit(lengths.tolist(), row_length, most_per_row, int(least_left)), key=np.max)
+  return best
+
+
+def pack(sizes: np.ndarray, row_length: int, most_per_row: int, window: int, tightly: bool) -> Iterator[Packing]:
+  """Packs `window` pieces at a time. Every token but a document's first is a target exactly once."""
+  targets = np.maximum(sizes - 1, 0)
+  first_pieces = np.concatenate([[0], np.cumsum(-(-targets // row_length))])
+  for first in range(0, first_pieces[-1], window):
+    pieces = np.arange(first, min(first + window, first_pieces[-1]))
+    documents = np.searchsorted(first_pieces, pieces, side="right") - 1
+    skips = (pieces - first_pieces[documents]) * row_length
+    lengths = np.minimum(targets[documents] - skips, row_length)
+    rows = _rows(lengths, row_length, most_per_row, tightly)
+    order = np.argsort(rows, kind="stable")
+    yield Packing(documents[order], skips[order], lengths[order], np.bincount(rows))

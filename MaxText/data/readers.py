@@ -1,92 +1,104 @@
-"""Finds text files and reads their documents."""
+"""The documents of a file of any format, as text or token ids."""
 
-import codecs
-import glob
-import json
-import sysconfig
-from collections.abc import Iterator
-from pathlib import Path
+import gzip
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import IO, Any, NamedTuple, cast
 
-from MaxText.hardware.host import expand
-from MaxText.messages import Refusal, first_line, some
+import numpy as np
 
-SUFFIXES = (".txt", ".jsonl")
+from MaxText.data import record_files, text_files
+from MaxText.data.files import File
+from MaxText.messages import Refusal, some
 
-
-def find_files(pattern: str, cited: str) -> list[Path]:
-  """The files that a path or glob names, sorted. A folder means the .txt and .jsonl files below it."""
-  literal = expand(pattern)
-  matches = [literal] if literal.exists() else [Path(match) for match in glob.glob(str(literal), recursive=True)]
-  named = {path for path in matches if not path.is_dir()}
-  if unreadable := sorted(path for path in named if path.suffix.lower() not in SUFFIXES):
-    raise Refusal(f"{cited} matches files that are not .txt or .jsonl: {some(unreadable, 3)}. Narrow the pattern.")
-  # glob passes over hidden files and folders, which hold copies such as a notebook's checkpoints.
-  below = (Path(path) for folder in matches for path in glob.glob(f"{glob.escape(str(folder))}/**/*", recursive=True))
-  files = named | {path for path in below if path.suffix.lower() in SUFFIXES and not path.is_dir()}
-  if not files:
-    raise Refusal(f"{cited} matches no .txt or .jsonl file. Check the path, which is read from {Path.cwd()}.")
-  return sorted(files)
+# Tokenizers take over a hundred bytes for each character that they work on at once.
+PART_CHARACTERS = 2**18
+_BOUNDARY = re.compile(r"(?<=\w)(?= \w)|(?<=[^\x00-\x7f]\n)(?=\S)")
 
 
-def _read_text(path: Path) -> str:
-  try:
-    data = path.read_bytes()
-  except OSError as error:
-    raise Refusal(f"Cannot read {path}: {first_line(error)}.") from None
-  encoding = "utf-8"
-  if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-    encoding = "utf-32"
-  elif data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-    encoding = "utf-16"
-  try:
-    text = data.decode(encoding)
-  except UnicodeDecodeError as error:
-    line = data[: error.start].decode(encoding, "replace").count("\n") + 1
-    raise Refusal(f"{path}:{line}: this is not {encoding.upper()} text. Save the file as UTF-8.") from None
-  if "\0" in text[:2]:
-    raise Refusal(f"{path}:1: this looks like UTF-16 without a byte-order mark. Save the file as UTF-8.")
-  return text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+class Part(NamedTuple):
+  """A document, or a stretch of a long one."""
+
+  content: str | np.ndarray
+  starts: bool = True
+  ends: bool = True
 
 
-def _text_of_record(line: str, column: str, where: str) -> str:
-  try:
-    record = json.loads(line)
-  except (ValueError, RecursionError) as error:
-    raise Refusal(f"{where}: not valid JSON ({getattr(error, 'msg', error)}). Each line must be one object.") from None
+@dataclass(frozen=True)
+class Reading:
+  column: str
+  needs_ids: bool = False
+  trims: bool = True  # blank lines at the ends of a .txt file
+
+
+def _in_parts(chunks: Iterable[str]) -> Iterator[Part]:
+  """Cuts a long text before a space that starts a word, or after a line of a script without spaces."""
+  text, start, starts, longest = "", 0, True, 16 * PART_CHARACTERS + 64
+  for chunk in chunks:
+    text, start = text[start:] + chunk, 0
+    while (boundary := _BOUNDARY.search(text, start + PART_CHARACTERS, start + longest)) or len(text) - start > longest:
+      end = boundary.start() if boundary else start + longest
+      yield Part(text[start:end], starts, ends=False)
+      start, starts = end, False
+  if text:
+    yield Part(text[start:], starts)
+
+
+def content_of(record: Any, reading: Reading, where: str) -> str | np.ndarray:
+  column = reading.column
   if not isinstance(record, dict):
-    raise Refusal(f'{where}: each line must be an object, such as {{"{column}": "..."}}.')
+    raise Refusal(f'{where}: each record must be an object, such as {{"{column}": "..."}}.')
   if column not in record:
     raise Refusal(
-      f"{where}: there is no field {column!r}, only: {some(record)}. "
+      f"{where}: there is no field {column!r}, only: {some(record, 20)}. "
       "Name one with train_data_columns or eval_data_columns."
     )
-  text = record[column]
-  if not isinstance(text, str):
+  value = record[column]
+  if isinstance(value, list) and set(map(type, value)) <= {int}:
+    if value and not 0 <= min(value) <= max(value) < 2**31:
+      raise Refusal(f"{where}: token ids must be from 0 to below 2^31, but span {min(value)} to {max(value)}.")
+    return np.array(value, np.int32)
+  if not isinstance(value, str | bytes):
     raise Refusal(
-      f"{where}: the field {column!r} must be a string, but is {json.dumps(text)[:40]}. Mend or remove the line."
+      f"{where}: the field {column!r} must be a string or a list of token ids, but is {value!r:.40}. "
+      "Mend or remove the record."
     )
+  if reading.needs_ids and value:
+    raise Refusal(f"{where}: this is text, not token ids. Set tokenize_train_data and tokenize_eval_data to true.")
   try:
-    text.encode()
-  except UnicodeEncodeError:
-    raise Refusal(
-      f"{where}: the text has half of a surrogate pair, which is no character. Mend or remove it."
-    ) from None
-  return text
+    if isinstance(value, bytes):
+      return value.decode()
+    if not value.isascii():
+      value.encode()
+    return value
+  except UnicodeError as error:
+    problem = "is not UTF-8" if isinstance(error, UnicodeDecodeError) else "has half of a surrogate pair"
+    raise Refusal(f"{where}: the text {problem}. Mend or remove the record.") from None
 
 
-def read_documents(path: Path, column: str) -> Iterator[str]:
-  """A .jsonl file holds one document a line, and any other file is one document. Empty ones are passed over."""
-  text = _read_text(path)
-  if path.suffix.lower() == ".jsonl":
-    lines = enumerate(text.split("\n"), 1)
-    yield from filter(
-      None, (_text_of_record(line, column, f"{path}:{number}") for number, line in lines if line.strip())
-    )
-  elif text:
-    yield text
+def _records(file: File, raw: IO[bytes], column: str) -> Iterator[tuple[Any, str]]:
+  if file.format == "arrayrecord":
+    return record_files.array_records(file)
+  if file.format == "parquet":
+    return record_files.parquet_rows(raw, file.url, column)
+  if file.format == "tfrecord":
+    return record_files.tfrecords(raw, file.url)
+  text = text_files.Text(raw, file.url)
+  if file.format == "lines":
+    return (({column: line}, where) for line, where in text.lines())
+  return text_files.json_lines(text) if file.format == "jsonl" else text_files.json_values(text, column)
 
 
-def builtin_files(for_evaluation: bool) -> list[Path]:
-  """Text that every machine has: the top-level modules of Python's standard library. One in twenty is held out."""
-  files = sorted(Path(sysconfig.get_path("stdlib")).glob("[a-z]*.py"))
-  return [path for index, path in enumerate(files) if (index % 20 == 19) == for_evaluation]
+def read_parts(file: File, raw: IO[bytes], reading: Reading) -> Iterator[Part]:
+  """A .txt file is one document, and any other has one in each record, which may be empty."""
+  raw = cast(IO[bytes], gzip.GzipFile(fileobj=raw, mode="rb")) if file.is_gzipped else raw
+  if file.format == "txt":
+    if reading.needs_ids:
+      raise Refusal(f"{file} is text, not token ids. Set tokenize_train_data and tokenize_eval_data to true.")
+    text = text_files.Text(raw, file.url)
+    yield from _in_parts(text.trimmed_chunks() if reading.trims else iter(text.read, ""))
+    return
+  for record, where in _records(file, raw, reading.column):
+    content = content_of(record, reading, where)
+    yield from _in_parts([content]) if isinstance(content, str) and len(content) > PART_CHARACTERS else [Part(content)]

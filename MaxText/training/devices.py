@@ -16,6 +16,7 @@ from MaxText.hardware import host
 from MaxText.hardware.chips import Chip, chip_of
 from MaxText.messages import Refusal, first_line, some, warn
 from MaxText.sharding.mesh import slices_of
+from MaxText.training import job
 
 QUICKSTART_DEVICES = 8
 
@@ -46,9 +47,10 @@ def _fixed_product(config: Config, network: str) -> int:
   return math.prod(max(config[parallelism_key(network, axis)], 1) for axis in config.mesh.mesh_axes)
 
 
-def _simulated(config: Config) -> Target:
+def _simulated(config: Config, processes: int) -> Target:
   slices = config.mesh.num_slices if config.mesh.num_slices > 0 else _fixed_product(config, "dcn")
-  needed = slices * (QUICKSTART_DEVICES if config.run.quickstart else _fixed_product(config, "ici"))
+  in_all = slices * (QUICKSTART_DEVICES if config.run.quickstart else _fixed_product(config, "ici"))
+  needed = math.lcm(in_all, processes) // processes
   asked_of_jax = max(jax.config.values["jax_num_cpu_devices"], 0) or host.cpu_devices_in_environment()
   count = config.mesh.cpu_devices or asked_of_jax or needed
   with contextlib.suppress(RuntimeError):  # in a program that has used JAX already, the count is fixed
@@ -72,10 +74,6 @@ def _accelerators(config: Config, platform: str) -> Target:
     raise Refusal(
       f"{config.cite('cpu_devices')} simulates devices, but this host has a {platform.upper()}. Add hardware=cpu."
     )
-  if platform == "tpu" and not config.mesh.skip_jax_distributed_system:
-    # This fails in no cluster, and once JAX has been used. One host works without it, and several are checked below.
-    with contextlib.suppress(RuntimeError, ValueError):
-      jax.distributed.initialize()
   try:
     groups = slices_of(jax.devices(platform))
   except RuntimeError as error:
@@ -93,10 +91,10 @@ def _accelerators(config: Config, platform: str) -> Target:
   return Target(platform, f"this job ({device.device_kind})", len(groups[0]), len(groups), chip, memory, lambda: groups)
 
 
-def local_target(config: Config) -> Target:
-  """Starts JAX on this host's best devices, or on simulated ones."""
+def local_target(config: Config, joins_job: bool = False) -> Target:
+  """Starts JAX on this host's best devices, or on simulated ones; and on those of the job's other processes."""
   platform = "cpu" if config.mesh.hardware == "cpu" else host.best_platform()
-  if config.mesh.hardware == "gpu" and platform != "gpu":
+  if config.mesh.hardware.startswith("gpu") and platform != "gpu":
     raise Refusal(
       f"{config.cite('hardware')}, but JAX can use no NVIDIA GPU here. "
       "Install the `cuda` extra on a host that has one, or remove the key."
@@ -108,7 +106,8 @@ def local_target(config: Config) -> Target:
   if platform == "gpu":
     os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.9")  # JAX's default leaves a quarter unused
   use_platform(platform)
-  target = _simulated(config) if platform == "cpu" else _accelerators(config, platform)
+  processes = job.join(config, platform) if joins_job or platform == "tpu" else 1
+  target = _simulated(config, processes) if platform == "cpu" else _accelerators(config, platform)
   if jax.process_index():
     messages.mute()
   return target

@@ -2,41 +2,59 @@
 
 import contextlib
 import itertools
-import math
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from pathlib import Path
+from typing import Any
 
 import jax
 
 from MaxText.config import Config
 from MaxText.data.rows import Batch
-from MaxText.messages import Failure, log
+from MaxText.messages import Diverged, log
+from MaxText.training.guard import BAD_TOKEN
 from MaxText.training.metrics import MetricsWriter
 from MaxText.training.step import Metrics, State
+from MaxText.training.stopping import Watchdog
 
 
 @dataclass
 class Loop:
   config: Config
-  train_step: Callable[[State, Batch], tuple[State, Metrics]]
+  train_step: Callable[[State, Batch], tuple[tuple[State, Metrics], Any]]  # and the failures of its checks
   evaluate: Callable[[State], tuple[float, int]]  # the mean loss, and over how many tokens
-  save: Callable[[int, State], None]
+  save: Callable[[int, State, int], None]  # the step, the state and the count of skipped steps
+  asks_to_stop: Callable[[], str | None]
   writer: MetricsWriter
-  profile_folder: Path
+  watchdog: Watchdog
+  profile_folder: str
+  skipped: int = 0
+  _skipped_in_a_row: int = field(default=0, init=False)
   _clock: float = field(default=0.0, init=False)
 
-  def _report(self, step: int, metrics: Metrics) -> dict[str, float]:
+  def _diverged(self, what: str, remedy: str = "") -> Diverged:
+    remedy = remedy or f"Lower {self.config.cite('learning_rate')}, or lengthen the warm-up."
+    return Diverged(f"{what}.\nNo checkpoint holds this step or a later one; earlier ones are kept. {remedy}")
+
+  def _report(self, step: int, metrics: Metrics, failures: Any) -> dict[str, float]:
     """Waits for a step to end, and logs it."""
     learning = {name: value.item() for name, value in jax.device_get(metrics).items()}
+    self.watchdog.beat()
     started, self._clock = self._clock, time.perf_counter()
-    figures = self.writer.log_step(step, self._clock - started, learning)
-    if broken := [f"{name} is {value}" for name, value in learning.items() if not math.isfinite(value)]:
-      raise Failure(
-        f"Step {step} is not finite: {', '.join(broken)}. No checkpoint holds this step or a later one.\n"
-        f"Lower {self.config.cite('learning_rate')}, or lengthen the warm-up."
-      )
+    was_skipped, problems = learning.pop("skipped"), failures.messages()
+    self.skipped += was_skipped
+    self._skipped_in_a_row = self._skipped_in_a_row + 1 if was_skipped else 0
+    figures = self.writer.log_step(step, self._clock - started, learning | {"skipped_steps": self.skipped})
+    sizes = f"loss {learning['loss']:.4g}, gradient norm {learning['raw_grad_norm']:.4g}"
+    if BAD_TOKEN in problems:
+      remedy = "Check that the data's files are as they were, and delete their token cache."
+      raise self._diverged(f"Step {step} failed: {BAD_TOKEN}, of {self.config.cite('vocab_size')}", remedy)
+    if problems:
+      raise self._diverged(f"Step {step} is not finite ({sizes}): {'; '.join(problems)}")
+    if self._skipped_in_a_row >= self.config.failures.skip_step_interval:
+      raise self._diverged(f"Step {step} is the last of {self._skipped_in_a_row} in a row that had to be skipped")
+    if was_skipped:
+      log(f"Skipped the update of step {step} ({sizes}); {self.skipped} skipped so far.")
     return figures
 
   def _saves_after(self, step: int) -> bool:
@@ -48,12 +66,13 @@ class Loop:
     log(f"eval metrics after step: {step}, loss={loss:.3f}, total_weights={tokens}")
     return {"eval/avg_loss": loss, "eval/total_weights": tokens}
 
-  def run(self, state: State, batches: Iterator[Batch], steps: range) -> None:
+  def run(self, state: State, batches: Iterator[Batch], steps: range) -> str | None:
+    """Says why, if a signal stopped it before its end."""
     keys, logging = self.config.run, self.config.logging
     profiled = (
       steps[logging.skip_first_n_steps_for_profiler :][: logging.profiler_steps] if logging.profiler else range(0)
     )
-    unreported: tuple[int, Metrics] | None = None
+    unreported: tuple[int, Metrics, Any] | None = None
     batches = itertools.chain([next(batches)], batches)  # the first step's time is not the first read's
     self._clock = time.perf_counter()
     with contextlib.ExitStack() as profile:
@@ -62,26 +81,33 @@ class Loop:
           profile.enter_context(jax.profiler.trace(self.profile_folder))
           self._clock = time.perf_counter()
         with jax.profiler.StepTraceAnnotation("train", step_num=step):
-          state, metrics = self.train_step(state, batch)
+          (state, metrics), failures = self.train_step(state, batch)
         if unreported:
           self.writer.write(unreported[0], self._report(*unreported))
-        unreported = (step, metrics)
+        unreported, signal = (step, metrics, failures), self.asks_to_stop()
 
         is_last, evaluates = step == steps[-1], keys.eval_interval > 0 and (step + 1) % keys.eval_interval == 0
         profile_turns = step + 1 in profiled[:1] or step in profiled[-1:]
-        if not (is_last or evaluates or profile_turns or self._saves_after(step)):
+        if not (is_last or evaluates or profile_turns or signal or self._saves_after(step)):
           continue
         # What follows needs this step's result, which must be known to be sound.
-        figures, unreported = self._report(step, metrics), None
+        figures, unreported = self._report(*unreported), None
+        self.watchdog.beat(slow_work_follows=True)
         if step in profiled[-1:]:
           profile.close()
           log(f"Wrote a profile of steps {profiled[0]} to {step} under {self.profile_folder}.")
-        figures |= self._evaluation(step, state) if evaluates else {}
+        # After a signal, the time that is left goes to the checkpoint.
+        figures |= self._evaluation(step, state) if evaluates and (is_last or not signal) else {}
         self.writer.write(step, figures)
-        reached = evaluates and keys.target_eval_loss > 0 and figures["eval/avg_loss"] <= keys.target_eval_loss
-        if self._saves_after(step) or ((is_last or reached) and self.config.checkpoints.save_checkpoint_on_completion):
-          self.save(step, state)
+        reached = 0 < keys.target_eval_loss >= figures.get("eval/avg_loss", float("inf"))
+        ends_well = (is_last or reached) and self.config.checkpoints.save_checkpoint_on_completion
+        if self._saves_after(step) or ends_well or signal:
+          self.watchdog.beat(slow_work_follows=True)
+          self.save(step, state, self.skipped)
         if reached:
           log(f"Stopping: the evaluation loss has reached target_eval_loss={keys.target_eval_loss:g}.")
-          return
+          return None
+        if signal and not is_last:
+          return f"Stopped by {signal} after step {step}."
         self._clock = time.perf_counter()
+    return None

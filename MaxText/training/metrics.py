@@ -3,19 +3,26 @@
 import contextlib
 import datetime
 import json
+import socket
 import statistics
+import tempfile
 import time
 from collections import deque
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, TextIO
 
 import jax
 import jax.numpy as jnp
 
-from MaxText.config import Config
+from MaxText import storage
 from MaxText.hardware.host import expand
-from MaxText.messages import Refusal, first_line, log
+from MaxText.messages import Failure, first_line, log
+from MaxText.training.event_file import EventFile
+from MaxText.training.metrics_file import open_metrics_file
 from MaxText.training.plan import Plan
+
+_SECONDS_BETWEEN_UPLOADS = 60
 
 
 def peak_flops(plan: Plan) -> float:
@@ -39,49 +46,41 @@ def peak_flops(plan: Plan) -> float:
   return peak
 
 
-def check_metrics_file(config: Config) -> None:
-  """A run replaces the lines of an earlier one, and must never replace anything else."""
-  path = expand(config.logging.metrics_file)
-  with contextlib.suppress(OSError):  # reported when the file is opened for writing
-    if path.is_file():
-      with path.open("rb") as file:
-        if (head := file.readline(65536)).strip() and not (b'"step":' in head and b'"run_name":' in head):
-          raise Refusal(f"{config.cite('metrics_file')} holds something other than metrics. Name another file.")
-
-
-def _open_metrics_file(plan: Plan, first_step: int) -> TextIO:
-  """A resumed run keeps the lines of the steps that it will not repeat."""
-  path = expand(plan.config.logging.metrics_file)
-
-  def is_earlier(line: bytes) -> bool:
-    try:
-      return line.endswith(b"\n") and json.loads(line)["step"] < first_step
-    except (ValueError, KeyError, TypeError):
-      return False
-
-  try:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    if path.is_file():
-      with path.open("r+b") as file:
-        ends = [file.tell() for line in iter(file.readline, b"") if is_earlier(line)]
-        file.truncate(max(ends, default=0))
-    return path.open("a", buffering=1)
-  except OSError as error:
-    raise Refusal(f"Cannot write {plan.config.cite('metrics_file')}: {first_line(error)}. Name another file.") from None
-
-
 class MetricsWriter:
-  def __init__(self, plan: Plan, tensorboard_folder: Path, first_step: int, end_step: int) -> None:
+  """A bucket cannot be appended to, so its files are written here and uploaded at each flush."""
+
+  def __init__(self, plan: Plan, tensorboard_folder: str, first_step: int, end_step: int) -> None:
     self._config, self._end_step = plan.config, end_step
     self._flops, self._tokens, self._peak = plan.flops, plan.tokens_per_device, peak_flops(plan)
     self._recent_seconds: deque[float] = deque(maxlen=21)
+    self._closing, self._uploads, self._last_upload = contextlib.ExitStack(), dict[Path, str](), time.monotonic()
+    self._uploader = self._closing.enter_context(ThreadPoolExecutor(1, "upload"))
     keys, writes = plan.config.logging, jax.process_index() == 0
-    self._file = _open_metrics_file(plan, first_step) if writes and keys.metrics_file else None
-    self._board: Any = None
+    self._file = self._board = None
+    if writes and keys.metrics_file:
+      path = self._local(keys.metrics_file)
+      self._file = self._closing.enter_context(open_metrics_file(plan.config, path, first_step))
     if writes and keys.enable_tensorboard:
-      from tensorboardX import SummaryWriter
+      path = self._local(f"{tensorboard_folder}/events.out.tfevents.{time.time():.6f}.{socket.gethostname()}")
+      with self._reporting_errors():
+        self._board = self._closing.enter_context(contextlib.closing(EventFile(path, first_step)))
 
-      self._board = SummaryWriter(str(tensorboard_folder), purge_step=first_step or None)
+  def _local(self, url: str) -> Path:
+    if not storage.is_remote(url):
+      return expand(url)
+    path = Path(self._closing.enter_context(tempfile.TemporaryDirectory()), "copy")
+    self._uploads[path] = url
+    return path
+
+  @contextlib.contextmanager
+  def _reporting_errors(self) -> Iterator[None]:
+    try:
+      yield
+    except OSError as error:
+      raise Failure(
+        f"Cannot write the metrics: {first_line(error)}. Make room or mend the folder, "
+        "then run again with the same run_name."
+      ) from None
 
   def log_step(self, step: int, seconds: float, learning: dict[str, float]) -> dict[str, float]:
     """Prints the step's line, and returns its figures by their tags."""
@@ -100,15 +99,25 @@ class MetricsWriter:
     }
 
   def write(self, step: int, figures: dict[str, float]) -> None:
-    if self._file:
-      self._file.write(json.dumps({"step": step, "run_name": self._config.run.run_name, **figures}) + "\n")
-    if self._board:
-      for tag, value in figures.items():
-        self._board.add_scalar(tag, value, step)
-      if step % self._config.logging.log_period == 0:
+    with self._reporting_errors():
+      if self._file:
+        self._file.write(json.dumps({"step": step, "run_name": self._config.run.run_name, **figures}) + "\n")
+      if self._board:
+        self._board.add(step, figures)
+    if step % self._config.logging.log_period == 0:
+      self.flush(wait=False)
+
+  def flush(self, wait: bool = True) -> None:
+    """With `wait`, all steps so far are stored when it returns, as they must be before their checkpoint is."""
+    with self._reporting_errors():
+      if self._board:
         self._board.flush()
+      if wait or time.monotonic() - self._last_upload > _SECONDS_BETWEEN_UPLOADS:
+        self._last_upload = time.monotonic()
+        uploads = [self._uploader.submit(storage.upload, path, url) for path, url in self._uploads.items()]
+        for upload in uploads if wait else ():
+          upload.result()
 
   def close(self) -> None:
-    for sink in (self._file, self._board):
-      if sink:
-        sink.close()
+    with self._reporting_errors(), self._closing:
+      self.flush()

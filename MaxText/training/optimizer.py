@@ -37,8 +37,9 @@ def _adam_pax(keys: Optimizer, schedule: optax.Schedule) -> optax.GradientTransf
   return optax.GradientTransformation(optax.scale_by_adam(mu_dtype=keys.mu_dtype or None).init, update)
 
 
-def make_optimizer(config: Config) -> optax.GradientTransformation:
-  keys, schedule = config.optimizer, learning_rate_schedule(config)
+def make_optimizer(config: Config, rate: jax.Array | float = 0.0) -> optax.GradientTransformation:
+  """For one step's learning rate, which follows the run's steps: the optimizer does not count skipped ones."""
+  keys, schedule = config.optimizer, lambda _: rate  # as a schedule, to keep its count in the state
   if keys.opt_type == "sgd":
     return optax.sgd(schedule)
   if keys.opt_type == "adam_pax":

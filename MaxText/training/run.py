@@ -3,28 +3,33 @@
 import contextlib
 import dataclasses
 import itertools
-import os
+import math
 import shlex
-import tempfile
 import time
-from collections.abc import Callable
-from pathlib import Path
+from collections.abc import Callable, Iterator
 
 import jax
+from etils import epath
 
-from MaxText.checkpoint.store import Record, Saver
+from MaxText import storage
+from MaxText.checkpoint.lock import RunLock
+from MaxText.checkpoint.record import Record
+from MaxText.checkpoint.store import Saver
 from MaxText.config import Config
 from MaxText.config.sources import SECRET_KEYS
-from MaxText.data.batches import batches, load_batch
-from MaxText.data.rows import Rows, open_rows
+from MaxText.data.batches import batches
+from MaxText.data.corpus import ROWS_VERSION, open_rows
+from MaxText.data.rows import Rows
 from MaxText.hardware import host
-from MaxText.messages import Refusal, first_line, log
-from MaxText.training import memory, preflight, start
-from MaxText.training.devices import local_target
+from MaxText.messages import Interrupted, Refusal, first_line, log
+from MaxText.training import continuity, job, memory, preflight, start
+from MaxText.training.devices import Target, local_target
 from MaxText.training.loop import Loop
-from MaxText.training.metrics import MetricsWriter, check_metrics_file
+from MaxText.training.metrics import MetricsWriter
+from MaxText.training.metrics_file import check_metrics_file
 from MaxText.training.plan import Plan, make_env, make_plan, refuse_untrainable_axes
-from MaxText.training.step import State, Steps
+from MaxText.training.step import State, Steps, stored_part
+from MaxText.training.stopping import Signals, Watchdog
 
 
 def _command(module: str, config: Config, **changes: str) -> str:
@@ -40,7 +45,7 @@ def _explain_quickstart(config: Config) -> None:
   log(f"The same table, without training: {same_table}\n")
 
 
-def _say_goodbye(config: Config, folder: Path) -> None:
+def _say_goodbye(config: Config, folder: epath.Path) -> None:
   outputs = [f"{path.name}/" for path in (folder / "checkpoints", folder / "tensorboard") if path.exists()]
   log(f"Done. The outputs are in {folder}: {', '.join(outputs)}" if outputs else "Done.")
   if config.run.quickstart:
@@ -54,17 +59,23 @@ def _say_goodbye(config: Config, folder: Path) -> None:
     )
 
 
-def _make_run_folder(config: Config) -> Path:
-  folder = start.run_folder(config)
-  if config.checkpoints.enable_checkpointing or config.logging.enable_tensorboard or config.logging.profiler:
-    try:
-      folder.mkdir(parents=True, exist_ok=True)
-      tempfile.TemporaryFile(dir=folder).close()
-    except OSError as error:
-      raise Refusal(
-        f"Cannot write to {folder}: {first_line(error)}. Change {config.cite('base_output_directory')} or the run_name."
-      ) from None
-  return folder
+@contextlib.contextmanager
+def _holding_run_folder(config: Config) -> Iterator[RunLock]:
+  folder, logging = start.run_folder(config), config.logging
+  lock = RunLock(folder)
+  with contextlib.ExitStack() as holding:
+    if jax.process_index() == 0 and (
+      config.checkpoints.enable_checkpointing or logging.enable_tensorboard or logging.profiler
+    ):
+      try:
+        holding.enter_context(lock.held())
+      except (Refusal, Interrupted):
+        raise
+      except Exception as error:  # a bucket's errors have many types
+        raise Refusal(
+          f"Cannot write to {folder}: {first_line(error)}. Change {config.cite('base_output_directory')}."
+        ) from None
+    yield lock
 
 
 def _compile(lowered: jax.stages.Lowered, plan: Plan) -> jax.stages.Compiled:
@@ -73,16 +84,17 @@ def _compile(lowered: jax.stages.Lowered, plan: Plan) -> jax.stages.Compiled:
   return compiled
 
 
-def _evaluator(steps: Steps, rows: Rows | None) -> Callable[[State], tuple[float, int]]:
+def _evaluator(steps: Steps, rows: Rows | None, watchdog: Watchdog) -> Callable[[State], tuple[float, int]]:
   eval_step = _compile(steps.lower_eval_step(), steps.plan) if rows else None
   most = steps.config.run.eval_steps
 
   def evaluate(state: State) -> tuple[float, int]:
     assert rows and eval_step
     results: list[tuple[jax.Array, jax.Array]] = []
-    for batch in itertools.islice(batches(rows, 0, steps.abstract_field(True)), most if most > 0 else None):
+    for batch in batches(rows, 0, steps.abstract_field(True), most if most > 0 else None):
       results.append(eval_step(state["params"], batch))
       jax.block_until_ready(results[-2:-1])  # bounds the batches in flight
+      watchdog.beat()
     losses, counts = zip(*jax.device_get(results))
     return sum(map(float, losses)) / sum(map(int, counts)), sum(map(int, counts))
 
@@ -103,50 +115,98 @@ def _steps_to_run(plan: Plan, rows: Rows, first_step: int, first_row: int) -> tu
   )
 
 
-def _train(steps: Steps, origin: start.Start) -> None:
-  plan, config = steps.plan, steps.config
-  rows, eval_rows = open_rows(config)
-  check_metrics_file(config)
-  folder = _make_run_folder(config)
+def _open_data(plan: Plan, origin: start.Start) -> tuple[Rows, Rows | None]:
+  config, head_start = plan.config, jax.process_index() / jax.process_count()
+  record = origin.record if origin.whole else None
+  rows, eval_rows = open_rows(config, (record and record.rows_version) or ROWS_VERSION, head_start)
+  may_change = config.checkpoints.allow_data_change or origin.step is None
+  if (
+    may_change and record and rows.version not in (None, ROWS_VERSION) and continuity.row_changes(config, record, rows)
+  ):
+    rows, eval_rows = open_rows(config, ROWS_VERSION, head_start)  # only the same data is read in the old way
+  if len(set(found := job.gather(f"{rows.fingerprint} {eval_rows and eval_rows.fingerprint}"))) > 1:
+    other = next(index for index, fingerprint in enumerate(found) if fingerprint != found[0])
+    raise Refusal(f"Processes 0 and {other} find different data. Give every host the same files and tokenizer.")
+  return rows, eval_rows
+
+
+def _first_row(plan: Plan, origin: start.Start, rows: Rows) -> int:
+  return (
+    continuity.first_row(plan, origin.record, rows, origin.step is not None) if origin.whole and origin.record else 0
+  )
+
+
+def _train(steps: Steps, origin: start.Start, lock: RunLock, signals: Signals) -> None:
+  plan, config, keys = steps.plan, steps.config, steps.config.checkpoints
+  folder, watchdog = start.run_folder(config), Watchdog(config)
+  rows, eval_rows = _open_data(plan, origin)
+  first_row = _first_row(plan, origin, rows)
   began = time.perf_counter()
-  train_step, evaluate = _compile(steps.lower_train_step(), plan), _evaluator(steps, eval_rows)
+  train_step, evaluate = _compile(steps.lower_train_step(), plan), _evaluator(steps, eval_rows, watchdog)
   log(f"Compiled in {time.perf_counter() - began:.1f} s.")
-  state = start.load_state(steps, origin)
-  first_step, first_row = int(state["step"]), start.first_row(config, origin, rows)
+  job.gather()
+  state, sound = start.load_state(steps, origin)
+  first_step, first_row = int(state["step"]), first_row if sound is origin else _first_row(plan, sound, rows)
+  if sound.whole:
+    log(f"Resuming at step {first_step} from {sound.items}.")
   to_run, shortage = _steps_to_run(plan, rows, first_step, first_row)
   if not to_run:
     log(f"Nothing to train. {shortage or f'{first_step} steps are done already; raise steps to go on.'}")
     return
   if shortage:
     log(shortage)
+  start.clear_the_way(config, sound)
 
-  reuse, like, keys = config.data.reuse_example_batch, steps.abstract_field(), config.checkpoints
-  source = itertools.repeat(load_batch(rows, 0, like)) if reuse else batches(rows, first_row, like)
-  with contextlib.ExitStack() as closing:
-    writer = MetricsWriter(plan, folder / "tensorboard", first_step, to_run.stop)
+  reuse, like = config.data.reuse_example_batch, steps.abstract_field()
+  source = itertools.repeat(next(batches(rows, 0, like, 1))) if reuse else batches(rows, first_row, like, len(to_run))
+  with watchdog, contextlib.ExitStack() as closing:
+    writer = MetricsWriter(plan, str(folder / "tensorboard"), first_step, to_run.stop)
     closing.callback(writer.close)
     saver = None
     if keys.enable_checkpointing:
       saver = Saver(folder / "checkpoints", keys.async_checkpointing, keys.max_num_checkpoints_to_keep)
       closing.callback(saver.close)
+    closing.callback(watchdog.beat, slow_work_follows=True)
 
-    def save(step: int, state: State) -> None:
+    def save(step: int, state: State, skipped: int) -> None:
+      if not saver:
+        return
+      consumed = first_row + (0 if reuse else (step + 1 - first_step) * plan.global_batch)
+      recent = jax.device_get(state["recent"]).tolist() if "recent" in state else None
+      record = Record(
+        config=continuity.recorded_config(config),
+        rows_consumed=min(consumed, rows.count or consumed),
+        global_batch=plan.global_batch,
+        data_fingerprint=rows.fingerprint,
+        rows_version=rows.version,
+        skipped_steps=skipped,
+        recent=recent and [[value for value in values if math.isfinite(value)] for values in recent],
+      )
+      writer.flush()
+      saver.save(step, stored_part(state), record)
+      log(f"Saving a checkpoint after step {step}.")
+
+    def asks_to_stop() -> str | None:
+      lock.check()
       if saver:
-        consumed = first_row + (0 if reuse else (step + 1 - first_step) * plan.global_batch)
-        record = Record(start.recorded_config(config), min(consumed, rows.count or consumed), rows.checksum)
-        saver.save(step, state, record)
-        log(f"Saving a checkpoint after step {step}.")
+        saver.check()
+      return signals.asks_to_stop(like.sharding.mesh)
 
-    Loop(config, train_step, evaluate, save, writer, folder / "tensorboard").run(state, source, to_run)
+    skipped = sound.record.skipped_steps if sound.whole and sound.record else 0
+    loop = Loop(
+      config, train_step, evaluate, save, asks_to_stop, writer, watchdog, str(folder / "tensorboard"), skipped
+    )
+    signals.defer = True
+    stopped = loop.run(state, source, to_run)
+  if stopped:
+    resumes = f"It is saved, and the same command with run_name={shlex.quote(config.run.run_name)} resumes it."
+    raise Interrupted(f"{stopped} {resumes if saver else 'With enable_checkpointing=false, nothing is saved.'}")
   if shortage:
     log(shortage)
   _say_goodbye(config, folder)
 
 
-def train(config: Config) -> None:
-  target = local_target(config)
-  if target.platform == "cpu":
-    host.keep_freed_memory()
+def _plan(config: Config, target: Target) -> Plan:
   if jax.process_count() > 1 and not config.is_set("run_name"):
     raise Refusal("A job of several processes needs a run_name, so that they all use one folder.")
   if config.run.quickstart:
@@ -156,12 +216,24 @@ def train(config: Config) -> None:
   refuse_untrainable_axes(plan)
   if shortfall := memory.state_shortfall(plan):
     raise Refusal(shortfall)
-  origin = start.find_start(config)
-  plan = dataclasses.replace(plan, config=start.inherit_data(config, origin))
-  # XLA's cached CPU programs hold for one processor model only, and take seconds to compile anew.
-  if config.compile.jax_cache_dir and (target.platform != "cpu" or config.is_set("jax_cache_dir")):
-    jax.config.update("jax_compilation_cache_dir", os.path.expanduser(config.compile.jax_cache_dir))
-  steps = Steps(plan, make_env(plan))
-  preflight.log_backends(plan, steps.env)
-  start.check_start(steps, origin)
-  _train(steps, origin)
+  return plan
+
+
+def train(config: Config) -> None:
+  with Signals().caught() as signals:
+    target = local_target(config, joins_job=True)
+    if target.platform == "cpu":
+      host.keep_freed_memory()
+    # XLA's cached CPU programs hold for one processor model only, and take seconds to compile anew.
+    if config.compile.jax_cache_dir and (target.platform != "cpu" or config.is_set("jax_cache_dir")):
+      jax.config.update("jax_compilation_cache_dir", storage.absolute(config.compile.jax_cache_dir))
+    with job.ending_together():
+      plan = _plan(config, target)
+      with _holding_run_folder(config) as lock:
+        check_metrics_file(config)
+        origin = start.find_start(config)
+        plan = dataclasses.replace(plan, config=continuity.inherit_data(config, origin.items, origin.record))
+        steps = Steps(plan, make_env(plan))
+        preflight.log_backends(plan, steps.env)
+        start.check_start(steps, origin)
+        _train(steps, origin, lock, signals)

@@ -1,57 +1,49 @@
-"""Where a run starts: from its own newest checkpoint, from a named one, or from scratch."""
+"""Where a run starts: from its own newest sound checkpoint, from a named one, or from scratch."""
 
+import dataclasses
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
+import numpy as np
+from etils import epath
 
-from MaxText.checkpoint import restore
-from MaxText.checkpoint.store import Record, newest_items, read_record
-from MaxText.config import Config, validation
-from MaxText.config.loader import with_settings
-from MaxText.config.schema import Attention, Experts, Model
-from MaxText.data.rows import Rows
-from MaxText.hardware.host import expand
+from MaxText import storage
+from MaxText.checkpoint import restore, store
+from MaxText.checkpoint.record import Damaged, Record, has_lost_its_record, read_record
+from MaxText.config import Config
 from MaxText.messages import Refusal, log, warn
-from MaxText.training.step import State, Steps
+from MaxText.training import continuity, job
+from MaxText.training.step import State, Steps, stored_part
 
-_SOURCE_KEYS = ("dataset_type", "dataset_path", "eval_dataset_path", "train_data_columns", "eval_data_columns")
-_TOKENIZER_KEYS = ("tokenizer_type", "tokenizer_path", "add_bos", "add_eos")
-_ORDER_KEYS = ("max_target_length", "packing", "max_segments_per_seq", "enable_data_shuffling", "data_shuffle_seed")
-_NOT_ARCHITECTURE = ("model_name", "override_model_config", "load_balance_loss_weight")
-_MODEL_KEYS = [key for part in (Model, Attention, Experts) for key in part.model_fields if key not in _NOT_ARCHITECTURE]
+Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
 class Start:
-  items: Path | None = None
+  items: epath.Path | None = None
   record: Record | None = None
   whole: bool = False  # with the optimizer's state and the step
-  resumed: bool = False  # from this run's own folder
+  step: int | None = None  # of a checkpoint in this run's own folder
+  earlier: Sequence[int] = ()  # the steps to fall back on, newest first
+  superseded: Sequence[int] = ()  # later steps, which the user has chosen to leave
 
 
-def run_folder(config: Config) -> Path:
-  return expand(config.run.base_output_directory).resolve() / config.run.run_name
+def run_folder(config: Config) -> epath.Path:
+  return storage.locate(config.run.base_output_directory) / config.run.run_name
 
 
-def recorded_config(config: Config) -> dict[str, Any]:
-  """The config as a checkpoint keeps it, with paths that still hold from another working folder."""
-  values = config.to_dict()
-  for key in ("dataset_path", "eval_dataset_path", "tokenizer_path"):
-    path = expand(values[key])
-    if values[key] and (key != "tokenizer_path" or path.exists()):
-      values[key] = str(path.absolute())
-  return values
-
-
-def _changes(config: Config, record: Record, keys: Any) -> list[str]:
-  now = recorded_config(config)
-  return [
-    f"{config.cite(key)}, where the checkpoint has {record.config[key]!r}"
-    for key in keys
-    if record.config.get(key, now[key]) != now[key]
-  ]
+def _agreed(items: epath.Path, work: Callable[[], Result]) -> Result:
+  """What one process cannot read is damaged for all."""
+  try:
+    result = work()
+  except Damaged:
+    job.gather(True)
+    raise
+  if any(verdicts := job.gather(False)):
+    raise Damaged(items, f"process {verdicts.index(True)} cannot read its part")
+  return result
 
 
 def named_start(config: Config) -> Start:
@@ -62,82 +54,109 @@ def named_start(config: Config) -> Start:
   return Start()
 
 
-def find_start(config: Config) -> Start:
-  items = newest_items(run_folder(config) / "checkpoints") if config.checkpoints.enable_checkpointing else None
-  if items is None:
-    return named_start(config)
-  record = read_record(items)
-  if record and (changes := _changes(config, record, _MODEL_KEYS)):
-    remedy = "Give the keys it was trained with to resume it, or another run_name to start anew."
-    raise Refusal(
-      "\n".join([f"{config.cite('run_name')} has a checkpoint of another model, {items}:", *changes, remedy])
-    )
-  return Start(items, record, whole=True, resumed=True)
+def _own_record(items: epath.Path) -> Record | None:
+  if (record := read_record(items)) is None and has_lost_its_record(items):
+    raise Damaged(items, "run/metadata beside it is missing")
+  restore.stored_tree(items)
+  return record
 
 
-def inherit_data(config: Config, start: Start) -> Config:
-  """Trained weights never meet the default text or tokenizer by accident: these are named, or as recorded."""
-  data = config.data
-  if start.items is None or data.dataset_type == "synthetic":
-    return config
-  recorded = start.record.config if start.record else {}
-  names_tokenizer, was_synthetic = (
-    data.tokenizer_type or data.tokenizer_path,
-    recorded.get("dataset_type") == "synthetic",
+def _own_starts(config: Config, steps: Sequence[int]) -> Iterator[Start]:
+  """Those of these steps whose descriptions can be read. Never ends: once they run out, the run is refused."""
+  folder = run_folder(config) / "checkpoints"
+  for index, step in enumerate(steps):
+    items = folder / str(step) / "items"
+    try:
+      record = _agreed(items, lambda: _own_record(items))  # noqa: B023
+    except Damaged as damage:
+      warn(str(damage))
+      continue
+    if record and (changes := continuity.changes(config, record, continuity.MODEL_KEYS)):
+      remedy = "Give the keys it was trained with to resume it, or another run_name to start anew."
+      raise Refusal(
+        "\n".join([f"{config.cite('run_name')} has a checkpoint of another model, {items}:", *changes, remedy])
+      )
+    yield Start(items, record, whole=True, step=step, earlier=steps[index + 1 :])
+  raise Refusal(
+    f"There is no sound checkpoint to resume from in {folder}; nothing there was changed.\n"
+    "Restore one from a copy, or choose another run_name to start anew."
   )
-  missing = [] if data.dataset_path or recorded else ["data (dataset_path=GLOB, or dataset_type=synthetic)"]
-  if not names_tokenizer and (not recorded or (was_synthetic and data.dataset_path)):
-    missing.append("tokenizer (tokenizer_path=NAME, or tokenizer_type=bytes)")
-  if missing:
-    raise Refusal(
-      f"The checkpoint {start.items} does not record what it was trained with. Name the {' and the '.join(missing)}."
-    )
-  keys = (() if data.dataset_path else _SOURCE_KEYS) + (() if names_tokenizer else _TOKENIZER_KEYS)
-  if keys:
-    what = " and ".join(
-      name for name, key in (("data", "dataset_path"), ("tokenizer", "tokenizer_path")) if key in keys
-    )
-    log(f"Using the {what} that the checkpoint records.")
-  inherited = {key: recorded[key] for key in keys if config[key] == "" or not config.is_set(key)}
-  config = with_settings(config, inherited, f"recorded in {start.items}")
-  validation.check(config, "train", reads_text=config.data.dataset_type != "synthetic")
-  return config
 
 
-def first_row(config: Config, start: Start, rows: Rows) -> int:
-  if not (start.whole and start.record):
-    return 0
-  changes = _changes(config, start.record, _ORDER_KEYS)
-  changes += ["the tokens are not the same"] if start.record.data_checksum != rows.checksum else []
-  if changes and not start.resumed:
-    return 0
-  if changes:
-    warn(f"the rows differ from those before the checkpoint, so text may repeat or be skipped: {'; '.join(changes)}.")
-  return start.record.rows_consumed
+def find_start(config: Config) -> Start:
+  folder = run_folder(config) / "checkpoints"
+  lists = config.checkpoints.enable_checkpointing and jax.process_index() == 0
+  if not (steps := job.gather(store.saved_steps(folder) if lists else [])[0]):
+    return named_start(config)
+  newest, named = next(_own_starts(config, steps)), config.checkpoints.load_full_state_path
+  if not named or storage.locate(str(folder)) not in storage.locate(named).parents:
+    return newest
+  # The same command must go back only once, or each preemption would undo the work since.
+  if newest.record and not continuity.changes(config, newest.record, ["load_full_state_path"]):
+    log(f"This run has gone back to {named} before, and now goes on from where that led.")
+    return newest
+  if not (name := restore.find_items(named, config.cite("load_full_state_path")).parent.name).isdecimal():
+    raise Refusal(f"{config.cite('load_full_state_path')} was set aside. Start another run_name from it.")
+  later = [step for step in steps if step > int(name)]
+  return dataclasses.replace(next(_own_starts(config, [int(name)])), superseded=later)
 
 
 def _wanted(steps: Steps, start: Start) -> State:
-  return steps.abstract_state if start.whole else {"params": steps.abstract_state["params"]}
+  return stored_part(steps.abstract_state) if start.whole else {"params": steps.abstract_state["params"]}
 
 
 def check_start(steps: Steps, start: Start) -> None:
   if start.items:
     restore.check_fits(start.items, _wanted(steps, start))
-  if start.record and (changes := _changes(steps.config, start.record, _MODEL_KEYS)):
+  if start.record and (changes := continuity.changes(steps.config, start.record, continuity.MODEL_KEYS)):
     warn(f"these weights were trained as another model: {'; '.join(changes)}.")
+
+
+def _restore(steps: Steps, start: Start) -> State:
+  items = start.items
+  assert items
+  state = _agreed(items, lambda: restore.restore(items, _wanted(steps, start)))
+  if start.record:
+    restore.verify(items, state, start.record.checksums)
+  return state
 
 
 def load_params(steps: Steps, start: Start) -> Any:
   if start.items is None:
     return steps.initial_params()
-  return restore.restore(start.items, {"params": steps.abstract_state["params"]})["params"]
+  return _restore(steps, dataclasses.replace(start, whole=False))["params"]
 
 
-def load_state(steps: Steps, start: Start) -> State:
-  if start.items is None or not start.whole:
+def _with_recent_steps(state: State, steps: Steps, record: Record | None) -> State:
+  if not (like := steps.abstract_state.get("recent")):
+    return state
+  recorded = np.array(record.recent if record and record.recent else [[], []], np.float32)
+  recent = np.concatenate([np.full(like.shape, np.nan, np.float32), recorded], 1)[:, -like.shape[1] :]
+  return state | {"recent": jax.make_array_from_callback(like.shape, like.sharding, recent.__getitem__)}
+
+
+def load_state(steps: Steps, start: Start) -> tuple[State, Start]:
+  """The state, and the start that it came from, which is an earlier one if this one proves damaged."""
+  if not start.whole:
     if start.items:
       log(f"Starting from the weights in {start.items}.")
-    return steps.initial_state(load_params(steps, start))
-  state = restore.restore(start.items, steps.abstract_state)
-  log(f"Resuming at step {jax.device_get(state['step'])} from {start.items}.")
-  return state
+    return steps.initial_state(load_params(steps, start)), start
+  fallbacks = _own_starts(steps.config, start.earlier)
+  while True:
+    try:
+      return _with_recent_steps(_restore(steps, start), steps, start.record), start
+    except Damaged as damage:
+      if start.step is None:
+        raise
+      warn(str(damage))
+    check_start(steps, start := next(fallbacks))
+
+
+def clear_the_way(config: Config, start: Start) -> None:
+  """Sets aside the checkpoints after the one that the run resumes from."""
+  folder = run_folder(config) / "checkpoints"
+  if start.step is not None and jax.process_index() == 0:
+    # The newest goes last, so that a restart in between still goes back.
+    for step in sorted(step for step in store.saved_steps(folder) if step > start.step):
+      store.set_aside(folder, step, "superseded" if step in start.superseded else "damaged")
+  job.gather()

@@ -8,16 +8,23 @@ import jax.numpy as jnp
 import optax
 from flax import nnx
 
+from MaxText.checks import checked, error_if
 from MaxText.data.rows import Batch
 from MaxText.layers.env import Env
 from MaxText.models import Transformer, build_model
 from MaxText.sharding.rules import dividing_axes
 from MaxText.sharding.weights import Params, as_tree
+from MaxText.training import guard
 from MaxText.training.optimizer import learning_rate_schedule, make_optimizer
 from MaxText.training.plan import Plan
 
-State = dict[str, Any]  # step, params and opt_state: the tree of a checkpoint's `items`
+State = dict[str, Any]  # step, params and opt_state; and `recent` if spikes are skipped
 Metrics = dict[str, jax.Array]
+
+
+def stored_part(state: State) -> State:
+  """The tree of a checkpoint's `items`."""
+  return {name: state[name] for name in ("step", "params", "opt_state")}
 
 
 def _cast_like(tree: Any, like: Any) -> Any:
@@ -58,7 +65,7 @@ class Steps:
       self._param_shardings,
       transform_non_params=lambda _: self._replicated,
     )
-    shardings = {"step": self._replicated, "params": self._param_shardings, "opt_state": moments}
+    shardings = dict.fromkeys(state, self._replicated) | {"params": self._param_shardings, "opt_state": moments}
     return jax.tree.map(
       lambda leaf, where: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=where), state, shardings
     )
@@ -87,7 +94,8 @@ class Steps:
     return jax.jit(draw, out_shardings=self._param_shardings, compiler_options=options)()
 
   def _start(self, params: Params) -> State:
-    return {"step": jnp.zeros((), jnp.int32), "params": params, "opt_state": self.optimizer.init(params)}
+    state = {"step": jnp.zeros((), jnp.int32), "params": params, "opt_state": self.optimizer.init(params)}
+    return state | ({"recent": guard.no_recent_steps(self.config)} if self.config.failures.skip_step_on_spikes else {})
 
   def initial_state(self, params: Params) -> State:
     return jax.jit(self._start, out_shardings=self._state_shardings, donate_argnums=0)(params)
@@ -122,24 +130,28 @@ class Steps:
     keys, old = self.config.optimizer, state["params"]
     grads, metrics = self.gradients(old, batch)
     grads = _cast(_cast(grads, keys.grad_dtype), "float32")
-    norm = _norm(grads)
+    squares = jax.tree.map(lambda grad: jnp.sum(grad**2), grads)
+    norm = jnp.sqrt(optax.tree.sum(squares))
+    applies, recent = guard.judge(self.config, batch, metrics["loss"], squares, state.get("recent"))
     shrink = jnp.minimum(1, keys.gradient_clipping_threshold / norm) if keys.gradient_clipping_threshold else 1.0
-    updates, opt_state = self.optimizer.update(optax.tree.scale(shrink, grads), state["opt_state"], old)
+    rate = jnp.asarray(learning_rate_schedule(self.config)(state["step"]))
+    optimizer = make_optimizer(self.config, rate)
+    updates, opt_state = optimizer.update(optax.tree.scale(shrink, grads), state["opt_state"], old)
     trained = {"params": as_tree(self.plan.weights, lambda weight: weight.trained)}
     params = jax.tree.map(
       lambda a, b, is_trained: a if is_trained else b, optax.apply_updates(old, updates), old, trained
     )
+    new = {"params": params, "opt_state": _cast_like(opt_state, state["opt_state"])}
+    new = optax.tree.where(applies, new, {name: state[name] for name in new})
     metrics |= {
       "raw_grad_norm": norm,
       "grad_norm": norm * shrink,
-      "param_norm": _norm(params),
-      "current_learning_rate": jnp.asarray(learning_rate_schedule(self.config)(state["step"])),
+      "param_norm": _norm(new["params"]),
+      "current_learning_rate": rate,
+      "skipped": ~applies,
     }
-    return {
-      "step": state["step"] + 1,
-      "params": params,
-      "opt_state": _cast_like(opt_state, state["opt_state"]),
-    }, metrics
+    error_if(None, ~jnp.isfinite(metrics["param_norm"]), "the weights' norm is not finite", on_error="raise")
+    return new | {"step": state["step"] + 1} | ({} if recent is None else {"recent": recent}), metrics
 
   def eval_step(self, params: Params, batch: Batch) -> tuple[jax.Array, jax.Array]:
     """The sum of the cross-entropies, and their number."""
@@ -150,7 +162,9 @@ class Steps:
     return Batch(*[self.abstract_field(for_evaluation)] * len(Batch._fields))
 
   def lower_train_step(self) -> jax.stages.Lowered:
-    step = jax.jit(self.train_step, out_shardings=(self._state_shardings, self._replicated), donate_argnums=0)
+    """The program gives the new state and metrics, and beside them the failures of its checks."""
+    shardings = (self._state_shardings, self._replicated)
+    step = checked(self.train_step, deferred=True, out_shardings=shardings, donate_argnums=0)
     return step.lower(self.abstract_state, self._abstract_batch(False))
 
   def lower_eval_step(self) -> jax.stages.Lowered:

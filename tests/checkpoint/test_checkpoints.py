@@ -1,3 +1,4 @@
+import gzip
 import json
 import shutil
 from pathlib import Path
@@ -5,6 +6,7 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
+from etils import epath
 
 from MaxText.checkpoint import restore
 from tests.helpers import DENSE, ON_EIGHT, QUIET, RECORDED, ROOT, column, needs_recordings, write_corpus
@@ -44,9 +46,14 @@ def test_a_resumed_run_continues_exactly_and_on_another_mesh(train):
   )
 
 
-def test_a_checkpoint_of_format_version_1_resumes(train, stored):
-  expected = json.loads((FIXTURE / "losses.json").read_text())
-  assert column(train.metrics(FIXTURE_MODEL, "run_name=a steps=5")) == pytest.approx(expected[3:], abs=1e-5)
+@pytest.mark.parametrize("name", ["checkpoint_v1", "checkpoint_v1_text", "checkpoint_v2"])
+def test_each_format_version_resumes_and_so_does_what_it_saves(name, train):
+  fixture = FIXTURE.with_name(name)
+  shutil.copytree(fixture / "2", CHECKPOINTS / "2")
+  shutil.copytree(FIXTURE.with_name("text"), "text")
+  keys, expected = (fixture / "arguments.txt").read_text(), json.loads((fixture / "losses.json").read_text())
+  train.metrics(keys, "run_name=a steps=4")
+  assert column(train.metrics(keys, f"run_name=a steps={len(expected)}")) == pytest.approx(expected[3:], abs=1e-5)
 
 
 def test_weights_alone_start_a_new_run_with_the_recorded_data(train, stored):
@@ -61,8 +68,16 @@ def test_inherited_data_respects_the_command_line_and_other_text_is_noticed(trai
   write_corpus()
   train(TEXT, "steps=1 run_name=a")
   train.refuses(DENSE, "run_name=a eval_interval=1", saying=["eval_dataset_path"])
-  assert "the tokens are not the same" in train(TEXT, "steps=2 run_name=a add_bos=false").err
-  assert json.loads((CHECKPOINTS / "1/run/metadata").read_text())["config"]["add_bos"] is False
+  train.refuses(TEXT, "run_name=a add_bos=false", saying=["tokens are not the same", "add_bos", "allow_data_change"])
+  train.refuses(TEXT, "run_name=a data_shuffle_seed=1", saying=["data_shuffle_seed=1"])
+  train.refuses(TEXT, "run_name=a cpu_devices=2", saying=["global batch is 16", "per_device_batch_size=4 "])
+  Path("moved.jsonl.gz").write_bytes(gzip.compress(Path("corpus.jsonl").read_bytes() + b'\r\n{"text": ""}'))
+  assert train(TEXT, "steps=2 run_name=a dataset_path=moved.jsonl.gz learning_rate=1e-3").err == ""
+  write_corpus(seed=1)
+  train.refuses(TEXT, "run_name=a", saying=["tokens are not the same"])
+  assert "from its row 0" in train(TEXT, "steps=3 run_name=a allow_data_change=true").err
+  assert train(TEXT, "steps=4 run_name=a allow_data_change=true").err == ""
+  assert json.loads((CHECKPOINTS / "3/run/metadata").read_text())["rows_consumed"] == 16
 
 
 def test_weights_never_meet_default_text_or_bytes_by_accident(train, stored):
@@ -98,9 +113,9 @@ def test_damaged_and_newer_checkpoints_are_refused_and_kept(train, stored):
 
 def test_restoring_casts_to_the_wanted_type(stored):
   where = jax.sharding.SingleDeviceSharding(jax.devices()[0])
-  step = restore.restore(stored.resolve() / "items", {"step": jax.ShapeDtypeStruct((), np.float32, sharding=where)})[
-    "step"
-  ]
+  step = restore.restore(
+    epath.Path(stored.resolve()) / "items", {"step": jax.ShapeDtypeStruct((), np.float32, sharding=where)}
+  )["step"]
   assert (step, step.dtype) == (3, np.float32)
 
 

@@ -75,11 +75,15 @@ def test_values_are_parsed_by_their_keys_types(source, monkeypatch):
     ("decoder_block=llama2 num_experts=8", ["decoder_block=mixtral"]),
     ("num_experts_per_tok=5", ["num_experts=4"]),
     ("compile_topology=v5p-8", ["train_compile"]),
-    ("dataset_type=tfds", ["dataset_type=text"]),
+    ("dataset_type=tfds", ["dataset_path=FOLDER"]),
+    ("dataset_type=c4_mlperf", ["dataset_type=tfds"]),
+    ("dataset_type=grain", ["grain_train_files=GLOB"]),
+    ("hf_path=parquet", ["hf_train_files=GLOB"]),
+    ("grain_train_files=a eval_interval=1", ["grain_eval_files=GLOB"]),
     ("dataset_path=a.txt eval_interval=5", ["eval_dataset_path"]),
     ("dataset_type=synthetic eval_interval=5", ["eval_steps"]),
     ("tokenizer_path=assets/tokenizer_llama3.tiktoken", ["tokenizer_path=meta-llama/Llama-3.1-8B"]),
-    ("base_output_directory=gs://bucket", ["local path"]),
+    ("base_output_directory=s3://bucket", ["local path or a gs://"]),
     ("run_name=../elsewhere", ["base_output_directory"]),
   ],
 )
@@ -174,7 +178,7 @@ def test_runs_that_read_no_text_accept_data_keys():
   keys = "tokenizer_path=assets/tokenizer.llama2 tokenizer_type=sentencepiece dataset_path=gs://c4 hf_path=allenai/c4"
   assert load(keys, "dataset_type=synthetic")["dataset_type"] == "synthetic"
   assert load(keys, "dataset_type=tfds", command="train_compile")["dataset_type"] == "tfds"
-  assert "hf_path" in refusal(keys)
+  assert "bundled files" in refusal(keys)
 
 
 def test_secrets_reach_no_message_or_record():

@@ -31,10 +31,10 @@ def test_recorded_logits_and_losses(family):
   np.testing.assert_allclose(logits[segments != 0], expected["logits"][segments != 0], atol=1e-4)
 
   steps = make_steps(arguments, "cpu_devices=1")
-  state, step = start.load_state(steps, start.named_start(steps.config)), steps.lower_train_step().compile()
+  state, step = start.load_state(steps, start.named_start(steps.config))[0], steps.lower_train_step().compile()
   fields = (inputs, expected["targets"], positions, segments, expected["targets_segmentation"] != 0)
   for loss, norm, rate in zip(expected["loss"], expected["raw_grad_norm"], expected["learning_rate"]):
-    state, metrics = step(state, Batch(*(np.int32(field)[None] for field in fields)))
+    (state, metrics), _ = step(state, Batch(*(np.int32(field)[None] for field in fields)))
     assert [metrics["loss"], metrics["raw_grad_norm"]] == pytest.approx([loss, norm], abs=1e-3)
     assert metrics["current_learning_rate"] == pytest.approx(rate, rel=1e-5)
 

@@ -16,10 +16,8 @@ def test_schedule():
 
 @pytest.mark.parametrize("kind", ["adamw", "adam_pax", "sgd"])
 def test_updates_match_the_formulas(kind):
-  keys = (
-    "learning_rate=0.1 warmup_steps_fraction=0 cosine_learning_rate_final_fraction=1 adam_eps=0.01 adam_eps_root=0.1"
-  )
-  optimizer = make_optimizer(load_config(words(keys, f"opt_type={kind}")))
+  keys = "adam_eps=0.01 adam_eps_root=0.1"
+  optimizer = make_optimizer(load_config(words(keys, f"opt_type={kind}")), 0.1)
   weight, *grads = np.random.default_rng(0).standard_normal((6, 3), np.float32)
   expected, state, mu, nu = weight, optimizer.init(weight), 0, 0
   for step, grad in enumerate(grads, 1):

@@ -17,7 +17,7 @@ def ten_steps(*arguments):
   state, step = steps.initial_state(steps.initial_params()), steps.lower_train_step().compile()
   like, history = steps.abstract_field(), []
   for seed in range(10):
-    state, metrics = step(state, jax.device_put(packed_batch(passes=like.shape[0], seed=seed), like.sharding))
+    (state, metrics), _ = step(state, jax.device_put(packed_batch(passes=like.shape[0], seed=seed), like.sharding))
     history.append([float(metrics[name]) for name in ("loss", "moe_lb_loss", "raw_grad_norm", "param_norm")])
   return np.array(history)
 

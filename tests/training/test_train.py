@@ -1,9 +1,7 @@
 """Whole runs of the train command."""
 
 import re
-import socket
 import struct
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import jax
@@ -121,12 +119,6 @@ def test_the_step_is_traced_once_and_is_the_one_that_train_compile_compiles(trai
   assert trained.as_text() == compiled.as_text()
 
 
-def test_a_diverged_run_stops_and_saves_nothing_poisoned(train):
-  keys = "enable_checkpointing=true checkpoint_period=1 run_name=a learning_rate=1e10 steps=20"
-  step = int(re.search(r"Step (\d+) is not finite", train(SYNTHETIC, keys, status=1).err)[1])
-  assert sorted(int(path.name) for path in Path("maxtext_output/a/checkpoints").iterdir()) == list(range(step))
-
-
 def test_a_step_too_big_for_the_host_is_refused_before_allocating(train):
   keys = "max_target_length=65536 per_device_batch_size=64 attention=dot_product"
   train.refuses(SYNTHETIC, keys, saying=["out of memory", "this host has", "per_device_batch_size below 64"])
@@ -144,25 +136,3 @@ def test_unusable_outputs_and_hardware_are_refused(train):
 def test_a_tpu_host_without_libtpu_is_told_to_install_it(train, monkeypatch):
   monkeypatch.setattr(host, "best_platform", lambda: "tpu")
   train.refuses("skip_jax_distributed_system=true", saying=["Cannot start the TPU", "jax[tpu]"])
-
-
-def test_two_processes_log_once_and_match_one(train):
-  with socket.socket() as probe:
-    probe.bind(("127.0.0.1", 0))
-    address = f"127.0.0.1:{probe.getsockname()[1]}"
-  program = (
-    "import runpy, sys, jax; jax.distributed.initialize(sys.argv.pop(1), 2, int(sys.argv.pop(1)), "
-    f"cluster_detection_method='deactivate', coordinator_bind_address='{address}'); "
-    "runpy.run_module('MaxText.train', run_name='__main__')"
-  )
-  keys = (
-    "steps=3 debug_sharding=true run_name=a enable_checkpointing=true per_device_batch_size=4 metrics_file=two.jsonl"
-  )
-  offline = {"JAX_PLATFORMS": "cpu", "TPU_SKIP_MDS_QUERY": "1"}
-  with ThreadPoolExecutor(2) as pool:
-    first, second = pool.map(
-      lambda rank: python("-c", program, address, rank, *words(SYNTHETIC, keys), **offline), "01"
-    )
-  assert "fsdp: 2\n" in first.out
-  assert "params/" not in second.out and "completed step" not in second.out
-  assert column(read_metrics("two.jsonl")) == pytest.approx(column(train.metrics(SYNTHETIC, "steps=3")), abs=1e-4)

@@ -1,0 +1,87 @@
+"""Which keys each kind of data reads, and the checks on them."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from MaxText.config.schema import Config, Data
+
+_KEYS_OF_KIND = {
+  "built-in": "",
+  "text": "(eval_)?dataset_path",
+  "tfds": "dataset_path|(eval_)?dataset_name|(train|eval)_split",
+  "hf": "hf_(?!access_token).*|(train|eval)_split",
+  "grain": "grain_.*",
+}
+SOURCE_KEYS = [name for name in Data.model_fields if re.fullmatch("|".join(_KEYS_OF_KIND.values()), name)]
+HF_FORMATS = {"parquet": "parquet", "json": "json", "text": "lines"}
+
+# Tokenizers that MaxText ships and this project does not, and their Hugging Face equivalents.
+_BUNDLED_TOKENIZERS = {
+  "tokenizer.llama2": "meta-llama/Llama-2-7b-hf",
+  "tokenizer_llama3.tiktoken": "meta-llama/Llama-3.1-8B",
+  "tokenizer.mistral-v1": "mistralai/Mistral-7B-v0.1",
+  "tokenizer.mistral-v3": "mistralai/Mistral-7B-v0.3",
+  "tokenizer.gemma": "google/gemma-7b",
+  "tokenizer.gemma3": "google/gemma-3-4b-pt",
+  "qwen3-tokenizer": "Qwen/Qwen3-0.6B",
+}
+
+
+def _has_evaluation_data(data: Data) -> bool:
+  """Whether the keys say what to evaluate on. Splits have a default."""
+  if data.kind == "hf":
+    return bool(data.hf_eval_files or data.hf_path not in ("", *HF_FORMATS))
+  return bool({"text": data.eval_dataset_path, "grain": data.grain_eval_files}.get(data.kind, True))
+
+
+def _source_problems(config: Config, command: str) -> Iterator[str]:
+  data, cite, kind = config.data, config.cite, config.data.kind
+  if kind == "c4_mlperf":
+    yield f"{cite('dataset_type')} is not supported. dataset_type=tfds reads the same files."
+  if kind in ("text", "tfds") and not data.dataset_path:
+    what = "GLOB, which names the files" if kind == "text" else "FOLDER, under which the data set is prepared"
+    yield f"{cite('dataset_type')} needs dataset_path={what}."
+  if kind == "hf" and data.hf_path in ("", *HF_FORMATS) and not data.hf_train_files:
+    yield "dataset_type=hf needs hf_path=ORG/NAME for a data set, or hf_train_files=GLOB for files."
+  if kind == "grain" and bool(data.grain_train_files) == bool(data.grain_train_mixture_config_path):
+    yield "dataset_type=grain needs either grain_train_files=GLOB or grain_train_mixture_config_path=FILE. Set one."
+  if config.run.eval_interval > 0 and not _has_evaluation_data(data):
+    key = {"hf": "hf_eval_files", "grain": "grain_eval_files"}.get(kind, "eval_dataset_path")
+    yield f"{cite('eval_interval')} needs text to evaluate on. Add {key}=GLOB."
+  if command == "prepare_data" and kind == "built-in":
+    yield "No data is named. Add dataset_path=GLOB, or the keys of another dataset_type."
+  if command == "prepare_data" and data.prepare_worker >= data.prepare_num_workers:
+    yield f"{cite('prepare_worker')} counts from 0, so it must be below {cite('prepare_num_workers')}."
+
+
+def _tokenizer_problems(config: Config) -> Iterator[str]:
+  data, cite, path = config.data, config.cite, Path(config.data.tokenizer_path)
+  is_missing = "://" not in data.tokenizer_path and not path.exists()
+  if is_missing and (path.name in _BUNDLED_TOKENIZERS or path.parent.name == "assets"):
+    yield (
+      f"{cite('tokenizer_path')} is one of MaxText's bundled files, which this project does not ship. Use its Hugging "
+      f"Face equivalent: tokenizer_type=huggingface tokenizer_path={_BUNDLED_TOKENIZERS.get(path.name, 'ORG/NAME')}"
+    )
+  elif data.tokenizer_type not in ("", "bytes") and not data.tokenizer_path:
+    yield f"{cite('tokenizer_type')} needs tokenizer_path: the tokenizer's file, its folder or a Hugging Face name."
+  elif data.tokenizer_type == "bytes" and data.tokenizer_path:
+    yield f"{cite('tokenizer_type')} reads no file, but {cite('tokenizer_path')} names one. Remove one of the two."
+
+
+def problems(config: Config, command: str) -> Iterator[str]:
+  yield from _source_problems(config, command)
+  yield from _tokenizer_problems(config)
+
+
+def idle_cases(config: Config) -> Iterator[tuple[bool, str, str]]:
+  """Whether a case applies, the keys that it leaves unread, and why."""
+  data = config.data
+  others = "|".join(name for name in SOURCE_KEYS if not re.fullmatch(_KEYS_OF_KIND.get(data.kind, ""), name))
+  if data.kind == "synthetic":
+    yield True, f"{others}|token.*|num_epoch", "on synthetic data"
+    return
+  yield True, others, f"on {data.kind} data"
+  if data.kind == "hf":
+    yield bool(data.hf_train_files), "train_split|hf_name", "with hf_train_files"
+    yield bool(data.hf_eval_files), "(hf_)?eval_split", "with hf_eval_files"

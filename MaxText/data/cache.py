@@ -1,0 +1,126 @@
+"""The token cache: groups files into shards, names each by its content and tokenizer, and builds what is missing."""
+
+import contextlib
+import hashlib
+import json
+import os
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import astuple, dataclass
+from pathlib import Path
+
+from MaxText import storage
+from MaxText.data import files as data_files
+from MaxText.data.entries import FORMAT_VERSION, Entry, read_entry
+from MaxText.data.files import File
+from MaxText.data.progress import progress
+from MaxText.data.readers import Reading
+from MaxText.data.shards import RowShape, Shard, write_rows
+from MaxText.data.tokenizers import Tokenizer
+from MaxText.data.tokenizing import tokenize
+from MaxText.messages import Refusal, first_line, human_bytes, log
+
+SHARD_BYTES = 2**25
+_SETTLED_SECONDS = 2  # a file changed more lately could change again within one tick of its clock
+_ABANDONED_SECONDS = 24 * 3600
+
+
+def group_into_shards(files: Sequence[File], shard_bytes: float) -> list[list[File]]:
+  """Small files share a shard, so that their documents can share rows."""
+  groups: list[list[File]] = []
+  size = shard_bytes
+  for file in files:
+    if size >= shard_bytes:
+      groups.append([])
+      size = 0
+    groups[-1].append(file)
+    size += file.size
+  return groups
+
+
+def _digest(*facts: object) -> str:
+  return hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:32]
+
+
+@dataclass(frozen=True)
+class Cache:
+  folder: str
+  cited: str
+  tokenizer: Tokenizer
+  reading: Reading
+  shape: RowShape
+
+  def _url(self, name: str) -> str:
+    return f"{self.folder.rstrip('/')}/v{FORMAT_VERSION}/{name}"
+
+  def _content_key(self, files: Sequence[File]) -> str:
+    """Remote files are not read for this. Local ones are, and the result is kept until they change."""
+    identity = _digest([(storage.absolute(file.url), file.size, file.version) for file in files])
+    if storage.is_remote(files[0].url):
+      return identity
+    memo = self._url(f"{identity}.content")
+    with contextlib.suppress(OSError, ValueError):
+      return storage.read_ranges(memo, [(0, len(identity))])[0].decode()
+    digests, newest, began = [], 0.0, time.time()
+    for file in files:
+      with data_files.reading(file), open(file.url, "rb") as raw:
+        digests.append(hashlib.file_digest(raw, "sha256").hexdigest())
+        newest = max(newest, os.fstat(raw.fileno()).st_ctime)
+    if began - newest > _SETTLED_SECONDS:
+      with contextlib.suppress(OSError), storage.replacing(memo) as kept:  # a read-only cache is only slower
+        kept.write(_digest(digests).encode())
+    return _digest(digests)
+
+  def _urls(self, files: Sequence[File]) -> tuple[str, str]:
+    """Of a shard's tokens, and of its rows."""
+    tokenizer = self.tokenizer.digest, self.tokenizer.bos, self.tokenizer.eos
+    key = _digest(self._content_key(files), [file.format for file in files], astuple(self.reading), tokenizer)
+    return self._url(f"{key}.tokens"), self._url(f"{key}-{_digest(astuple(self.shape))[:12]}.rows")
+
+  def _find(self, files: Sequence[File], urls: tuple[str, str]) -> Shard | None:
+    tokens, rows = map(read_entry, urls)
+    return Shard(files, self.reading, tokens, rows) if tokens and rows else None
+
+  def _build(self, files: Sequence[File], urls: tuple[str, str], advance: Callable[[int], None]) -> Shard:
+    def entry(url: str, write: Callable[[], None]) -> Entry:
+      if not read_entry(url):  # another host may have made it since
+        write()
+      if not (found := read_entry(url)):
+        raise OSError(f"{url} was written, and cannot be read back")
+      return found
+
+    advance(0)
+    tokens = entry(urls[0], lambda: tokenize(urls[0], files, self.reading, self.tokenizer, advance))
+    return Shard(files, self.reading, tokens, entry(urls[1], lambda: write_rows(urls[1], tokens, self.shape)))
+
+  def _remove_abandoned(self) -> None:
+    """Killed builds leave their partial files. Younger ones may belong to a build that is running."""
+    for path in () if storage.is_remote(self.folder) else Path(self._url("")).glob("*.partial"):
+      with contextlib.suppress(OSError):
+        if time.time() - path.stat().st_mtime > _ABANDONED_SECONDS:
+          path.unlink()
+
+  def _open(self, groups: Sequence[Sequence[File]], head_start: float) -> list[Shard]:
+    with ThreadPoolExecutor(16) as pool:
+      urls = list(pool.map(self._urls, groups))
+      shards = list(pool.map(self._find, groups, urls))
+    if missing := [index for index, shard in enumerate(shards) if shard is None]:
+      size = sum(file.size for index in missing for file in groups[index])
+      log(f"Preparing {len(missing):,} of {len(groups):,} shard(s), {human_bytes(size)}, in {self.folder}.")
+      self._remove_abandoned()
+      first = int(head_start * len(missing))
+      order = missing[first:] + missing[:first]
+      with ThreadPoolExecutor(min(os.cpu_count() or 1, 16)) as pool, progress(size) as advance:
+        for index, shard in zip(order, pool.map(lambda at: self._build(groups[at], urls[at], advance), order)):
+          shards[index] = shard
+    return [shard for shard in shards if shard is not None]
+
+  def open(self, groups: Sequence[Sequence[File]], head_start: float = 0.0) -> list[Shard]:
+    """Hosts that share the folder start at different fractions of the work, and then find the rest done."""
+    try:
+      return self._open(groups, head_start)
+    except OSError as error:
+      raise Refusal(
+        f"Cannot use the token cache in {self.folder}: {first_line(error)}. Make room, or change {self.cited}."
+      ) from None

@@ -1,0 +1,156 @@
+"""A run's text: its sources, tokenized into the cache, shuffled and mixed with Grain."""
+
+import hashlib
+import math
+import os
+import zlib
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from MaxText import storage
+from MaxText.config import Config
+from MaxText.data import cache
+from MaxText.data.readers import Reading
+from MaxText.data.rows import Rows, row_of, synthetic_rows
+from MaxText.data.shards import RowShape, Shard
+from MaxText.data.sources import Source, find_sources
+from MaxText.data.tokenizers import Tokenizer, open_tokenizer
+from MaxText.messages import Failure, Refusal, first_line, log, some, warn
+
+# How rows are made from files. A run keeps the version that it began with, so that no row repeats or is skipped.
+# Version 1 knew only .txt and .jsonl, kept the ends of a .txt file, and packed everything at once by plain best fit.
+ROWS_VERSION = 2
+
+
+def _cache(config: Config, tokenizer: Tokenizer, for_evaluation: bool, version: int) -> cache.Cache:
+  data, length = config.data, config.data.max_target_length
+  (column,) = data.eval_data_columns if for_evaluation else data.train_data_columns
+  reading = Reading(column, not (data.tokenize_eval_data if for_evaluation else data.tokenize_train_data), version > 1)
+  most = 1 if not data.packing else length if data.max_segments_per_seq < 0 else data.max_segments_per_seq
+  shape = RowShape(length, most) if version > 1 else RowShape(length, most, window=2**62, tightly=False)
+  folder = data.token_cache_dir or os.path.join(config.run.base_output_directory, "token_cache")
+  return cache.Cache(storage.absolute(folder), config.cite("token_cache_dir"), tokenizer, reading, shape)
+
+
+def _check(source: Source, shards: Sequence[Shard], config: Config) -> None:
+  if not sum(map(len, shards)):
+    raise Refusal(f"There is no text to learn from in {source.cited}: its documents are empty. Name other files.")
+  for shard in shards:
+    if (largest := shard.tokens.footer["largest"]) >= config.model.vocab_size:
+      raise Refusal(
+        f"There is a token with the id {largest} for {shard.files[shard.tokens.footer['largest_in']]}, but "
+        f"{config.cite('vocab_size')}. Raise vocab_size to the tokenizer's size, or use the model's own tokenizer."
+      )
+
+
+def _summary(shards: Sequence[Shard], length: int) -> str:
+  documents, targets = (sum(shard.rows.footer[name] for shard in shards) for name in ("documents", "targets"))
+  files, rows = sum(len(shard.files) for shard in shards), sum(map(len, shards))
+  return (
+    f"{documents:,} document(s) in {files:,} file(s), {targets:,} tokens in {rows:,} rows, "
+    f"{1 - targets / max(rows * length, 1):.1%} padding"
+  )
+
+
+def _crc_of_tokens(shard: Shard) -> int:
+  """Checkpoints of format version 1 know their text by this."""
+  crc, total, dtype = 0, shard.tokens.footer["tokens"], np.min_scalar_type(shard.tokens.footer["largest"])
+  for start in range(0, total, 2**22):
+    crc = zlib.crc32(shard.tokens.values([(start, min(2**22, total - start))])[0].astype(dtype).data, crc)
+  return crc
+
+
+def _shuffled(shards: Sequence[Shard], config: Config, for_evaluation: bool) -> Any:
+  import grain
+
+  data, firsts = config.data, np.cumsum([0, *map(len, shards)])
+  order = grain.MapDataset.range(int(firsts[-1]))
+  if not for_evaluation:
+    order = (order.shuffle(data.data_shuffle_seed) if data.enable_data_shuffling else order).repeat(data.num_epoch)
+
+  def read(number: int) -> np.ndarray:
+    index = int(np.searchsorted(firsts, number, side="right")) - 1
+    try:
+      return row_of(shards[index][number - int(firsts[index])], data.max_target_length)
+    except (OSError, RuntimeError, ValueError) as error:
+      raise Failure(
+        f"Cannot read a row of {shards[index].files[0]} through {shards[index].tokens.url}: {first_line(error)}.\n"
+        "Run again with the same run_name; if this repeats, delete that file of the cache first."
+      ) from None
+
+  return order.map(read)
+
+
+def _rows(parts: Sequence[tuple[Source, Sequence[Shard]]], config: Config, for_evaluation: bool) -> Rows:
+  import grain  # slow to load, and synthetic runs do without it
+
+  datasets = [_shuffled(shards, config, for_evaluation) for _, shards in parts]
+  total = sum(source.weight for source, _ in parts)
+  weights = [source.weight / total for source, _ in parts]
+  if len(parts) == 1:
+    mixed = datasets[0]
+  else:  # an evaluation covers every part whole
+    mixed = grain.MapDataset.concatenate(datasets) if for_evaluation else grain.MapDataset.mix(datasets, weights)
+  urls = [url for _, shards in parts for url in (shards[0].tokens.url, shards[0].files[0].url)]
+  # Threads hide a bucket's latency, and would only contend for the interpreter on a local disk.
+  options = grain.ReadOptions(num_threads=32 if any(map(storage.is_remote, urls)) else 1, prefetch_buffer_size=64)
+
+  def stream(numbers: Sequence[int]) -> Iterator[np.ndarray]:
+    return iter(grain.MapDataset.source(numbers).map(mixed.__getitem__).to_iter_dataset(options))
+
+  facts = [
+    (f"{weight:.9g}", [s.tokens.footer["digest"] for s in shards]) for weight, (_, shards) in zip(weights, parts)
+  ]
+  return Rows(len(mixed), stream, hashlib.sha256(repr(facts).encode()).hexdigest())
+
+
+def _text_rows(
+  sources: Sequence[Source], config: Config, tokenizer: Tokenizer, for_evaluation: bool, version: int, head_start: float
+) -> Rows:
+  held, parts = _cache(config, tokenizer, for_evaluation, version), []
+  for source in sources:
+    files = [file for file in source.files if version > 1 or file.format in ("txt", "jsonl")] or source.files
+    shards = held.open(cache.group_into_shards(files, cache.SHARD_BYTES if version > 1 else math.inf), head_start)
+    _check(source, shards, config)
+    which = f" from {source.cited}, weight {source.weight:g}" if len(sources) > 1 else ""
+    summary = _summary(shards, config.data.max_target_length)
+    log(f"{'Evaluation' if for_evaluation else 'Training'} data{which} ({tokenizer.name}): {summary}.")
+    parts.append((source, shards))
+  rows = replace(_rows(parts, config, for_evaluation), version=version)
+  return rows if version > 1 else replace(rows, fingerprint=str(_crc_of_tokens(shards[0])))
+
+
+def open_rows(config: Config, version: int = ROWS_VERSION, head_start: float = 0.0) -> tuple[Rows, Rows | None]:
+  """The rows to train on, and those to evaluate on if the run evaluates."""
+  evaluates = config.run.eval_interval > 0
+  if config.data.kind == "synthetic":
+    return synthetic_rows(config, False), synthetic_rows(config, True) if evaluates else None
+  if config.data.kind == "built-in":
+    log("No data was named, so this run reads built-in text: Python's standard library. dataset_path=GLOB names yours.")
+  training, held_out = find_sources(config, False), find_sources(config, True) if evaluates else []
+  trained_on, evaluated_on = (
+    {file.url if file.system else os.path.realpath(file.url) for source in sources for file in source.files}
+    for sources in (training if evaluates else [], held_out)
+  )
+  if both := sorted(trained_on & evaluated_on):
+    warn(f"these files are both trained and evaluated on: {some(both, 3)}.")
+  tokenizer = open_tokenizer(config)
+  rows = _text_rows(training, config, tokenizer, False, version, head_start)
+  return rows, _text_rows(held_out, config, tokenizer, True, ROWS_VERSION, head_start) if evaluates else None
+
+
+def prepare(config: Config) -> None:
+  """Builds this worker's share of the cache that a run with the same keys will read."""
+  data, tokenizer, earlier = config.data, open_tokenizer(config), 0
+  names_held_out = data.eval_dataset_path or data.grain_eval_files or data.hf_eval_files or data.hf_eval_split
+  for for_evaluation in (False, True) if config.run.eval_interval > 0 or names_held_out else (False,):
+    held = _cache(config, tokenizer, for_evaluation, ROWS_VERSION)
+    for source in find_sources(config, for_evaluation):
+      groups = cache.group_into_shards(source.files, cache.SHARD_BYTES)
+      shards = held.open(groups[(data.prepare_worker - earlier) % data.prepare_num_workers :: data.prepare_num_workers])
+      earlier += len(groups)
+      summary = f": {_summary(shards, data.max_target_length)}" if shards else ""
+      log(f"{len(shards):,} of the {len(groups):,} shard(s) of {source.cited} are ready in {held.folder}{summary}.")

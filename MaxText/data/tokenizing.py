@@ -1,0 +1,92 @@
+"""Tokenizes a shard's files into one entry of the cache, a bounded batch at a time."""
+
+import hashlib
+import os
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
+
+from MaxText.data import files as data_files
+from MaxText.data.entries import writing_entry
+from MaxText.data.files import File
+from MaxText.data.readers import PART_CHARACTERS, Part, Reading, read_parts
+from MaxText.data.tokenizers import Tokenizer
+from MaxText.messages import Refusal
+
+_BATCH_CHARACTERS = PART_CHARACTERS * min(os.cpu_count() or 1, 16)  # a part for each of the tokenizer's threads
+
+
+def _batches(file: File, reading: Reading, advance: Callable[[int], None]) -> Iterator[list[Part]]:
+  with data_files.reading(file), file.open() as raw:
+    batch, size, reported = [], 0, 0
+    for part in read_parts(file, raw, reading):
+      batch.append(part)
+      size += len(part.content) + 32
+      if size >= _BATCH_CHARACTERS:
+        advance(raw.tell() - reported)
+        reported = raw.tell()
+        yield batch
+        batch, size = [], 0
+    advance(file.size - reported)
+    yield batch
+
+
+def _encode(batch: Sequence[Part], tokenizer: Tokenizer) -> tuple[np.ndarray, list[int]]:
+  """The tokens end to end, and each part's count. Ids stay as they are, and an empty document gets nothing."""
+  texts = [
+    part.content.removeprefix(" ") if tokenizer.adds_space and not part.starts else part.content
+    for part in batch
+    if isinstance(part.content, str)
+  ]
+  encoded, nothing = iter(tokenizer.encode(texts)), np.zeros(0, np.int32)
+  bos, eos = (nothing if token is None else np.array([token], np.int32) for token in (tokenizer.bos, tokenizer.eos))
+  arrays, counts = [nothing], []
+  for content, starts, ends in batch:
+    is_text = isinstance(content, str)
+    ids = np.asarray(next(encoded) if is_text else content, np.int32)
+    first, last = (
+      mark if is_text and len(content) and wanted else nothing for mark, wanted in ((bos, starts), (eos, ends))
+    )
+    arrays += (first, ids, last)
+    counts.append(len(first) + len(ids) + len(last))
+  return np.concatenate(arrays), counts
+
+
+def tokenize(
+  url: str, files: Sequence[File], reading: Reading, tokenizer: Tokenizer, advance: Callable[[int], None]
+) -> None:
+  """ArrayRecord files of ids are read in place later, so only their records' lengths are kept."""
+  has_ids: bool | None = None
+  dtype, in_place = np.dtype("<u4"), False
+  tokens = documents = 0
+  largest, largest_in, file_ends = 0, 0, []
+  digests = hashlib.sha256(), hashlib.sha256()  # of the tokens, and of the ends of documents that have any
+  with writing_entry(url) as entry:
+    for index, file in enumerate(files):
+      for batch in _batches(file, reading, advance):
+        kinds = {not isinstance(part.content, str) for part in batch if len(part.content)}
+        if has_ids is None and kinds:
+          has_ids = max(kinds)
+          dtype = dtype if has_ids else np.min_scalar_type(tokenizer.size - 1).newbyteorder("<")
+          in_place = has_ids and all(file.format == "arrayrecord" for file in files)
+        if kinds - {has_ids}:
+          raise Refusal(f"{file}: text and token ids are mixed in the data here. Name them as parts of a mixture.")
+        ids, counts = _encode(batch, tokenizer)
+        if ids.max(initial=0) > largest:
+          largest, largest_in = int(ids.max()), index
+        if not in_place:
+          entry.values.write(ids.astype(dtype).tobytes())
+        ends, closes = tokens + np.cumsum(counts, dtype="<i8"), np.array([part.ends for part in batch], bool)
+        entry.end_items(ends[closes])
+        digests[0].update(ids.astype("<i4").tobytes())
+        digests[1].update(ends[closes & (np.array(counts) > 0)].tobytes())
+        tokens, documents = tokens + len(ids), documents + int(closes.sum())
+      file_ends.append(documents)
+    entry.footer = {
+      "dtype": dtype.str,
+      "tokens": tokens,
+      "largest": largest,
+      "largest_in": largest_in,
+      "digest": hashlib.sha256(digests[0].digest() + digests[1].digest()).hexdigest(),
+      "in_place": file_ends if in_place else None,
+    }

@@ -1,0 +1,25 @@
+"""Tokenizes and packs data into the token cache ahead of a run, on machines without accelerators.
+
+Usage: python -m MaxText.prepare_data [CONFIG.yml] [key=value ...]
+       python -m MaxText.prepare_data --help WORD      explains the keys that contain WORD
+
+  python -m MaxText.prepare_data dataset_path='corpus/*.jsonl.gz' tokenizer_path=meta-llama/Llama-3.1-8B
+      Give it the arguments of the run, and `train` will find the work done.
+  python -m MaxText.prepare_data run.yml token_cache_dir=gs://bucket/tokens prepare_num_workers=64 prepare_worker=0
+      One of 64 machines that share the work.
+"""
+
+import sys
+
+from MaxText import cli
+from MaxText.config import Config
+
+
+def _prepare(config: Config) -> None:
+  from MaxText.data.corpus import prepare
+
+  prepare(config)
+
+
+if __name__ == "__main__":
+  sys.exit(cli.run("prepare_data", __doc__, _prepare, sys.argv[1:]))

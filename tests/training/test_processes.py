@@ -1,0 +1,139 @@
+"""Jobs of several real processes, on loopback."""
+
+import contextlib
+import os
+import re
+import signal
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+from MaxText.hardware.cluster import find_cluster
+from MaxText.messages import Refusal
+from tests.helpers import DENSE, ROOT, column, python, read_metrics, words, write_corpus
+
+RUN = f"{DENSE} dataset_path=corpus.jsonl num_epoch=9999 learning_rate_schedule_steps=50 run_name=a"
+LAUNCHERS = {
+  "by hand": "JAX_COORDINATOR_ADDRESS=127.0.0.1:{port} JAX_NUM_PROCESSES={count} JAX_PROCESS_ID={rank}",
+  "maxtext": "JAX_COORDINATOR_IP=127.0.0.1 JAX_COORDINATOR_PORT={port} NNODES={count} NODE_RANK={rank}",
+  "slurm": "SLURM_JOB_ID=1 SLURM_STEP_NODELIST=127.0.0.1 JAX_COORDINATOR_PORT={port} SLURM_NTASKS={count} "
+  "SLURM_PROCID={rank} SLURM_LOCALID={rank} JAX_COORDINATOR_BIND_ADDRESS=127.0.0.1:{port}",
+  "ompi": "OMPI_MCA_orte_hnp_uri=4096.0;tcp://127.0.0.1:1 JAX_COORDINATOR_PORT={port} OMPI_COMM_WORLD_SIZE={count} "
+  "OMPI_COMM_WORLD_RANK={rank} OMPI_COMM_WORLD_LOCAL_RANK={rank} JAX_COORDINATOR_BIND_ADDRESS=127.0.0.1:{port}",
+}
+
+
+def variables(text):
+  return dict(word.split("=", 1) for word in text.split())
+
+
+@contextlib.contextmanager
+def job(launcher, count, *keys, program=("-m", "MaxText.train")):
+  with socket.socket() as probe:
+    probe.bind(("127.0.0.1", 0))
+    port = probe.getsockname()[1]
+  arguments = words(RUN, f"per_device_batch_size={8 // count} metrics_file=job.jsonl", *keys)
+  with contextlib.ExitStack() as closing:
+    processes = []
+    for rank in range(count):
+      environment = os.environ | variables(LAUNCHERS[launcher].format(port=port, count=count, rank=rank))
+      output = closing.enter_context(Path(f"{rank}.log").open("w"))
+      processes.append(
+        subprocess.Popen([sys.executable, *program, *arguments], env=environment, stdout=output, stderr=output)
+      )
+      closing.callback(processes[-1].wait)
+      closing.callback(processes[-1].kill)
+    yield processes
+
+
+def log_of(rank):
+  return Path(f"{rank}.log").read_text()
+
+
+def wait_for_step(processes, step):
+  deadline = time.monotonic() + 300
+  while f"completed step: {step}," not in log_of(0):
+    assert time.monotonic() < deadline and all(process.poll() is None for process in processes), log_of(0) + log_of(1)
+    time.sleep(0.02)
+
+
+def statuses(processes):
+  return [process.wait(300) for process in processes]
+
+
+def test_a_signal_to_one_of_four_stops_all_and_two_resume(train):
+  write_corpus()
+  with job("by hand", 4, "dcn_data_parallelism=2 dcn_fsdp_parallelism=2 debug_sharding=true") as processes:
+    wait_for_step(processes, 2)
+    processes[2].terminate()
+    assert statuses(processes) == [75] * 4, log_of(0)
+  (step,) = {int(re.search(r"SIGTERM after step (\d+)", log_of(rank))[1]) for rank in range(4)}
+  assert "data: 2\nfsdp: 2\n" in log_of(0) and not re.search("params/|completed step", log_of(1))
+  with job("slurm", 2, f"steps={step + 3} dcn_tensor_parallelism=2") as processes:
+    assert statuses(processes) == [0, 0], log_of(0)
+  assert f"Resuming at step {step + 1} " in log_of(0)
+  alone = train.metrics(RUN, f"steps={step + 3} run_name=b")
+  assert column(read_metrics("job.jsonl")) == pytest.approx(column(alone), abs=1e-4)
+
+
+def test_a_killed_process_ends_the_other():
+  write_corpus()
+  with job("maxtext", 2, "heartbeat_timeout_seconds=4") as processes:
+    wait_for_step(processes, 2)
+    processes[1].kill()
+    assert statuses(processes) == [75, -signal.SIGKILL], log_of(0)
+
+
+def test_a_process_that_lives_but_hangs_ends_the_job():
+  write_corpus()
+  program = (
+    "import os, runpy, time, MaxText.training.metrics as m; write = m.MetricsWriter.write; "
+    "m.MetricsWriter.write = lambda *a: time.sleep(999) if a[1] == 3 and os.environ['OMPI_COMM_WORLD_RANK'] == '1' "
+    "else write(*a); runpy.run_module('MaxText.train', run_name='__main__')"
+  )
+  with job("ompi", 2, "hang_timeout_seconds=4", program=("-c", program)) as processes:
+    assert statuses(processes) == [75, 75], log_of(0)
+  assert "Nothing has moved" in log_of(0) and "completed step: 3," in log_of(0)
+
+
+def test_a_run_that_is_killed_at_random_loses_nothing():
+  keys = {"PYTHONPATH": str(ROOT), "XLA_FLAGS": os.environ["XLA_FLAGS"], "JAX_PLATFORMS": "cpu"}
+  assert "Same mesh" in python("-m", "end_to_end.faults", "--kills", "2", **keys).out
+
+
+def test_what_only_one_process_refuses_ends_all():
+  write_corpus()
+  Path("maxtext_output").touch()
+  with job("by hand", 2) as processes:
+    assert statuses(processes) == [2, 2]
+  assert "Process 0 ends the job: Cannot write" in log_of(1)
+
+
+@pytest.mark.parametrize(
+  ("environment", "expected"),
+  [
+    ("", None),
+    ("SLURM_JOB_ID=1 SLURM_NTASKS=4 SLURM_PROCID=0", None),
+    ("NNODES=4 NODE_RANK=0", None),
+    ("JAX_NUM_PROCESSES=1 JAX_PROCESS_ID=0", None),
+    ("SLURM_STEP_NODELIST=n SLURM_NTASKS=8 SLURM_PROCID=5 SLURM_LOCALID=1 SLURM_STEP_NUM_NODES=2", [1]),
+    ("SLURM_STEP_NODELIST=n SLURM_NTASKS=2 SLURM_PROCID=1 SLURM_LOCALID=0 SLURM_STEP_NUM_NODES=2", []),
+    ("JAX_NUM_PROCESSES=2 JAX_PROCESS_ID=0", "JAX_COORDINATOR_ADDRESS=HOST:PORT"),
+    ("JAX_NUM_PROCESSES=2 JAX_PROCESS_ID=2 JAX_COORDINATOR_ADDRESS=n:1", "must be below"),
+    ("JAX_NUM_PROCESSES=2 JAX_COORDINATOR_ADDRESS=n:1", "JAX_PROCESS_ID must be"),
+    ("JAX_NUM_PROCESSES=2 JAX_PROCESS_ID=0 JAX_COORDINATOR_ADDRESS=n", "must be HOST:PORT"),
+    ("JAX_COORDINATOR_ADDRESS=n:1", "no processes"),
+    ("OMPI_COMM_WORLD_SIZE=2 OMPI_COMM_WORLD_RANK=1", "-x JAX_COORDINATOR_ADDRESS"),
+  ],
+)
+def test_what_the_environment_describes(environment, expected, monkeypatch):
+  monkeypatch.setattr(os, "environ", variables(environment))
+  if isinstance(expected, str):
+    with pytest.raises(Refusal, match=expected):
+      find_cluster("gpu")
+  else:
+    assert (find_cluster("gpu") or {}).get("local_device_ids") == expected
