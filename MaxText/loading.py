@@ -2,10 +2,10 @@
 
 from MaxText.config import load_config
 from MaxText.models import Transformer
+from MaxText.program.plan import make_env, make_plan
+from MaxText.program.step import Steps
+from MaxText.runtime.devices import local_target
 from MaxText.training import start
-from MaxText.training.devices import local_target
-from MaxText.training.plan import make_env, make_plan
-from MaxText.training.step import Steps
 
 
 def load(*arguments: str) -> Transformer:

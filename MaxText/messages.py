@@ -1,15 +1,18 @@
 """How the project speaks to its user: errors, warnings, the log and the phrases they share."""
 
+import contextlib
 import difflib
 import os
 import re
 import sys
-from collections.abc import Iterable
+import threading
+import time
+from collections.abc import Iterable, Iterator
 
 _muted = False
 
 
-def _without_tokens(text: str) -> str:
+def without_tokens(text: str) -> str:
   """A mistyped command line can put an access token anywhere."""
   return re.sub(r"\bhf_[A-Za-z0-9]{12,}\b", "***", text)
 
@@ -20,7 +23,7 @@ class Refusal(ValueError):
   status = 2
 
   def __init__(self, message: str) -> None:
-    super().__init__(_without_tokens(message))
+    super().__init__(without_tokens(message))
 
 
 class Failure(RuntimeError):
@@ -29,7 +32,7 @@ class Failure(RuntimeError):
   status = 1
 
   def __init__(self, message: str) -> None:
-    super().__init__(_without_tokens(message))
+    super().__init__(without_tokens(message))
 
 
 class Diverged(Failure):
@@ -50,6 +53,16 @@ def mute() -> None:
   _muted = True
 
 
+@contextlib.contextmanager
+def silence() -> Iterator[None]:
+  global _muted
+  before, _muted = _muted, True
+  try:
+    yield
+  finally:
+    _muted = before
+
+
 def is_muted() -> bool:
   return _muted
 
@@ -61,12 +74,29 @@ def print_error(error: object) -> None:
 
 def log(text: str) -> None:
   if not _muted:
-    print(_without_tokens(text), flush=True)
+    print(without_tokens(text), flush=True)
 
 
 def warn(text: str) -> None:
   if not _muted:
-    print(f"warning: {_without_tokens(text)}", file=sys.stderr, flush=True)
+    print(f"warning: {without_tokens(text)}", file=sys.stderr, flush=True)
+
+
+@contextlib.contextmanager
+def signs_of_life(what: str, period: float = 15) -> Iterator[None]:
+  """For work that says nothing for minutes."""
+  is_over, began = threading.Event(), time.monotonic()
+
+  def speak() -> None:
+    with contextlib.suppress(OSError):
+      while not is_over.wait(period):
+        log(f"{what}: {time.monotonic() - began:.0f} s so far.")
+
+  threading.Thread(target=speak, name="signs of life", daemon=True).start()
+  try:
+    yield
+  finally:
+    is_over.set()
 
 
 def suggest(name: str, known: Iterable[str]) -> str:

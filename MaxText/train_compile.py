@@ -1,12 +1,15 @@
-"""Prints the sharding table for a TPU slice that you do not have, and compiles the training step for it, on a CPU.
+"""Prints the sharding table for a pod that you do not have, and compiles the training step for it, on a CPU.
 
 Usage: python -m MaxText.train_compile [CONFIG.yml] [key=value ...]
        python -m MaxText.train_compile --help WORD      explains the keys that contain WORD
 
   python -m MaxText.train_compile compile_topology=v5p-256 model_name=llama3.1-70b per_device_batch_size=2
-      The table, then the TPU compiler's memory figures.
+      The table, then the TPU compiler's memory figures and collectives, and what to change.
   python -m MaxText.train_compile compile_topology=v6e-256 model_name=mixtral-8x7b skip_compile=true
       Only the table.
+  python -m MaxText.train_compile compile_topology=h100-64 model_name=llama3.1-8b explain_sharding='*mlp*' \\
+      sharding_report=report.html
+      Why those weights are split as they are, and a page with all of it.
 """
 
 import sys

@@ -96,6 +96,8 @@ auto_shard: true
 data_sharding: [[data, stage, fsdp, fsdp_transpose, sequence, context, context_autoregressive, tensor, tensor_transpose, tensor_sequence, expert, autoregressive]]
 sharding_tolerance: 0.02
 debug_sharding: false
+explain_sharding: ""
+sharding_report: ""
 
 # Axis sizes
 ici_data_parallelism: 1
@@ -222,7 +224,11 @@ profiler_steps: 5
 compile_topology: ""
 compile_topology_num_slices: 1
 skip_compile: false
+compiled_trainstep_file: ""
 jax_cache_dir: "~/jax_cache"
+dump_hlo: false
+dump_hlo_local_dir: xla_dump/
+dump_hlo_gcs_dir: ""
 
 # Logical names to mesh axes. Order matters: see docs/sharding.md.
 # The list holds all of MaxText's names, so that its rule overrides carry over.

@@ -3,7 +3,6 @@
 Usage: python -m end_to_end.benchmark_auto_shard
 """
 
-import math
 import re
 import sys
 import time
@@ -14,12 +13,13 @@ from jax.flatten_util import ravel_pytree
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 from MaxText import auto_shard
-from MaxText.aot.topology import topology_target
 from MaxText.config import load_config
-from MaxText.training.devices import local_target, use_platform
-from MaxText.training.memory import state_bytes
-from MaxText.training.plan import Plan, make_env, make_plan
-from MaxText.training.step import Steps
+from MaxText.hlo.collectives import find_collectives
+from MaxText.program.memory import state_bytes
+from MaxText.program.plan import Plan, make_env, make_plan
+from MaxText.program.step import Steps
+from MaxText.runtime.devices import local_target, use_platform
+from MaxText.runtime.topology import topology_target
 from tests.auto_shard import corpus
 
 MOST, LEAST_CASES = 1.05, 22
@@ -28,25 +28,10 @@ MESHES = {("fsdp", "tensor"): {"data": "fsdp", "model": "tensor"}, ("data", "mod
 NO_RULES = ("override_logical_axis_rules=true", "logical_axis_rules=[]")
 WITH_EXPERTS = ("ici_tensor_parallelism=2", "ici_expert_parallelism=2")
 MODELS = {"llama2-7b": WITH_EXPERTS[:1], "mixtral-8x7b": WITH_EXPERTS, "deepseek3-671b": WITH_EXPERTS}
-COLLECTIVE = re.compile(r"= (.*?) (all-reduce|all-gather|reduce-scatter|all-to-all|collective-permute)(-start)?\(")
 
 
-def collective_bytes(hlo: str) -> int:
-  """Result bytes on one device, times the trip count of the loops around them."""
-  bodies = dict(re.findall(r"^(?:ENTRY )?%(\S+) .*\{\n((?:.+\n)*?)\}", hlo, re.MULTILINE))
-
-  def total(name: str) -> int:
-    count = 0
-    for line in bodies[name].splitlines():
-      if match := COLLECTIVE.search(line):
-        for bits, shape in re.findall(r"[a-z]+(\d*)\[([\d,]*)\]", match[1]):
-          count += int(bits or 8) // 8 * math.prod(map(int, filter(None, shape.split(","))))
-      trips = re.search(r'known_trip_count":\{"n":"(\d+)"', line)
-      called = [other for other in re.findall(r"%([\w.-]+)", line.partition("=")[2]) if other in bodies]
-      count += sum(map(total, called)) * (int(trips[1]) if trips else 1)
-    return count
-
-  return total(re.findall(r"^ENTRY %(\S+)", hlo, re.MULTILINE)[0])
+def collective_bytes(hlo: str, mesh: Mesh) -> int:
+  return sum(item.bytes * item.count for item in find_collectives(hlo, mesh))
 
 
 def loss_and_gradient(fn):
@@ -60,7 +45,7 @@ def on(mesh: Mesh, specs):
 def measure(fn, arguments, specs, mesh: Mesh) -> np.ndarray:
   step, shardings = loss_and_gradient(fn), on(mesh, specs)
   compiled = jax.jit(step, in_shardings=shardings, out_shardings=(None, shardings[0])).lower(*arguments).compile()
-  return np.array([collective_bytes(compiled.as_text()), compiled.cost_analysis()["flops"]])
+  return np.array([collective_bytes(compiled.as_text(), mesh), compiled.cost_analysis()["flops"]])
 
 
 def compare_with_hand(axes: tuple[str, str]) -> bool:
@@ -105,10 +90,11 @@ def compare_with_rules() -> bool:
     figures = []
     for rules in ((), NO_RULES):
       plan = plan_of(f"model_name={model}", "per_device_batch_size=1", *mesh, *rules)
-      hlo = Steps(plan, make_env(plan)).lower_train_step().compile().as_text()
+      env = make_env(plan)
+      hlo = Steps(plan, env).lower_train_step().compile().as_text()
       # The CPU's padded exchange is the same under both plans, and would hide their differences.
       hlo = re.sub(r"all-to-all(?=\(.*shard_map/all_to_all)", "exchange", hlo)
-      figures.append(np.array([state_bytes(plan)[0], collective_bytes(hlo)], float))
+      figures.append(np.array([state_bytes(plan)[0], collective_bytes(hlo, env.layout.mesh)], float))
     ratios = figures[1] / figures[0]
     print(f"  {model:<24}{ratios[0]:6.3f}{ratios[1]:7.3f}", flush=True)
     passed &= bool((ratios <= (1.02, 1.1)).all())

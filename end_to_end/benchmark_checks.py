@@ -14,9 +14,9 @@ from MaxText.config import load_config
 from MaxText.data.batches import batches
 from MaxText.data.rows import synthetic_rows
 from MaxText.hardware import host
-from MaxText.training.devices import local_target
-from MaxText.training.plan import make_env, make_plan
-from MaxText.training.step import Steps
+from MaxText.program.plan import make_env, make_plan
+from MaxText.program.step import Steps
+from MaxText.runtime.devices import local_target
 
 MODEL = (
   "base_emb_dim=256 base_mlp_dim=768 base_num_query_heads=4 base_num_kv_heads=4 head_dim=64 base_num_decoder_layers=4 "
@@ -35,8 +35,8 @@ def main() -> None:
   steps = Steps(plan, env)
   programs = [steps.lower_train_step().compile()]
   with (
-    mock.patch("MaxText.training.guard.judge", return_value=(True, None)),
-    mock.patch("MaxText.training.step.error_if"),
+    mock.patch("MaxText.program.guard.judge", return_value=(True, None)),
+    mock.patch("MaxText.program.step.error_if"),
     mock.patch("optax.tree.where", lambda _, new, old: new),
   ):
     programs.append(Steps(plan, env).lower_train_step().compile())

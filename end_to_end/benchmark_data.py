@@ -32,7 +32,7 @@ def write_corpus(path: Path, megabytes: int) -> None:
 
 def read_batches(keys: list[str]) -> None:
   os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
-  from MaxText.training.devices import use_platform
+  from MaxText.runtime.devices import use_platform
 
   use_platform("cpu")
   import jax

@@ -1,8 +1,9 @@
-"""Time to print the table of a 671B model, beside the time to import JAX and NNX."""
+"""Time to print the table of a 671B model, and to write its report too, beside the time to import JAX and NNX."""
 
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
 
 IMPORT = ["-c", "import jax; from flax import nnx"]
@@ -10,7 +11,7 @@ TABLE = [
   *("-m", "MaxText.train_compile", "compile_topology=v5p-1024", "model_name=deepseek3-671b", "per_device_batch_size=1"),
   *("ici_tensor_parallelism=8", "ici_expert_parallelism=8", "log_config=false", "skip_compile=true"),
 ]
-MOST = 1.5
+MOST = {"table": 1.5, "report": 2, "report, unscanned": 2}
 
 
 def seconds(arguments: list[str]) -> float:
@@ -20,6 +21,10 @@ def seconds(arguments: list[str]) -> float:
 
 
 if __name__ == "__main__":
-  table, imports = map(statistics.median, zip(*((seconds(TABLE), seconds(IMPORT)) for _ in range(9))))
-  print(f"table: {table:.2f} s, import: {imports:.2f} s, ratio {table / imports:.2f} (at most {MOST})")
-  sys.exit(table / imports > MOST)
+  with tempfile.TemporaryDirectory() as folder:
+    report = [*TABLE, f"sharding_report=[{folder}/r.json,{folder}/r.html]"]
+    commands = (IMPORT, TABLE, report, [*report, "scan_layers=false"])
+    imports, *times = map(statistics.median, zip(*(list(map(seconds, commands)) for _ in range(9))))
+  for (name, most), taken in zip(MOST.items(), times):
+    print(f"{name}: {taken:.2f} s, import: {imports:.2f} s, ratio {taken / imports:.2f} (at most {most})")
+  sys.exit(any(taken / imports > most for most, taken in zip(MOST.values(), times)))

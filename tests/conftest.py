@@ -45,6 +45,13 @@ def prepare_data(capsys):
 
 
 @pytest.fixture
+def sharding_diff(capsys):
+  from tests.helpers import Command
+
+  return Command("sharding_diff", capsys)
+
+
+@pytest.fixture
 def bucket(tmp_path_factory, monkeypatch):
   from tests.remote import stand_in
 

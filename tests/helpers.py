@@ -1,5 +1,6 @@
 """Small models, and ways to run the commands."""
 
+import importlib.util
 import itertools
 import json
 import os
@@ -17,9 +18,9 @@ import pytest
 
 from MaxText.config import load_config
 from MaxText.data.rows import Batch
-from MaxText.training.devices import local_target
-from MaxText.training.plan import make_env, make_plan
-from MaxText.training.step import Steps
+from MaxText.program.plan import make_env, make_plan
+from MaxText.program.step import Steps
+from MaxText.runtime.devices import local_target
 
 ROOT = Path(__file__).resolve().parents[1]
 SHARED = ROOT.parent / "shared"
@@ -27,6 +28,8 @@ RECORDED = SHARED / "maxtext"
 needs_recordings = pytest.mark.skipif(
   not RECORDED.is_dir(), reason="../shared/maxtext, recorded from MaxText, is absent"
 )
+
+needs_libtpu = pytest.mark.skipif(not importlib.util.find_spec("libtpu"), reason="libtpu is not installed")
 
 DENSE = (
   "base_emb_dim=32 base_mlp_dim=48 base_num_query_heads=4 base_num_kv_heads=2 head_dim=8 base_num_decoder_layers=2 "
@@ -91,6 +94,10 @@ class Command:
 
 def read_metrics(path="metrics.jsonl"):
   return [json.loads(line) for line in Path(path).read_text().splitlines()]
+
+
+def read_json(path):
+  return json.loads(Path(path).read_text())
 
 
 def column(metrics, tag="learning/loss"):

@@ -2,40 +2,60 @@
 
 import time
 
-from MaxText.aot.topology import topology_target
 from MaxText.config import Config
-from MaxText.messages import human_bytes, log
-from MaxText.training import memory, preflight
-from MaxText.training.devices import local_target
-from MaxText.training.plan import make_env, make_plan
-from MaxText.training.step import Steps
+from MaxText.explain import preflight, traffic
+from MaxText.explain.account import Account
+from MaxText.messages import log, some
+from MaxText.program import compiling, memory, step_file
+from MaxText.program.plan import Plan, make_env, make_plan
+from MaxText.program.step import Steps
+from MaxText.report import terminal
+from MaxText.runtime.devices import local_target
+from MaxText.runtime.topology import topology_target
+
+_NEEDS_A_GPU = (
+  "Temporaries, peak memory and the compiled collectives need a GPU: run train_compile on the cluster, without "
+  "compile_topology. The specs and the bytes of weights and optimizer state are exact, and the traffic is an estimate."
+)
+
+
+def _compile(plan: Plan, account: Account) -> None:
+  config, platform = plan.config, plan.target.platform
+  steps = Steps(plan, make_env(plan))
+  preflight.log_backends(plan, steps.env)
+  compiling.use_cache(config, platform, is_absent=platform == "tpu" and bool(config.compile.compile_topology))
+  log("Compiling the training step...")
+  began = time.perf_counter()
+  executable = compiling.compile_train_step(steps)
+  log(f"Compiled in {time.perf_counter() - began:.1f} s.")
+  if config.compile.compiled_trainstep_file:
+    step_file.save(executable, steps)
+  account.add_step(executable, steps)
+  if compiled := account.compiled:
+    log("\n".join([*terminal.memory(account.memory, compiled), *terminal.collectives(compiled.collectives)]))
+  try:
+    memory.refuse_oversized(executable.compiled, plan)
+  except memory.OutOfMemory as error:
+    if platform != "cpu":
+      raise
+    account.add_out_of_memory(error)  # simulated devices may stand for real ones, which share no memory
 
 
 def compile_ahead(config: Config) -> None:
-  target = topology_target(config) if config.compile.compile_topology else local_target(config)
-  plan = make_plan(config, target)
-  preflight.review(plan, show_table=config.mesh.debug_sharding or not config.is_set("debug_sharding"))
-  if config.compile.skip_compile:
-    if shortfall := memory.state_shortfall(plan):
-      log(f"warning: {shortfall}")
-    return
-  steps = Steps(plan, make_env(plan))
-  preflight.log_backends(plan, steps.env)
-  log("Compiling the training step...")
-  began = time.perf_counter()
-  sizes = memory.compile_to_fit(steps.lower_train_step(), plan).memory_analysis()
-  assert sizes is not None
-  log(f"Compiled in {time.perf_counter() - began:.1f} s. The compiler's memory figures, for each device:")
-  figures = {
-    "arguments": sizes.argument_size_in_bytes,
-    "outputs": sizes.output_size_in_bytes,
-    "outputs that reuse arguments": sizes.alias_size_in_bytes,
-    "temporaries": sizes.temp_size_in_bytes,
-    "program": sizes.generated_code_size_in_bytes,
-  }
-  if target.platform == "tpu":  # other compilers' values for these are not to be trusted
-    figures |= {"peak": sizes.peak_memory_in_bytes, "temporaries on the host": sizes.host_temp_size_in_bytes}
-  for name, count in figures.items():
-    log(f"  {name:<30}{human_bytes(count):>12}{count:>20,} bytes")
-  if target.platform == "tpu":
-    log(f"The step fits. Each device has {human_bytes(target.memory_bytes)}, less a little that its runtime keeps.")
+  plan = make_plan(config, topology_target(config) if config.compile.compile_topology else local_target(config))
+  account, lacks_gpus = Account(plan), plan.target.platform == "gpu" and bool(config.compile.compile_topology)
+  compiles = not (config.compile.skip_compile or lacks_gpus)
+  with account.reporting():
+    account.review(show_table=config.mesh.debug_sharding or not config.is_set("debug_sharding"))
+    if not compiles:
+      if shortfall := memory.state_shortfall(plan):
+        log(f"warning: {shortfall}")
+      log("\n".join(terminal.traffic(traffic.estimated_traffic(plan), "Estimated traffic of each device and step")))
+      account.notes.append(_NEEDS_A_GPU if lacks_gpus else "Not compiled, so temporaries and peak memory are unknown.")
+      log(account.notes[-1])
+  if compiles:
+    with account.reporting():
+      _compile(plan, account)
+  log(f"Findings: {some(finding.kind.replace('_', ' ') for finding in account.findings) or 'none'}.")
+  if config.mesh.sharding_report:
+    log(f"The report is in {' and '.join(config.mesh.sharding_report)}.")

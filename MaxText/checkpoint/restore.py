@@ -53,10 +53,11 @@ def check_fits(items: epath.Path, wanted: dict[str, Any]) -> None:
 
 
 @functools.cache
-def _ignore_abandoned_reads() -> None:
-  """Once one read has failed, Orbax closes its event loop, and each of the others complains as it ends."""
-  hook = sys.unraisablehook
-  sys.unraisablehook = lambda event: None if str(event.exc_value) == "Event loop is closed" else hook(event)
+def ignore_abandoned_tasks() -> None:
+  """Once one read or write has failed, Orbax closes its event loop, and each of the others complains as it ends."""
+  unraisable, uncaught, noise = sys.unraisablehook, sys.excepthook, "Event loop is closed"
+  sys.unraisablehook = lambda event: None if str(event.exc_value) == noise else unraisable(event)
+  sys.excepthook = lambda kind, error, trace: None if str(error) == noise else uncaught(kind, error, trace)
 
 
 def restore(items: epath.Path, wanted: dict[str, Any]) -> dict[str, Any]:
@@ -68,7 +69,7 @@ def restore(items: epath.Path, wanted: dict[str, Any]) -> dict[str, Any]:
   except (MemoryError, jax.errors.JaxRuntimeError):
     raise
   except Exception as error:  # Orbax wraps TensorStore's errors in a bare Exception
-    _ignore_abandoned_reads()
+    ignore_abandoned_tasks()
     raise Damaged(items, first_line(error)) from None
 
 

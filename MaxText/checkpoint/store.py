@@ -3,7 +3,9 @@
 import contextlib
 import itertools
 import logging
-from collections.abc import Iterator
+import os
+import re
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import orbax.checkpoint as ocp
@@ -11,6 +13,7 @@ from etils import epath
 
 from MaxText.checkpoint.checksums import checksums
 from MaxText.checkpoint.record import Record
+from MaxText.checkpoint.restore import ignore_abandoned_tasks
 from MaxText.messages import Failure, first_line, warn
 
 
@@ -30,33 +33,74 @@ def set_aside(folder: epath.Path, step: int, reason: str) -> None:
   warn(f"the checkpoint of step {step} is {reason}, and is kept as {target}.")
 
 
+def _cannot_save(folder: epath.Path, error: BaseException) -> Failure:
+  code = re.search(r"os_error_code='(\d+)'|OS error (\d+)", str(error))  # TensorStore says it last, after long paths
+  cause = os.strerror(int(code[1] or code[2])) if code else first_line(error)[:400]
+  return Failure(
+    f"Cannot save a checkpoint in {folder}: {cause}.\n"
+    "Earlier ones are whole. Make room or mend the folder, then run again with the same run_name."
+  )
+
+
 @contextlib.contextmanager
 def _reporting_errors(folder: epath.Path) -> Iterator[None]:
   try:
     yield
   except (OSError, ValueError) as error:
-    raise Failure(
-      f"Cannot save a checkpoint in {folder}: {first_line(error)[:400]}.\n"
-      "Earlier ones are whole. Make room or mend the folder, then run again with the same run_name."
-    ) from error
+    raise _cannot_save(folder, error) from error
 
 
 def _has_no_traceback(record: logging.LogRecord) -> bool:
-  """Orbax logs a failed save from each of its threads, at length, and then raises it too."""
-  return not (record.exc_info and "orbax" in record.pathname)
+  """Orbax logs a failed save from each of its threads and tasks, at length, and then raises it too."""
+  return not (record.exc_info and ("orbax" in record.pathname or "orbax" in record.getMessage()))
+
+
+class _WatchedWrite:
+  """One of Orbax's commit futures, which tells of its failure at once.
+
+  Orbax itself may keep the error until the next save, or wait for the other processes for twenty minutes.
+  """
+
+  def __init__(self, write: Any, tell: Callable[[Exception], None]) -> None:
+    self._write, self._tell = write, tell
+
+  def __getattr__(self, name: str) -> Any:
+    return getattr(self._write, name)
+
+  def result(self, timeout: float | None = None) -> Any:
+    try:
+      return self._write.result(timeout=timeout)
+    except Exception as error:
+      self._tell(error)
+      raise
 
 
 class Saver:
-  """Orbax deletes an old checkpoint only once the new one is whole."""
+  """Orbax deletes an old checkpoint only once the new one is whole. `on_failure` is called from any thread."""
 
-  def __init__(self, folder: epath.Path, asynchronous: bool, keep: int | None) -> None:
+  def __init__(
+    self, folder: epath.Path, asynchronous: bool, keep: int | None, on_failure: Callable[[Failure], None]
+  ) -> None:
     options = ocp.CheckpointManagerOptions(
       max_to_keep=keep, enable_async_checkpointing=asynchronous, cleanup_tmp_directories=True
     )
-    handlers = {"items": ocp.PyTreeCheckpointHandler(use_zarr3=True), "run": ocp.JsonCheckpointHandler()}
-    self.folder = folder
-    logging.getLogger("absl").addFilter(_has_no_traceback)
+    items = ocp.PyTreeCheckpointHandler(use_zarr3=True)
+    begin_saving = items.async_save
+    self.folder, self._failures = folder, list[Failure]()
+
+    def tell(error: Exception) -> None:
+      ignore_abandoned_tasks()
+      self._failures.append(_cannot_save(folder, error))
+      on_failure(self._failures[0])
+
+    async def begin_and_watch(*arguments: Any, **keywords: Any) -> list[_WatchedWrite]:
+      return [_WatchedWrite(write, tell) for write in await begin_saving(*arguments, **keywords) or ()]
+
+    items.async_save = begin_and_watch  # a subclass would put its own name in the checkpoint
+    for name in ("absl", "asyncio"):
+      logging.getLogger(name).addFilter(_has_no_traceback)
     with _reporting_errors(folder):
+      handlers = {"items": items, "run": ocp.JsonCheckpointHandler()}
       self._manager = ocp.CheckpointManager(folder, options=options, item_handlers=handlers)
 
   def save(self, step: int, state: Any, record: Record) -> None:
@@ -68,6 +112,8 @@ class Saver:
 
   def check(self) -> None:
     """Raises if a save has failed in the background, so that no more work is done that cannot be kept."""
+    if self._failures:
+      raise self._failures[0]
     with _reporting_errors(self.folder):
       self._manager.check_for_errors()
 

@@ -4,7 +4,8 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from MaxText.config.schema import Config, Data
+from MaxText.config.data_keys import Data
+from MaxText.config.schema import Config
 
 _KEYS_OF_KIND = {
   "built-in": "",

@@ -34,7 +34,7 @@
     managed_mldiagnostics_storage_path: ""
 
 - status: no effect
-  reason: Only the xplane profile and the standard metrics are recorded; XLA_FLAGS still makes dumps.
+  reason: Only the xplane profile and the standard metrics are recorded, and `dump_hlo` keeps all dumps of the training step.
   defaults:
     record_internal_nn_metrics: 0
     jax_debug_log_modules: ""
@@ -42,11 +42,8 @@
     hide_profiler_step_metric: false
     profile_cleanly: true
     profile_periodically_period: -1
-    dump_hlo: false
     dump_step: -1
-    dump_hlo_local_dir: xla_dump/
     dump_hlo_delete_local_after: true
-    dump_hlo_gcs_dir: ""
     dump_hlo_local_module_name: jit_train_step
     dump_hlo_module_name: jit_train_step
     dump_hlo_xla_flags: ""
@@ -511,9 +508,8 @@
     routed_bias_update_rate: 0.0
 
 - status: refused
-  reason: The step is compiled where it runs, with flags from XLA_FLAGS and LIBTPU_INIT_ARGS.
+  reason: Compiler flags come from XLA_FLAGS and LIBTPU_INIT_ARGS.
   defaults:
-    compiled_trainstep_file: ""
     internal_compile: false
     internal_compile_num_devices: -1
     compile_xla_flags: ""

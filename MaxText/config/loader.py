@@ -1,17 +1,19 @@
 """Layers the sources of settings in MaxText's order, and parses the result into a Config."""
 
+import functools
+import itertools
 import os
 import re
 import secrets
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any, Literal
+from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
 from MaxText.config import foreign, validation
-from MaxText.config.schema import SECTION_OF, SECTIONS, Config
+from MaxText.config.schema import SECTION_OF, SECTIONS, Command, Config
 from MaxText.config.sources import (
   CONFIGS,
   Layer,
@@ -24,8 +26,6 @@ from MaxText.config.sources import (
 )
 from MaxText.messages import Refusal, suggest, warn
 
-Command = Literal["train", "train_compile", "prepare_data", "load"]
-
 ALIASES = {"learning_rate_final_fraction": "cosine_learning_rate_final_fraction"}
 _RULES = "logical_axis_rules"
 _NAMES_MODEL_OR_DATA = re.compile(
@@ -36,6 +36,11 @@ _NAMES_MODEL_OR_DATA = re.compile(
 
 def preset_names() -> list[str]:
   return sorted(path.stem for path in (CONFIGS / "models").glob("*.yml"))
+
+
+@functools.cache
+def default_rules() -> tuple[validation.Rule, ...]:
+  return _parse(read_yaml(CONFIGS / "base.yml")[_RULES])
 
 
 def _parse(setting: Setting) -> Any:
@@ -117,20 +122,21 @@ def _preset_layer(settings: Layer, files: Layer, overrides: Layer) -> Layer:
 
 def _merge_rules(files: Sequence[Layer], preset: Layer, overrides: Layer, replace_all: bool) -> Setting:
   """The user's YAML states the whole list. A preset or an override replaces only the rules of the names it mentions."""
-  rules: list[validation.Rule] = []
+  rules: list[tuple[validation.Rule, str]] = []
   setting = files[0][_RULES]
   for layer in (layer for layer in (*files, preset, overrides) if _RULES in layer):
-    new, added = layer[_RULES], _parse(layer[_RULES])
+    new = layer[_RULES]
+    added = list(zip(_parse(new), new.item_origins or itertools.repeat(new.origin)))
     if new.by_user and (replace_all or layer is not overrides):
-      rules, setting = list(added), new
+      rules, setting = added, new
     elif not (replace_all and setting.by_user):
-      names = {name for name, _ in added}
-      rules = [*(rule for rule in rules if rule[0] not in names), *added]
+      names = {name for (name, _), _ in added}
+      rules = [*((rule, origin) for rule, origin in rules if rule[0] not in names), *added]
       setting = new if new.by_user else setting
-  return replace(setting, value=rules)
+  return replace(setting, value=[rule for rule, _ in rules], item_origins=tuple(origin for _, origin in rules))
 
 
-def _typed(settings: Layer, arguments: Sequence[str]) -> Config:
+def _typed(settings: Layer, arguments: Sequence[str], command: Command) -> Config:
   sections: dict[str, Any] = {}
   problems: dict[str, str] = {}
   for name, section in SECTIONS.items():
@@ -142,13 +148,13 @@ def _typed(settings: Layer, arguments: Sequence[str]) -> Config:
         problems.setdefault(key, _explain(settings[key], error))
   if problems:
     raise Refusal("\n".join(problems.values()))
-  return Config(**sections, settings=settings, arguments=tuple(arguments))
+  return Config(**sections, settings=settings, arguments=tuple(arguments), command=command)
 
 
 def with_settings(config: Config, values: Mapping[str, Any], origin: str) -> Config:
   """The same config with some keys changed."""
   changed = {name: Setting(name, value, origin, by_user=False) for name, value in values.items()}
-  return _typed({**config.settings, **changed}, config.arguments)
+  return _typed({**config.settings, **changed}, config.arguments, config.command)
 
 
 def _fill_in(settings: Layer, base: Layer) -> None:
@@ -190,9 +196,9 @@ def load_config(arguments: Sequence[str], command: Command = "train") -> Config:
 
   reads_text = command in ("train", "prepare_data") and settings["dataset_type"].value != "synthetic"
   foreign.screen([setting for name, setting in settings.items() if name not in SECTION_OF], reads_text)
-  config = _typed(settings, arguments)
+  config = _typed(settings, arguments, command)
   user_rules = [(layer[_RULES], _parse(layer[_RULES])) for layer in (*own, overrides) if _RULES in layer]
-  validation.check_rule_axes(config, user_rules, known=_parse(base[_RULES]))
+  validation.check_rule_axes(config, user_rules, known=default_rules())
   if not config.model.is_custom:
     validation.check_rule_names(config)
   validation.check(config, command, reads_text)

@@ -1,11 +1,13 @@
-"""Every key that works: its type and its one description. Defaults stand in configs/base.yml."""
+"""Every key that works, in sections: its type and its one description. Defaults stand in configs/base.yml."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, SecretStr, create_model
+from pydantic import Field, create_model
 
+from MaxText.config.data_keys import Data
+from MaxText.config.model_keys import Attention, Compute, DType, Experts, Model, Remat
 from MaxText.config.sources import SECRET_KEYS, Setting
 from MaxText.config.values import (
   AsList,
@@ -17,9 +19,11 @@ from MaxText.config.values import (
   NonNegative,
   Positive,
   Rules,
+  Section,
   Seed,
   Size,
   SizeOrAuto,
+  key,
   nothing_means,
 )
 
@@ -39,175 +43,12 @@ MESH_AXES = {
   "autoregressive": "autoregressive",
 }
 
-FAMILIES = ("llama2", "mistral", "mixtral", "deepseek")
+Command = Literal["train", "train_compile", "prepare_data", "load"]
 AUTO = ("auto",)  # in a rule, in place of mesh axes
-
-Column = Annotated[Names, Field(min_length=1, max_length=1)]
-DType = Literal["bfloat16", "float32"]
-Placement = Literal["remat", "device", "offload"]
-Activation = Literal["silu", "swish", "gelu", "relu", "sigmoid", "tanh", "linear"]
-RematPolicy = Literal[
-  "full",
-  "none",
-  "minimal",
-  "minimal_with_context",
-  "save_dot_with_context_except_mlp",
-  "save_dot_except_mlpwi",
-  "save_dot_except_mlp",
-  "save_qkv_proj",
-  "save_out_proj",
-  "qkv_proj_offloaded",
-  "minimal_offloaded",
-  "custom",
-]
-AttentionKernel = Literal[
-  "autoselected", "dot_product", "blockwise", "splash", "cudnn", "flash", "cudnn_flash_te", "cudnn_flash_jax"
-]
 
 
 def parallelism_key(network: str, axis: str) -> str:
   return f"{network}_{MESH_AXES[axis]}_parallelism"
-
-
-def key(description: str) -> Any:
-  return Field(description=description)
-
-
-class Section(BaseModel):
-  model_config = ConfigDict(frozen=True, allow_inf_nan=False, protected_namespaces=())
-
-
-class Model(Section):
-  """Model"""
-
-  model_name: str = key("A preset from `configs/models/`, or `default`.")
-  override_model_config: bool = key("Lets the command line change keys that the preset sets.")
-  decoder_block: str = key(f"The family ({', '.join(f'`{name}`' for name in FAMILIES)}), or `package.module:Block`.")
-  global_parameter_scale: Size = key(
-    "A power of two that scales the `base_*` sizes to about that many times the weights."
-  )
-  base_emb_dim: Size = key("Width of the residual stream.")
-  base_num_query_heads: Size = key("Query heads.")
-  base_num_kv_heads: Size = key("Key and value heads; fewer than query heads gives grouped-query attention.")
-  base_mlp_dim: Size = key(
-    "Width of a dense MLP. In `mixtral` it sizes the experts unless `base_moe_mlp_dim` is set too."
-  )
-  base_num_decoder_layers: Size = key("Layers.")
-  head_dim: Size = key("Width of an attention head.")
-  vocab_size: Size = key("Rows of the embedding table.")
-  mlp_activations: Annotated[tuple[Activation, ...], AsList, Field(min_length=1, max_length=2)] = key(
-    "One activation for each input projection of an MLP; the results are multiplied."
-  )
-  normalization_layer_epsilon: Positive = key("Epsilon of RMSNorm.")
-  logits_via_embedding: bool = key("Ties the output projection to the embedding table.")
-  normalize_embedding_logits: bool = key("Divides tied logits by the square root of the embedding width.")
-  final_logits_soft_cap: NonNegative = key("Caps logits softly at this size; 0 is off.")
-  scan_layers: bool = key("Stacks the layers' weights and loops over them, so that depth does not slow compilation.")
-  param_scan_axis: Annotated[Count, Field(le=1)] = key("The dimension, 0 or 1, on which scanned layers are stacked.")
-
-  @property
-  def is_custom(self) -> bool:
-    return ":" in self.decoder_block
-
-  def _scaled(self, size: int, least_remainder: int) -> int:
-    doublings, remainder = divmod(self.global_parameter_scale.bit_length() - 1, 3)
-    return size << (doublings + (remainder >= least_remainder))
-
-  def widened(self, size: int) -> int:
-    """A head count or MLP width under global_parameter_scale."""
-    return self._scaled(size, 1)
-
-  @property
-  def emb_dim(self) -> int:
-    return self._scaled(self.base_emb_dim, 2)
-
-  @property
-  def num_layers(self) -> int:
-    return self._scaled(self.base_num_decoder_layers, 3)
-
-
-class Attention(Section):
-  """Attention"""
-
-  attention_type: Literal["global", "local_sliding", "mla"] = key("Causal, sliding-window or latent attention.")
-  sliding_window_size: Count = key("Tokens that `local_sliding` attention sees, its own included.")
-  attn_logits_soft_cap: NonNegative = key("Caps attention scores softly at this size; 0 is off.")
-  q_lora_rank: Count = key("MLA: rank of the query's low-rank projection; 0 projects directly.")
-  kv_lora_rank: Size = key("MLA: rank of the compressed keys and values.")
-  qk_nope_head_dim: Size = key("MLA: width of the part of a query or key head without RoPE.")
-  qk_rope_head_dim: Size = key("MLA: width of the part with RoPE.")
-  v_head_dim: Size = key("MLA: width of a value head.")
-  rope_type: Literal["default", "llama3.1", "yarn"] = key("Plain RoPE, Llama 3.1's frequency scaling, or YaRN.")
-  rope_min_timescale: Positive = key("The shortest RoPE timescale.")
-  rope_max_timescale: Positive = key("The longest RoPE timescale (theta).")
-  rope_linear_scaling_factor: Positive = key("Divides positions by this factor.")
-  rope_interleave: bool = key("`llama3.1` and `yarn`: pairs neighbouring elements. Plain RoPE pairs i with i + d/2.")
-  rope_use_scale: bool = key("`llama3.1`: applies the frequency scaling.")
-  rope_factor: Positive = key("YaRN: how many times the context was extended.")
-  max_position_embeddings: Size = key("YaRN: the extended context length.")
-  original_max_position_embeddings: Size = key("YaRN: the context length before it was extended.")
-  beta_fast: Positive = key("YaRN: frequencies with more turns than this in the original context stay as they are.")
-  beta_slow: Positive = key("YaRN: frequencies with fewer turns than this are divided by `rope_factor`.")
-  rope_truncate: bool = key("YaRN: rounds the ends of the blended range to whole dimensions.")
-  rope_attention_scaling: bool = key("YaRN: multiplies the rotation by 0.1 ln(`rope_factor`) + 1.")
-  mscale: NonNegative = key("MLA: strength of the score correction for an extended context.")
-
-
-class Experts(Section):
-  """Mixture of experts"""
-
-  num_experts: Size = key("Routed experts in an MoE layer.")
-  num_experts_per_tok: Size = key("Experts that each token visits.")
-  base_moe_mlp_dim: Size = key("Width of one expert.")
-  load_balance_loss_weight: NonNegative = key(
-    "Weight of the balance loss, which is part of the reported training loss."
-  )
-  first_num_dense_layers: Count = key("DeepSeek: dense layers before the first MoE layer.")
-  shared_experts: Count = key("DeepSeek: experts that every token visits.")
-  routed_score_func: Annotated[Literal["", "softmax", "sigmoid"], nothing_means("")] = key(
-    "DeepSeek: turns router logits into scores. Empty takes the softmax of the chosen experts' logits, as Mixtral does."
-  )
-  routed_bias: bool = key("DeepSeek: adds `gate/bias` to the scores when choosing experts. It is not trained.")
-  routed_scaling_factor: Positive = key("DeepSeek: multiplies the routed experts' weights.")
-  n_routing_groups: SizeOrAuto = key("DeepSeek: splits the experts into this many groups; -1 is off.")
-  topk_routing_group: SizeOrAuto = key("DeepSeek: a token chooses only among this many best groups.")
-
-
-class Compute(Section):
-  """Precision and kernels"""
-
-  dtype: DType = key("Type of activations and matmul operands.")
-  weight_dtype: DType = key("Type in which weights are stored.")
-  matmul_precision: Literal["default", "high", "highest", "bfloat16", "float32"] = key("Precision of XLA's matmuls.")
-  logits_dot_in_fp32: bool = key("Gives the output projection float32 operands.")
-  attention: AttentionKernel = key(
-    "The attention backend. `autoselected` picks by hardware and length; `flash` by hardware alone; "
-    "`cudnn_flash_te` and `cudnn_flash_jax` mean `cudnn` on a GPU and `flash` elsewhere."
-  )
-  megablox: bool = key("On TPU, multiplies experts with the megablox kernel; false uses `lax.ragged_dot`.")
-  sparse_matmul: bool = key("False multiplies experts with ordinary matmuls, a tile of rows at a time, on TPU too.")
-  num_vocab_tiling: Size = key("The least number of pieces in which the loss works through a device's logits.")
-
-
-class Remat(Section):
-  """Recomputation"""
-
-  remat_policy: RematPolicy = key(
-    "Which tensors of a layer are kept for the backward pass. `custom` reads the keys below."
-  )
-  decoder_layer_input: Placement = key("A layer's input. It cannot be recomputed, so `remat` means `device`.")
-  query_proj: Placement = key("Queries.")
-  key_proj: Placement = key("Keys.")
-  value_proj: Placement = key("Values.")
-  qkv_proj: Placement = key("Those of queries, keys and values that are left at `remat`.")
-  mla_q: Placement = key("MLA's low-rank query.")
-  mla_kv: Placement = key("MLA's compressed keys and values.")
-  context: Placement = key("Attention's result, before the output projection.")
-  out_proj: Placement = key("Attention's output projection.")
-  mlpwi_0: Placement = key("An MLP's or expert's first input projection.")
-  mlpwi_1: Placement = key("Its second input projection.")
-  mlpwi: Placement = key("Those of the input projections that are left at `remat`.")
-  mlpwo: Placement = key("Its output projection.")
 
 
 class Mesh(Section):
@@ -231,6 +72,8 @@ class Mesh(Section):
   data_sharding: Names = key("Mesh axes over which a batch's rows are split as they are put on the devices.")
   sharding_tolerance: NonNegative = key("Replicated weight allowed, as a fraction of an even split.")
   debug_sharding: bool = key("Prints the sharding table. `train_compile` does so unless this is set to false.")
+  explain_sharding: str = key("Prints why the weights and activations that match this glob are split as they are.")
+  sharding_report: Annotated[tuple[str, ...], AsList] = key("A `.json` or `.html` file for the report, or a list.")
 
 
 _AXIS_SIZES: dict[str, Any] = {
@@ -259,65 +102,6 @@ class Optimizer(Section):
   mu_dtype: Annotated[Literal["", "bfloat16", "float32"], nothing_means("")] = key(
     "Type of the first moment; empty is `weight_dtype`."
   )
-
-
-class Data(Section):
-  """Data"""
-
-  dataset_type: Literal["", "text", "synthetic", "tfds", "hf", "grain", "c4_mlperf"] = key(
-    "Which keys name the data. Empty follows those that you set, or else is built-in text. "
-    "Only `train_compile` takes `c4_mlperf`."
-  )
-  dataset_path: str = key(
-    "`text`: a file, folder or glob, or a mixture such as `web/*.jsonl,0.7;code,0.3`. `tfds`: the data directory."
-  )
-  eval_dataset_path: str = key("`text`: the same, for evaluation.")
-  train_data_columns: Column = key("The field that holds a record's text or token ids.")
-  eval_data_columns: Column = key("The same, for evaluation.")
-  tokenize_train_data: bool = key("False insists that the column holds token ids. True takes text or ids.")
-  tokenize_eval_data: bool = key("The same, for evaluation.")
-  hf_path: str = key("`hf`: a hub data set or a folder like one; or `parquet`, `json` or `text` with `hf_train_files`.")
-  hf_name: str = key("`hf`: one of the configurations in the data set's card.")
-  hf_data_dir: str = key("`hf`: a folder within the data set.")
-  hf_train_files: str = key("`hf`: a glob of files, in place of `train_split`.")
-  hf_eval_split: str = key("`hf`: the split to evaluate on; empty is `eval_split`.")
-  hf_eval_files: str = key("`hf`: a glob of files, in place of `hf_eval_split`.")
-  grain_train_files: str = key("`grain`: a glob or a mixture, as in `dataset_path`.")
-  grain_eval_files: str = key("`grain`: the same, for evaluation.")
-  grain_train_mixture_config_path: str = key('`grain`: a JSON file of `{"NAME": {"path": GLOB, "weight": NUMBER}}`.')
-  grain_file_type: Literal["arrayrecord", "parquet", "tfrecord"] = key(
-    "`grain`: the format of files whose names do not say."
-  )
-  dataset_name: str = key("`tfds`: `NAME[/CONFIG][:VERSION]`, prepared under `dataset_path`.")
-  eval_dataset_name: str = key("`tfds`: the same, for evaluation. Unless you set it, it is `dataset_name`.")
-  train_split: str = key("`tfds` and `hf`: the split to train on.")
-  eval_split: str = key("`tfds` and `hf`: the split to evaluate on.")
-  tokenizer_type: Literal["", "bytes", "huggingface", "sentencepiece", "tiktoken"] = key(
-    "Empty follows the content of `tokenizer_path`, and is `bytes` without one."
-  )
-  tokenizer_path: str = key("A tokenizer's file, a folder with one, or a Hugging Face name.")
-  hf_access_token: SecretStr = key("For a gated tokenizer or data set. It is never logged or saved.")
-  token_cache_dir: str = key("Holds tokenized text. Empty is `token_cache` in `base_output_directory`.")
-  prepare_num_workers: Size = key("`prepare_data`: how many machines share the work.")
-  prepare_worker: Count = key("`prepare_data`: which of them this is, from 0.")
-  add_bos: bool = key("Starts each document with the tokenizer's beginning token, if it has one.")
-  add_eos: bool = key("Ends each document with its end token, if it has one.")
-  max_target_length: Size = key("Tokens in a row. A longer document is cut into rows.")
-  packing: bool = key("Puts several documents in a row; they never attend to each other.")
-  max_segments_per_seq: SizeOrAuto = key("The most documents in a row; -1 is as many as fit.")
-  num_epoch: Size = key("Passes over the data. The run ends when they do.")
-  enable_data_shuffling: bool = key("Shuffles the rows anew in each epoch.")
-  data_shuffle_seed: Seed = key("Seed of the shuffle and of synthetic data.")
-  reuse_example_batch: bool = key("Trains on the first batch at every step, to measure speed without input.")
-
-  @property
-  def kind(self) -> str:
-    """dataset_type, or what the other keys imply."""
-    if self.dataset_type or self.dataset_path:
-      return self.dataset_type or "text"
-    if self.grain_train_files or self.grain_train_mixture_config_path:
-      return "grain"
-    return "hf" if self.hf_path or self.hf_train_files else "built-in"
 
 
 class Run(Section):
@@ -389,11 +173,16 @@ class Compile(Section):
   """Compilation"""
 
   compile_topology: str = key(
-    "`train_compile`: a TPU slice such as `v5p-1024`. Empty is the devices that `train` would use."
+    "`train_compile`: a TPU slice such as `v5p-1024`, GPUs such as `h100-64`, or `cpu-N`. "
+    "Empty is the devices that `train` would use."
   )
-  compile_topology_num_slices: SizeOrAuto = key("`train_compile`: how many such slices.")
+  compile_topology_num_slices: SizeOrAuto = key("`train_compile`: how many such slices, or nodes of `a3`.")
   skip_compile: bool = key("`train_compile`: stops after the table, and needs no libtpu.")
-  jax_cache_dir: str = key("Where `train` caches compiled programs; empty is off. On a CPU, only when you set it.")
+  compiled_trainstep_file: str = key("`train_compile` saves the compiled step in this file, and `train` loads it.")
+  jax_cache_dir: str = key("Where compiled programs are cached; empty is off. On a CPU, only when you set it.")
+  dump_hlo: bool = key("Writes the training step as JAX lowered it and as XLA compiled it, with XLA's own dumps.")
+  dump_hlo_local_dir: str = key("The folder for them.")
+  dump_hlo_gcs_dir: str = key("A folder or bucket that gets a copy. Empty is `xla_dump` in a `train` run's folder.")
 
 
 @dataclass(frozen=True)
@@ -414,6 +203,7 @@ class Config:
   compile: Compile
   settings: Mapping[str, Setting]  # each key as it was written, and where
   arguments: tuple[str, ...]  # the command line
+  command: Command
 
   def __getitem__(self, name: str) -> Any:
     return getattr(getattr(self, SECTION_OF[name]), name)
@@ -421,6 +211,10 @@ class Config:
   def cite(self, name: str) -> str:
     """The key, its value and where it was set, for messages."""
     return str(self.settings[name])
+
+  def rule_origin(self, rule: tuple[str, tuple[str, ...]]) -> str | None:
+    rules = self.mesh.logical_axis_rules
+    return self.settings["logical_axis_rules"].item_origins[rules.index(rule)] if rule in rules else None
 
   def is_set(self, name: str) -> bool:
     """Whether the user gave this key, as opposed to a packaged file."""
@@ -434,6 +228,11 @@ class Config:
       for section in sections
       for name, value in section.model_dump(mode="json", exclude=set(SECRET_KEYS)).items()
     }
+
+  @property
+  def aborts_on_nan(self) -> bool:
+    keys = self.failures
+    return keys.abort_on_nan_loss and (self.is_set("abort_on_nan_loss") or not keys.skip_step_on_spikes)
 
   @property
   def steps(self) -> int:

@@ -26,6 +26,7 @@ class Setting:
   value: Any  # text, or lists and dicts of text
   origin: str
   by_user: bool = True
+  item_origins: tuple[str, ...] = ()  # of a list in a file
 
   def __str__(self) -> str:
     # The value of a misspelt secret key is still a secret.
@@ -74,8 +75,9 @@ def read_yaml(path: Path) -> Layer:
       raise Refusal(f"{path}:{root.start_mark.line + 1}: a config is made of `key: value` lines.")
     layer: Layer = {}
     for name, value in root.value if root else ():
-      origin = f"{packaged or path}:{name.start_mark.line + 1}"
-      setting = Setting(str(name.value), _plain(value), origin, by_user=not packaged)
+      items = value.value if isinstance(value, yaml.SequenceNode) else ()
+      origin, *item_origins = (f"{packaged or path}:{node.start_mark.line + 1}" for node in (name, *items))
+      setting = Setting(str(name.value), _plain(value), origin, not packaged, tuple(item_origins))
       if setting.key in layer:
         raise Refusal(f"{setting} is a duplicate of {layer[setting.key]}. Keep one of them.")
       layer[setting.key] = setting

@@ -5,7 +5,8 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
 
 from MaxText.config import datasets
-from MaxText.config.schema import AUTO, FAMILIES, MESH_AXES, SECTION_OF, Config, Experts, Remat, parallelism_key
+from MaxText.config.model_keys import FAMILIES, Experts, Remat
+from MaxText.config.schema import AUTO, MESH_AXES, SECTION_OF, Config, parallelism_key
 from MaxText.config.sources import CONFIGS, Setting, read_yaml
 from MaxText.hardware.topologies import find_topology
 from MaxText.messages import Refusal, suggest, warn
@@ -67,11 +68,23 @@ def _mesh_problems(config: Config) -> Iterator[str]:
     for axis, key in keys.items():
       if axis not in config.mesh.mesh_axes and (config[key] > 1 or (config[key] == -1 and config.is_set(key))):
         yield f"{config.cite(key)} sizes the axis {axis!r}, which {config.cite('mesh_axes')} leaves out. Add it there."
-  if config.compile.compile_topology:
+
+
+def _compile_problems(config: Config, command: str) -> Iterator[str]:
+  keys, cite, compiles = config.compile, config.cite, not config.compile.skip_compile
+  if keys.compile_topology:
     try:
-      find_topology(config.compile.compile_topology)
+      compiles &= find_topology(keys.compile_topology, keys.compile_topology_num_slices).platform != "gpu"
     except Refusal as refusal:
-      yield f"{config.cite('compile_topology')} {refusal}"
+      yield f"{cite('compile_topology')} {refusal}"
+  for key in ("compiled_trainstep_file", "dump_hlo"):
+    if config[key] and not compiles:
+      cause = cite("skip_compile" if keys.skip_compile else "compile_topology")
+      yield f"{cite(key)} needs a compiled step, and {cause} gives none. Remove one of the two."
+  if keys.dump_hlo and (not keys.dump_hlo_local_dir or "://" in keys.dump_hlo_local_dir):
+    yield f"{cite('dump_hlo_local_dir')} must be a local folder. dump_hlo_gcs_dir takes a bucket."
+  if not all(path.lower().endswith((".json", ".html")) for path in config.mesh.sharding_report):
+    yield f"{cite('sharding_report')} must end in .json or .html. For both, write [report.json,report.html]."
 
 
 def _model_problems(config: Config) -> Iterator[str]:
@@ -142,14 +155,16 @@ def _run_problems(config: Config, command: str) -> Iterator[str]:
 def _remote_paths(config: Config, command: str) -> Iterator[str]:
   opened = ["load_parameters_path", "load_full_state_path"] if command != "train_compile" else []
   opened += ["base_output_directory", "metrics_file", "jax_cache_dir"] if command == "train" else []
-  for key in opened:
-    if "://" in config[key] and not config[key].startswith("gs://"):
+  for key in (*opened, "sharding_report", "compiled_trainstep_file", "dump_hlo_gcs_dir"):
+    paths = [config[key]] if isinstance(config[key], str) else config[key]
+    if any("://" in path and not path.startswith("gs://") for path in paths):
       yield f"{config.cite(key)} must be a local path or a gs:// one. Other storage can be mounted as a folder."
 
 
 def check(config: Config, command: str, reads_text: bool) -> None:
   def problems() -> Iterator[str]:
     yield from _mesh_problems(config)
+    yield from _compile_problems(config, command)
     yield from _model_problems(config)
     yield from _expert_problems(config)
     yield from _run_problems(config, command)
@@ -188,6 +203,8 @@ def warn_of_idle_keys(config: Config, command: str, differs: Callable[[str], boo
     (not config.failures.skip_step_on_spikes, "skip_step_scaling_factor", "without skip_step_on_spikes"),
     (training and not config.checkpoints.enable_checkpointing, "checkpoint_period|max_num_.*", "without checkpointing"),
     (not config.compile.compile_topology, "compile_topology_num_slices", "without compile_topology"),
+    (not config.compile.dump_hlo, "dump_hlo_.*", "without dump_hlo"),
+    (command not in ("train", "train_compile"), "explain_sharding|sharding_report|compiled_.*|dump_hlo", "here"),
     (bool(config.compile.compile_topology), "cpu_devices|hardware", "with compile_topology"),
   ]
   for applies, pattern, reason in cases:

@@ -5,7 +5,7 @@ from decimal import Decimal
 from typing import Annotated, Any
 
 import yaml
-from pydantic import BeforeValidator, Field
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
 _NOTHING = ("", "none", "null")
 
@@ -67,3 +67,11 @@ Decay = Annotated[float, Field(ge=0, lt=1)]
 AsList = BeforeValidator(as_list)
 Names = Annotated[tuple[str, ...], BeforeValidator(_flattened)]
 Rules = Annotated[tuple[tuple[str, Annotated[tuple[str, ...], BeforeValidator(_mesh_axes)]], ...], AsList]
+
+
+def key(description: str) -> Any:
+  return Field(description=description)
+
+
+class Section(BaseModel):
+  model_config = ConfigDict(frozen=True, allow_inf_nan=False, protected_namespaces=())

@@ -35,9 +35,13 @@ def _cache(config: Config, tokenizer: Tokenizer, for_evaluation: bool, version: 
   return cache.Cache(storage.absolute(folder), config.cite("token_cache_dir"), tokenizer, reading, shape)
 
 
-def _check(source: Source, shards: Sequence[Shard], config: Config) -> None:
+def _check_has_text(source: Source, shards: Sequence[Shard]) -> None:
   if not sum(map(len, shards)):
     raise Refusal(f"There is no text to learn from in {source.cited}: its documents are empty. Name other files.")
+
+
+def _check(source: Source, shards: Sequence[Shard], config: Config) -> None:
+  _check_has_text(source, shards)
   for shard in shards:
     if (largest := shard.tokens.footer["largest"]) >= config.model.vocab_size:
       raise Refusal(
@@ -152,5 +156,7 @@ def prepare(config: Config) -> None:
       groups = cache.group_into_shards(source.files, cache.SHARD_BYTES)
       shards = held.open(groups[(data.prepare_worker - earlier) % data.prepare_num_workers :: data.prepare_num_workers])
       earlier += len(groups)
+      if len(shards) == len(groups):
+        _check_has_text(source, shards)
       summary = f": {_summary(shards, data.max_target_length)}" if shards else ""
       log(f"{len(shards):,} of the {len(groups):,} shard(s) of {source.cited} are ready in {held.folder}{summary}.")

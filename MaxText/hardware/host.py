@@ -1,10 +1,15 @@
 """What this machine has, and the environment that JAX must find when it loads."""
 
+import atexit
+import contextlib
 import ctypes
+import functools
 import importlib.metadata
 import os
 import platform
 import re
+import shutil
+import tempfile
 from pathlib import Path
 
 _GOOGLE_PCI_VENDOR = "0x1ae0"
@@ -63,6 +68,22 @@ def keep_libtpu_offline() -> None:
   os.environ.setdefault("TPU_WORKER_HOSTNAMES", "localhost")
   os.environ.setdefault("TPU_LOG_DIR", "disabled")
   os.environ.setdefault("ALLOW_MULTIPLE_LIBTPU_LOAD", "1")  # its lock guards chips, and compiling uses none
+
+
+@functools.cache
+def keep_libtpu_log() -> None:
+  """Gives libtpu a folder for its log, for as long as this process lives. Must come before libtpu loads."""
+  if os.environ.get("TPU_LOG_DIR") == "disabled":
+    os.environ["TPU_LOG_DIR"] = tempfile.mkdtemp(prefix="tpu_logs")
+    atexit.register(shutil.rmtree, os.environ["TPU_LOG_DIR"], ignore_errors=True)
+
+
+def libtpu_warnings() -> list[str]:
+  """All that libtpu has warned of in this process, which it does in its log only."""
+  paths = Path(os.environ.get("TPU_LOG_DIR", "/tmp/tpu_logs")).glob(f"*.WARNING.*.{os.getpid()}")
+  with contextlib.suppress(OSError):
+    return [line for path in sorted(paths) for line in path.read_text(errors="replace").splitlines()]
+  return []
 
 
 def keep_freed_memory() -> None:

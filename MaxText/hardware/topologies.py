@@ -1,4 +1,4 @@
-"""TPU slice names such as v5p-1024, and the torus that each one means."""
+"""Names such as v5p-1024, h100-64 and cpu-8, and the devices that each one means."""
 
 import math
 import re
@@ -12,17 +12,21 @@ _PLANES = {1: (1, 1), 4: (2, 2), 8: (2, 4), 16: (4, 4), 32: (4, 8), 64: (8, 8), 
 _PARTS_OF_A_CUBE = {4: (2, 2, 1), 8: (2, 2, 2), 16: (2, 2, 4), 32: (2, 4, 4)}
 _CUBE = 64
 _CHIPS_IN_A_POD = {"v4": 4096, "v5p": 8960, "tpu7x": 9216}
+_GPUS_IN_A_NODE = 8
 
 
 @dataclass(frozen=True)
 class Topology:
   name: str
-  chip: Chip
-  shape: tuple[int, ...]  # in chips
+  platform: str
+  chip: Chip | None
+  shape: tuple[int, ...]  # of one slice, in chips
+  slices: int  # a node of GPUs counts as one
 
   @property
   def devices(self) -> int:
-    return math.prod(self.shape) * (2 if self.chip.name == "tpu7x" else 1)
+    """In one slice."""
+    return math.prod(self.shape) * (2 if self.name.startswith("tpu7x") else 1)
 
   @property
   def wrap(self) -> tuple[bool, ...]:
@@ -32,6 +36,7 @@ class Topology:
 
   def libtpu_arguments(self) -> dict[str, Any]:
     """The arguments of `jax.experimental.topologies.get_topology_desc`."""
+    assert self.chip
     return {
       "topology_name": f"{self.chip.name.removesuffix('p')}:{'x'.join(map(str, self.shape))}",
       "chip_config_name": "megacore" if self.chip.name in ("v4", "v5p") else "default",
@@ -57,12 +62,37 @@ def _torus(chips: int) -> tuple[int, ...]:
   return tuple(4 * side for side in min(boxes, key=sum))
 
 
-def find_topology(name: str) -> Topology:
-  match = re.fullmatch(r"(v4|v5e|v5p|v6e|tpu7x)-(\d+)", name)
+def _gpu_cluster(name: str, chip: Chip, size: int, slices: int) -> Topology:
+  nodes, rest = divmod(size, _GPUS_IN_A_NODE)
+  if nodes and rest:
+    raise Refusal(f"is no whole number of nodes of eight. The nearest sizes are {size - rest} and {size - rest + 8}.")
+  if nodes > 1 and slices not in (1, nodes):
+    raise Refusal(f"counts all GPUs, so it has {nodes} nodes and not {slices}. Remove compile_topology_num_slices.")
+  return Topology(name, "gpu", chip, (min(size, _GPUS_IN_A_NODE),), max(nodes, slices))
+
+
+def find_topology(name: str, slices: int = 1) -> Topology:
+  match = re.fullmatch(
+    r"(v4|v5e|v5p|v6e|tpu7x|[hH][12]00|[bB]200|cpu)-([1-9]\d{0,5})", "h100-8" if name == "a3" else name
+  )
   if not match:
-    raise Refusal("names no TPU slice. Write v4-N, v5e-N, v5p-N, v6e-N or tpu7x-N, such as v5p-1024.")
-  chip, size = match[1], int(match[2])
+    raise Refusal(
+      "names no TPU slice or cluster. Write v4-N, v5e-N, v5p-N, v6e-N or tpu7x-N, such as v5p-1024; "
+      "h100-N, h200-N, b200-N or a3; or cpu-N."
+    )
+  chip, size, slices = match[1], int(match[2]), max(slices, 1)
+  if chip == "cpu":
+    return Topology(name, "cpu", None, (size,), slices)
+  if chip not in CHIPS or chip.isupper():
+    return _gpu_cluster(name, CHIPS[chip.upper()], size, slices)
   if size not in _sizes(chip):
     nearest = sorted(sorted(_sizes(chip), key=lambda other: abs(other - size))[:2])
     raise Refusal(f"is not a size that {chip} comes in. The nearest are {chip}-{nearest[0]} and {chip}-{nearest[1]}.")
-  return Topology(name, CHIPS[chip], _torus(size // 2) if chip in _CHIPS_IN_A_POD else _PLANES[size])
+  return Topology(name, "tpu", CHIPS[chip], _torus(size // 2) if chip in _CHIPS_IN_A_POD else _PLANES[size], slices)
+
+
+def doubled(name: str) -> str | None:
+  """The topology of the same chip with twice the devices, if there is one."""
+  chip, _, size = ("h100-8" if name == "a3" else name).partition("-")
+  is_offered = chip not in ("v4", "v5e", "v5p", "v6e", "tpu7x") or 2 * int(size) in _sizes(chip)
+  return f"{chip}-{2 * int(size)}" if chip != "cpu" and is_offered else None

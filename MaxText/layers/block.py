@@ -8,6 +8,7 @@ from MaxText.layers.attention import SelfAttention
 from MaxText.layers.env import Env
 from MaxText.layers.experts import Experts, ExpertsWithShared
 from MaxText.layers.linear import MLP, RMSNorm
+from MaxText.sharding.activations import scope
 from MaxText.sharding.layout import RESIDUAL
 
 
@@ -26,8 +27,11 @@ class Block(nnx.Module):
 
   def __call__(self, x: jax.Array, positions: jax.Array, segment_ids: jax.Array) -> tuple[jax.Array, jax.Array]:
     constrain = self.env.layout.constrain
-    x += self.self_attention(constrain(self.pre_self_attention_layer_norm(x), RESIDUAL), positions, segment_ids)
+    normed = constrain(self.pre_self_attention_layer_norm(x), RESIDUAL)
+    with scope("self_attention"):
+      x += self.self_attention(normed, positions, segment_ids)
     normed = constrain(self.post_self_attention_layer_norm(x), RESIDUAL)
     layer = getattr(self, self.feed_forward_name)
-    y, imbalance = (layer(normed), jnp.zeros(())) if isinstance(layer, MLP) else layer(normed, segment_ids)
+    with scope(self.feed_forward_name):
+      y, imbalance = (layer(normed), jnp.zeros(())) if isinstance(layer, MLP) else layer(normed, segment_ids)
     return constrain(x + y, RESIDUAL), imbalance

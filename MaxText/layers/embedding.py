@@ -5,6 +5,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from MaxText.layers.env import Env
+from MaxText.sharding.activations import scope
 from MaxText.sharding.layout import LOGITS, RESIDUAL, gather, partition_spec, position
 from MaxText.sharding.rules import without
 
@@ -14,6 +15,7 @@ class Embedding(nnx.Module):
     self.env = env
     self.embedding = env.random({"vocab": vocab_size, "embed": emb_dim}, 1, rngs, jax.random.normal, uses=tied)
 
+  @scope("token_embedder")
   def __call__(self, tokens: jax.Array) -> jax.Array:
     layout = self.env.layout
     batch = layout.axes(LOGITS[:1], tokens.shape[:1])[0]

@@ -12,6 +12,7 @@ from MaxText.kernels import exchange, grouped_matmul
 from MaxText.layers.env import Env
 from MaxText.layers.linear import MLP, activate
 from MaxText.layers.router import Router, Routing
+from MaxText.sharding.activations import scope
 from MaxText.sharding.layout import HIDDEN, RESIDUAL, gather, partition_spec, position
 from MaxText.sharding.rules import Axes, dividing_axes, within, without
 
@@ -109,4 +110,5 @@ class ExpertsWithShared(nnx.Module):
 
   def __call__(self, x: jax.Array, segment_ids: jax.Array) -> tuple[jax.Array, jax.Array]:
     y, imbalance = self.MoeBlock_0(x, segment_ids)
-    return y if self.shared_experts is None else y + self.shared_experts(x), imbalance
+    with scope("shared_experts"):
+      return y if self.shared_experts is None else y + self.shared_experts(x), imbalance

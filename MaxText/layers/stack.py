@@ -11,6 +11,7 @@ from flax import nnx
 from jax.ad_checkpoint import checkpoint_name
 
 from MaxText.layers.remat import Remat
+from MaxText.sharding.activations import scope
 
 MakeLayer = Callable[[nnx.Rngs], nnx.Module]
 CallLayer = Callable[..., tuple[jax.Array, jax.Array]]  # layer, x and context to x and an auxiliary loss
@@ -64,7 +65,8 @@ class Stack:
     if not self.scan:
       run, total = self.remat(apply, in_loop=False), jnp.zeros(())
       for index in range(self.depth):
-        x, loss = run(getattr(owner, f"{self.name}_{index}"), x)
+        with scope(name := f"{self.name}_{index}"):
+          x, loss = run(getattr(owner, name), x)
         total += loss
       return x, total
 
@@ -78,6 +80,6 @@ class Stack:
       return apply(jax.tree.unflatten(structure, weights), x)
 
     layers_first = [jnp.moveaxis(weight, axis, 0) for weight, axis in zip(stacked, axes)]
-    # The compiler removes a loop of one pass.
-    x, losses = jax.lax.scan(self.remat(step, in_loop=self.depth > 1), x, (jnp.arange(self.depth), layers_first))
+    with scope(self.name):  # the compiler removes a loop of one pass
+      x, losses = jax.lax.scan(self.remat(step, in_loop=self.depth > 1), x, (jnp.arange(self.depth), layers_first))
     return x, losses.sum()

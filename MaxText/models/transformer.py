@@ -18,6 +18,7 @@ from MaxText.layers.remat import Remat
 from MaxText.layers.stack import Stack
 from MaxText.messages import Refusal
 from MaxText.models.parts import Layers
+from MaxText.sharding.activations import note, scope
 from MaxText.sharding.layout import LOGITS
 from MaxText.sharding.rules import Axes
 
@@ -41,7 +42,8 @@ class Decoder(nnx.Module):
     for stack in self.stacks:
       x, total = stack(self, x, positions, segment_ids)
       imbalance += total
-    return self.decoder_norm(x), imbalance / max(self.layers_with_loss, 1)
+    with scope("decoder_norm"):
+      return self.decoder_norm(x), imbalance / max(self.layers_with_loss, 1)
 
 
 class Transformer(nnx.Module):
@@ -68,9 +70,11 @@ class Transformer(nnx.Module):
   ) -> tuple[jax.Array, jax.Array]:
     """The weighted sum of cross-entropies, and the layers' mean balance loss summed over real tokens."""
     x, imbalance = self.decoder(self.token_embedder(tokens), positions, segment_ids)
-    matrix, stored = self._output_projection()
-    x, options, layout = x.astype(matrix.dtype), self.loss_options, self.env.layout
-    return cross_entropy.cross_entropy(x, matrix, targets, weights, stored, options, layout), imbalance
+    with scope("loss"):
+      matrix, stored = self._output_projection()
+      note((*tokens.shape, matrix.shape[1]), jnp.dtype("float32"), LOGITS)  # split so, though never all held at once
+      x, options, layout = x.astype(matrix.dtype), self.loss_options, self.env.layout
+      return cross_entropy.cross_entropy(x, matrix, targets, weights, stored, options, layout), imbalance
 
   @jax.jit
   def _logits(self, tokens: jax.Array, positions: jax.Array, segment_ids: jax.Array) -> jax.Array:

@@ -1,1 +1,1 @@
-"""Views of plain records."""
+"""The sharding report as plain records, and its views. Nothing here imports JAX."""

@@ -32,9 +32,9 @@ class Replication:
     )
 
 
-def _in_any_layer(weight: Weight) -> str:
+def in_any_layer(path: str) -> str:
   """Unscanned layers share one line of a message."""
-  return re.sub(r"(?<=layers_)\d+", "*", weight.path)
+  return re.sub(r"(?<=layers_)\d+", "*", path)
 
 
 def idle_axes(weights: Sequence[Weight], layout: Layout) -> Axes:
@@ -55,7 +55,7 @@ def replication(weights: Sequence[Weight], layout: Layout) -> Replication:
   for weight in weights:
     wanted = sum(weight.wanted(layout), ())
     extra = weight.bytes / layout.size(wanted) - weight.bytes / layout.size(splitting)
-    excess[_in_any_layer(weight), without(splitting, wanted)] += extra
+    excess[in_any_layer(weight.path), without(splitting, wanted)] += extra
   culprits = [(path, axes, extra) for (path, axes), extra in excess.items() if extra > 0]
   return Replication(sum(excess.values()), even, sorted(culprits, key=lambda culprit: -culprit[2]))
 
@@ -72,7 +72,7 @@ def undivided(weights: Sequence[Weight], layout: Layout) -> list[str]:
     ]
     if causes:
       ideal = weight.bytes / layout.size(sum(wanted, ()))
-      extra[f"{_in_any_layer(weight)}: {' and '.join(causes)}"] += weight.bytes_per_device(layout) - ideal
+      extra[f"{in_any_layer(weight.path)}: {' and '.join(causes)}"] += weight.bytes_per_device(layout) - ideal
   return [
     f"{cause}, as that does not divide it: {human_bytes(count)} more on each device." for cause, count in extra.items()
   ]

@@ -8,6 +8,7 @@ from typing import Any
 import jax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from MaxText.sharding import activations
 from MaxText.sharding.rules import Axes, Rule, apply_rules, dividing_axes, spec_entry
 
 Names = Sequence[str | None]
@@ -18,7 +19,7 @@ HIDDEN = ("activation_batch", "activation_length_no_exp", "activation_mlp")
 QUERIES = ("activation_batch", "activation_length_no_exp", "activation_heads", "activation_kv")
 KEYS = ("activation_kv_batch", "activation_length_no_exp", "activation_kv_heads", "activation_kv_head_dim")
 LOGITS = ("activation_embed_and_logits_batch", "activation_length_no_exp", "activation_vocab")
-ACTIVATIONS = (RESIDUAL, HIDDEN, QUERIES, KEYS, LOGITS)
+ACTIVATIONS = {RESIDUAL: "residual", HIDDEN: "hidden", QUERIES: "queries", KEYS: "keys_and_values", LOGITS: "logits"}
 
 
 def partition_spec(*dims: Axes) -> PartitionSpec:
@@ -61,6 +62,7 @@ class Layout:
 
   def constrain(self, x: jax.Array, names: Names) -> jax.Array:
     """Pins an activation. A dimension whose name no rule mentions is left to the compiler."""
+    activations.note(x.shape, x.dtype, names)
     if self.mesh is None or self.mesh.size == 1:
       return x
     ruled = {None, *(name for name, _ in self.rules)}

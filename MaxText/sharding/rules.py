@@ -1,23 +1,35 @@
 """From logical names and ordered rules to the mesh axes of each dimension."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 Axes = tuple[str, ...]
 Rule = tuple[str, Axes]
 
 
-def apply_rules(names: Sequence[str | None], rules: Sequence[Rule]) -> tuple[Axes, ...]:
+class Ruling(NamedTuple):
+  dim: int
+  rule: Rule
+  clashes: dict[str, int]  # the rule's axes that other dimensions have; with none, it decides
+
+
+def rulings(names: Sequence[str | None], rules: Sequence[Rule]) -> Iterator[Ruling]:
   """A rule takes the first free dimension of its name, unless one of its axes is in use already.
 
   Axes of size 1 count as in use, so which rule decides a dimension does not depend on the mesh.
   """
-  taken: dict[int, Axes] = {}
-  used: set[str] = set()
+  free, holders = list(names), dict[str, int]()
   for name, axes in rules:
-    free = [dim for dim, other in enumerate(names) if other == name and dim not in taken]
-    if free and used.isdisjoint(axes):
-      taken[free[0]] = axes
-      used.update(axes)
+    if name in free:
+      dim, clashes = free.index(name), {axis: holders[axis] for axis in axes if axis in holders}
+      yield Ruling(dim, (name, axes), clashes)
+      if not clashes:
+        free[dim] = None
+        holders |= dict.fromkeys(axes, dim)
+
+
+def apply_rules(names: Sequence[str | None], rules: Sequence[Rule]) -> tuple[Axes, ...]:
+  taken = {dim: axes for dim, (_, axes), clashes in rulings(names, rules) if not clashes}
   return tuple(taken.get(dim, ()) for dim in range(len(names)))
 
 

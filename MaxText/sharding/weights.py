@@ -25,6 +25,7 @@ class Weight:
   trained: bool = True
   stacked_on: int | None = None  # the dimension that counts layers
   filled: tuple[Axes, ...] | None = None  # the rules' axes with the auto-sharder's, if it ran
+  filling_reasons: tuple[str, ...] = ()  # the auto-sharder's, for each dimension
 
   @property
   def path(self) -> str:

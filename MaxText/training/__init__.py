@@ -1,1 +1,1 @@
-"""From a config to a compiled step, and the loop around it."""
+"""The `train` command: where a run starts, its loop, its metrics and its end."""

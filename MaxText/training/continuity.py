@@ -10,12 +10,12 @@ from MaxText.checkpoint.record import Record
 from MaxText.config import Config, validation
 from MaxText.config.datasets import HF_FORMATS, SOURCE_KEYS
 from MaxText.config.loader import with_settings
-from MaxText.config.schema import Attention, Experts, Model
+from MaxText.config.model_keys import Attention, Experts, Model
 from MaxText.data.rows import Rows
 from MaxText.data.sources import split_mixture
 from MaxText.hardware.host import expand
 from MaxText.messages import Refusal, log, warn
-from MaxText.training.plan import Plan
+from MaxText.program.plan import Plan
 
 _DATA_KEYS = (
   "dataset_type",

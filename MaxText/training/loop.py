@@ -12,9 +12,9 @@ import jax
 from MaxText.config import Config
 from MaxText.data.rows import Batch
 from MaxText.messages import Diverged, log
-from MaxText.training.guard import BAD_TOKEN
+from MaxText.program.guard import BAD_TOKEN
+from MaxText.program.step import Metrics, State
 from MaxText.training.metrics import MetricsWriter
-from MaxText.training.step import Metrics, State
 from MaxText.training.stopping import Watchdog
 
 

@@ -18,9 +18,9 @@ import jax.numpy as jnp
 from MaxText import storage
 from MaxText.hardware.host import expand
 from MaxText.messages import Failure, first_line, log
+from MaxText.program.plan import Plan
 from MaxText.training.event_file import EventFile
 from MaxText.training.metrics_file import open_metrics_file
-from MaxText.training.plan import Plan
 
 _SECONDS_BETWEEN_UPLOADS = 60
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import errno
 import itertools
 import math
 import shlex
@@ -20,21 +21,26 @@ from MaxText.config.sources import SECRET_KEYS
 from MaxText.data.batches import batches
 from MaxText.data.corpus import ROWS_VERSION, open_rows
 from MaxText.data.rows import Rows
+from MaxText.explain import preflight
+from MaxText.explain.account import Account
 from MaxText.hardware import host
-from MaxText.messages import Interrupted, Refusal, first_line, log
-from MaxText.training import continuity, job, memory, preflight, start
-from MaxText.training.devices import Target, local_target
+from MaxText.messages import Failure, Interrupted, Refusal, first_line, log, warn
+from MaxText.program import compiling, memory, step_file
+from MaxText.program.plan import Plan, make_env, make_plan, refuse_untrainable_axes
+from MaxText.program.step import State, Steps, stored_part
+from MaxText.runtime import job
+from MaxText.runtime.devices import Target, local_target
+from MaxText.training import continuity, start
 from MaxText.training.loop import Loop
 from MaxText.training.metrics import MetricsWriter
 from MaxText.training.metrics_file import check_metrics_file
-from MaxText.training.plan import Plan, make_env, make_plan, refuse_untrainable_axes
-from MaxText.training.step import State, Steps, stored_part
 from MaxText.training.stopping import Signals, Watchdog
 
 
 def _command(module: str, config: Config, **changes: str) -> str:
   """This run's command line with some keys changed, ready to paste."""
-  kept = [word for word in config.arguments if word.partition("=")[0] not in (*changes, *SECRET_KEYS)]
+  dropped = (*changes, *SECRET_KEYS, "compiled_trainstep_file", "dump_hlo")
+  kept = [word for word in config.arguments if word.partition("=")[0] not in dropped]
   return shlex.join(["python", "-m", f"MaxText.{module}", *kept, *(f"{key}={value}" for key, value in changes.items())])
 
 
@@ -46,7 +52,7 @@ def _explain_quickstart(config: Config) -> None:
 
 
 def _say_goodbye(config: Config, folder: epath.Path) -> None:
-  outputs = [f"{path.name}/" for path in (folder / "checkpoints", folder / "tensorboard") if path.exists()]
+  outputs = [name for name in ("checkpoints/", "tensorboard/", "sharding_report.html") if (folder / name).exists()]
   log(f"Done. The outputs are in {folder}: {', '.join(outputs)}" if outputs else "Done.")
   if config.run.quickstart:
     log(
@@ -59,33 +65,57 @@ def _say_goodbye(config: Config, folder: epath.Path) -> None:
     )
 
 
+def _fills_run_folder(config: Config) -> bool:
+  return config.checkpoints.enable_checkpointing or config.logging.enable_tensorboard or bool(config.logging.profiler)
+
+
 @contextlib.contextmanager
 def _holding_run_folder(config: Config) -> Iterator[RunLock]:
-  folder, logging = start.run_folder(config), config.logging
+  folder = start.run_folder(config)
   lock = RunLock(folder)
   with contextlib.ExitStack() as holding:
-    if jax.process_index() == 0 and (
-      config.checkpoints.enable_checkpointing or logging.enable_tensorboard or logging.profiler
-    ):
+    if jax.process_index() == 0 and _fills_run_folder(config):
       try:
         holding.enter_context(lock.held())
       except (Refusal, Interrupted):
         raise
       except Exception as error:  # a bucket's errors have many types
+        if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT):
+          raise Failure(
+            f"Cannot write to {folder}: {first_line(error)}. Make room, then run the same command."
+          ) from None
         raise Refusal(
           f"Cannot write to {folder}: {first_line(error)}. Change {config.cite('base_output_directory')}."
         ) from None
     yield lock
 
 
-def _compile(lowered: jax.stages.Lowered, plan: Plan) -> jax.stages.Compiled:
-  compiled = memory.compile_to_fit(lowered, plan)
-  memory.refuse_oversized(compiled, plan)
-  return compiled
+def _train_step(steps: Steps, account: Account) -> jax.stages.Compiled:
+  config, folder = steps.config, start.run_folder(steps.config)
+  try:
+    with account.reporting():
+      if config.compile.compiled_trainstep_file:
+        executable = step_file.load(steps)
+      else:
+        executable = compiling.compile_train_step(steps, str(folder))
+      try:
+        account.add_step(executable, steps)
+      except Exception as error:  # a compiler's text that cannot be read must not cost a run
+        warn(f"cannot describe the compiled step: {first_line(error)}")
+      memory.refuse_oversized(executable.compiled, steps.plan)
+  finally:
+    if _fills_run_folder(config) or not storage.is_remote(folder):
+      try:
+        account.write([f"{folder}/sharding_report.{suffix}" for suffix in ("json", "html")])
+      except Refusal as refusal:
+        warn(str(refusal).removesuffix(" Name another file."))
+  return executable.compiled
 
 
 def _evaluator(steps: Steps, rows: Rows | None, watchdog: Watchdog) -> Callable[[State], tuple[float, int]]:
-  eval_step = _compile(steps.lower_eval_step(), steps.plan) if rows else None
+  eval_step = compiling.compile_to_fit(steps.lower_eval_step(), steps.plan).compiled if rows else None
+  if eval_step:
+    memory.refuse_oversized(eval_step, steps.plan)
   most = steps.config.run.eval_steps
 
   def evaluate(state: State) -> tuple[float, int]:
@@ -136,14 +166,14 @@ def _first_row(plan: Plan, origin: start.Start, rows: Rows) -> int:
   )
 
 
-def _train(steps: Steps, origin: start.Start, lock: RunLock, signals: Signals) -> None:
+def _train(steps: Steps, origin: start.Start, account: Account, lock: RunLock, signals: Signals) -> None:
   plan, config, keys = steps.plan, steps.config, steps.config.checkpoints
   folder, watchdog = start.run_folder(config), Watchdog(config)
   rows, eval_rows = _open_data(plan, origin)
   first_row = _first_row(plan, origin, rows)
   began = time.perf_counter()
-  train_step, evaluate = _compile(steps.lower_train_step(), plan), _evaluator(steps, eval_rows, watchdog)
-  log(f"Compiled in {time.perf_counter() - began:.1f} s.")
+  train_step, evaluate = _train_step(steps, account), _evaluator(steps, eval_rows, watchdog)
+  log(f"{'Ready' if config.compile.compiled_trainstep_file else 'Compiled'} in {time.perf_counter() - began:.1f} s.")
   job.gather()
   state, sound = start.load_state(steps, origin)
   first_step, first_row = int(state["step"]), first_row if sound is origin else _first_row(plan, sound, rows)
@@ -164,7 +194,9 @@ def _train(steps: Steps, origin: start.Start, lock: RunLock, signals: Signals) -
     closing.callback(writer.close)
     saver = None
     if keys.enable_checkpointing:
-      saver = Saver(folder / "checkpoints", keys.async_checkpointing, keys.max_num_checkpoints_to_keep)
+      saver = Saver(
+        folder / "checkpoints", keys.async_checkpointing, keys.max_num_checkpoints_to_keep, job.end_if_shared
+      )
       closing.callback(saver.close)
     closing.callback(watchdog.beat, slow_work_follows=True)
 
@@ -206,17 +238,18 @@ def _train(steps: Steps, origin: start.Start, lock: RunLock, signals: Signals) -
   _say_goodbye(config, folder)
 
 
-def _plan(config: Config, target: Target) -> Plan:
+def _reviewed_plan(config: Config, target: Target) -> Account:
   if jax.process_count() > 1 and not config.is_set("run_name"):
     raise Refusal("A job of several processes needs a run_name, so that they all use one folder.")
   if config.run.quickstart:
     _explain_quickstart(config)
-  plan = make_plan(config, target)
-  preflight.review(plan, config.mesh.debug_sharding)
-  refuse_untrainable_axes(plan)
-  if shortfall := memory.state_shortfall(plan):
-    raise Refusal(shortfall)
-  return plan
+  account = Account(make_plan(config, target))
+  with account.reporting():
+    account.review(config.mesh.debug_sharding)
+    refuse_untrainable_axes(account.plan)
+    if shortfall := memory.state_shortfall(account.plan):
+      raise Refusal(shortfall)
+  return account
 
 
 def train(config: Config) -> None:
@@ -224,16 +257,14 @@ def train(config: Config) -> None:
     target = local_target(config, joins_job=True)
     if target.platform == "cpu":
       host.keep_freed_memory()
-    # XLA's cached CPU programs hold for one processor model only, and take seconds to compile anew.
-    if config.compile.jax_cache_dir and (target.platform != "cpu" or config.is_set("jax_cache_dir")):
-      jax.config.update("jax_compilation_cache_dir", storage.absolute(config.compile.jax_cache_dir))
+    compiling.use_cache(config, target.platform)
     with job.ending_together():
-      plan = _plan(config, target)
+      account = _reviewed_plan(config, target)
       with _holding_run_folder(config) as lock:
         check_metrics_file(config)
         origin = start.find_start(config)
-        plan = dataclasses.replace(plan, config=continuity.inherit_data(config, origin.items, origin.record))
+        plan = dataclasses.replace(account.plan, config=continuity.inherit_data(config, origin.items, origin.record))
         steps = Steps(plan, make_env(plan))
         preflight.log_backends(plan, steps.env)
         start.check_start(steps, origin)
-        _train(steps, origin, lock, signals)
+        _train(steps, origin, account, lock, signals)

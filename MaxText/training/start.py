@@ -14,8 +14,9 @@ from MaxText.checkpoint import restore, store
 from MaxText.checkpoint.record import Damaged, Record, has_lost_its_record, read_record
 from MaxText.config import Config
 from MaxText.messages import Refusal, log, warn
-from MaxText.training import continuity, job
-from MaxText.training.step import State, Steps, stored_part
+from MaxText.program.step import State, Steps, stored_part
+from MaxText.runtime import job
+from MaxText.training import continuity
 
 Result = TypeVar("Result")
 

@@ -13,7 +13,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from MaxText.config import Config
 from MaxText.messages import Interrupted
-from MaxText.training import job
+from MaxText.runtime import job
 
 _SLOW_WORK = 6  # times the timeout, for a save and for the first step
 

@@ -1,17 +1,16 @@
 """train_compile with the real TPU compiler."""
 
-import importlib.util
 import re
 
 import pytest
 
-from MaxText.aot.topology import topology_target
 from MaxText.config import load_config
-from MaxText.training.plan import make_env, make_plan
-from MaxText.training.step import Steps
-from tests.helpers import python, words
+from MaxText.explain.compiled import collectives_of
+from MaxText.program.plan import make_env, make_plan
+from MaxText.program.step import Steps
+from MaxText.runtime.topology import topology_target
+from tests.helpers import needs_libtpu, python, read_json, words
 
-needs_libtpu = pytest.mark.skipif(not importlib.util.find_spec("libtpu"), reason="libtpu is not installed")
 SMALL = (
   "base_emb_dim=256 base_mlp_dim=256 base_num_query_heads=2 base_num_kv_heads=2 base_num_decoder_layers=2 "
   "vocab_size=512 max_target_length=256 per_device_batch_size=1 log_config=false"
@@ -30,6 +29,9 @@ def test_two_slices_compile_with_the_tpu_kernels():
   steps = steps_for(keys, "decoder_block=mixtral num_experts=4 num_experts_per_tok=2 remat_policy=qkv_proj_offloaded")
   assert [{device.slice_index for device in part.flat} for part in steps.env.layout.mesh.devices] == [{0}, {1}]
   compiled = steps.lower_train_step().compile()
+  found = collectives_of(compiled, steps)
+  assert all(c.axes and c.crosses_slices == ("data" in c.axes) for c in found)
+  assert {("all-reduce", ("data",)), ("ragged-all-to-all", ("expert",))} <= {(c.kind, c.axes) for c in found}
   assert all(name in compiled.as_text() for name in ("splash_mha_fwd", "splash_mha_dkv", "tgmm", "ragged-all-to-all"))
   assert compiled.memory_analysis().host_temp_size_in_bytes > 0
 
@@ -61,7 +63,12 @@ def test_memory_figures_and_running_out(train_compile):
   assert re.search(r"temporaries .* [\d,]+ bytes", result.out) and "splash attention" in result.out
   assert result.err == ""
   keys = "compile_topology=v5e-1 per_device_batch_size=512 base_num_decoder_layers=512"
-  error = train_compile.refuses(SMALL, keys, saying=["out of memory", "per_device_batch_size below 512"]).err
+  saying = ["out of memory", "per_device_batch_size below 512"]
+  error = train_compile.refuses(SMALL, keys, "sharding_report=r.json", saying=saying).err
+  report = read_json("r.json")
+  assert report["out_of_memory"] and "compiled" not in report and report["memory"]["needed_bytes"] > 32 * 2**30
+  rows, passes = (float(word.partition("=")[2]) for word in report["findings"][0]["overrides"])
+  assert report["findings"][0]["kind"] == "does_not_fit" and rows * passes == 512 and rows <= 128
   needed, present = map(float, re.search(r"([\d.]+) GiB on each device, which has ([\d.]+) GiB", error).groups())
   assert needed > 32 and 15 < present <= 16
   assert len(error.splitlines()) == 2

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 import pytest
 
-from MaxText.config.schema import RematPolicy
+from MaxText.config.model_keys import RematPolicy
 from tests.helpers import DEEPSEEK, DENSE, make_steps, packed_batch
 
 CUSTOM = "custom decoder_layer_input=offload mla_kv=device mlpwi=offload context=device"

@@ -100,6 +100,28 @@ def test_a_process_that_lives_but_hangs_ends_the_job():
   assert "Nothing has moved" in log_of(0) and "completed step: 3," in log_of(0)
 
 
+@pytest.mark.parametrize("count", [1, 2])
+def test_a_write_that_fails_in_the_background_of_one_process_ends_the_job(count):
+  write_corpus()
+  keys = "checkpoint_period=99999 enable_tensorboard=false metrics_file= base_mlp_dim=512"
+  program = (
+    "import os, resource as r, runpy, MaxText.checkpoint.store as s; save = s.Saver.save; "
+    f"limit = lambda: os.environ['JAX_PROCESS_ID'] == '{count - 1}' and r.setrlimit(r.RLIMIT_FSIZE, (50000, 50000)); "
+    "s.Saver.save = lambda *a: (limit(), save(*a)); runpy.run_module('MaxText.train', run_name='__main__')"
+  )
+  with job("by hand", count, keys, program=("-c", program)) as processes:
+    assert statuses(processes) == [1] * count, log_of(0)[-2000:]
+  assert "Cannot save a checkpoint" in log_of(0) and "File too large" in log_of(0) and "Traceback" not in log_of(0)
+
+
+def test_a_process_whose_peer_never_starts_says_so():
+  with socket.socket() as probe:
+    probe.bind(("127.0.0.1", 0))
+    environment = variables(LAUNCHERS["by hand"].format(port=probe.getsockname()[1], count=2, rank=0))
+  keys = words(RUN, "jax_distributed_initialization_timeout=1")
+  assert "Cannot join the other processes at 127" in python("-m", "MaxText.train", *keys, status=75, **environment).err
+
+
 def test_a_run_that_is_killed_at_random_loses_nothing():
   keys = {"PYTHONPATH": str(ROOT), "XLA_FLAGS": os.environ["XLA_FLAGS"], "JAX_PLATFORMS": "cpu"}
   assert "Same mesh" in python("-m", "end_to_end.faults", "--kills", "2", **keys).out

@@ -12,7 +12,7 @@ from tensorboardX.proto.event_pb2 import Event
 
 import MaxText
 from MaxText.hardware import host
-from MaxText.training.step import Steps
+from MaxText.program.step import Steps
 from tests.helpers import DENSE, QUIET, column, python, read_metrics, words, write_corpus
 
 SYNTHETIC = f"{DENSE} {QUIET} dataset_type=synthetic"

@@ -4,7 +4,7 @@ import optax
 import pytest
 
 from MaxText.config import load_config
-from MaxText.training.optimizer import learning_rate_schedule, make_optimizer
+from MaxText.program.optimizer import learning_rate_schedule, make_optimizer
 from tests.helpers import DEEPSEEK, DENSE, make_steps, packed_batch, words
 
 

@@ -2,10 +2,9 @@
 
 from MaxText.layers.env import Env
 from MaxText.messages import Refusal, human_bytes, log, some
-from MaxText.report.table import sharding_table
+from MaxText.program import memory
+from MaxText.program.plan import Plan
 from MaxText.sharding import audit
-from MaxText.training import memory
-from MaxText.training.plan import Plan
 
 
 def _replication_warnings(plan: Plan) -> list[str]:
@@ -36,14 +35,12 @@ def _log_open_dimensions(plan: Plan, in_full: bool) -> None:
     log(f"  {note}")
 
 
-def review(plan: Plan, show_table: bool) -> None:
-  """Prints the table and its summary, then refuses a wasteful layout, so that the table shows why."""
-  if show_table:
-    log(sharding_table(plan.weights, plan.layout) + "\n")
+def review(plan: Plan, in_full: bool) -> None:
+  """Sums up the table, and refuses a wasteful layout."""
   weights, optimizer = memory.state_bytes(plan)
   log(f"The model has {sum(weight.size for weight in plan.weights):,} parameters.")
   log(f"Each device holds {human_bytes(weights)} of weights and {human_bytes(optimizer)} of optimizer state.")
-  _log_open_dimensions(plan, show_table)
+  _log_open_dimensions(plan, in_full)
   for warning in audit.undivided(plan.weights, plan.layout):
     log(f"warning: {warning}")
   if idle := audit.idle_axes(plan.weights, plan.layout):

@@ -10,7 +10,7 @@ import pytest
 
 from MaxText.data import corpus
 from MaxText.data.rows import Rows
-from MaxText.training.step import Steps
+from MaxText.program.step import Steps
 from tests.helpers import DENSE, QUIET, column, make_steps, packed_batch, read_metrics
 
 RUN = f"{DENSE} dataset_type=synthetic run_name=a enable_tensorboard=false metrics_file=metrics.jsonl"

@@ -11,13 +11,14 @@ from MaxText.kernels.attention import Options
 from MaxText.kernels.choice import AttentionShape, Backends, choose_attention, choose_backends
 from MaxText.layers.env import Env
 from MaxText.messages import Refusal, some
-from MaxText.models import build_model, parts
+from MaxText.models import Transformer, build_model, parts
+from MaxText.runtime.devices import Target, axis_sizes
 from MaxText.sharding.layout import LOGITS, RESIDUAL, Layout
 from MaxText.sharding.mesh import build_mesh
 from MaxText.sharding.rules import Rule
 from MaxText.sharding.weights import Weight, describe
-from MaxText.training.devices import Target, axis_sizes
 
+BATCH_AXES = ("data", "fsdp", "fsdp_transpose", "expert")  # under the default rules
 TRAINABLE_AXES = ("data", "fsdp", "fsdp_transpose", "tensor", "expert")
 
 
@@ -28,6 +29,7 @@ class Plan:
   ici: dict[str, int]
   dcn: dict[str, int]
   layout: Layout  # without a mesh
+  model: Transformer  # abstract, and without a layout
   weights: list[Weight]
   filling_notes: Sequence[str] = ()
 
@@ -76,7 +78,7 @@ class Plan:
 def _rules(config: Config) -> tuple[Rule, ...]:
   """The config's rules. A list that says nothing about the batch must not make every device work on all of it."""
   rules = [(name, axes) for name, axes in config.mesh.logical_axis_rules if axes != AUTO]
-  batch = next((axes for name, axes in rules if name == RESIDUAL[0]), ("data", "fsdp", "fsdp_transpose", "expert"))
+  batch = next((axes for name, axes in rules if name == RESIDUAL[0]), BATCH_AXES)
   names = {name for name, _ in rules}
   return (*((name, batch) for name in (RESIDUAL[0], LOGITS[0]) if name not in names), *rules)
 
@@ -87,18 +89,19 @@ def _env(config: Config) -> Env:
   return Env(keys.dtype, keys.weight_dtype, precision, config.model.normalization_layer_epsilon)
 
 
-def make_plan(config: Config, target: Target) -> Plan:
+def make_plan(config: Config, target: Target, like: Plan | None = None) -> Plan:
+  """`like` is a plan of the same model, which saves tracing it."""
   ici, dcn = axis_sizes(config, "ici", target), axis_sizes(config, "dcn", target)
   layout = Layout(tuple((axis, ici[axis] * dcn[axis]) for axis in ici), _rules(config))
   # The plainest kernels, in whose traces the auto-sharder sees what the layers do.
   env = replace(_env(config), backends=Backends(attention="dot_product", grouped_matmul="ragged_dot"))
-  model = jax.eval_shape(lambda: build_model(config, env))
-  plan = Plan(config, target, ici, dcn, layout, describe(model))
+  model = like.model if like else jax.eval_shape(lambda: build_model(config, env))
+  plan = Plan(config, target, ici, dcn, layout, model, describe(model))
   if config.model.is_custom:
     validation.check_rule_names(config, {name for weight in plan.weights for name in weight.logical_axes if name})
   if not (config.mesh.auto_shard and layout.devices > 1 and any(any(w.open_dims(layout)) for w in plan.weights)):
     return plan
-  from MaxText.training.filling import fill  # the built-in rules leave nothing open, and pay nothing
+  from MaxText.program.filling import fill  # the built-in rules leave nothing open, and pay nothing
 
   done = fill(model, plan.weights, layout, (plan.rows_per_pass(), config.data.max_target_length))
   return replace(plan, layout=done.layout, weights=done.weights, filling_notes=done.notes)

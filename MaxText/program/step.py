@@ -12,11 +12,12 @@ from MaxText.checks import checked, error_if
 from MaxText.data.rows import Batch
 from MaxText.layers.env import Env
 from MaxText.models import Transformer, build_model
+from MaxText.program import guard
+from MaxText.program.optimizer import learning_rate_schedule, make_optimizer
+from MaxText.program.plan import Plan
+from MaxText.sharding.activations import scope
 from MaxText.sharding.rules import dividing_axes
 from MaxText.sharding.weights import Params, as_tree
-from MaxText.training import guard
-from MaxText.training.optimizer import learning_rate_schedule, make_optimizer
-from MaxText.training.plan import Plan
 
 State = dict[str, Any]  # step, params and opt_state; and `recent` if spikes are skipped
 Metrics = dict[str, jax.Array]
@@ -127,8 +128,11 @@ class Steps:
     return grads, {**jax.tree.map(jnp.sum, losses), "total_weights": total_weights}
 
   def train_step(self, state: State, batch: Batch) -> tuple[State, Metrics]:
+    return self._update(state, batch, *self.gradients(state["params"], batch))
+
+  @scope("optimizer")
+  def _update(self, state: State, batch: Batch, grads: Params, metrics: Metrics) -> tuple[State, Metrics]:
     keys, old = self.config.optimizer, state["params"]
-    grads, metrics = self.gradients(old, batch)
     grads = _cast(_cast(grads, keys.grad_dtype), "float32")
     squares = jax.tree.map(lambda grad: jnp.sum(grad**2), grads)
     norm = jnp.sqrt(optax.tree.sum(squares))

@@ -6,10 +6,10 @@ import jax
 import numpy as np
 import pytest
 
-from MaxText.aot.topology import topology_target
 from MaxText.config import load_config
-from MaxText.training import memory
-from MaxText.training.plan import make_plan
+from MaxText.program import memory
+from MaxText.program.plan import make_plan
+from MaxText.runtime.topology import topology_target
 from tests.helpers import DENSE, MIXTRAL, ON_EIGHT, QUIET, column, words
 from tests.training.test_parallelism import ALL_THREE, ten_steps
 

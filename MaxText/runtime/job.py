@@ -18,7 +18,7 @@ import jax
 
 from MaxText.config import Config
 from MaxText.hardware.cluster import find_cluster
-from MaxText.messages import Failure, Interrupted, Refusal, first_line, print_error
+from MaxText.messages import Failure, Interrupted, Refusal, first_line, print_error, signs_of_life
 
 _GRACE_SECONDS = 3  # for a process to meet the same error by itself, and close its files
 _LOST_PEER = re.compile(r"Gloo|NCCL|UNAVAILABLE|DEADLINE_EXCEEDED|ABORTED|[Bb]arrier")
@@ -34,21 +34,36 @@ def join(config: Config, platform: str) -> int:
   if cluster is None and platform != "tpu":
     return 1
   jax.config.update("jax_enable_preemption_service", False)  # it would take SIGTERM for itself
+  timeout, errors = config.mesh.jax_distributed_initialization_timeout, list[Exception]()
+
+  def initialize() -> None:
+    try:
+      # JAX aborts with a stack trace when one of its timeouts ends, so ours come first, and say what happened.
+      jax.distributed.initialize(
+        **(cluster or {}),
+        initialization_timeout=timeout + 10,
+        heartbeat_timeout_seconds=config.failures.heartbeat_timeout_seconds + 30,
+      )
+    except (RuntimeError, ValueError) as error:
+      # A lone TPU host is in no cluster, and works without one.
+      errors.extend([error] if cluster is not None or isinstance(error, jax.errors.JaxRuntimeError) else [])
+
+  joining = threading.Thread(target=initialize, name="join", daemon=True)  # leaves this thread to signals
+  where = f" at {cluster['coordinator_address']}" if cluster and "coordinator_address" in cluster else ""
+  joining.start()
   try:
-    jax.distributed.initialize(
-      **(cluster or {}),
-      initialization_timeout=config.mesh.jax_distributed_initialization_timeout,
-      # JAX aborts with a stack trace. While training, the watchdog comes first, and says what happened.
-      heartbeat_timeout_seconds=config.failures.heartbeat_timeout_seconds + 30,
-    )
-  except (RuntimeError, ValueError) as error:
-    # A lone TPU host is in no cluster, and works without one.
-    if cluster is not None or isinstance(error, jax.errors.JaxRuntimeError):
+    with signs_of_life(f"Waiting for the other processes{where}"):
+      joining.join(timeout)
+    if errors or joining.is_alive():
       raise Interrupted(
-        f"Cannot join the other processes: {first_line(error)}\n"
+        f"Cannot join the other processes{where}: {first_line(errors[0]) if errors else 'the time is up.'}\n"
         f"Check that they all start, and can reach process 0 within "
         f"{config.cite('jax_distributed_initialization_timeout')}."
-      ) from None
+      )
+  except (Interrupted, KeyboardInterrupt) as error:
+    status, message = _outcome(error)
+    print_error(message)
+    os._exit(status)  # a normal exit would wait for JAX's client
   return cluster["num_processes"] if cluster else 1
 
 
@@ -107,6 +122,12 @@ def end(status: int, message: str) -> NoReturn:
       store.wait_at_barrier("shardwright/ended", 2000 * _GRACE_SECONDS)
     time.sleep(0 if own else 0.5)  # the others would abort if the coordinator went first
   os._exit(status)  # a normal exit would wait for peers and devices that may never answer
+
+
+def end_if_shared(failure: Failure) -> None:
+  """For a failure in another thread, which the other processes would wait for."""
+  if _store():
+    end(failure.status, str(failure))
 
 
 def _outcome(error: BaseException) -> tuple[int, str]:

@@ -15,8 +15,8 @@ from MaxText.config.schema import parallelism_key
 from MaxText.hardware import host
 from MaxText.hardware.chips import Chip, chip_of
 from MaxText.messages import Refusal, first_line, some, warn
+from MaxText.runtime import job
 from MaxText.sharding.mesh import slices_of
-from MaxText.training import job
 
 QUICKSTART_DEVICES = 8
 
@@ -47,12 +47,8 @@ def _fixed_product(config: Config, network: str) -> int:
   return math.prod(max(config[parallelism_key(network, axis)], 1) for axis in config.mesh.mesh_axes)
 
 
-def _simulated(config: Config, processes: int) -> Target:
-  slices = config.mesh.num_slices if config.mesh.num_slices > 0 else _fixed_product(config, "dcn")
-  in_all = slices * (QUICKSTART_DEVICES if config.run.quickstart else _fixed_product(config, "ici"))
-  needed = math.lcm(in_all, processes) // processes
-  asked_of_jax = max(jax.config.values["jax_num_cpu_devices"], 0) or host.cpu_devices_in_environment()
-  count = config.mesh.cpu_devices or asked_of_jax or needed
+def simulated_target(name: str, count: int, slices: int) -> Target:
+  """`count` devices in each process."""
   with contextlib.suppress(RuntimeError):  # in a program that has used JAX already, the count is fixed
     jax.config.update("jax_num_cpu_devices", count)
   if jax.local_device_count() < count:
@@ -65,8 +61,16 @@ def _simulated(config: Config, processes: int) -> Target:
     raise Refusal(f"{len(devices)} CPU devices do not make {slices} slices. Set cpu_devices to a multiple of {slices}.")
   size = len(devices) // slices
   groups = [devices[start : start + size] for start in range(0, len(devices), size)]
-  name = "this CPU (cpu_devices=N simulates another number)"
   return Target("cpu", name, size, slices, None, host.memory_bytes() // count, lambda: groups)
+
+
+def _simulated(config: Config, processes: int) -> Target:
+  slices = config.mesh.num_slices if config.mesh.num_slices > 0 else _fixed_product(config, "dcn")
+  in_all = slices * (QUICKSTART_DEVICES if config.run.quickstart else _fixed_product(config, "ici"))
+  needed = math.lcm(in_all, processes) // processes
+  asked_of_jax = max(jax.config.values["jax_num_cpu_devices"], 0) or host.cpu_devices_in_environment()
+  count = config.mesh.cpu_devices or asked_of_jax or needed
+  return simulated_target("this CPU (cpu_devices=N simulates another number)", count, slices)
 
 
 def _accelerators(config: Config, platform: str) -> Target:

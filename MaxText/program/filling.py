@@ -72,7 +72,7 @@ def fill(model: Transformer, weights: list[Weight], layout: Layout, batch_shape:
     entry, open_dims = entries[weight.path], weight.open_dims(layout)
     chosen = (pin or () for pin in pins_of(entry.spec, len(weight.shape)))
     wanted = tuple(axes if is_open else ruled for is_open, axes, ruled in zip(open_dims, chosen, weight.wanted(layout)))
-    filled.append(replace(weight, filled=wanted))
+    filled.append(replace(weight, filled=wanted, filling_reasons=entry.reasons))
     notes += [f"{weight.path}, dim {dim}: {why}" for dim, why in enumerate(entry.reasons) if open_dims[dim]]
   notes += [f"{name} has no rule, so its operands are taken to be gathered." for name in plan.unknown_primitives]
   by_names = tuple(dict(weight.in_its_layer(layout) for weight in filled if None not in weight.logical_axes).items())

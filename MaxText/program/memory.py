@@ -4,9 +4,15 @@ import re
 
 import jax
 
-from MaxText.messages import Refusal, first_line, human_bytes
-from MaxText.training.optimizer import state_bytes_per_element
-from MaxText.training.plan import Plan
+from MaxText.messages import Refusal, human_bytes
+from MaxText.program.optimizer import state_bytes_per_element
+from MaxText.program.plan import Plan
+
+
+class OutOfMemory(Refusal):
+  def __init__(self, message: str, needed: int | None) -> None:
+    super().__init__(message)
+    self.needed = needed  # on each device, if known
 
 
 def state_bytes(plan: Plan) -> tuple[int, int]:
@@ -56,34 +62,34 @@ def _remedies(plan: Plan) -> str:
   )
 
 
-def _compilers_figures(message: str) -> str:
+def compilers_verdict(message: str, plan: Plan) -> OutOfMemory:
+  """Turns the compiler's pages on running out of memory into a few lines."""
   size = r"([\d.]+)([KMGT]?)B?"
   patterns = (
     rf"Used {size} of {size} hbm",
     rf"required for HLO temporaries \({size}\) exceeds available HBM \({size}\)",
     r"Allocation \(size=(\d+)()\) would exceed memory \(size=(\d+)()\)",
   )
-  for pattern in patterns:
-    if match := re.search(pattern, message):
-      needed, present = (float(match[i]) * 1024 ** " KMGT".index(match[i + 1] or " ") for i in (1, 3))
-      return f"it needs at least {human_bytes(needed)} on each device, which has {human_bytes(present)}."
-  return message[:300]
+  needed, cause = None, message[:300]
+  if match := next(filter(None, (re.search(pattern, message) for pattern in patterns)), None):
+    needed, present = (int(float(match[i]) * 1024 ** " KMGT".index(match[i + 1] or " ")) for i in (1, 3))
+    cause = f"it needs at least {human_bytes(needed)} on each device, which has {human_bytes(present)}."
+  return OutOfMemory(f"The step runs out of memory: {cause}\n{_remedies(plan)}", needed)
 
 
-def compile_to_fit(lowered: jax.stages.Lowered, plan: Plan) -> jax.stages.Compiled:
-  """Compiles, and turns the compiler's pages on running out of memory into a few lines."""
-  try:
-    return lowered.compile()
-  except jax.errors.JaxRuntimeError as error:
-    if "RESOURCE_EXHAUSTED" not in str(error):
-      raise
-    raise Refusal(f"The step runs out of memory: {_compilers_figures(first_line(error))}\n{_remedies(plan)}") from None
+def peak_bytes(compiled: jax.stages.Compiled, platform: str) -> int:
+  """Only the TPU compiler's own peak can be trusted: the CPU's may be below its temporaries."""
+  sizes = compiled.memory_analysis()
+  assert sizes is not None
+  new_outputs = sizes.output_size_in_bytes - sizes.alias_size_in_bytes
+  total = sizes.argument_size_in_bytes + sizes.temp_size_in_bytes + new_outputs
+  return sizes.peak_memory_in_bytes if platform == "tpu" else max(sizes.peak_memory_in_bytes, total)
 
 
 def refuse_oversized(compiled: jax.stages.Compiled, plan: Plan) -> None:
   """Only the TPU compiler knows its device's capacity; elsewhere a step that is too big would die while running."""
-  sizes = compiled.memory_analysis()
-  if plan.target.platform != "tpu" and sizes is not None:
-    needed = sizes.argument_size_in_bytes + sizes.temp_size_in_bytes
-    if needed > plan.target.memory_bytes:
-      raise Refusal(f"The step would run out of memory: it needs {_against_capacity(plan, needed)}.\n{_remedies(plan)}")
+  if (
+    plan.target.platform != "tpu" and (needed := peak_bytes(compiled, plan.target.platform)) > plan.target.memory_bytes
+  ):
+    message = f"The step would run out of memory: it needs {_against_capacity(plan, needed)}.\n{_remedies(plan)}"
+    raise OutOfMemory(message, needed)

@@ -1,0 +1,68 @@
+"""The keys that name text, and say how it becomes rows."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field, SecretStr
+
+from MaxText.config.values import Count, Names, Section, Seed, Size, SizeOrAuto, key
+
+Column = Annotated[Names, Field(min_length=1, max_length=1)]
+
+
+class Data(Section):
+  """Data"""
+
+  dataset_type: Literal["", "text", "synthetic", "tfds", "hf", "grain", "c4_mlperf"] = key(
+    "Which keys name the data. Empty follows those that you set, or else is built-in text. "
+    "Only `train_compile` takes `c4_mlperf`."
+  )
+  dataset_path: str = key(
+    "`text`: a file, folder or glob, or a mixture such as `web/*.jsonl,0.7;code,0.3`. `tfds`: the data directory."
+  )
+  eval_dataset_path: str = key("`text`: the same, for evaluation.")
+  train_data_columns: Column = key("The field that holds a record's text or token ids.")
+  eval_data_columns: Column = key("The same, for evaluation.")
+  tokenize_train_data: bool = key("False insists that the column holds token ids. True takes text or ids.")
+  tokenize_eval_data: bool = key("The same, for evaluation.")
+  hf_path: str = key("`hf`: a hub data set or a folder like one; or `parquet`, `json` or `text` with `hf_train_files`.")
+  hf_name: str = key("`hf`: one of the configurations in the data set's card.")
+  hf_data_dir: str = key("`hf`: a folder within the data set.")
+  hf_train_files: str = key("`hf`: a glob of files, in place of `train_split`.")
+  hf_eval_split: str = key("`hf`: the split to evaluate on; empty is `eval_split`.")
+  hf_eval_files: str = key("`hf`: a glob of files, in place of `hf_eval_split`.")
+  grain_train_files: str = key("`grain`: a glob or a mixture, as in `dataset_path`.")
+  grain_eval_files: str = key("`grain`: the same, for evaluation.")
+  grain_train_mixture_config_path: str = key('`grain`: a JSON file of `{"NAME": {"path": GLOB, "weight": NUMBER}}`.')
+  grain_file_type: Literal["arrayrecord", "parquet", "tfrecord"] = key(
+    "`grain`: the format of files whose names do not say."
+  )
+  dataset_name: str = key("`tfds`: `NAME[/CONFIG][:VERSION]`, prepared under `dataset_path`.")
+  eval_dataset_name: str = key("`tfds`: the same, for evaluation. Unless you set it, it is `dataset_name`.")
+  train_split: str = key("`tfds` and `hf`: the split to train on.")
+  eval_split: str = key("`tfds` and `hf`: the split to evaluate on.")
+  tokenizer_type: Literal["", "bytes", "huggingface", "sentencepiece", "tiktoken"] = key(
+    "Empty follows the content of `tokenizer_path`, and is `bytes` without one."
+  )
+  tokenizer_path: str = key("A tokenizer's file, a folder with one, or a Hugging Face name.")
+  hf_access_token: SecretStr = key("For a gated tokenizer or data set. It is never logged or saved.")
+  token_cache_dir: str = key("Holds tokenized text. Empty is `token_cache` in `base_output_directory`.")
+  prepare_num_workers: Size = key("`prepare_data`: how many machines share the work.")
+  prepare_worker: Count = key("`prepare_data`: which of them this is, from 0.")
+  add_bos: bool = key("Starts each document with the tokenizer's beginning token, if it has one.")
+  add_eos: bool = key("Ends each document with its end token, if it has one.")
+  max_target_length: Size = key("Tokens in a row. A longer document is cut into rows.")
+  packing: bool = key("Puts several documents in a row; they never attend to each other.")
+  max_segments_per_seq: SizeOrAuto = key("The most documents in a row; -1 is as many as fit.")
+  num_epoch: Size = key("Passes over the data. The run ends when they do.")
+  enable_data_shuffling: bool = key("Shuffles the rows anew in each epoch.")
+  data_shuffle_seed: Seed = key("Seed of the shuffle and of synthetic data.")
+  reuse_example_batch: bool = key("Trains on the first batch at every step, to measure speed without input.")
+
+  @property
+  def kind(self) -> str:
+    """dataset_type, or what the other keys imply."""
+    if self.dataset_type or self.dataset_path:
+      return self.dataset_type or "text"
+    if self.grain_train_files or self.grain_train_mixture_config_path:
+      return "grain"
+    return "hf" if self.hf_path or self.hf_train_files else "built-in"

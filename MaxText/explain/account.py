@@ -1,0 +1,151 @@
+"""Gathers what is known about a run as it goes from plan to compiled step, prints it, and writes the report."""
+
+import contextlib
+import fnmatch
+import functools
+from collections.abc import Iterable, Iterator, Sequence
+
+import jax
+
+from MaxText import storage
+from MaxText.explain import arrays, findings, preflight, traffic
+from MaxText.explain.compiled import collectives_of, compiled_facts
+from MaxText.explain.findings import Ranked
+from MaxText.explain.table import sharding_table
+from MaxText.messages import Refusal, first_line, log, suggest, without_tokens
+from MaxText.program.compiling import Executable
+from MaxText.program.memory import OutOfMemory, state_bytes
+from MaxText.program.plan import Plan
+from MaxText.program.step import Steps
+from MaxText.report import terminal
+from MaxText.report.page import page
+from MaxText.report.schema import Array, Compiled, Finding, Memory, Report
+
+
+def _log(lines: Iterable[str]) -> None:
+  if text := "\n".join(lines):
+    log(text)
+
+
+class Account:
+  def __init__(self, plan: Plan) -> None:
+    self.plan, self.notes = plan, list[str]()
+    self.compiled: Compiled | None = None
+    self._out_of_memory: OutOfMemory | None = None
+    self._ranked: list[Ranked] = []
+
+  @functools.cached_property
+  def _weights(self) -> list[Array]:
+    return arrays.weight_arrays(self.plan)
+
+  @functools.cached_property
+  def _activations(self) -> list[Array]:
+    with contextlib.suppress(Refusal):  # a batch that does not divide, which is refused in its turn
+      return arrays.activation_arrays(self.plan)
+    return []
+
+  @property
+  def memory(self) -> Memory:
+    weights, optimizer = state_bytes(self.plan)
+    return Memory(
+      capacity_bytes=self.plan.target.memory_bytes,
+      weight_bytes=weights,
+      optimizer_bytes=optimizer,
+      needed_bytes=self._out_of_memory and self._out_of_memory.needed,
+    )
+
+  @property
+  def findings(self) -> list[Finding]:
+    """The worst of each kind, and the worst kind first."""
+    ranked = [finding for _, finding in sorted(self._ranked, key=lambda pair: -pair[0])]
+    return [finding for index, finding in enumerate(ranked) if finding.kind not in {f.kind for f in ranked[:index]}]
+
+  def _find(self, new: Sequence[Ranked]) -> None:
+    known = self.findings
+    self._ranked += new
+    if self.findings != known:
+      _log(terminal.findings(self.findings))
+
+  def _explain(self, pattern: str) -> None:
+    def matching(candidates: Sequence[Array]) -> list[Array]:
+      globs = (pattern, f"*/{pattern}", f"{pattern.rstrip('/')}/*")
+      by_glob = [array for array in candidates if any(fnmatch.fnmatchcase(array.path, glob) for glob in globs)]
+      return by_glob or [array for array in candidates if fnmatch.fnmatchcase(array.path, f"*{pattern}*")]
+
+    known = self._weights + ([] if pattern.startswith("params") else self._activations)
+    if not (found := matching(known)):
+      parts = {part for array in known for part in array.path.split("/")}
+      raise Refusal(
+        f"{self.plan.config.cite('explain_sharding')} matches no weight or activation."
+        f"{suggest(pattern.strip('*/'), parts)}\nTry '*mlp*', 'activations/*' or '*'."
+      )
+    _log(line for array in found for line in terminal.reasons(array))
+
+  def review(self, show_table: bool) -> None:
+    """The table, reasons and findings come before any refusal, so that they show why."""
+    plan = self.plan
+    if show_table:
+      log(sharding_table(plan.weights, plan.layout) + "\n")
+    if plan.config.mesh.explain_sharding:
+      self._explain(plan.config.mesh.explain_sharding)
+    try:
+      preflight.review(plan, show_table)
+    finally:
+      with contextlib.suppress(Refusal):
+        self._find(findings.of_plan(plan) if jax.process_index() == 0 else [])
+
+  def add_step(self, executable: Executable, steps: Steps) -> None:
+    if jax.process_index() == 0:
+      collectives = collectives_of(executable.compiled, steps)
+      self.compiled = compiled_facts(executable.compiled, steps, collectives)
+      self._ranked = [pair for pair in self._ranked if pair[1].kind != "does_not_fit"]  # the compiler knows better
+      self._find(
+        findings.of_program(self.plan, collectives, executable.rematerialized, self.compiled.weights_not_as_planned)
+      )
+
+  def add_out_of_memory(self, error: OutOfMemory) -> None:
+    self._out_of_memory = error
+    self._ranked = [pair for pair in self._ranked if pair[1].kind != "does_not_fit"]
+    self._find([findings.out_of_memory(self.plan, error)])
+
+  def report(self) -> Report:
+    plan, model, target = self.plan, self.plan.config.model, self.plan.target
+    return Report(
+      model=without_tokens(model.decoder_block if model.model_name == "default" else model.model_name),
+      target=plan.config.compile.compile_topology
+      or f"{target.devices} x {target.chip.name if target.chip else target.platform}",
+      mesh={axis: size for axis, size in plan.layout.axis_sizes if size > 1},
+      across_slices={axis: size for axis, size in plan.dcn.items() if size > 1},
+      params=self._weights,
+      activations=self._activations,
+      memory=self.memory,
+      estimated_traffic=traffic.estimated_traffic(plan) if self._activations else [],
+      compiled=self.compiled,
+      out_of_memory=self._out_of_memory is not None,
+      findings=self.findings,
+      notes=self.notes,
+    )
+
+  def write(self, paths: Sequence[str]) -> None:
+    report = self.report() if paths and jax.process_index() == 0 else None
+    for path in paths if report else ():
+      assert report
+      try:
+        with storage.replacing(storage.absolute(path)) as file:
+          file.write((page(report) if path.lower().endswith(".html") else report.to_json()).encode())
+      except Exception as error:  # a bucket's errors have many types
+        raise Refusal(f"Cannot write the report {path}: {first_line(error)}. Name another file.") from None
+
+  @contextlib.contextmanager
+  def reporting(self) -> Iterator[None]:
+    """Writes the reports that the config names, also of a plan that is refused: those are the ones most needed."""
+    try:
+      yield
+    except Refusal as refusal:
+      if isinstance(refusal, OutOfMemory):
+        self.add_out_of_memory(refusal)
+      else:
+        self.notes.append(f"Refused: {refusal}")
+      self.write(self.plan.config.mesh.sharding_report)
+      raise
+    self.write(self.plan.config.mesh.sharding_report)

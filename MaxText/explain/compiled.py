@@ -1,0 +1,43 @@
+"""What the compiler made of a plan."""
+
+import jax
+
+from MaxText.checkpoint.checksums import by_path
+from MaxText.hlo.collectives import Collective, find_collectives
+from MaxText.program import memory
+from MaxText.program.step import Steps
+from MaxText.report.schema import Compiled, Traffic
+
+
+def collectives_of(compiled: jax.stages.Compiled, steps: Steps) -> list[Collective]:
+  mesh = steps.env.layout.mesh
+  assert mesh is not None
+  slice_of = {device.id: index for index, devices in enumerate(steps.plan.target.slices()) for device in devices}
+  return find_collectives(compiled.as_text() or "", mesh, [slice_of[device.id] for device in mesh.devices.flat])
+
+
+def _not_as_planned(compiled: jax.stages.Compiled, steps: Steps) -> list[str]:
+  (taken, _), _ = compiled.input_shardings
+  (returned, _), _ = compiled.output_shardings
+  sides, layout = [by_path(state["params"]) for state in (taken, returned)], steps.env.layout
+  return [
+    weight.path
+    for weight in steps.plan.weights
+    if not all(
+      side[weight.path].is_equivalent_to(layout.sharding(*weight.axes(layout)), len(weight.shape)) for side in sides
+    )
+  ]
+
+
+def compiled_facts(compiled: jax.stages.Compiled, steps: Steps, collectives: list[Collective]) -> Compiled:
+  sizes, fields = compiled.memory_analysis(), Traffic.model_fields
+  assert sizes is not None
+  return Compiled(
+    argument_bytes=sizes.argument_size_in_bytes,
+    temp_bytes=sizes.temp_size_in_bytes,
+    peak_bytes=memory.peak_bytes(compiled, steps.plan.target.platform),
+    host_bytes=sizes.host_temp_size_in_bytes + sizes.host_argument_size_in_bytes,
+    program_bytes=sizes.generated_code_size_in_bytes,
+    collectives=[Traffic(**{name: getattr(item, name) for name in fields}) for item in collectives],
+    weights_not_as_planned=_not_as_planned(compiled, steps),
+  )

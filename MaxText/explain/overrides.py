@@ -1,0 +1,83 @@
+"""Changes to a plan: the `key=value` words that make them, and the plan that they lead to."""
+
+from collections.abc import Callable, Iterator
+
+from MaxText.config import load_config
+from MaxText.config.loader import default_rules
+from MaxText.config.schema import parallelism_key
+from MaxText.messages import Refusal, silence
+from MaxText.program.plan import Plan, make_plan
+from MaxText.runtime.topology import topology_target
+from MaxText.sharding import audit
+from MaxText.sharding.layout import ACTIVATIONS
+
+Overrides = dict[str, object]
+Move = tuple[str, str, int]  # the axis that shrinks, the one that grows, and by what factor
+
+
+def words(overrides: Overrides) -> list[str]:
+  return [f"{key}={f'{value:.10g}' if isinstance(value, float) else value}" for key, value in overrides.items()]
+
+
+def replanned(plan: Plan, overrides: Overrides) -> Plan | None:
+  """The plan of the same command with these words at its end; None if that would be refused."""
+  try:
+    with silence():
+      config = load_config([*plan.config.arguments, *words(overrides)], plan.config.command)
+      target = topology_target(config) if "compile_topology" in overrides else plan.target
+      same_model = (config.model, config.experts) == (plan.config.model, plan.config.experts)
+      new = make_plan(config, target, like=plan if same_model else None)
+      new.rows_per_pass()
+  except Refusal:
+    return None
+  return None if audit.idle_axes(new.weights, new.layout) else new
+
+
+def resized(plan: Plan, ici: Move | None = None, dcn: Move | None = None) -> Overrides:
+  """Empty if a factor does not divide its axis."""
+  overrides: Overrides = {}
+  for network, sizes, move in (("ici", plan.ici, ici), ("dcn", plan.dcn, dcn)):
+    if move:
+      source, target, factor = move
+      if target not in sizes or sizes[source] % factor:
+        return {}
+      # Sizing any axis drops the sizes of the first run.
+      kept = {axis: size for axis, size in sizes.items() if size > 1 and plan.config.run.quickstart}
+      new = kept | {source: sizes[source] // factor, target: sizes[target] * factor}
+      overrides |= {parallelism_key(network, axis): size for axis, size in new.items()}
+  return overrides
+
+
+def halvings(plan: Plan, axis: str, to: str) -> Iterator[Overrides]:
+  """Gives ever more of an axis's devices to another."""
+  size = plan.ici.get(axis, 1)
+  return (resized(plan, ici=(axis, to, factor)) for factor in range(2, size + 1) if size % factor == 0)
+
+
+def model_changed(plan: Plan, **keys: object) -> Overrides:
+  config = plan.config
+  consent = {"override_model_config": "true"} if config.model.model_name != "default" else {}
+  return keys | consent | ({"quickstart": "true"} if config.run.quickstart else {})
+
+
+def restored_rules(plan: Plan, is_suspect: Callable[[str], bool] = lambda _: True) -> Iterator[Overrides]:
+  """Takes the user's rules back to the defaults: one name at a time, then all."""
+  config, defaults = plan.config, default_rules()
+  rules = config.mesh.logical_axis_rules
+  typed = [rule for rule in rules if config.rule_origin(rule) == "command line"]
+  from_preset = {rule[0] for rule in rules if (config.rule_origin(rule) or "").startswith("configs/models/")}
+  in_use = {name for names in (*ACTIVATIONS, *(weight.logical_axes for weight in plan.weights)) for name in names}
+  suspects = [
+    name
+    for name in dict.fromkeys(name for name, _ in (*defaults, *rules))
+    if name in in_use and name not in from_preset and is_suspect(name)
+    if [rule for rule in rules if rule[0] == name] != [rule for rule in defaults if rule[0] == name]
+  ]
+  # Leaving a rule off the command line brings the default back only if nothing else has replaced it.
+  is_on_top = not config.mesh.override_logical_axis_rules and all(
+    rule in typed or rule in defaults or rule[0] in from_preset for rule in rules
+  )
+  for names in [*([name] for name in suspects if 1 < len(suspects) <= 4), *([suspects] if suspects else [])]:
+    new = [rule for rule in typed if rule[0] not in names]
+    new += [rule for rule in defaults if rule[0] in names and not (is_on_top and rule[0] in dict(typed))]
+    yield {"logical_axis_rules": "[" + ",".join(f"[{name},[{','.join(axes)}]]" for name, axes in new) + "]"}

@@ -1,0 +1,196 @@
+"""What can be wrong with a plan, as far as that shows without compiling, and the changes that may mend it."""
+
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
+
+from MaxText.explain import traffic
+from MaxText.explain.overrides import Overrides, halvings, model_changed, resized, restored_rules
+from MaxText.hardware.topologies import doubled
+from MaxText.messages import human_bytes, some
+from MaxText.program import memory
+from MaxText.program.plan import BATCH_AXES, Plan
+from MaxText.report.schema import FindingKind
+from MaxText.sharding import audit
+from MaxText.sharding.layout import ACTIVATIONS, RESIDUAL
+from MaxText.sharding.rules import without
+
+_TILE = 128  # the side of a TPU's matrix unit, and the least block of its attention kernel
+_NOTABLE = 0.1  # the share of memory or work from which waste is worth a finding
+
+
+class Symptom(NamedTuple):
+  kind: FindingKind
+  message: str
+  harm: float  # roughly the share of time or memory that is lost, by which findings are ranked
+  cures: Iterable[Overrides]  # the likeliest first
+  advice: str  # for when none of them works
+
+
+def larger_topologies(plan: Plan) -> Iterator[Overrides]:
+  name: str | None = plan.config.compile.compile_topology
+  for _ in range(10):
+    if name := name and doubled(name):
+      yield {"compile_topology": name}
+
+
+def more_sharding(plan: Plan) -> Iterator[Overrides]:
+  yield from restored_rules(plan, lambda name: not name.startswith("activation"))
+  for network, sizes in (("ici", plan.ici), ("dcn", plan.dcn)):
+    if sizes.get("data", 1) > 1:
+      yield resized(plan, **{network: ("data", "fsdp", sizes["data"])})
+
+
+def state_too_big(plan: Plan) -> Symptom | None:
+  if not (shortfall := memory.state_shortfall(plan)):
+    return None
+  cures = itertools.chain(more_sharding(plan), larger_topologies(plan), [{"mu_dtype": "bfloat16"}])
+  return Symptom("does_not_fit", shortfall.splitlines()[0], math.inf, cures, "Use more devices or a smaller model.")
+
+
+def replicated_weights(plan: Plan) -> Symptom | None:
+  layout, (held, optimizer) = plan.layout, memory.state_bytes(plan)
+  ways = layout.devices // layout.sizes.get("data", 1)
+  # Copies over `data` are the user's choice, unless they take much memory or nothing else splits the weights.
+  near = plan.ici.get("data", 1)
+  if (held + optimizer) * (1 - 1 / near) > plan.target.memory_bytes / 4 or (
+    ways == 1 and held > audit.SERIOUS_EXCESS_BYTES
+  ):
+    ways *= near
+  extra: dict[str, float] = defaultdict(float)
+  for weight in plan.weights:
+    extra[audit.in_any_layer(weight.path)] += weight.bytes_per_device(layout) - weight.bytes / ways
+  excess = sum(extra.values())
+  if excess <= max(_NOTABLE * (held - excess), 16 * 2**20):
+    return None
+  worst = [
+    f"{path} (+{human_bytes(extra[path])})"
+    for path in sorted(extra, key=lambda path: -extra[path])
+    if extra[path] > excess / 100
+  ]
+  message = (
+    f"Each device holds {human_bytes(held)} of weights, where an even split would leave {human_bytes(held - excess)}; "
+    f"their optimizer state is copied too. Most is in {some(worst, 2)}."
+  )
+  vocabulary, multiple = plan.config.model.vocab_size, _TILE * layout.size(layout.wanted(["vocab"])[0])
+  padded = [model_changed(plan, vocab_size=vocabulary + -vocabulary % multiple)] if vocabulary % multiple else []
+  others = (halvings(plan, axis, to) for axis, to in (("tensor", "fsdp"), ("expert", "fsdp"), ("fsdp", "tensor")))
+  cures = itertools.chain(more_sharding(plan), padded, *others)
+  advice = "explain_sharding=GLOB says which rule or size leaves them whole."
+  return Symptom("replicated_weights", message, excess / held, cures, advice)
+
+
+def activation_gathered(plan: Plan) -> Symptom | None:
+  """An axis that splits some rows, or is meant to, and no dimension of this activation."""
+  layout = plan.layout
+  wanted = {names: layout.wanted(names) for names in ACTIVATIONS if names[0] in dict(layout.rules)}
+  in_use = {axis for dims in wanted.values() for axes in dims for axis in axes}
+  of_rows = {axis for dims in wanted.values() for axis in dims[0]} | (set(BATCH_AXES) - in_use)
+  carrying = tuple(axis for axis, size in layout.axis_sizes if size > 1 and axis in of_rows and axis != "stage")
+  whole = {names: axes for names, dims in wanted.items() if (axes := without(carrying, sum(dims, ())))}
+  if not whole:
+    return None
+  worst = max(whole.values(), key=layout.size)
+  message = (
+    f"These activations are not split over {' x '.join(worst)}, so each device holds and computes {layout.size(worst)} "
+    f"times its share of their rows: {some(ACTIVATIONS[names].replace('_', ' ') for names in whole)}."
+  )
+  cures = restored_rules(plan, lambda name: name.startswith("activation"))
+  advice = f"Add {some(worst)} to the rule for {some(dict.fromkeys(names[0] for names in whole))}."
+  return Symptom("activation_gathered", message, 1 - 1 / layout.size(worst), cures, advice)
+
+
+def traffic_across_slices(plan: Plan) -> Symptom | None:
+  flows = [flow for flow in traffic.flows(plan) if flow.purpose in ("activations", "tokens")]
+  flows = [flow for flow in flows if any(plan.dcn[axis] > 1 for axis in flow.axes)]
+  if not flows:
+    return None
+  axes = list(dict.fromkeys(axis for flow in flows for axis in flow.axes if plan.dcn[axis] > 1))
+  message = (
+    f"{' and '.join(axes)} parallelism spans {'nodes' if plan.target.platform == 'gpu' else 'slices'}, so every layer "
+    f"waits for the slow network: about {human_bytes(sum(flow.whole_bytes for flow in flows))} a device and step."
+  )
+
+  def cures() -> Iterator[Overrides]:
+    for to in ("data", "fsdp"):
+      if len(axes) == 1:  # keeps the axis's size, within each slice
+        yield resized(plan, ici=("fsdp", axes[0], plan.dcn[axes[0]]), dcn=(axes[0], to, plan.dcn[axes[0]]))
+      shrunk = {key: size for axis in axes for key, size in resized(plan, dcn=(axis, to, plan.dcn[axis])).items()}
+      yield shrunk | {f"dcn_{to}_parallelism": math.prod(plan.dcn.get(axis, 1) for axis in (*axes, to))}
+
+  return Symptom("traffic_across_slices", message, 0.9, cures(), "Span slices with the data or fsdp axis only.")
+
+
+def padding(plan: Plan) -> Symptom | None:
+  config, layout, length = plan.config, plan.layout, plan.config.data.max_target_length
+  if plan.target.platform != "tpu":
+    return None
+  batch, lost, total = layout.wanted(RESIDUAL)[0], dict[tuple[str, int, int], float](), plan.flops
+  for weight in plan.weights:
+    for name, size, axes in zip(weight.logical_axes, weight.shape, weight.axes(layout)):
+      if name in ("mlp", "vocab", "embed", "embed_no_exp"):
+        part = size // layout.size(without(axes, batch))
+        work = 6 * weight.size * weight.uses * plan.tokens_per_device
+        lost[name, size, part] = lost.get((name, size, part), 0) + work * (-part % _TILE) / part
+  lost["a row", length, length] = plan.attention_flops * ((1 + -length % _TILE / length) ** 2 - 1)
+  if (share := sum(lost.values()) / (total + sum(lost.values()))) <= _NOTABLE:
+    return None
+  name, size, part = max(lost, key=lambda cause: lost[cause])
+  message = (
+    f"About {share:.0%} of the matmul work is padding, since a TPU works in tiles of {_TILE}: "
+    f"{name} ({size}) is {part} long on each device."
+  )
+  keys = {"mlp": ("base_mlp_dim", "base_moe_mlp_dim"), "vocab": ("vocab_size",), "a row": ()}.get(
+    name, ("base_emb_dim",)
+  )
+  rounded = size + -size % (_TILE * size // part)
+  resized_model = [model_changed(plan, **{key: rounded}) for key in keys if config[key] == size]
+  longer: list[Overrides] = [{"max_target_length": rounded}] if name == "a row" else []
+  cures = itertools.chain(longer, halvings(plan, "tensor", "fsdp"), resized_model)
+  return Symptom("padding", message, share, cures, f"Choose widths that are multiples of {_TILE} on each device.")
+
+
+def exposed_traffic(plan: Plan) -> Symptom | None:
+  config, chip, flows = plan.config, plan.target.chip, traffic.flows(plan)
+  if not (chip and flows):
+    return None
+  compute = plan.flops * (4 / 3 if config.remat.remat_policy == "full" else 1) / chip.peak_flops
+  times = {flow: traffic.seconds(plan, flow) for flow in flows}
+  near, far = map(sum, zip(*times.values()))
+  if (wait := max(near, far)) <= compute:
+    return None
+  worst = max(flows, key=lambda flow: times[flow][far > near])
+  message = (
+    f"By estimate, traffic takes at least {wait:.3g} s a step, which {compute:.3g} s of compute cannot hide. "
+    f"Most is the {worst.kind} of {worst.purpose} over {' x '.join(worst.axes)}"
+    f"{' across slices' if far > near else ''}."
+  )
+  rows, passes = config.run.per_device_batch_size, config.run.gradient_accumulation_steps
+
+  def cures() -> Iterator[Overrides]:
+    if worst.purpose in ("activations", "tokens"):
+      yield from (resized(plan, dcn=(axis, "data", plan.dcn[axis])) for axis in worst.axes if plan.dcn[axis] > 1)
+      yield from (cure for axis in worst.axes for cure in halvings(plan, axis, "fsdp"))
+      return
+    if far > near and plan.dcn.get("fsdp", 1) > 1:
+      yield resized(plan, dcn=("fsdp", "data", plan.dcn["fsdp"]))
+    if passes > 1:
+      yield {"per_device_batch_size": rows * passes, "gradient_accumulation_steps": 1}
+    yield from (
+      {"per_device_batch_size": rows * 2**doublings} for doublings in range(max(1, int(math.log2(wait / compute))), 14)
+    )
+
+  advice = "Give each device more tokens, or use fewer devices."
+  return Symptom("exposed_traffic", message, 1 - compute / wait, cures(), advice)
+
+
+DETECTORS: tuple[Callable[[Plan], Symptom | None], ...] = (
+  state_too_big,
+  replicated_weights,
+  activation_gathered,
+  traffic_across_slices,
+  padding,
+  exposed_traffic,
+)

@@ -1,0 +1,120 @@
+"""Compiles a step: with the cache, signs of life and dumps, and with an ear on the compiler's warnings."""
+
+import contextlib
+import os
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import jax
+
+from MaxText import storage
+from MaxText.config import Config
+from MaxText.hardware import host
+from MaxText.hlo.collectives import place
+from MaxText.messages import Refusal, first_line, log, signs_of_life
+from MaxText.program import memory
+from MaxText.program.plan import Plan
+from MaxText.program.step import Steps
+
+
+class Executable(NamedTuple):
+  compiled: jax.stages.Compiled
+  rematerialized: list[str]  # the operations that the partitioner could only reshard by replicating them
+
+
+def use_cache(config: Config, platform: str, is_absent: bool = False) -> None:
+  """XLA's cached CPU programs hold for one processor model only, and take seconds to compile anew."""
+  if config.compile.jax_cache_dir and (not (platform == "cpu" or is_absent) or config.is_set("jax_cache_dir")):
+    jax.config.update("jax_compilation_cache_dir", storage.absolute(config.compile.jax_cache_dir))
+    if config.is_set("jax_cache_dir"):
+      jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+
+
+@contextlib.contextmanager
+def _overhearing_stderr() -> Iterator[list[str]]:
+  """XLA warns there and nowhere else. A process of its own passes the text on, even if the compiler aborts this one."""
+  lines: list[str] = []
+  if not (tee := shutil.which("tee")):
+    yield lines
+    return
+  with tempfile.NamedTemporaryFile() as copy:
+    sys.stderr.flush()
+    original = os.dup(2)
+    child = subprocess.Popen([tee, copy.name], stdin=subprocess.PIPE, stdout=original, start_new_session=True)
+    assert child.stdin
+    os.dup2(child.stdin.fileno(), 2)
+    child.stdin.close()
+    try:
+      yield lines
+    finally:
+      os.dup2(original, 2)
+      os.close(original)
+      with contextlib.suppress(subprocess.TimeoutExpired):  # a process started meanwhile may hold the pipe open
+        child.wait(5)
+    lines += copy.read().decode(errors="replace").splitlines()
+
+
+@contextlib.contextmanager
+def _overhearing_libtpu() -> Iterator[list[str]]:
+  lines: list[str] = []
+  earlier = len(host.libtpu_warnings())
+  yield lines
+  lines += host.libtpu_warnings()[earlier:]
+
+
+def _rematerialized(warnings: list[str]) -> list[str]:
+  found = []
+  for line in (line for line in warnings if "Involuntary full rematerialization" in line):
+    shape, name = re.search(r"= (\w+\[[\d,]*\])", line), re.search(r'op_name="([^"]*)"', line)
+    layer = " ".join(place(name[1])).strip() if name else ""
+    found.append(f"{shape[1] if shape else 'an array'}{layer and f' in {layer}'}")
+  return found
+
+
+def compile_to_fit(lowered: jax.stages.Lowered, plan: Plan, options: dict[str, str] | None = None) -> Executable:
+  overhearing = _overhearing_libtpu if plan.target.platform == "tpu" else _overhearing_stderr
+  try:
+    with signs_of_life("Still compiling"), overhearing() as warnings:
+      compiled = lowered.compile(options)  # type: ignore[arg-type]
+  except jax.errors.JaxRuntimeError as error:
+    if "RESOURCE_EXHAUSTED" not in str(error):
+      raise
+    raise memory.compilers_verdict(first_line(error), plan) from None
+  return Executable(compiled, _rematerialized(warnings))
+
+
+@contextlib.contextmanager
+def _dumping(config: Config, copy_to: str) -> Iterator[Path]:
+  folder, began = host.expand(config.compile.dump_hlo_local_dir).absolute(), time.time() - 1
+  try:
+    folder.mkdir(parents=True, exist_ok=True)
+    yield folder
+    for path in folder.iterdir() if copy_to else ():
+      if path.is_file() and path.stat().st_mtime >= began:
+        storage.upload(path, f"{storage.absolute(copy_to).rstrip('/')}/{path.name}")
+  except OSError as error:
+    raise Refusal(
+      f"Cannot write the dumps: {first_line(error)}. Change {config.cite('dump_hlo_local_dir')} or dump_hlo_gcs_dir."
+    ) from None
+  log(f"Dumped the step in {folder}{f' and {copy_to}' if copy_to else ''}.")
+
+
+def compile_train_step(steps: Steps, run_folder: str = "") -> Executable:
+  plan, keys = steps.plan, steps.config.compile
+  with signs_of_life("Still tracing"):
+    lowered = steps.lower_train_step()
+  if not keys.dump_hlo or jax.process_index():
+    return compile_to_fit(lowered, plan)
+  with _dumping(plan.config, keys.dump_hlo_gcs_dir or (run_folder and f"{run_folder}/xla_dump")) as folder:
+    # XLA dumps nothing of a program that it finds in the cache.
+    (folder / "jit_train_step.stablehlo.txt").write_text(lowered.as_text(debug_info=True))
+    executable = compile_to_fit(lowered, plan, {"xla_dump_to": str(folder)})
+    (folder / "jit_train_step.compiled.txt").write_text(executable.compiled.as_text() or "")
+  return executable

@@ -1,0 +1,103 @@
+"""`compiled_trainstep_file`: a line of JSON that says what the step was made for, and then the executable."""
+
+import contextlib
+import hashlib
+import importlib.metadata
+import json
+import pickle
+import sys
+from pathlib import Path
+from typing import Any
+
+from jax.experimental import serialize_executable
+
+from MaxText import storage
+from MaxText.config.schema import SECTION_OF
+from MaxText.messages import Refusal, first_line, log
+from MaxText.program.compiling import Executable
+from MaxText.program.step import Steps
+
+_FORMAT = "shardwright compiled step 1"
+_SECTIONS = ("model", "attention", "experts", "compute", "remat", "optimizer")
+_KEYS = (
+  *("logical_axis_rules", "auto_shard", "data_sharding", "mesh_axes"),
+  *("per_device_batch_size", "gradient_accumulation_steps", "max_target_length"),
+  *("abort_on_nan_loss", "abort_on_inf_loss", "skip_step_on_spikes", "skip_step_interval", "skip_step_scaling_factor"),
+)
+_PACKAGES = ("auto_shard", "checks", "kernels", "layers", "models", "program", "sharding")
+
+
+def _digest(content: bytes) -> str:
+  return hashlib.sha256(content).hexdigest()[:16]
+
+
+def _code_digest(steps: Steps) -> str:
+  root = Path(__file__).parents[1]
+  paths = [path for package in _PACKAGES for path in sorted((root / package).rglob("*.py"))]
+  if steps.config.model.is_custom and (own := sys.modules[steps.config.model.decoder_block.partition(":")[0]].__file__):
+    paths.append(Path(own))
+  return _digest(b"".join(path.read_bytes() for path in paths))
+
+
+def _made_for(steps: Steps) -> dict[str, Any]:
+  """All that shapes the program."""
+  config, plan, mesh = steps.config, steps.plan, steps.env.layout.mesh
+  assert mesh is not None
+  facts = {key: value for key, value in config.to_dict().items() if SECTION_OF[key] in _SECTIONS or key in _KEYS}
+  del facts["override_model_config"]
+  facts["learning_rate_schedule_steps"] = config.schedule_steps
+  facts["abort_on_nan_loss"] = config.aborts_on_nan
+  for package in ("jax", "jaxlib", "libtpu")[: 3 if plan.target.platform == "tpu" else 2]:
+    with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+      facts[f"the {package} version"] = importlib.metadata.version(package)
+  networks = {"ici": plan.ici, "dcn": plan.dcn}
+  return facts | {
+    "the mesh": [f"{name} {axis}={n}" for name, sizes in networks.items() for axis, n in sizes.items() if n > 1],
+    "the kind of device": mesh.devices.flat[0].device_kind,
+    "the order of the devices": _digest(str([device.id for device in mesh.devices.flat]).encode()),
+    "the trainer's code": _code_digest(steps),
+  }
+
+
+def save(executable: Executable, steps: Steps) -> None:
+  config = steps.config
+  payload = pickle.dumps(serialize_executable.serialize(executable.compiled))
+  header = {"format": _FORMAT, "made_for": _made_for(steps), "rematerialized": executable.rematerialized}
+  try:
+    with storage.replacing(storage.absolute(config.compile.compiled_trainstep_file)) as file:
+      file.write(json.dumps(header | {"digest": _digest(payload)}).encode() + b"\n" + payload)
+  except OSError as error:
+    raise Refusal(f"Cannot write {config.cite('compiled_trainstep_file')}: {first_line(error)}.") from None
+  log(f"Saved the compiled step in {config.compile.compiled_trainstep_file}.")
+
+
+def _read(steps: Steps) -> tuple[dict[str, Any], bytes]:
+  cited, remedy = steps.config.cite("compiled_trainstep_file"), "Make it with train_compile and the same keys."
+  try:
+    line, _, payload = storage.locate(steps.config.compile.compiled_trainstep_file).read_bytes().partition(b"\n")
+    header = json.loads(line)
+    made_for, is_whole = dict(header["made_for"]), header["digest"] == _digest(payload)
+  except OSError as error:
+    raise Refusal(f"Cannot read {cited}: {first_line(error)}. {remedy}") from None
+  except (ValueError, LookupError, TypeError):
+    raise Refusal(f"{cited} is not a step that this trainer compiled. {remedy}") from None
+  if not is_whole:
+    raise Refusal(f"{cited} is cut short or damaged. {remedy}")
+  differences = [
+    f"{name} is {str(value)[:200]}, where the file has {str(made_for.get(name))[:200]}"
+    for name, value in _made_for(steps).items()
+    if made_for.get(name) != value
+  ]
+  if differences:
+    raise Refusal("\n".join([f"{cited} was made for another run:", *differences[:12], remedy]))
+  return header, payload
+
+
+def load(steps: Steps) -> Executable:
+  """Like any executable, the file is code: it is unpickled and run."""
+  header, payload = _read(steps)
+  assert steps.env.layout.mesh is not None
+  devices = list(steps.env.layout.mesh.devices.flat)
+  compiled = serialize_executable.deserialize_and_load(*pickle.loads(payload), devices[0].client, devices)
+  log(f"Loaded the compiled step from {steps.config.compile.compiled_trainstep_file}.")
+  return Executable(compiled, header["rematerialized"])

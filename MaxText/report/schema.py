@@ -1,0 +1,125 @@
+"""The report, as `sharding_report=PATH.json` stores it. docs/explaining.md describes the fields."""
+
+import json
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Literal
+
+from pydantic import BaseModel, ValidationError
+
+from MaxText import storage
+from MaxText.messages import Refusal, first_line
+
+VERSION = 1
+
+Spec = list[str | list[str] | None]
+FindingKind = Literal[
+  "does_not_fit",
+  "replicated_weights",
+  "involuntary_rematerialization",
+  "activation_gathered",
+  "traffic_across_slices",
+  "padding",
+  "exposed_traffic",
+  "compiled_sharding_differs",
+]
+
+
+class Record(BaseModel, frozen=True, defer_build=True):
+  """Fields may be added within a version, so unknown ones are passed over."""
+
+
+class Array(Record, frozen=True):
+  path: str
+  shape: list[int]
+  dtype: str
+  spec: Spec
+  bytes_per_device: int
+  reasons: list[str]
+  logical_axes: list[str | None] = []
+  shard_shape: list[int] = []
+  copies: int = 1
+
+
+class Traffic(Record, frozen=True):
+  kind: str
+  axes: list[str]
+  bytes: int
+  count: int
+  crosses_slices: bool = False
+  layer: str = ""
+  phase: str = ""
+  count_is_exact: bool = True
+
+
+class Memory(Record, frozen=True):
+  capacity_bytes: int = 0
+  weight_bytes: int = 0
+  optimizer_bytes: int = 0
+  needed_bytes: int | None = None
+
+
+class Compiled(Record, frozen=True):
+  argument_bytes: int
+  temp_bytes: int
+  peak_bytes: int
+  collectives: list[Traffic]
+  host_bytes: int = 0
+  program_bytes: int = 0
+  weights_not_as_planned: list[str] = []
+
+
+class Finding(Record, frozen=True):
+  kind: FindingKind
+  message: str
+  overrides: list[str]
+  advice: str = ""
+
+
+class Report(Record, frozen=True):
+  version: int = VERSION
+  mesh: dict[str, int]
+  params: list[Array]
+  model: str = ""
+  target: str = ""
+  across_slices: dict[str, int] = {}
+  activations: list[Array] = []
+  memory: Memory = Memory()
+  estimated_traffic: list[Traffic] = []
+  compiled: Compiled | None = None
+  out_of_memory: bool = False
+  findings: list[Finding] = []
+  notes: list[str] = []
+
+  def to_json(self, indent: int | None = 1) -> str:
+    """`compiled` is left out unless the step compiled."""
+    return json.dumps(self.model_dump(exclude={"compiled"} if self.compiled is None else None), indent=indent)
+
+
+def spec_text(spec: Spec) -> str:
+  return f"PartitionSpec{tuple(tuple(entry) if isinstance(entry, list) else entry for entry in spec)!r}"
+
+
+def bytes_by_axes(traffic: Sequence[Traffic]) -> dict[str, int]:
+  """In one step, the most first."""
+  totals: dict[str, int] = defaultdict(int)
+  for item in traffic:
+    totals[" x ".join(item.axes) or "unattributed"] += item.bytes * item.count
+  return dict(sorted(totals.items(), key=lambda total: -total[1]))
+
+
+def read_report(path: str) -> Report:
+  remedy = "Make one with sharding_report=PATH.json."
+  try:
+    stored = json.loads(storage.locate(path).read_bytes())
+    if stored["version"] <= VERSION:
+      return Report.model_validate(stored)
+  except OSError as error:
+    raise Refusal(f"Cannot read {path}: {first_line(error)}. {remedy}") from None
+  except ValidationError as errors:
+    place, problem = ".".join(map(str, errors.errors()[0]["loc"])), errors.errors()[0]["msg"]
+    raise Refusal(f"{path} is no sharding report: {place}: {problem}. {remedy}") from None
+  except (ValueError, LookupError, TypeError, RecursionError) as error:
+    cause = first_line(error) if isinstance(error, ValueError) else "it has no version number"
+    raise Refusal(f"{path} is no sharding report: {cause}. {remedy}") from None
+  raise Refusal(f"{path} has version {stored['version']}, newer than this release reads. Upgrade it.")

@@ -1,0 +1,52 @@
+"""Compiling once: the step's file, the cache and the dumps."""
+
+import time
+from pathlib import Path
+
+from MaxText.messages import signs_of_life
+from tests.helpers import DENSE, QUIET, column, python, read_metrics, words
+
+KEYS = f"{DENSE} cpu_devices=0 base_num_decoder_layers=1 per_device_batch_size=2 steps=3 dataset_type=synthetic {QUIET}"
+
+
+def test_a_saved_step_trains_as_a_fresh_one_and_no_other_run_takes_it(train):
+  python("-m", "MaxText.train_compile", *words(KEYS, "compile_topology=cpu-4 compiled_trainstep_file=step"))
+  keys, loads = f"{KEYS} cpu_devices=4", "compiled_trainstep_file=step"
+  assert "Loaded the compiled step" in train(keys, loads, "log_period=7 metrics_file=loaded.jsonl").out
+  fresh = column(train.metrics(keys))
+  assert max(abs(a - b) for a, b in zip(column(read_metrics("loaded.jsonl")), fresh, strict=True)) < 1e-5
+  train.refuses(keys, loads, "learning_rate=0.5", saying=["learning_rate is 0.5, where the file has 0.01"])
+  train.refuses(keys, loads, "steps=4", saying=["learning_rate_schedule_steps is 4"])
+  train.refuses(keys, loads, "ici_tensor_parallelism=2", saying=["the mesh is", "tensor=2"])
+  content = Path("step").read_bytes()
+  for changed, saying in [
+    (content.replace(b'"the jax version": "', b'"the jax version": "9', 1), "the jax version is"),
+    (content[:-9], "cut short"),
+    (b"\x80\x04 a pickle", "not a step"),
+  ]:
+    Path("step").write_bytes(changed)
+    train.refuses(keys, loads, saying=[saying])
+
+
+def test_train_finds_what_train_compile_cached():
+  keys = words(KEYS, "jax_cache_dir=cache")
+  python("-m", "MaxText.train_compile", *keys)
+  result = python("-m", "MaxText.train", *keys, JAX_LOG_COMPILES="1")
+  assert "Persistent compilation cache hit for 'jit_train_step'" in result.err
+
+
+def test_dumps(train):
+  train(KEYS, "cpu_devices=2 steps=1 dump_hlo=true dump_hlo_local_dir=here run_name=r")
+  for folder in (Path("here"), Path("maxtext_output/r/xla_dump")):
+    assert "all-gather" in (folder / "jit_train_step.compiled.txt").read_text()
+    assert "stablehlo.dot_general" in (folder / "jit_train_step.stablehlo.txt").read_text()
+
+
+def test_long_work_shows_that_it_lives(capsys):
+  out = ""
+  with signs_of_life("Still compiling", period=0.01):
+    for _ in range(3000):
+      if out := capsys.readouterr().out:
+        break
+      time.sleep(0.01)
+  assert out.startswith("Still compiling")
