@@ -47,7 +47,10 @@ def batches(rows: Rows, first: int, like: jax.ShapeDtypeStruct, most: int | None
       read[:, place] = row
 
     def spread(field: np.ndarray) -> jax.Array:
-      return jax.make_array_from_callback(like.shape, like.sharding, lambda at: field[own.searchsorted(places[at[:2]])])
+      def shard(index: Any) -> np.ndarray:
+        return field[own.searchsorted(places[index[:2]])]
+
+      return jax.make_array_from_callback(like.shape, like.sharding, shard)
 
     return Batch(*map(spread, read))
 

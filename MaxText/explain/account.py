@@ -51,7 +51,7 @@ class Account:
       capacity_bytes=self.plan.target.memory_bytes,
       weight_bytes=weights,
       optimizer_bytes=optimizer,
-      needed_bytes=self._out_of_memory and self._out_of_memory.needed,
+      needed_bytes=self._out_of_memory.needed if self._out_of_memory else None,
     )
 
   @property

@@ -90,10 +90,11 @@ def _traced_activations(plan: Plan) -> list[activations.Activation]:
 def activation_arrays(plan: Plan) -> list[Array]:
   """Those of one forward pass, as the model constrains them while it is traced."""
   layout, arrays = plan.layout, dict[str, Array]()
-  places = ((in_any_layer("/".join(scopes)), *rest) for scopes, *rest in _traced_activations(plan))
-  for place, shape, dtype, names in dict.fromkeys(places):
+  for scopes, shape, dtype, names in dict.fromkeys(
+    noted._replace(scopes=tuple(map(in_any_layer, noted.scopes))) for noted in _traced_activations(plan)
+  ):
     if_open = [f"as no rule mentions it{': the compiler may split it' if name else ''}" for name in names]
-    path = stem = "/".join(filter(None, ("activations", place, ACTIVATIONS.get(names, "constrained"))))
+    path = stem = "/".join(("activations", *scopes, ACTIVATIONS.get(names, "constrained")))
     while path in arrays:
       path = f"{stem}_{sum(other.startswith(stem) for other in arrays)}"
     arrays[path] = _array(

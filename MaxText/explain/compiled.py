@@ -1,5 +1,8 @@
 """What the compiler made of a plan."""
 
+from collections import Counter
+from typing import Any
+
 import jax
 
 from MaxText.checkpoint.checksums import by_path
@@ -29,8 +32,17 @@ def _not_as_planned(compiled: jax.stages.Compiled, steps: Steps) -> list[str]:
   ]
 
 
+def _traffic(collectives: list[Collective]) -> list[Traffic]:
+  """Those that differ only in their shapes are counted together."""
+  fields, counts = [name for name in Traffic.model_fields if name != "count"], Counter[tuple[Any, ...]]()
+  for item in collectives:
+    counts[tuple(getattr(item, name) for name in fields)] += item.count
+  items = [Traffic(count=count, **dict(zip(fields, values))) for values, count in counts.items()]
+  return sorted(items, key=lambda item: -item.bytes * item.count)
+
+
 def compiled_facts(compiled: jax.stages.Compiled, steps: Steps, collectives: list[Collective]) -> Compiled:
-  sizes, fields = compiled.memory_analysis(), Traffic.model_fields
+  sizes = compiled.memory_analysis()
   assert sizes is not None
   return Compiled(
     argument_bytes=sizes.argument_size_in_bytes,
@@ -38,6 +50,6 @@ def compiled_facts(compiled: jax.stages.Compiled, steps: Steps, collectives: lis
     peak_bytes=memory.peak_bytes(compiled, steps.plan.target.platform),
     host_bytes=sizes.host_temp_size_in_bytes + sizes.host_argument_size_in_bytes,
     program_bytes=sizes.generated_code_size_in_bytes,
-    collectives=[Traffic(**{name: getattr(item, name) for name in fields}) for item in collectives],
+    collectives=_traffic(collectives),
     weights_not_as_planned=_not_as_planned(compiled, steps),
   )

@@ -15,7 +15,7 @@ from MaxText.sharding.layout import RESIDUAL
 from MaxText.sharding.rules import within
 
 Ranked = tuple[float, Finding]  # the greater, the worse
-_MOST_TRIES = 16
+_MOST_TRIES = 48
 
 
 def _mended(plan: Plan, symptom: Symptom, works: Callable[[Plan], bool]) -> Ranked:
@@ -41,20 +41,19 @@ def _state_bytes(plan: Plan) -> int:
 
 
 def _leaner(plan: Plan) -> Iterator[Overrides]:
-  run, factors = plan.config.run, [factor for factor in range(2, 1025) if plan.rows_per_pass() % factor == 0]
-  yield from more_sharding(plan)
+  """First on the same devices, with the same global batch."""
+  run, tensor = plan.config.run, plan.ici.get("tensor", 1)
   recomputed: Overrides = {} if plan.config.remat.remat_policy == "full" else {"remat_policy": "full"}
-  yield recomputed
-  for factor in factors[:12]:
-    rows = run.per_device_batch_size / factor
-    split = recomputed | {
-      "per_device_batch_size": rows,
-      "gradient_accumulation_steps": run.gradient_accumulation_steps * factor,
-    }
-    sharing = math.ceil(1 / rows / plan.ici.get("tensor", 1))  # less than a row each needs devices that share rows
-    if sharing * plan.ici.get("tensor", 1) <= 8 and (sharing == 1 or resized(plan, ici=("fsdp", "tensor", sharing))):
-      yield split | (resized(plan, ici=("fsdp", "tensor", sharing)) if sharing > 1 else {})
-  yield from larger_topologies(plan)
+  yield from more_sharding(plan)
+  for topology in (Overrides(), *larger_topologies(plan)):
+    yield topology | recomputed
+    for factor in [factor for factor in range(2, 1025) if plan.rows_per_pass() % factor == 0][:10]:
+      rows, passes = run.per_device_batch_size / factor, run.gradient_accumulation_steps * factor
+      split = topology | recomputed | {"per_device_batch_size": rows, "gradient_accumulation_steps": passes}
+      if (rows * tensor).is_integer():
+        yield split
+      elif not topology and rows < 1 and (sharing := math.ceil(1 / rows / tensor)) * tensor <= 4:
+        yield split | resized(plan, ici=("fsdp", "tensor", sharing))  # less than a row each: devices share rows
 
 
 def out_of_memory(plan: Plan, error: memory.OutOfMemory) -> Ranked:

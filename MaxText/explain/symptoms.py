@@ -46,7 +46,8 @@ def more_sharding(plan: Plan) -> Iterator[Overrides]:
 def state_too_big(plan: Plan) -> Symptom | None:
   if not (shortfall := memory.state_shortfall(plan)):
     return None
-  cures = itertools.chain(more_sharding(plan), larger_topologies(plan), [{"mu_dtype": "bfloat16"}])
+  leaner: Overrides = {"mu_dtype": "bfloat16"}
+  cures = itertools.chain(more_sharding(plan), larger_topologies(plan), [leaner])
   return Symptom("does_not_fit", shortfall.splitlines()[0], math.inf, cures, "Use more devices or a smaller model.")
 
 

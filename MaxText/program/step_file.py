@@ -98,6 +98,7 @@ def load(steps: Steps) -> Executable:
   header, payload = _read(steps)
   assert steps.env.layout.mesh is not None
   devices = list(steps.env.layout.mesh.devices.flat)
-  compiled = serialize_executable.deserialize_and_load(*pickle.loads(payload), devices[0].client, devices)
+  program, inputs, outputs = pickle.loads(payload)
+  compiled = serialize_executable.deserialize_and_load(program, inputs, outputs, devices[0].client, devices)
   log(f"Loaded the compiled step from {steps.config.compile.compiled_trainstep_file}.")
   return Executable(compiled, header["rematerialized"])

@@ -19,7 +19,13 @@ HIDDEN = ("activation_batch", "activation_length_no_exp", "activation_mlp")
 QUERIES = ("activation_batch", "activation_length_no_exp", "activation_heads", "activation_kv")
 KEYS = ("activation_kv_batch", "activation_length_no_exp", "activation_kv_heads", "activation_kv_head_dim")
 LOGITS = ("activation_embed_and_logits_batch", "activation_length_no_exp", "activation_vocab")
-ACTIVATIONS = {RESIDUAL: "residual", HIDDEN: "hidden", QUERIES: "queries", KEYS: "keys_and_values", LOGITS: "logits"}
+ACTIVATIONS: dict[tuple[str | None, ...], str] = {
+  RESIDUAL: "residual",
+  HIDDEN: "hidden",
+  QUERIES: "queries",
+  KEYS: "keys_and_values",
+  LOGITS: "logits",
+}
 
 
 def partition_spec(*dims: Axes) -> PartitionSpec:
