@@ -38,7 +38,7 @@ def run(command: Command, usage: str, work: Callable[[Config], None], arguments:
       print(reference.help_text(topics) if topics else f"{usage}\n{reference.help_text([])}")
       return 0
     config = load_config(arguments, command)
-    if config.logging.log_config:
+    if config.logging.log_config and (command in ("train", "train_compile") or config.is_set("log_config")):
       for name, value in sorted(config.to_dict().items()):
         print(f"Config param {name}: {value if isinstance(value, str) else json.dumps(value)}", file=sys.stderr)
     work(config)

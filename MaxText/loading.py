@@ -2,23 +2,20 @@
 
 from MaxText.config import load_config
 from MaxText.models import Transformer
-from MaxText.program.plan import make_env, make_plan
-from MaxText.program.step import Steps
 from MaxText.runtime.devices import local_target
-from MaxText.training import start
+from MaxText.trained import opening
+from MaxText.training.start import load_params
 
 
 def load(*arguments: str) -> Transformer:
   """Builds a model, sharded over this host's devices, from the arguments that `train` would take.
 
-  The weights come from `load_parameters_path` or `load_full_state_path`, or else are drawn from `init_weights_seed`.
+  The weights come from `load_parameters_path`, `load_full_state_path` or `model_name=hf:ORG/NAME`, or else are random.
   The result is a Flax NNX module, and `model(tokens, positions, segment_ids)` gives its logits. Bad arguments raise a
   ValueError.
   """
   config = load_config(arguments, "load")
-  plan = make_plan(config, local_target(config))
-  steps = Steps(plan, make_env(plan))
-  named = start.named_start(config)
-  origin = start.Start(named.items, named.record)
-  start.check_start(steps, origin)
-  return steps.model(start.load_params(steps, origin))
+  target = local_target(config)
+  config, origin = opening.find_weights(config)
+  steps = opening.prepared(config, target, origin)
+  return steps.model(load_params(steps, origin))

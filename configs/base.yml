@@ -15,6 +15,8 @@ head_dim: 128
 vocab_size: 32000
 mlp_activations: [silu, linear]
 normalization_layer_epsilon: 1.0e-05
+use_post_attn_norm: false
+use_post_ffw_norm: false
 logits_via_embedding: false
 normalize_embedding_logits: true
 final_logits_soft_cap: 0.0
@@ -25,6 +27,7 @@ param_scan_axis: 1
 attention_type: global
 sliding_window_size: 0
 attn_logits_soft_cap: 0.0
+use_qk_norm: false
 q_lora_rank: 0
 kv_lora_rank: 512
 qk_nope_head_dim: 128
@@ -36,6 +39,10 @@ rope_max_timescale: 10000
 rope_linear_scaling_factor: 1.0
 rope_interleave: true
 rope_use_scale: true
+llama3_rope_factor: 8.0
+llama3_original_length: 8192
+llama3_low_freq_factor: 1.0
+llama3_high_freq_factor: 4.0
 rope_factor: 40
 max_position_embeddings: 163840
 original_max_position_embeddings: 4096
@@ -43,6 +50,7 @@ beta_fast: 32
 beta_slow: 1
 rope_truncate: true
 rope_attention_scaling: false
+rope_attention_factor: 0.0
 mscale: 1.0
 
 # Mixture of experts
@@ -50,6 +58,7 @@ num_experts: 1
 num_experts_per_tok: 1
 base_moe_mlp_dim: 7168
 load_balance_loss_weight: 0.01
+norm_topk_prob: false
 first_num_dense_layers: 0
 shared_experts: 1
 routed_score_func: ""
@@ -148,6 +157,10 @@ train_data_columns: [text]
 eval_data_columns: [text]
 tokenize_train_data: true
 tokenize_eval_data: true
+use_sft: false
+sft_train_on_completion_only: false
+chat_template: ""
+chat_template_path: ""
 hf_path: ""
 hf_name: ""
 hf_data_dir: ""
@@ -208,6 +221,7 @@ save_checkpoint_on_start: true
 save_checkpoint_on_completion: true
 max_num_checkpoints_to_keep: null
 load_parameters_path: ""
+hf_model_path: ""
 load_full_state_path: ""
 allow_data_change: false
 
@@ -229,6 +243,23 @@ jax_cache_dir: "~/jax_cache"
 dump_hlo: false
 dump_hlo_local_dir: xla_dump/
 dump_hlo_gcs_dir: ""
+
+# Generation
+prompt: "I love to"
+prompts_file: ""
+completions_file: ""
+use_chat_template: false
+max_new_tokens: 0
+decode_sampling_strategy: greedy
+decode_sampling_temperature: 1.0
+decode_sampling_top_k: 0
+decode_sampling_nucleus_p: -1
+decode_seed: 0
+
+# Conversion
+convert_output: ""
+convert_dtype: ""
+convert_shard_bytes: 5000000000
 
 # Logical names to mesh axes. Order matters: see docs/sharding.md.
 # The list holds all of MaxText's names, so that its rule overrides carry over.

@@ -31,35 +31,22 @@ def working_folder(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def train(capsys):
-  from tests.helpers import Command
-
-  return Command("train", capsys)
-
-
-@pytest.fixture
-def prepare_data(capsys):
-  from tests.helpers import Command
-
-  return Command("prepare_data", capsys)
-
-
-@pytest.fixture
-def sharding_diff(capsys):
-  from tests.helpers import Command
-
-  return Command("sharding_diff", capsys)
-
-
-@pytest.fixture
 def bucket(tmp_path_factory, monkeypatch):
   from tests.remote import stand_in
 
   yield from stand_in(tmp_path_factory.mktemp("remote"), monkeypatch)
 
 
-@pytest.fixture
-def train_compile(capsys):
-  from tests.helpers import Command
+def command(name):
+  @pytest.fixture(name=name)
+  def fixture(capsys):
+    from tests.helpers import Command
 
-  return Command("train_compile", capsys)
+    return Command(name, capsys)
+
+  return fixture
+
+
+train, train_compile, prepare_data = command("train"), command("train_compile"), command("prepare_data")
+decode, evaluate, convert = command("decode"), command("evaluate"), command("convert")
+sft_trainer, sharding_diff = command("sft_trainer"), command("sharding_diff")

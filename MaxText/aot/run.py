@@ -42,7 +42,12 @@ def _compile(plan: Plan, account: Account) -> None:
 
 
 def compile_ahead(config: Config) -> None:
-  plan = make_plan(config, topology_target(config) if config.compile.compile_topology else local_target(config))
+  target = topology_target(config) if config.compile.compile_topology else local_target(config)
+  if config.checkpoints.load_parameters_path or config.checkpoints.load_full_state_path:
+    from MaxText.training.start import with_named_model  # loads Orbax
+
+    config = with_named_model(config)
+  plan = make_plan(config, target)
   account, lacks_gpus = Account(plan), plan.target.platform == "gpu" and bool(config.compile.compile_topology)
   compiles = not (config.compile.skip_compile or lacks_gpus)
   with account.reporting():

@@ -1,5 +1,6 @@
 """Checksums of arrays, computed on their devices. They do not depend on the mesh."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -13,15 +14,24 @@ def by_path(tree: Any) -> dict[str, Any]:
   }
 
 
-def _checksum(x: jax.Array) -> jax.Array:
+def _checksum(x: jax.Array, starts: jax.Array | None = None) -> jax.Array:
   """Each element's bits, mixed with its place, summed modulo 2^32."""
   mixed = jax.lax.bitcast_convert_type(x, f"uint{8 * x.dtype.itemsize}").astype(jnp.uint32)
   for dimension in range(x.ndim):
     mixed = mixed * np.uint32(0x9E3779B1) + jax.lax.broadcasted_iota(jnp.uint32, x.shape, dimension)
+    mixed += 0 if starts is None else starts[dimension]
   return ((mixed ^ (mixed >> 15)) * np.uint32(0x85EBCA6B)).sum()
 
 
 _of_all = jax.jit(lambda arrays: jnp.stack([_checksum(x) for x in arrays]))
+
+
+_of_block = jax.jit(_checksum)
+
+
+def partial_checksum(block: np.ndarray, starts: Sequence[int]) -> int:
+  """Those of an array's blocks add up to its own."""
+  return int(_of_block(block, np.array(starts, np.uint32)))
 
 
 def checksums(tree: Any) -> dict[str, str]:

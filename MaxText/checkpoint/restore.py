@@ -14,13 +14,28 @@ from MaxText.checkpoint.record import Damaged
 from MaxText.messages import Refusal, first_line, some
 
 
+def saved_steps(folder: epath.Path) -> list[int]:
+  """Newest first. A save that did not finish has a temporary name or, in a bucket, lacks its commit file."""
+  paths = [path for path in folder.iterdir() if path.name.isdecimal()] if folder.exists() else []
+  is_whole = ocp.utils.is_checkpoint_finalized if ocp.utils.is_gcs_path(folder) else lambda path: path.is_dir()
+  return sorted((int(path.name) for path in paths if is_whole(path)), reverse=True)
+
+
 def find_items(path: str, cited: str) -> epath.Path:
-  """The `items` folder at a path, or in the step's folder at that path."""
+  """The `items` folder at a path or in a step's folder; or the newest step's in a folder of steps or of a run."""
   folder = storage.locate(path)
   for candidate in (folder, folder / "items"):
     if (candidate / "_METADATA").exists():
       return candidate
-  raise Refusal(f"{cited} is not a checkpoint. Name a folder such as <run>/checkpoints/<step>/items.")
+  for parent in (folder, folder / "checkpoints"):
+    if parent.is_dir() and (steps := saved_steps(parent)) and (parent / f"{steps[0]}/items/_METADATA").exists():
+      return parent / f"{steps[0]}/items"
+  remedy = (
+    "hf_model_path takes a Hugging Face model."
+    if (folder / "config.json").exists()
+    else "Name a folder such as <run>/checkpoints/<step>/items."
+  )
+  raise Refusal(f"{cited} is not a checkpoint. {remedy}")
 
 
 def _shapes(tree: Any) -> dict[str, tuple[int, ...]]:
@@ -48,7 +63,7 @@ def check_fits(items: epath.Path, wanted: dict[str, Any]) -> None:
     ],
   }
   if lines := [f"{kind}: {some(paths, 12)}" for kind, paths in differences.items() if paths]:
-    remedy = "Use the model keys, scan_layers and opt_type that it was saved with."
+    remedy = "Use the model keys and opt_type that it was saved with."
     raise Refusal("\n".join([f"The checkpoint {items} does not fit this run.", *lines, remedy]))
 
 

@@ -8,6 +8,7 @@ import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import jax
 import orbax.checkpoint as ocp
 from etils import epath
 
@@ -15,13 +16,6 @@ from MaxText.checkpoint.checksums import checksums
 from MaxText.checkpoint.record import Record
 from MaxText.checkpoint.restore import ignore_abandoned_tasks
 from MaxText.messages import Failure, first_line, warn
-
-
-def saved_steps(folder: epath.Path) -> list[int]:
-  """Newest first. A save that did not finish has a temporary name or, in a bucket, lacks its commit file."""
-  paths = [path for path in folder.iterdir() if path.name.isdecimal()] if folder.exists() else []
-  is_whole = ocp.utils.is_checkpoint_finalized if ocp.utils.is_gcs_path(folder) else lambda path: path.is_dir()
-  return sorted((int(path.name) for path in paths if is_whole(path)), reverse=True)
 
 
 def set_aside(folder: epath.Path, step: int, reason: str) -> None:
@@ -106,7 +100,9 @@ class Saver:
   def save(self, step: int, state: Any, record: Record) -> None:
     """Returns once the state is copied off the devices, so the next step may overwrite it."""
     stored = record.model_dump() | {"checksums": checksums(state)}
-    parts = ocp.args.Composite(items=ocp.args.PyTreeSave(state), run=ocp.args.JsonSave(stored))
+    # A chunk is the least that a reader can take, whether it is another mesh or an export.
+    in_chunks = jax.tree.map(lambda _: ocp.SaveArgs(chunk_byte_size=2**27), state)
+    parts = ocp.args.Composite(items=ocp.args.PyTreeSave(state, in_chunks), run=ocp.args.JsonSave(stored))
     with _reporting_errors(self.folder):
       self._manager.save(step, args=parts, force=True)
 

@@ -6,7 +6,7 @@ from pydantic import Field, SecretStr
 
 from MaxText.config.values import Count, Names, Section, Seed, Size, SizeOrAuto, key
 
-Column = Annotated[Names, Field(min_length=1, max_length=1)]
+Column = Annotated[Names, Field(min_length=1, max_length=2)]
 
 
 class Data(Section):
@@ -20,10 +20,16 @@ class Data(Section):
     "`text`: a file, folder or glob, or a mixture such as `web/*.jsonl,0.7;code,0.3`. `tfds`: the data directory."
   )
   eval_dataset_path: str = key("`text`: the same, for evaluation.")
-  train_data_columns: Column = key("The field that holds a record's text or token ids.")
-  eval_data_columns: Column = key("The same, for evaluation.")
+  train_data_columns: Column = key(
+    "The field that holds a record's text or token ids; with `use_sft`, its messages, or its prompt and completion."
+  )
+  eval_data_columns: Column = key("The same, for evaluation. Unless you set it, it is `train_data_columns`.")
   tokenize_train_data: bool = key("False insists that the column holds token ids. True takes text or ids.")
   tokenize_eval_data: bool = key("The same, for evaluation.")
+  use_sft: bool = key("Records are conversations: `messages`, or `prompt` and `completion`.")
+  sft_train_on_completion_only: bool = key("Counts the loss on the assistant's turns only.")
+  chat_template: str = key("A Jinja template in place of the tokenizer's.")
+  chat_template_path: str = key("A file with one: Jinja, or JSON with `chat_template`.")
   hf_path: str = key("`hf`: a hub data set or a folder like one; or `parquet`, `json` or `text` with `hf_train_files`.")
   hf_name: str = key("`hf`: one of the configurations in the data set's card.")
   hf_data_dir: str = key("`hf`: a folder within the data set.")
@@ -57,6 +63,10 @@ class Data(Section):
   enable_data_shuffling: bool = key("Shuffles the rows anew in each epoch.")
   data_shuffle_seed: Seed = key("Seed of the shuffle and of synthetic data.")
   reuse_example_batch: bool = key("Trains on the first batch at every step, to measure speed without input.")
+
+  @property
+  def names_held_out(self) -> bool:
+    return bool(self.eval_dataset_path or self.grain_eval_files or self.hf_eval_files or self.hf_eval_split)
 
   @property
   def kind(self) -> str:

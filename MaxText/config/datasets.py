@@ -40,6 +40,13 @@ def _source_problems(config: Config, command: str) -> Iterator[str]:
   data, cite, kind = config.data, config.cite, config.data.kind
   if kind == "c4_mlperf":
     yield f"{cite('dataset_type')} is not supported. dataset_type=tfds reads the same files."
+  for key in ("train_data_columns", "eval_data_columns"):
+    if len(config[key]) > 1 and not data.use_sft:
+      yield f"{cite(key)} names two fields, which only use_sft=true reads, as prompt and completion. Name one."
+  if data.chat_template and data.chat_template_path:
+    yield f"{cite('chat_template_path')} and chat_template are both set. Keep one."
+  if command == "evaluate" and data.names_held_out:
+    return
   if kind in ("text", "tfds") and not data.dataset_path:
     what = "GLOB, which names the files" if kind == "text" else "FOLDER, under which the data set is prepared"
     yield f"{cite('dataset_type')} needs dataset_path={what}."

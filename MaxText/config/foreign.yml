@@ -188,6 +188,7 @@
     shard_mode: auto
     max_corpus_chars: 10000000
     max_prefill_predict_length: 64
+    mla_naive_kvcache: true
     shardy: true
     enable_nnx: false
     check_vma: false
@@ -359,21 +360,16 @@
     multi_tier_checkpointing_backup_interval_steps: null
 
 - status: refused
-  reason: Fine-tuning methods, distillation and RL are not implemented.
+  reason: LoRA, DPO, distillation and RL are not implemented.
   defaults:
     debug: {rl: false}
     lora_input_adapters_path: ""
-    use_chat_template: false
-    chat_template_path: ""
     use_dpo: false
     dpo_label_smoothing: 0.0
     dpo_beta: 0.1
-    use_sft: false
-    sft_train_on_completion_only: false
     vllm_hf_config_path: ""
     vllm_additional_config: {}
     hf_lora_adapter_path: ""
-    chat_template: ""
     default_prompt: ""
     trainable_parameters_mask: []
     vllm_hf_overrides: {}
@@ -456,18 +452,12 @@
     position_id_per_seconds: 25
 
 - status: refused
-  reason: Decoding and serving are not implemented.
+  reason: Serving and its benchmarks are not implemented.
   defaults:
     model_call_mode: ""
-    mla_naive_kvcache: true
-    prompt: "I love to"
     load_from_prefill_dir: false
     prefill_cache_dir: ""
     autoregressive_decode_assert: ""
-    decode_sampling_strategy: greedy
-    decode_sampling_nucleus_p: -1
-    decode_sampling_top_k: 0
-    decode_sampling_temperature: 1.0
     inference_microbenchmark_prefill_lengths: "64,128,256,512,1024"
     inference_microbenchmark_stages: "prefill,generate"
     inference_microbenchmark_loop_iters: 10
@@ -503,7 +493,6 @@
   defaults:
     capacity_factor: -1.0
     use_random_routing: false
-    norm_topk_prob: false
     ragged_buffer_factor: -1.0
     routed_bias_update_rate: 0.0
 
@@ -555,8 +544,6 @@
     attention_bias: false
     attention_sink: false
     chunk_attn_window_size: 0
-    use_post_attn_norm: false
-    use_post_ffw_norm: false
     moba: false
     moba_chunk_size: 1024
     moba_topk: 8
@@ -565,7 +552,6 @@
     use_untrainable_positional_embedding: false
     trainable_position_size: -1
     local_rope_max_timescale: -1
-    use_qk_norm: false
     nope_layer_interval: -1
     interleave_moe_layer_step: 1
     temperature_tuning: false

@@ -12,7 +12,7 @@ from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
-from MaxText.config import foreign, validation
+from MaxText.config import foreign, idle, validation
 from MaxText.config.schema import SECTION_OF, SECTIONS, Command, Config
 from MaxText.config.sources import (
   CONFIGS,
@@ -24,12 +24,16 @@ from MaxText.config.sources import (
   read_yaml,
   read_yaml_chain,
 )
+from MaxText.hardware.host import expand
+from MaxText.hf import architecture
+from MaxText.hf.repository import Repository, is_hub_name
 from MaxText.messages import Refusal, suggest, warn
 
 ALIASES = {"learning_rate_final_fraction": "cosine_learning_rate_final_fraction"}
+RECORDED = "recorded in"  # starts the origin of a setting that came from a checkpoint
 _RULES = "logical_axis_rules"
 _NAMES_MODEL_OR_DATA = re.compile(
-  r"model_name|decoder_block|base_.*_dim|base_num_.*|global_parameter_scale|load_.*_path"
+  r"model_name|decoder_block|base_.*_dim|base_num_.*|global_parameter_scale|load_.*_path|hf_model_path"
   r"|dataset_type|(eval_)?dataset_(path|name)|hf_(path|.*_files)|grain_.*_(files|path)"
 )
 
@@ -96,10 +100,15 @@ def _preset_layer(settings: Layer, files: Layer, overrides: Layer) -> Layer:
   name = _parse(chosen)
   if name == "default":
     return {}
-  if name not in preset_names():
-    hint = suggest(name, preset_names()) if name.startswith(("llama", "mi", "deep", "kimi")) else ""
+  if name.startswith("hf:"):
+    token = _parse(settings["hf_access_token"]).get_secret_value()
+    keys = architecture.to_keys(Repository(name[3:], str(chosen), token).config(), str(chosen))
+    preset = {key: Setting(key, value, f"config.json of {name[3:]}", by_user=False) for key, value in keys.items()}
+  elif name in preset_names():
+    preset = read_yaml(CONFIGS / "models" / f"{name}.yml")
+  else:
+    hint = f" For a Hugging Face model, write model_name=hf:{name}." if "/" in name else suggest(name, preset_names())
     raise Refusal(f"{chosen} is not one of the presets.{hint}\nThe presets: default, {', '.join(preset_names())}.")
-  preset = read_yaml(CONFIGS / "models" / f"{name}.yml")
 
   def changes(layer: Layer) -> list[Setting]:
     shared = [key for key in layer if key in preset and key != _RULES]
@@ -157,6 +166,16 @@ def with_settings(config: Config, values: Mapping[str, Any], origin: str) -> Con
   return _typed({**config.settings, **changed}, config.arguments, config.command)
 
 
+def _fill_in_hf_model(settings: Layer) -> None:
+  chosen = settings["model_name"]
+  if str(chosen.value).startswith("hf:") and not settings["hf_model_path"].by_user:
+    settings["hf_model_path"] = Setting("hf_model_path", chosen.value[3:], "from model_name", by_user=False)
+  name = str(settings["hf_model_path"].value)
+  has_tokenizer = is_hub_name(name) or (name and any(expand(name).glob("tokenizer.*")))
+  if has_tokenizer and not settings["tokenizer_path"].value and settings["tokenizer_type"].value != "bytes":
+    settings["tokenizer_path"] = Setting("tokenizer_path", name, "the model's own", by_user=False)
+
+
 def _fill_in(settings: Layer, base: Layer) -> None:
   """Gives keys that were left empty the values that follow from the others."""
   if not settings["run_name"].value:
@@ -171,7 +190,7 @@ def _fill_in(settings: Layer, base: Layer) -> None:
     if not settings["eval_dataset_name"].by_user:
       settings["eval_dataset_name"] = replace(named, key="eval_dataset_name", by_user=False)
   width, expert_width = settings["base_mlp_dim"], settings["base_moe_mlp_dim"]
-  if settings["decoder_block"].value == "mixtral" and width.by_user and not expert_width.by_user:
+  if settings["decoder_block"].value in ("mixtral", "qwen3_moe") and width.by_user and not expert_width.by_user:
     settings["base_moe_mlp_dim"] = replace(width, key="base_moe_mlp_dim")
 
 
@@ -193,8 +212,9 @@ def load_config(arguments: Sequence[str], command: Command = "train") -> Config:
   settings = _flatten([*files, preset, overrides])
   settings[_RULES] = _merge_rules(files, preset, overrides, _parse(settings["override_logical_axis_rules"]))
   _fill_in(settings, base)
+  _fill_in_hf_model(settings)
 
-  reads_text = command in ("train", "prepare_data") and settings["dataset_type"].value != "synthetic"
+  reads_text = command in ("train", "prepare_data", "evaluate") and settings["dataset_type"].value != "synthetic"
   foreign.screen([setting for name, setting in settings.items() if name not in SECTION_OF], reads_text)
   config = _typed(settings, arguments, command)
   user_rules = [(layer[_RULES], _parse(layer[_RULES])) for layer in (*own, overrides) if _RULES in layer]
@@ -202,5 +222,5 @@ def load_config(arguments: Sequence[str], command: Command = "train") -> Config:
   if not config.model.is_custom:
     validation.check_rule_names(config)
   validation.check(config, command, reads_text)
-  validation.warn_of_idle_keys(config, command, differs=lambda name: config[name] != _parse(base[name]))
+  idle.warn_of_idle_keys(config, differs=lambda name: config[name] != _parse(base[name]))
   return config

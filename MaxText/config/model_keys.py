@@ -1,12 +1,14 @@
 """The keys that say what a model computes, and how."""
 
+import math
 from typing import Annotated, Literal
 
 from pydantic import Field
 
 from MaxText.config.values import AsList, Count, NonNegative, Positive, Section, Size, SizeOrAuto, key, nothing_means
 
-FAMILIES = ("llama2", "mistral", "mixtral", "deepseek")
+MOE_FAMILIES = ("mixtral", "qwen3_moe", "deepseek")
+FAMILIES = ("llama2", "mistral", "qwen3", "gemma", "gemma2", *MOE_FAMILIES)
 
 DType = Literal["bfloat16", "float32"]
 Placement = Literal["remat", "device", "offload"]
@@ -33,7 +35,9 @@ AttentionKernel = Literal[
 class Model(Section):
   """Model"""
 
-  model_name: str = key("A preset from `configs/models/`, or `default`.")
+  model_name: str = key(
+    "A preset from `configs/models/`, `default`, or a Hugging Face model: `hf:ORG/NAME`, `hf:FOLDER`."
+  )
   override_model_config: bool = key("Lets the command line change keys that the preset sets.")
   decoder_block: str = key(f"The family ({', '.join(f'`{name}`' for name in FAMILIES)}), or `package.module:Block`.")
   global_parameter_scale: Size = key(
@@ -43,15 +47,17 @@ class Model(Section):
   base_num_query_heads: Size = key("Query heads.")
   base_num_kv_heads: Size = key("Key and value heads; fewer than query heads gives grouped-query attention.")
   base_mlp_dim: Size = key(
-    "Width of a dense MLP. In `mixtral` it sizes the experts unless `base_moe_mlp_dim` is set too."
+    "Width of a dense MLP. In `mixtral` and `qwen3_moe` it sizes the experts unless `base_moe_mlp_dim` is set too."
   )
-  base_num_decoder_layers: Size = key("Layers.")
+  base_num_decoder_layers: Size = key("Layers. One of `gemma2` is a sliding-window block and a global one.")
   head_dim: Size = key("Width of an attention head.")
   vocab_size: Size = key("Rows of the embedding table.")
   mlp_activations: Annotated[tuple[Activation, ...], AsList, Field(min_length=1, max_length=2)] = key(
     "One activation for each input projection of an MLP; the results are multiplied."
   )
   normalization_layer_epsilon: Positive = key("Epsilon of RMSNorm.")
+  use_post_attn_norm: bool = key("Gemma: normalizes attention's result before it joins the residual stream.")
+  use_post_ffw_norm: bool = key("Gemma: the same for the MLP's.")
   logits_via_embedding: bool = key("Ties the output projection to the embedding table.")
   normalize_embedding_logits: bool = key("Divides tied logits by the square root of the embedding width.")
   final_logits_soft_cap: NonNegative = key("Caps logits softly at this size; 0 is off.")
@@ -83,8 +89,11 @@ class Attention(Section):
   """Attention"""
 
   attention_type: Literal["global", "local_sliding", "mla"] = key("Causal, sliding-window or latent attention.")
-  sliding_window_size: Count = key("Tokens that `local_sliding` attention sees, its own included.")
+  sliding_window_size: Count = key(
+    "Tokens that `local_sliding` attention or a local block of `gemma2` sees, its own included."
+  )
   attn_logits_soft_cap: NonNegative = key("Caps attention scores softly at this size; 0 is off.")
+  use_qk_norm: bool = key("Normalizes each query and key head before RoPE, as Qwen3 does.")
   q_lora_rank: Count = key("MLA: rank of the query's low-rank projection; 0 projects directly.")
   kv_lora_rank: Size = key("MLA: rank of the compressed keys and values.")
   qk_nope_head_dim: Size = key("MLA: width of the part of a query or key head without RoPE.")
@@ -96,6 +105,10 @@ class Attention(Section):
   rope_linear_scaling_factor: Positive = key("Divides positions by this factor.")
   rope_interleave: bool = key("`llama3.1` and `yarn`: pairs neighbouring elements. Plain RoPE pairs i with i + d/2.")
   rope_use_scale: bool = key("`llama3.1`: applies the frequency scaling.")
+  llama3_rope_factor: Positive = key("`llama3.1`: how many times low frequencies are slowed.")
+  llama3_original_length: Size = key("`llama3.1`: the context length before it was extended.")
+  llama3_low_freq_factor: Positive = key("`llama3.1`: frequencies with fewer turns than this in it are slowed.")
+  llama3_high_freq_factor: Positive = key("`llama3.1`: frequencies with more turns than this stay as they are.")
   rope_factor: Positive = key("YaRN: how many times the context was extended.")
   max_position_embeddings: Size = key("YaRN: the extended context length.")
   original_max_position_embeddings: Size = key("YaRN: the context length before it was extended.")
@@ -103,7 +116,13 @@ class Attention(Section):
   beta_slow: Positive = key("YaRN: frequencies with fewer turns than this are divided by `rope_factor`.")
   rope_truncate: bool = key("YaRN: rounds the ends of the blended range to whole dimensions.")
   rope_attention_scaling: bool = key("YaRN: multiplies the rotation by 0.1 ln(`rope_factor`) + 1.")
+  rope_attention_factor: NonNegative = key("YaRN: multiplies the rotation by this instead; 0 is off.")
   mscale: NonNegative = key("MLA: strength of the score correction for an extended context.")
+
+  @property
+  def rope_gain(self) -> float:
+    implied = 1 + 0.1 * max(math.log(self.rope_factor), 0) * self.rope_attention_scaling
+    return (self.rope_attention_factor or implied) if self.rope_type == "yarn" else 1.0
 
 
 class Experts(Section):
@@ -115,6 +134,7 @@ class Experts(Section):
   load_balance_loss_weight: NonNegative = key(
     "Weight of the balance loss, which is part of the reported training loss."
   )
+  norm_topk_prob: bool = key("`qwen3_moe`: scales the chosen experts' probabilities to sum to 1.")
   first_num_dense_layers: Count = key("DeepSeek: dense layers before the first MoE layer.")
   shared_experts: Count = key("DeepSeek: experts that every token visits.")
   routed_score_func: Annotated[Literal["", "softmax", "sigmoid"], nothing_means("")] = key(

@@ -43,7 +43,7 @@ MESH_AXES = {
   "autoregressive": "autoregressive",
 }
 
-Command = Literal["train", "train_compile", "prepare_data", "load"]
+Command = Literal["train", "train_compile", "prepare_data", "decode", "evaluate", "convert", "load"]
 AUTO = ("auto",)  # in a rule, in place of mesh axes
 
 
@@ -150,9 +150,12 @@ class Checkpoints(Section):
   save_checkpoint_on_start: bool = key("Saves after step 0 too, which proves early that saving works.")
   save_checkpoint_on_completion: bool = key("Saves after the last step.")
   max_num_checkpoints_to_keep: Annotated[Size | None, nothing_means(None)] = key("Deletes all but so many newest.")
-  load_parameters_path: str = key("A checkpoint's `items` folder, whose weights start a new run.")
+  load_parameters_path: str = key(
+    "A checkpoint's `items` folder, or a run's folder for its newest: the weights to use."
+  )
+  hf_model_path: str = key("Takes the weights from this Hugging Face folder or name. `model_name=hf:NAME` implies it.")
   load_full_state_path: str = key(
-    "The same, with its optimizer state and step. One of the run's own checkpoints takes the run back to that step."
+    "A checkpoint with its optimizer state and step. One of the run's own takes the run back to that step."
   )
   allow_data_change: bool = key("Lets a run resume with other data, another order of rows or another global batch.")
 
@@ -160,7 +163,9 @@ class Checkpoints(Section):
 class Logging(Section):
   """Logs and profiles"""
 
-  log_config: bool = key("Prints every key and its value on standard error.")
+  log_config: bool = key(
+    "Prints every key and its value on standard error: in `train` and `train_compile`, or if you set it."
+  )
   metrics_file: str = key("A file that gets one JSON object for each step.")
   enable_tensorboard: bool = key("Writes metrics under `tensorboard/` in the run's folder.")
   log_period: Size = key("Steps between flushes to TensorBoard. Every step is recorded.")
@@ -185,6 +190,35 @@ class Compile(Section):
   dump_hlo_gcs_dir: str = key("A folder or bucket that gets a copy. Empty is `xla_dump` in a `train` run's folder.")
 
 
+class Decode(Section):
+  """Generation"""
+
+  prompt: str = key("The text to continue.")
+  prompts_file: str = key("A file of prompts instead: one a line, or JSON lines with `prompt` or `messages`.")
+  completions_file: str = key("Gets a JSON line for each prompt, with its `completion` and `tokens`.")
+  use_chat_template: bool = key("`decode`: makes each prompt a user's turn in the chat template.")
+  max_new_tokens: Count = key("The most tokens to add to a prompt; 0 goes on to `max_target_length`.")
+  decode_sampling_strategy: Literal["greedy", "weighted", "topk", "nucleus", "composite"] = key(
+    "`weighted` uses the temperature alone, and `composite` all three keys below. Unless you set it, it follows them."
+  )
+  decode_sampling_temperature: NonNegative = key("Divides the logits; 0 is greedy.")
+  decode_sampling_top_k: Count = key("Samples among so many likeliest tokens; 0 is off.")
+  decode_sampling_nucleus_p: Annotated[float, Field(ge=-1, le=1)] = key(
+    "Samples among the fewest likeliest tokens that hold this probability; -1 is off."
+  )
+  decode_seed: Seed = key("Seed of the sampling.")
+
+
+class Convert(Section):
+  """Conversion"""
+
+  convert_output: str = key("The new folder that `convert` writes.")
+  convert_dtype: Annotated[Literal["", "float32", "bfloat16", "float16"], nothing_means("")] = key(
+    "Type of an export's tensors; empty is the checkpoint's. An import gets `weight_dtype`."
+  )
+  convert_shard_bytes: Size = key("The most bytes in one safetensors file, unless a single tensor has more.")
+
+
 @dataclass(frozen=True)
 class Config:
   model: Model
@@ -201,6 +235,8 @@ class Config:
   checkpoints: Checkpoints
   logging: Logging
   compile: Compile
+  decode: Decode
+  convert: Convert
   settings: Mapping[str, Setting]  # each key as it was written, and where
   arguments: tuple[str, ...]  # the command line
   command: Command

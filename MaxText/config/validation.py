@@ -1,15 +1,15 @@
 """Checks that span several keys."""
 
 import re
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 
 from MaxText.config import datasets
-from MaxText.config.model_keys import FAMILIES, Experts, Remat
-from MaxText.config.schema import AUTO, MESH_AXES, SECTION_OF, Config, parallelism_key
+from MaxText.config.model_keys import FAMILIES, MOE_FAMILIES
+from MaxText.config.schema import AUTO, MESH_AXES, Config, parallelism_key
 from MaxText.config.sources import CONFIGS, Setting, read_yaml
 from MaxText.hardware.topologies import find_topology
-from MaxText.messages import Refusal, suggest, warn
+from MaxText.messages import Refusal, suggest
 
 Rule = tuple[str, tuple[str, ...]]
 
@@ -101,17 +101,22 @@ def _model_problems(config: Config) -> Iterator[str]:
     yield f"{cite('base_num_query_heads')} must be a multiple of {cite('base_num_kv_heads')}."
   if config[rotated := "qk_rope_head_dim" if latent else "head_dim"] % 2:
     yield f"{cite(rotated)} must be even, since RoPE rotates pairs."
-  if attention.attention_type == "local_sliding" and not attention.sliding_window_size:
-    yield f"{cite('attention_type')} needs a window, but {cite('sliding_window_size')}. Give it a size."
+  if (
+    attention.attention_type == "local_sliding" or model.decoder_block == "gemma2"
+  ) and not attention.sliding_window_size:
+    cause = cite("decoder_block" if model.decoder_block == "gemma2" else "attention_type")
+    yield f"{cause} needs a window, but {cite('sliding_window_size')}. Give it a size."
+  if attention.llama3_high_freq_factor <= attention.llama3_low_freq_factor:
+    yield f"{cite('llama3_high_freq_factor')} must be above {cite('llama3_low_freq_factor')}."
   if attention.rope_max_timescale <= attention.rope_min_timescale:
     yield f"{cite('rope_max_timescale')} must be above {cite('rope_min_timescale')}."
 
 
 def _expert_problems(config: Config) -> Iterator[str]:
   experts, block, cite = config.experts, config.model.decoder_block, config.cite
-  if block not in ("mixtral", "deepseek") and not config.model.is_custom:
+  if block not in MOE_FAMILIES and not config.model.is_custom:
     if experts.num_experts > 1 and config.is_set("num_experts"):
-      yield f"{cite('num_experts')} needs decoder_block=mixtral or deepseek, but {cite('decoder_block')} is dense."
+      yield f"{cite('num_experts')} needs decoder_block={' or '.join(MOE_FAMILIES)}; {cite('decoder_block')} is dense."
     return
   if experts.num_experts_per_tok > experts.num_experts:
     yield f"{cite('num_experts_per_tok')} must be at most {cite('num_experts')}."
@@ -137,6 +142,15 @@ def _run_problems(config: Config, command: str) -> Iterator[str]:
     yield f"{cite('steps')} means the schedule's length, but {cite('learning_rate_schedule_steps')}. Set one of them."
   if config.checkpoints.load_parameters_path and config.checkpoints.load_full_state_path:
     yield f"{cite('load_parameters_path')} and {cite('load_full_state_path')} are both set. Keep one."
+  for key in ("load_parameters_path", "load_full_state_path"):
+    if config[key] and config.is_set("hf_model_path") and config.checkpoints.hf_model_path:
+      yield f"{cite(key)} and {cite('hf_model_path')} both name weights. Keep one."
+  if command == "evaluate" and config.data.kind == "synthetic" and config.run.eval_steps <= 0:
+    yield f"{cite('dataset_type')} never ends, so it needs eval_steps, such as eval_steps=4."
+  if command == "convert" and (not config.convert.convert_output or "://" in config.convert.convert_output):
+    yield f"{cite('convert_output')} must name a new local folder for the result."
+  if command in ("decode", "evaluate") and config.compile.compile_topology:
+    yield f"{cite('compile_topology')} is for `python -m MaxText.train_compile`. Remove it."
   if command == "prepare_data" and config.data.kind == "synthetic":
     yield f"{cite('dataset_type')} needs no preparing. Name files with dataset_path=GLOB."
   if command != "train":
@@ -150,6 +164,16 @@ def _run_problems(config: Config, command: str) -> Iterator[str]:
     yield f"{cite('eval_interval')} on synthetic data, which never ends, needs eval_steps, such as eval_steps=4."
   if config.logging.profiler and config.logging.skip_first_n_steps_for_profiler >= config.steps:
     yield f"{cite('skip_first_n_steps_for_profiler')} leaves nothing of {cite('steps')} to profile. Lower it."
+
+
+def _sampling_problems(config: Config) -> Iterator[str]:
+  keys, cite = config.decode, config.cite
+  if keys.decode_sampling_strategy == "topk" and not keys.decode_sampling_top_k:
+    yield f"{cite('decode_sampling_strategy')} needs decode_sampling_top_k, such as 40."
+  if keys.decode_sampling_nucleus_p <= 0 and (
+    keys.decode_sampling_strategy == "nucleus" or keys.decode_sampling_nucleus_p != -1
+  ):
+    yield f"{cite('decode_sampling_nucleus_p')} must be above 0 for nucleus sampling, such as 0.9."
 
 
 def _remote_paths(config: Config, command: str) -> Iterator[str]:
@@ -168,51 +192,9 @@ def check(config: Config, command: str, reads_text: bool) -> None:
     yield from _model_problems(config)
     yield from _expert_problems(config)
     yield from _run_problems(config, command)
+    yield from _sampling_problems(config)
     yield from _remote_paths(config, command)
     if reads_text:
       yield from datasets.problems(config, command)
 
   _refuse(problems())
-
-
-def warn_of_idle_keys(config: Config, command: str, differs: Callable[[str], bool]) -> None:
-  """Names keys that the user changed but that the rest of this config leaves unread."""
-  block, attention, training = config.model.decoder_block, config.attention, command == "train"
-  latent = attention.attention_type == "mla"
-  for_all_experts = "num_experts|num_experts_per_tok|base_moe_mlp_dim|load_balance_loss_weight"
-  for_deepseek = "|".join(name for name in Experts.model_fields if not re.fullmatch(for_all_experts, name))
-  tensors = "|".join(name for name in Remat.model_fields if name != "remat_policy")
-  other_width = block == "mixtral" and config.model.base_mlp_dim != config.experts.base_moe_mlp_dim
-  cases = [
-    (block not in ("mixtral", "deepseek"), f"{for_all_experts}|megablox|sparse_matmul", "in a dense model"),
-    (block != "deepseek", for_deepseek, "without decoder_block=deepseek"),
-    (block == "deepseek" and config.experts.n_routing_groups < 0, "topk_routing_group", "without n_routing_groups"),
-    (other_width, "base_mlp_dim", "in mixtral, whose experts have base_moe_mlp_dim"),
-    (not latent, ".*_lora_rank|qk_.*_dim|v_head_dim|mscale|mla_.*", "without attention_type=mla"),
-    (latent, "head_dim", "with attention_type=mla"),
-    (attention.attention_type != "local_sliding", "sliding_window_size", "without attention_type=local_sliding"),
-    (attention.rope_type != "yarn", "beta_.*|rope_(truncate|attention_scaling)", "without rope_type=yarn"),
-    (attention.rope_type != "yarn" and not latent, "rope_factor|.*_position_embeddings", "without rope_type=yarn"),
-    (attention.rope_type != "llama3.1", "rope_use_scale", "without rope_type=llama3.1"),
-    (config.remat.remat_policy != "custom", tensors, "without remat_policy=custom"),
-    (config.optimizer.opt_type == "sgd", "adam_.*|mu_dtype", "with opt_type=sgd"),
-    (training and config.run.eval_interval <= 0, "(?!eval_interval)(.*_)?eval_.*", "without eval_interval"),
-    (training and not config.logging.profiler, "profiler_steps|.*_for_profiler", "without profiler=xplane"),
-    *(datasets.idle_cases(config) if command in ("train", "prepare_data") else ()),
-    (command != "prepare_data", "prepare_.*", "outside prepare_data"),
-    (not config.failures.skip_step_on_spikes, "skip_step_scaling_factor", "without skip_step_on_spikes"),
-    (training and not config.checkpoints.enable_checkpointing, "checkpoint_period|max_num_.*", "without checkpointing"),
-    (not config.compile.compile_topology, "compile_topology_num_slices", "without compile_topology"),
-    (not config.compile.dump_hlo, "dump_hlo_.*", "without dump_hlo"),
-    (command not in ("train", "train_compile"), "explain_sharding|sharding_report|compiled_.*|dump_hlo", "here"),
-    (bool(config.compile.compile_topology), "cpu_devices|hardware", "with compile_topology"),
-  ]
-  for applies, pattern, reason in cases:
-    if applies and not config.model.is_custom:  # a user's block may read any key
-      idle = [
-        config.cite(name)
-        for name, setting in config.settings.items()
-        if setting.by_user and name in SECTION_OF and re.fullmatch(pattern, name) and differs(name)
-      ]
-      if idle:
-        warn(f"no effect {reason}: {', '.join(idle)}.")

@@ -75,7 +75,7 @@ class Cache:
   def _urls(self, files: Sequence[File]) -> tuple[str, str]:
     """Of a shard's tokens, and of its rows."""
     tokenizer = self.tokenizer.digest, self.tokenizer.bos, self.tokenizer.eos
-    key = _digest(self._content_key(files), [file.format for file in files], astuple(self.reading), tokenizer)
+    key = _digest(self._content_key(files), [file.format for file in files], self.reading.facts, tokenizer)
     return self._url(f"{key}.tokens"), self._url(f"{key}-{_digest(astuple(self.shape))[:12]}.rows")
 
   def _find(self, files: Sequence[File], urls: tuple[str, str]) -> Shard | None:

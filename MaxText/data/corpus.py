@@ -12,7 +12,9 @@ import numpy as np
 
 from MaxText import storage
 from MaxText.config import Config
+from MaxText.config.loader import with_settings
 from MaxText.data import cache
+from MaxText.data.chat import Chat
 from MaxText.data.readers import Reading
 from MaxText.data.rows import Rows, row_of, synthetic_rows
 from MaxText.data.shards import RowShape, Shard
@@ -27,8 +29,10 @@ ROWS_VERSION = 2
 
 def _cache(config: Config, tokenizer: Tokenizer, for_evaluation: bool, version: int) -> cache.Cache:
   data, length = config.data, config.data.max_target_length
-  (column,) = data.eval_data_columns if for_evaluation else data.train_data_columns
-  reading = Reading(column, not (data.tokenize_eval_data if for_evaluation else data.tokenize_train_data), version > 1)
+  has_own_columns = config.is_set("eval_data_columns") or data.eval_data_columns != ("text",)
+  columns = data.eval_data_columns if for_evaluation and has_own_columns else data.train_data_columns
+  needs_ids = not (data.tokenize_eval_data if for_evaluation else data.tokenize_train_data)
+  reading = Reading(columns[0], needs_ids, version > 1, Chat(config, tokenizer, columns) if data.use_sft else None)
   most = 1 if not data.packing else length if data.max_segments_per_seq < 0 else data.max_segments_per_seq
   shape = RowShape(length, most) if version > 1 else RowShape(length, most, window=2**62, tightly=False)
   folder = data.token_cache_dir or os.path.join(config.run.base_output_directory, "token_cache")
@@ -146,11 +150,22 @@ def open_rows(config: Config, version: int = ROWS_VERSION, head_start: float = 0
   return rows, _text_rows(held_out, config, tokenizer, True, ROWS_VERSION, head_start) if evaluates else None
 
 
+def open_evaluation_rows(config: Config) -> Rows:
+  """Each row once, in order: of the held-out data if the keys name any, or else of what they do name."""
+  data = config.data
+  if data.kind == "synthetic":
+    return synthetic_rows(config, True)
+  if data.kind == "built-in" and data.names_held_out:
+    kind = "text" if data.eval_dataset_path else "grain" if data.grain_eval_files else "hf"
+    config = with_settings(config, {"dataset_type": kind}, "implied")
+  held_out = data.names_held_out or data.kind in ("built-in", "tfds") or config.is_set("eval_split")
+  return _text_rows(find_sources(config, held_out), config, open_tokenizer(config), True, ROWS_VERSION, 0)
+
+
 def prepare(config: Config) -> None:
   """Builds this worker's share of the cache that a run with the same keys will read."""
   data, tokenizer, earlier = config.data, open_tokenizer(config), 0
-  names_held_out = data.eval_dataset_path or data.grain_eval_files or data.hf_eval_files or data.hf_eval_split
-  for for_evaluation in (False, True) if config.run.eval_interval > 0 or names_held_out else (False,):
+  for for_evaluation in (False, True) if config.run.eval_interval > 0 or data.names_held_out else (False,):
     held = _cache(config, tokenizer, for_evaluation, ROWS_VERSION)
     for source in find_sources(config, for_evaluation):
       groups = cache.group_into_shards(source.files, cache.SHARD_BYTES)

@@ -9,6 +9,7 @@ from typing import IO, Any, NamedTuple, cast
 import numpy as np
 
 from MaxText.data import record_files, text_files
+from MaxText.data.chat import Chat
 from MaxText.data.files import File
 from MaxText.messages import Refusal, some
 
@@ -30,6 +31,12 @@ class Reading:
   column: str
   needs_ids: bool = False
   trims: bool = True  # blank lines at the ends of a .txt file
+  chat: Chat | None = None  # if records are conversations
+
+  @property
+  def facts(self) -> tuple[object, ...]:
+    """All that decides the tokens, for the cache's key."""
+    return self.column, self.needs_ids, self.trims, *([self.chat.digest] if self.chat else [])
 
 
 def _in_parts(chunks: Iterable[str]) -> Iterator[Part]:
@@ -49,10 +56,13 @@ def content_of(record: Any, reading: Reading, where: str) -> str | np.ndarray:
   column = reading.column
   if not isinstance(record, dict):
     raise Refusal(f'{where}: each record must be an object, such as {{"{column}": "..."}}.')
+  if reading.chat:
+    return reading.chat.encode(record, where)
   if column not in record:
     raise Refusal(
       f"{where}: there is no field {column!r}, only: {some(record, 20)}. "
       "Name one with train_data_columns or eval_data_columns."
+      + (" Conversations need use_sft=true." if {"messages", "completion"} & record.keys() else "")
     )
   value = record[column]
   if isinstance(value, list) and set(map(type, value)) <= {int}:
@@ -77,11 +87,12 @@ def content_of(record: Any, reading: Reading, where: str) -> str | np.ndarray:
     raise Refusal(f"{where}: the text {problem}. Mend or remove the record.") from None
 
 
-def _records(file: File, raw: IO[bytes], column: str) -> Iterator[tuple[Any, str]]:
+def _records(file: File, raw: IO[bytes], reading: Reading) -> Iterator[tuple[Any, str]]:
+  column = reading.column
   if file.format == "arrayrecord":
     return record_files.array_records(file)
   if file.format == "parquet":
-    return record_files.parquet_rows(raw, file.url, column)
+    return record_files.parquet_rows(raw, file.url, None if reading.chat else column)
   if file.format == "tfrecord":
     return record_files.tfrecords(raw, file.url)
   text = text_files.Text(raw, file.url)
@@ -94,11 +105,13 @@ def read_parts(file: File, raw: IO[bytes], reading: Reading) -> Iterator[Part]:
   """A .txt file is one document, and any other has one in each record, which may be empty."""
   raw = cast(IO[bytes], gzip.GzipFile(fileobj=raw, mode="rb")) if file.is_gzipped else raw
   if file.format == "txt":
+    if reading.chat:
+      raise Refusal(f"{file} is plain text, but use_sft=true needs conversations. Name JSON lines with dataset_path.")
     if reading.needs_ids:
       raise Refusal(f"{file} is text, not token ids. Set tokenize_train_data and tokenize_eval_data to true.")
     text = text_files.Text(raw, file.url)
     yield from _in_parts(text.trimmed_chunks() if reading.trims else iter(text.read, ""))
     return
-  for record, where in _records(file, raw, reading.column):
+  for record, where in _records(file, raw, reading):
     content = content_of(record, reading, where)
     yield from _in_parts([content]) if isinstance(content, str) and len(content) > PART_CHARACTERS else [Part(content)]

@@ -89,10 +89,15 @@ def array_records(file: File) -> Iterator[tuple[Any, str]]:
       yield parse_record(reader.read(), where), where
 
 
-def parquet_rows(raw: IO[bytes], name: str, column: str) -> Iterator[tuple[Any, str]]:
+def parquet_rows(raw: IO[bytes], name: str, column: str | None) -> Iterator[tuple[Any, str]]:
+  """Without a column, all of them."""
   import pyarrow.parquet
 
   table = pyarrow.parquet.ParquetFile(raw, buffer_size=2**20, pre_buffer=False)
+  if column is None:
+    rows = (row for batch in table.iter_batches(256, use_threads=False) for row in batch.to_pylist())
+    yield from ((row, f"{name}, row {number}") for number, row in enumerate(rows, 1))
+    return
   if column not in table.schema_arrow.names:
     yield dict.fromkeys(table.schema_arrow.names), name  # for the message about a missing column
   batches = table.iter_batches(256, columns=[column], use_threads=False)

@@ -8,6 +8,8 @@ import numpy as np
 
 from MaxText.config import Config
 
+UNTRAINED = np.int32(-(2**31))  # this bit marks a token id that gets no loss as a target
+
 
 class Batch(NamedTuple):
   """Int32 arrays whose last dimension is the row's length."""
@@ -35,7 +37,8 @@ def row_of(pieces: Sequence[np.ndarray], length: int) -> np.ndarray:
     fields.inputs[span], fields.targets[span] = tokens[:-1], tokens[1:]
     fields.positions[span], fields.segment_ids[span] = positions[: len(tokens) - 1], segment
     at = span.stop
-  fields.loss_mask[:at] = 1
+  fields.loss_mask[:at] = fields.targets[:at] >= 0
+  row[:2] &= ~UNTRAINED
   return row
 
 

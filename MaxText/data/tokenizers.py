@@ -3,24 +3,26 @@
 import base64
 import hashlib
 import importlib
+import itertools
 import json
-import os
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from pathlib import Path
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
 from MaxText import storage
 from MaxText.config import Config
+from MaxText.hf.repository import Repository, is_hub_name
 from MaxText.messages import Refusal, first_line, log
 
 # For a tokenizer.json that comes without the file that names its special tokens.
 _USUAL_NAMES = {
   "bos_token": ("<s>", "<bos>", "<|begin_of_text|>", "[BOS]", "[CLS]"),
   "eos_token": ("</s>", "<eos>", "<|end_of_text|>", "<|endoftext|>", "[EOS]", "[SEP]"),
+  "pad_token": (),
+  "unk_token": (),
 }
 # A tiktoken file holds only merges. As in MaxText, the rest is Llama 3's: this pattern, and BOS and EOS after the last.
 _LLAMA3_PATTERN = (
@@ -28,19 +30,53 @@ _LLAMA3_PATTERN = (
 )
 
 
+Spans = Sequence[tuple[int, int]]
+
+
 @dataclass(frozen=True)
 class Tokenizer:
   encode: Callable[[Sequence[str]], Sequence[Any]]  # each text's ids, without special tokens
+  decode: Callable[[Sequence[int]], str]  # leaves special tokens out
   size: int
   bos: int | None
   eos: int | None
   adds_space: bool = False  # before every text, so a part that continues a document must drop its own
   name: str = "bytes"
+  kind: str = "bytes"
   digest: str = "bytes"  # of its file
+  stops: tuple[int, ...] = ()  # the tokens that end generated text
+  chat_template: str = ""
+  # What a template writes for special tokens. These stand-ins are no text that a user would have.
+  special_texts: dict[str, str] = field(default_factory=lambda: {"bos_token": "\ue001", "eos_token": "\ue002"})
+  special_ids: dict[str, int] = field(default_factory=dict)  # by those texts, if `encode` does not know them
+  encode_with_places: Callable[[str], tuple[list[int], Spans]] | None = None
+  usually_adds_bos: bool = True  # as transformers uses it
+
+  def prompt(self, text: str) -> list[int]:
+    return [*(() if self.bos is None else (self.bos,)), *map(int, self.encode([text])[0])]
+
+  def encode_marked(self, text: str, spans: Spans) -> tuple[list[int], list[bool]]:
+    """A chat template's text as ids, and whether each ends within one of the spans."""
+    if self.encode_with_places:
+      ids, places = self.encode_with_places(text)
+    else:
+      ids, places = [], []
+      specials = [match.span() for match in re.finditer("|".join(self.special_ids) or "$^", text)]
+      for start, end in itertools.pairwise(sorted({0, len(text), *itertools.chain(*spans, *specials)})):
+        part = text[start:end]
+        new = [self.special_ids[part]] if part in self.special_ids else list(map(int, self.encode([part])[0]))
+        ids, places = ids + new, [*places, *[(start, end)] * len(new)]
+    return ids, [any(start < max(last, first + 1) <= end for start, end in spans) for first, last in places]
 
 
 # UTF-8 never uses the bytes 254 and 255, so the special tokens fit within a vocabulary of 256.
-BYTES = Tokenizer(lambda texts: [np.frombuffer(text.encode(), np.uint8) for text in texts], 256, bos=254, eos=255)
+BYTES = Tokenizer(
+  lambda texts: [np.frombuffer(text.encode(), np.uint8) for text in texts],
+  lambda ids: bytes(token for token in ids if token < 254).decode(errors="replace"),
+  size=256,
+  bos=254,
+  eos=255,
+)
 
 
 def _extra(name: str) -> Any:
@@ -66,14 +102,35 @@ def _huggingface(model: bytes, settings: dict[str, Any]) -> Tokenizer:
   def encode(texts: Sequence[str]) -> list[list[int]]:
     return [encoding.ids for encoding in tokenizer.encode_batch_fast(texts, add_special_tokens=False)]
 
-  return Tokenizer(encode, max(tokenizer.get_vocab().values()) + 1, special("bos_token"), special("eos_token"))
+  def encode_with_places(text: str) -> tuple[list[int], Spans]:
+    encoding = tokenizer.encode(text, add_special_tokens=False)
+    return encoding.ids, encoding.offsets
+
+  bos, eos, template = special("bos_token"), special("eos_token"), settings.get("chat_template") or ""
+  texts = {role: tokenizer.id_to_token(token) for role in _USUAL_NAMES if (token := special(role)) is not None}
+  if isinstance(template, list):
+    template = next((entry["template"] for entry in template if entry["name"] == "default"), "")
+  return Tokenizer(
+    encode,
+    lambda ids: tokenizer.decode(list(ids)),
+    max(tokenizer.get_vocab().values()) + 1,
+    bos,
+    eos,
+    chat_template=template,
+    special_texts=texts,
+    encode_with_places=encode_with_places,
+    usually_adds_bos=tokenizer.encode("a").ids[:1] == [bos] or bool(settings.get("add_bos_token")),
+  )
 
 
 def _sentencepiece(model: bytes, _: dict[str, Any]) -> Tokenizer:
   processor = _extra("sentencepiece").SentencePieceProcessor(model_proto=model)
   bos, eos = (token if token >= 0 else None for token in (processor.bos_id(), processor.eos_id()))
   adds_space = processor.encode("a") + processor.encode("a") == processor.encode("a a")
-  return Tokenizer(lambda texts: processor.encode(list(texts)), processor.vocab_size(), bos, eos, adds_space)
+  size = processor.vocab_size()
+  return Tokenizer(
+    lambda texts: processor.encode(list(texts)), lambda ids: processor.decode(list(ids)), size, bos, eos, adds_space
+  )
 
 
 def _tiktoken(model: bytes, _: dict[str, Any]) -> Tokenizer:
@@ -83,7 +140,13 @@ def _tiktoken(model: bytes, _: dict[str, Any]) -> Tokenizer:
     raise ValueError("it has no token for some bytes")
   encoding = _extra("tiktoken").Encoding("file", pat_str=_LLAMA3_PATTERN, mergeable_ranks=ranks, special_tokens={})
   size = max(ranks.values()) + 1
-  return Tokenizer(lambda texts: [encoding.encode_ordinary(text) for text in texts], size + 2, size, size + 1)
+  return Tokenizer(
+    lambda texts: [encoding.encode_ordinary(text) for text in texts],
+    lambda ids: encoding.decode([token for token in ids if token < size]),
+    size + 2,
+    bos=size,
+    eos=size + 1,
+  )
 
 
 _LOADERS = {"huggingface": _huggingface, "sentencepiece": _sentencepiece, "tiktoken": _tiktoken}
@@ -99,31 +162,22 @@ def _type_of(model: bytes) -> str:
   raise ValueError("it is not a Hugging Face, SentencePiece or tiktoken file")
 
 
-def _file_reader(config: Config) -> tuple[Callable[[str], bytes | None], list[str]]:
+def file_reader(config: Config) -> tuple[Callable[[str], bytes | None], list[str]]:
   """Reads a file beside the tokenizer's, if there is one; and the names that the tokenizer's own may have."""
   name, kind = config.data.tokenizer_path, config.data.tokenizer_type
   names = ["tokenizer.model"] if kind in ("sentencepiece", "tiktoken") else ["tokenizer.json", "tokenizer.model"]
-  if storage.is_remote(name) or os.path.exists(name) or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?(?<!\.json)", name):
+  if not is_hub_name(name):
     folder, system = storage.absolute(name).rstrip("/"), storage.file_system(name)
     if not system.isdir(folder):
       folder, _, names[0] = folder.rpartition("/")
       del names[1:]
     return lambda file: system.cat_file(f"{folder}/{file}") if system.isfile(f"{folder}/{file}") else None, names
-
-  import huggingface_hub
-
-  def download(file: str) -> bytes | None:
-    token = config.data.hf_access_token.get_secret_value() or None
-    try:
-      return Path(huggingface_hub.hf_hub_download(name, file, token=token)).read_bytes()
-    except huggingface_hub.errors.EntryNotFoundError:
-      return None
-
-  return download, names
+  repository = Repository(name, config.cite("tokenizer_path"), config.data.hf_access_token.get_secret_value())
+  return lambda file: path.read_bytes() if (path := repository.find(file)) else None, names
 
 
 def _load(config: Config) -> Tokenizer:
-  read, names = _file_reader(config)
+  read, names = file_reader(config)
   if (model := next(filter(None, map(read, names)), None)) is None:
     raise FileNotFoundError(f"found no {' or '.join(names)}")
   kind = _type_of(model)
@@ -132,9 +186,14 @@ def _load(config: Config) -> Tokenizer:
       f"{config.cite('tokenizer_path')} is a {kind} file, but {config.cite('tokenizer_type')}. Remove that."
     )
   settings = json.loads(read("tokenizer_config.json") or "{}") if kind == "huggingface" else {}
-  return replace(
-    _LOADERS[kind](model, settings), name=config.data.tokenizer_path, digest=hashlib.sha256(model).hexdigest()
-  )
+  tokenizer, stops = _LOADERS[kind](model, settings), []
+  if config.command in ("decode", "convert"):
+    stops = np.ravel(json.loads(read("generation_config.json") or "{}").get("eos_token_id") or []).tolist()
+  if config.command == "decode" or config.data.use_sft:
+    template = (read("chat_template.jinja") or b"").decode("utf-8-sig")
+    tokenizer = replace(tokenizer, chat_template=template or tokenizer.chat_template)
+  digest = hashlib.sha256(model).hexdigest()
+  return replace(tokenizer, name=config.data.tokenizer_path, kind=kind, digest=digest, stops=tuple(stops))
 
 
 def open_tokenizer(config: Config) -> Tokenizer:
@@ -150,9 +209,17 @@ def open_tokenizer(config: Config) -> Tokenizer:
       f"Cannot load {config.cite('tokenizer_path')}: {cause.rstrip('.')}.\n"
       "Name a tokenizer's file, or a folder or Hugging Face repository with one. A gated one needs HF_TOKEN to be set."
     ) from None
-  for key, token in (("add_bos", tokenizer.bos), ("add_eos", tokenizer.eos)):
-    if config[key] and token is None:
-      log(f"The tokenizer {tokenizer.name} names no {key[4:].upper()} token, so {key} adds none.")
+  marks = {"bos_token": tokenizer.bos, "eos_token": tokenizer.eos}
+  for name, token in marks.items():
+    if config[f"add_{name[:3]}"] and token is None and config.command != "decode":
+      log(f"The tokenizer {tokenizer.name} names no {name[:3].upper()} token, so add_{name[:3]} adds none.")
+  # A Hugging Face model gets text as transformers would give it.
+  is_published = config.model.model_name.startswith("hf:") and not config.is_set("add_bos")
+  adds_bos = config.data.add_bos and (tokenizer.usually_adds_bos or not is_published)
   return replace(
-    tokenizer, bos=tokenizer.bos if config.data.add_bos else None, eos=tokenizer.eos if config.data.add_eos else None
+    tokenizer,
+    bos=tokenizer.bos if adds_bos else None,
+    eos=tokenizer.eos if config.data.add_eos else None,
+    stops=tuple(dict.fromkeys(token for token in (tokenizer.eos, *tokenizer.stops) if token is not None)),
+    special_ids={tokenizer.special_texts[name]: token for name, token in marks.items() if token is not None},
   )

@@ -10,6 +10,7 @@ from MaxText.data import files as data_files
 from MaxText.data.entries import writing_entry
 from MaxText.data.files import File
 from MaxText.data.readers import PART_CHARACTERS, Part, Reading, read_parts
+from MaxText.data.rows import UNTRAINED
 from MaxText.data.tokenizers import Tokenizer
 from MaxText.messages import Refusal
 
@@ -68,12 +69,12 @@ def tokenize(
         if has_ids is None and kinds:
           has_ids = max(kinds)
           dtype = dtype if has_ids else np.min_scalar_type(tokenizer.size - 1).newbyteorder("<")
-          in_place = has_ids and all(file.format == "arrayrecord" for file in files)
+          in_place = has_ids and not reading.chat and all(file.format == "arrayrecord" for file in files)
         if kinds - {has_ids}:
           raise Refusal(f"{file}: text and token ids are mixed in the data here. Name them as parts of a mixture.")
         ids, counts = _encode(batch, tokenizer)
-        if ids.max(initial=0) > largest:
-          largest, largest_in = int(ids.max()), index
+        if (most := int((ids & ~UNTRAINED).max(initial=0))) > largest:
+          largest, largest_in = most, index
         if not in_place:
           entry.values.write(ids.astype(dtype).tobytes())
         ends, closes = tokens + np.cumsum(counts, dtype="<i8"), np.array([part.ends for part in batch], bool)

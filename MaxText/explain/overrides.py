@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 
 from MaxText.config import load_config
-from MaxText.config.loader import default_rules
+from MaxText.config.loader import RECORDED, default_rules, with_settings
 from MaxText.config.schema import parallelism_key
 from MaxText.messages import Refusal, silence
 from MaxText.program.plan import Plan, make_plan
@@ -21,9 +21,13 @@ def words(overrides: Overrides) -> list[str]:
 
 def replanned(plan: Plan, overrides: Overrides) -> Plan | None:
   """The plan of the same command with these words at its end; None if that would be refused."""
+  recorded = {
+    key: setting.value for key, setting in plan.config.settings.items() if setting.origin.startswith(RECORDED)
+  }
   try:
     with silence():
       config = load_config([*plan.config.arguments, *words(overrides)], plan.config.command)
+      config = with_settings(config, {key: value for key, value in recorded.items() if key not in overrides}, RECORDED)
       target = topology_target(config) if "compile_topology" in overrides else plan.target
       same_model = (config.model, config.experts) == (plan.config.model, plan.config.experts)
       new = make_plan(config, target, like=plan if same_model else None)

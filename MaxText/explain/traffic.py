@@ -38,11 +38,11 @@ def _activation_flows(plan: Plan, batch: Axes) -> Iterator[Flow]:
   config, layout, model = plan.config, plan.layout, plan.config.model
   tokens = plan.global_batch * config.data.max_target_length / layout.size(batch)
   residual = tokens * model.emb_dim * np.dtype(config.compute.dtype).itemsize
-  again = config.remat.remat_policy == "full"
+  again, blocks = config.remat.remat_policy == "full", len(plan.model.decoder.attention_heads()) or model.num_layers
   for names, resummed in ((QUERIES, again), (HIDDEN, False)):  # recomputation stops short of a layer's last sum
     axes = layout.wanted(names)[2]
-    yield Flow("all-gather", axes, "activations", (2 + again) * model.num_layers * residual)
-    yield Flow("reduce-scatter", axes, "activations", (2 + resummed) * model.num_layers * residual)
+    yield Flow("all-gather", axes, "activations", (2 + again) * blocks * residual)
+    yield Flow("reduce-scatter", axes, "activations", (2 + resummed) * blocks * residual)
   for weight in (weight for weight in plan.weights if weight.keys[-1] == "wo" and "exp" in weight.logical_axes):
     layers = 1 if weight.stacked_on is None else weight.shape[weight.stacked_on]
     owners, copies = weight.axes(layout)[weight.logical_axes.index("exp")], config.experts.num_experts_per_tok

@@ -21,7 +21,6 @@ class Backends:
   exchange: str = "padded"
   loss_piece_tokens: int = 512
   flat_matmuls: bool = False  # XLA's CPU backend transposes operands of more than two dimensions by copying them
-  interpret: bool = False
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """Self-attention layers: grouped-query, and DeepSeek's multi-head latent attention."""
 
+import functools
 from dataclasses import dataclass
 
 import jax
@@ -8,6 +9,7 @@ from flax import nnx
 from jax.ad_checkpoint import checkpoint_name
 
 from MaxText.kernels.attention import Options, Tokens, attend
+from MaxText.layers.cache import Cache, Entry, empty
 from MaxText.layers.env import Dims, Env
 from MaxText.layers.linear import Linear, RMSNorm
 from MaxText.layers.rope import Rope
@@ -23,11 +25,16 @@ class Heads:
   rope: Rope
   window: int = 0
   soft_cap: float = 0.0
+  score_scale: float = 1.0  # where it is 1, 1/sqrt(dim) is part of the query kernel, as in MaxText's checkpoints
 
   def flops_per_token(self, length: int) -> float:
     """Of the forward pass's two score matmuls. A causal mask leaves half of the square."""
     window = min(self.window or length, length)
     return 2 * self.count * (self.qk_dim + self.v_dim) * (window - window**2 / (2 * length))
+
+  def scaled(self, q: jax.Array) -> jax.Array:
+    """A Python scalar would be rounded to bfloat16 first, and bias every score."""
+    return q if self.score_scale == 1 else (q.astype(jnp.float32) * self.score_scale).astype(q.dtype)
 
 
 def _projection(inputs: Dims, outputs: Dims, env: Env, rngs: nnx.Rngs, gain: float = 1) -> Linear:
@@ -44,40 +51,58 @@ class SelfAttention(nnx.Module):
   def project(self, x: jax.Array, positions: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
     raise NotImplementedError
 
-  def __call__(self, x: jax.Array, positions: jax.Array, segment_ids: jax.Array) -> jax.Array:
-    layout, backends = self.env.layout, self.env.backends
+  def empty_cache(self, rows: int, slots: int) -> Entry:
+    heads, env = self.heads, self.env
+    return tuple(empty(env.layout, rows, heads.kv_count, slots, dim, env.dtype) for dim in (heads.qk_dim, heads.v_dim))
+
+  def attend_cached(self, x: jax.Array, positions: jax.Array, cache: Cache, options: Options) -> jax.Array:
     q, k, v = self.project(x, positions)
-    q = checkpoint_name(layout.constrain(q, QUERIES), "query_proj")
-    k = checkpoint_name(layout.constrain(k, KEYS), "key_proj")
-    v = checkpoint_name(layout.constrain(v, KEYS), "value_proj")
-    tokens = Tokens.in_order(segment_ids)
-    options = Options(self.heads.window, self.heads.soft_cap, self.env.precision, backends.interpret)
-    context = attend(q, k, v, tokens, tokens, options, backends.attention, layout)
+    k, v = cache.extend(k, v)
+    return cache.attend(q, k, v, options)
+
+  def __call__(
+    self, x: jax.Array, positions: jax.Array, segment_ids: jax.Array, cache: Cache | None = None
+  ) -> jax.Array:
+    layout, backends = self.env.layout, self.env.backends
+    options = Options(self.heads.window, self.heads.soft_cap, self.env.precision)
+    if cache:
+      context = self.attend_cached(x, positions, cache, options)
+    else:
+      q, k, v = self.project(x, positions)
+      q = checkpoint_name(layout.constrain(q, QUERIES), "query_proj")
+      k = checkpoint_name(layout.constrain(k, KEYS), "key_proj")
+      v = checkpoint_name(layout.constrain(v, KEYS), "value_proj")
+      tokens = Tokens.in_order(segment_ids)
+      context = attend(q, k, v, tokens, tokens, options, backends.attention, layout)
     return checkpoint_name(layout.constrain(self.out(context), RESIDUAL), "out_proj")
 
 
 class GroupedQueryAttention(SelfAttention):
-  def __init__(self, emb_dim: int, heads: Heads, env: Env, rngs: nnx.Rngs) -> None:
+  def __init__(self, emb_dim: int, heads: Heads, norms_heads: bool, env: Env, rngs: nnx.Rngs) -> None:
     super().__init__(emb_dim, heads, env, rngs)
     embed, kv = {"embed": emb_dim}, {"kv_heads": heads.kv_count, "kv_head_dim": heads.qk_dim}
-    # As in MaxText's checkpoints, the scores' 1/sqrt(dim) is part of the query kernel.
-    self.query = _projection(embed, {"q_heads": heads.count, "kv": heads.qk_dim}, env, rngs, gain=heads.qk_dim**-0.5)
+    gain = heads.qk_dim**-0.5 if heads.score_scale == 1 else 1
+    self.query = _projection(embed, {"q_heads": heads.count, "kv": heads.qk_dim}, env, rngs, gain)
     self.key = _projection(embed, kv, env, rngs)
     self.value = _projection(embed, kv, env, rngs)
+    self.norms_heads = norms_heads
+    if norms_heads:
+      self.query_norm, self.key_norm = RMSNorm(heads.qk_dim, env), RMSNorm(heads.qk_dim, env)
 
   def project(self, x: jax.Array, positions: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
-    return self.heads.rope(self.query(x), positions), self.heads.rope(self.key(x), positions), self.value(x)
+    q, k = self.query(x), self.key(x)
+    if self.norms_heads:
+      q, k = self.query_norm(q), self.key_norm(k)
+    return self.heads.scaled(self.heads.rope(q, positions)), self.heads.rope(k, positions), self.value(x)
 
 
 class LatentAttention(SelfAttention):
   """Keys and values come from one low-rank vector. The end of each head is rotated, and keys share that part."""
 
-  def __init__(
-    self, emb_dim: int, heads: Heads, q_rank: int, kv_rank: int, score_scale: float, env: Env, rngs: nnx.Rngs
-  ) -> None:
+  def __init__(self, emb_dim: int, heads: Heads, q_rank: int, kv_rank: int, env: Env, rngs: nnx.Rngs) -> None:
     super().__init__(emb_dim, heads, env, rngs)
-    rotated = 2 * len(heads.rope.frequencies)
-    self.q_rank, self.kv_rank, self.score_scale, self.unrotated = q_rank, kv_rank, score_scale, heads.qk_dim - rotated
+    self.q_rank, self.kv_rank, self.rotated = q_rank, kv_rank, 2 * len(heads.rope.frequencies)
+    self.unrotated = heads.qk_dim - self.rotated
     embed, queries = {"embed": emb_dim}, {"q_heads": heads.count, "kv": heads.qk_dim}
     if q_rank:
       self.wq_a = _projection(embed, {"q_lora_up_proj": q_rank}, env, rngs)
@@ -85,12 +110,13 @@ class LatentAttention(SelfAttention):
       self.wq_b = _projection({"q_lora": q_rank}, queries, env, rngs)
     else:
       self.query = _projection(embed, queries, env, rngs)
-    self.wkv_a = _projection(embed, {"kv_lora_up_proj": kv_rank + rotated}, env, rngs)
+    self.wkv_a = _projection(embed, {"kv_lora_up_proj": kv_rank + self.rotated}, env, rngs)
     self.kv_norm = RMSNorm(kv_rank, env)
     keys_and_values = {"kv_heads": heads.count, "kv_head_dim": self.unrotated + heads.v_dim}
     self.wkv_b = _projection({"kv_lora": kv_rank}, keys_and_values, env, rngs)
 
-  def project(self, x: jax.Array, positions: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+  def _parts(self, x: jax.Array, positions: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array, jax.Array]:
+    """The queries' plain and rotated parts; the compressed keys and values, and the keys' rotated part."""
     rope, constrain = self.heads.rope, self.env.layout.constrain
 
     def latent(projection: Linear, name: str) -> jax.Array:
@@ -98,9 +124,23 @@ class LatentAttention(SelfAttention):
 
     q = self.wq_b(self.q_norm(latent(self.wq_a, "mla_q"))) if self.q_rank else self.query(x)
     q_plain, q_rotated = jnp.split(constrain(q, QUERIES), [self.unrotated], axis=-1)
-    q = jnp.concatenate([q_plain, rope(q_rotated, positions)], -1)
     compressed, k_rotated = jnp.split(latent(self.wkv_a, "mla_kv"), [self.kv_rank], axis=-1)
-    k_plain, v = jnp.split(constrain(self.wkv_b(self.kv_norm(compressed)), KEYS), [self.unrotated], axis=-1)
-    k = jnp.concatenate([k_plain, jnp.broadcast_to(rope(k_rotated[:, :, None], positions), q_rotated.shape)], -1)
-    # A Python scalar would be rounded to bfloat16 first, and bias every score.
-    return (q.astype(jnp.float32) * self.score_scale).astype(q.dtype), k, v
+    return q_plain, rope(q_rotated, positions), self.kv_norm(compressed), rope(k_rotated[:, :, None], positions)
+
+  def project(self, x: jax.Array, positions: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+    q_plain, q_rotated, compressed, k_rotated = self._parts(x, positions)
+    k_plain, v = jnp.split(self.env.layout.constrain(self.wkv_b(compressed), KEYS), [self.unrotated], axis=-1)
+    k = jnp.concatenate([k_plain, jnp.broadcast_to(k_rotated, q_rotated.shape)], -1)
+    return self.heads.scaled(jnp.concatenate([q_plain, q_rotated], -1)), k, v
+
+  def empty_cache(self, rows: int, slots: int) -> Entry:
+    return (empty(self.env.layout, rows, 1, slots, self.kv_rank + self.rotated, self.env.dtype),)
+
+  def attend_cached(self, x: jax.Array, positions: jax.Array, cache: Cache, options: Options) -> jax.Array:
+    """Attends among the compressed vectors: their expansion moves to the queries and to the result."""
+    einsum = functools.partial(jnp.einsum, precision=options.precision)
+    q_plain, q_rotated, compressed, k_rotated = self._parts(x, positions)
+    to_keys, to_values = jnp.split(self.env.cast(self.wkv_b.kernel), [self.unrotated], axis=-1)
+    q = self.heads.scaled(jnp.concatenate([einsum("bqhd,rhd->bqhr", q_plain, to_keys), q_rotated], -1))
+    (kept,) = cache.extend(jnp.concatenate([compressed[:, :, None], k_rotated], -1))
+    return einsum("bqhr,rhd->bqhd", cache.attend(q, kept, kept, options)[..., : self.kv_rank], to_values)

@@ -1,10 +1,13 @@
-"""A pre-norm decoder layer."""
+"""A pre-norm decoder layer: branches that each add to the residual stream."""
+
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 
 from MaxText.layers.attention import SelfAttention
+from MaxText.layers.cache import Cache, Entry
 from MaxText.layers.env import Env
 from MaxText.layers.experts import Experts, ExpertsWithShared
 from MaxText.layers.linear import MLP, RMSNorm
@@ -12,26 +15,42 @@ from MaxText.sharding.activations import scope
 from MaxText.sharding.layout import RESIDUAL
 
 
+class Branch(NamedTuple):
+  """The names are those in the weights' paths."""
+
+  name: str
+  layer: SelfAttention | MLP | Experts | ExpertsWithShared
+  norm_before: str
+  norm_after: str = ""  # empty for none
+
+
 class Block(nnx.Module):
-  """Returns the residual stream and the balance loss. The keyword of the feed-forward layer names it in paths."""
+  """Returns the residual stream and the balance loss."""
 
-  def __init__(
-    self, emb_dim: int, attention: SelfAttention, env: Env, **feed_forward: MLP | Experts | ExpertsWithShared
-  ) -> None:
-    self.env = env
-    self.pre_self_attention_layer_norm = RMSNorm(emb_dim, env)
-    self.self_attention = attention
-    self.post_self_attention_layer_norm = RMSNorm(emb_dim, env)
-    (self.feed_forward_name,) = feed_forward
-    setattr(self, self.feed_forward_name, feed_forward[self.feed_forward_name])
+  def __init__(self, emb_dim: int, env: Env, *branches: Branch) -> None:
+    self.env, self.names = env, tuple((name, *norms) for name, _, *norms in branches)
+    for name, layer, *norms in branches:
+      setattr(self, name, layer)
+      for norm in filter(None, norms):
+        setattr(self, norm, RMSNorm(emb_dim, env))
 
-  def __call__(self, x: jax.Array, positions: jax.Array, segment_ids: jax.Array) -> tuple[jax.Array, jax.Array]:
-    constrain = self.env.layout.constrain
-    normed = constrain(self.pre_self_attention_layer_norm(x), RESIDUAL)
-    with scope("self_attention"):
-      x += self.self_attention(normed, positions, segment_ids)
-    normed = constrain(self.post_self_attention_layer_norm(x), RESIDUAL)
-    layer = getattr(self, self.feed_forward_name)
-    with scope(self.feed_forward_name):
-      y, imbalance = (layer(normed), jnp.zeros(())) if isinstance(layer, MLP) else layer(normed, segment_ids)
-    return constrain(x + y, RESIDUAL), imbalance
+  def empty_cache(self, rows: int, slots: int) -> dict[str, Entry]:
+    layers = {name: getattr(self, name) for name, *_ in self.names}
+    return {name: layer.empty_cache(rows, slots) for name, layer in layers.items() if isinstance(layer, SelfAttention)}
+
+  def __call__(
+    self, x: jax.Array, positions: jax.Array, segment_ids: jax.Array, caches: dict[str, Cache] | None = None
+  ) -> tuple[jax.Array, jax.Array]:
+    constrain, total = self.env.layout.constrain, jnp.zeros(())
+    for name, before, after in self.names:
+      layer, y = getattr(self, name), constrain(getattr(self, before)(x), RESIDUAL)
+      with scope(name):
+        if isinstance(layer, SelfAttention):
+          y = layer(y, positions, segment_ids, caches[name] if caches else None)
+        elif isinstance(layer, MLP):
+          y = layer(y)
+        else:
+          y, imbalance = layer(y, segment_ids)
+          total += imbalance
+      x += getattr(self, after)(y) if after else y
+    return constrain(x, RESIDUAL), total

@@ -12,16 +12,18 @@ def plain_frequencies(dim: int, min_timescale: float, max_timescale: float) -> n
   return 1 / (min_timescale * (max_timescale / min_timescale) ** (np.arange(0, dim, 2) / dim))
 
 
-def llama3_frequencies(plain: np.ndarray) -> np.ndarray:
-  """Slows eightfold what turns less than once in 8,192 positions, keeps what turns four times, and blends between."""
-  kept = np.clip((8192 * plain / (2 * math.pi) - 1) / (4 - 1), 0, 1)
-  return plain * (kept + (1 - kept) / 8)
+def llama3_frequencies(
+  plain: np.ndarray, factor: float, original_length: int, turns: tuple[float, float]
+) -> np.ndarray:
+  """Keeps what makes more than `turns[0]` turns in the original length, and slows what makes fewer than `turns[1]`."""
+  kept = np.clip((original_length * plain / (2 * math.pi) - turns[1]) / (turns[0] - turns[1]), 0, 1)
+  return plain * (kept + (1 - kept) / factor)
 
 
 def yarn_frequencies(
   plain: np.ndarray, base: float, factor: float, original_length: int, turns: tuple[float, float], truncate: bool
 ) -> np.ndarray:
-  """Keeps what makes more than `turns[0]` turns in the original length, and slows what makes fewer than `turns[1]`."""
+  """The same, but the blend is linear in the element's index, not in its frequency."""
   low, high = (len(plain) * math.log(original_length / (2 * math.pi * count)) / math.log(base) for count in turns)
   if truncate:
     low, high = math.floor(low), math.ceil(high)

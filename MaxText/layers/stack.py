@@ -56,6 +56,16 @@ class Stack:
       weight.set_metadata(stacked_on=(axis, self.name))
     setattr(owner, self.name, layers)
 
+  def layers(self, owner: nnx.Module) -> list[Any]:
+    """Each layer on its own. Scanned weights are copied."""
+    if not self.scan:
+      return [getattr(owner, f"{self.name}_{index}") for index in range(self.depth)]
+    stacked = getattr(owner, self.name)
+    return [
+      jax.tree.map(lambda w, index=index: jnp.take(w, index, min(self.scan_axis, w.ndim - 1)), stacked)
+      for index in range(self.depth)
+    ]
+
   def __call__(self, owner: nnx.Module, x: jax.Array, *context: jax.Array) -> tuple[jax.Array, jax.Array]:
     """Runs the layers in order. Returns the residual stream and the sum of their auxiliary losses."""
 

@@ -4,10 +4,16 @@ from flax import nnx
 
 from MaxText.config import Config
 from MaxText.layers.env import Env
-from MaxText.models import custom, deepseek, llama, mixtral
+from MaxText.models import custom, deepseek, gemma, llama, mixtral, qwen3
 from MaxText.models.transformer import Transformer
 
-FAMILIES = {"llama2": llama.stacks, "mistral": llama.stacks, "mixtral": mixtral.stacks, "deepseek": deepseek.stacks}
+FAMILIES = {
+  **dict.fromkeys(("llama2", "mistral", "qwen3"), llama.stacks),
+  **dict.fromkeys(("gemma", "gemma2"), gemma.stacks),
+  "mixtral": mixtral.stacks,
+  "qwen3_moe": qwen3.stacks,
+  "deepseek": deepseek.stacks,
+}
 
 
 def build_model(config: Config, env: Env) -> Transformer:

@@ -29,7 +29,7 @@ def stacks(config: Config, env: Env) -> list[parts.Layers]:
     attention = parts.attention(config, env, rngs)
     shared = parts.mlp(config, keys.shared_experts * keys.base_moe_mlp_dim, env, rngs) if keys.shared_experts else None
     experts = ExpertsWithShared(parts.experts(config, routing, env, rngs), shared)
-    return Block(config.model.emb_dim, attention, env, DeepSeekMoeBlock_0=experts)
+    return parts.block(config, env, attention, "DeepSeekMoeBlock_0", experts)
 
   return [
     parts.Layers("dense_layers", keys.first_num_dense_layers, functools.partial(llama.dense_layer, config, env)),

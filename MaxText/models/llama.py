@@ -1,4 +1,4 @@
-"""Llama 2, Llama 3 and Mistral: attention and a dense MLP in every layer."""
+"""Llama 2, Llama 3, Mistral and dense Qwen3: attention and a dense MLP in every layer."""
 
 import functools
 
@@ -12,7 +12,7 @@ from MaxText.models import parts
 
 def dense_layer(config: Config, env: Env, rngs: nnx.Rngs) -> Block:
   attention = parts.attention(config, env, rngs)
-  return Block(config.model.emb_dim, attention, env, mlp=parts.mlp(config, config.model.base_mlp_dim, env, rngs))
+  return parts.block(config, env, attention, "mlp", parts.mlp(config, config.model.base_mlp_dim, env, rngs))
 
 
 def stacks(config: Config, env: Env) -> list[parts.Layers]:

@@ -15,6 +15,6 @@ def stacks(config: Config, env: Env) -> list[parts.Layers]:
 
   def layer(rngs: nnx.Rngs) -> Block:
     attention = parts.attention(config, env, rngs)
-    return Block(config.model.emb_dim, attention, env, MoeBlock_0=parts.experts(config, routing, env, rngs))
+    return parts.block(config, env, attention, "MoeBlock_0", parts.experts(config, routing, env, rngs))
 
   return [parts.Layers("layers", config.model.num_layers, layer, has_loss=True)]

@@ -11,6 +11,7 @@ from jax.typing import ArrayLike
 from MaxText.config import Config
 from MaxText.kernels import cross_entropy
 from MaxText.kernels.attention.masks import soft_cap
+from MaxText.layers.attention import Heads, SelfAttention
 from MaxText.layers.embedding import Embedding
 from MaxText.layers.env import Env
 from MaxText.layers.linear import Linear, RMSNorm
@@ -36,6 +37,16 @@ class Decoder(nnx.Module):
     self.decoder_norm = RMSNorm(model.emb_dim, env)
     if not model.logits_via_embedding:
       self.logits_dense = Linear({"embed": model.emb_dim}, {"vocab": model.vocab_size}, env, rngs)
+
+  def attention_heads(self) -> list[Heads]:
+    """Of every attention layer that a token passes."""
+    return [
+      module.heads
+      for stack in self.stacks
+      for _, module in nnx.iter_modules(getattr(self, stack.name if stack.scan else f"{stack.name}_0"))
+      if isinstance(module, SelfAttention)
+      for _ in range(stack.depth)
+    ]
 
   def __call__(self, x: jax.Array, positions: jax.Array, segment_ids: jax.Array) -> tuple[jax.Array, jax.Array]:
     imbalance = jnp.zeros(())
@@ -76,11 +87,18 @@ class Transformer(nnx.Module):
       x, options, layout = x.astype(matrix.dtype), self.loss_options, self.env.layout
       return cross_entropy.cross_entropy(x, matrix, targets, weights, stored, options, layout), imbalance
 
+  def project(self, x: jax.Array) -> jax.Array:
+    """The logits of the decoder's result."""
+    weight, equation = (
+      (self.token_embedder.embedding, "ble,ve") if self.tied else (self.decoder.logits_dense.kernel, "ble,ev")
+    )
+    matrix, precision = weight[...].astype(self.logit_dtype), self.env.precision
+    logits = jnp.einsum(f"{equation}->blv", x, matrix, precision=precision, preferred_element_type=jnp.float32)
+    return self.env.layout.constrain(soft_cap(logits * self.logit_scale, self.loss_options.soft_cap), LOGITS)
+
   @jax.jit
   def _logits(self, tokens: jax.Array, positions: jax.Array, segment_ids: jax.Array) -> jax.Array:
-    x, _ = self.decoder(self.token_embedder(tokens), positions, segment_ids)
-    logits = jnp.dot(x, self._output_projection()[0], precision=self.env.precision, preferred_element_type=jnp.float32)
-    return self.env.layout.constrain(soft_cap(logits, self.loss_options.soft_cap), LOGITS)
+    return self.project(self.decoder(self.token_embedder(tokens), positions, segment_ids)[0])
 
   def __call__(
     self, tokens: ArrayLike, positions: ArrayLike | None = None, segment_ids: ArrayLike | None = None

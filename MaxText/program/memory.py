@@ -42,6 +42,11 @@ def state_shortfall(plan: Plan) -> str | None:
   )
 
 
+def refuse_oversized_weights(plan: Plan) -> None:
+  if (needed := state_bytes(plan)[0]) > plan.target.memory_bytes:
+    raise Refusal(f"The weights need {_against_capacity(plan, needed)}. Use more devices, or weight_dtype=bfloat16.")
+
+
 def _remedies(plan: Plan) -> str:
   config, options = plan.config, []
   weights, optimizer = state_bytes(plan)

@@ -65,10 +65,10 @@ class Plan:
   @property
   def attention_flops(self) -> float:
     """For one device and step. Here and below, the backward pass counts double and recomputation not at all."""
-    if not any("q_heads" in weight.logical_axes for weight in self.weights):
-      return 0  # a user's block without our attention
-    per_layer = parts.heads(self.config).flops_per_token(self.config.data.max_target_length)
-    return 3 * per_layer * self.config.model.num_layers * self.tokens_per_device
+    length = self.config.data.max_target_length
+    return (
+      3 * sum(heads.flops_per_token(length) for heads in self.model.decoder.attention_heads()) * self.tokens_per_device
+    )
 
   @property
   def flops(self) -> float:
@@ -89,13 +89,17 @@ def _env(config: Config) -> Env:
   return Env(keys.dtype, keys.weight_dtype, precision, config.model.normalization_layer_epsilon)
 
 
+def abstract_model(config: Config) -> Transformer:
+  """With the plainest kernels, in whose traces the auto-sharder sees what the layers do."""
+  env = replace(_env(config), backends=Backends(attention="dot_product", grouped_matmul="ragged_dot"))
+  return jax.eval_shape(lambda: build_model(config, env))
+
+
 def make_plan(config: Config, target: Target, like: Plan | None = None) -> Plan:
   """`like` is a plan of the same model, which saves tracing it."""
   ici, dcn = axis_sizes(config, "ici", target), axis_sizes(config, "dcn", target)
   layout = Layout(tuple((axis, ici[axis] * dcn[axis]) for axis in ici), _rules(config))
-  # The plainest kernels, in whose traces the auto-sharder sees what the layers do.
-  env = replace(_env(config), backends=Backends(attention="dot_product", grouped_matmul="ragged_dot"))
-  model = like.model if like else jax.eval_shape(lambda: build_model(config, env))
+  model = like.model if like else abstract_model(config)
   plan = Plan(config, target, ici, dcn, layout, model, describe(model))
   if config.model.is_custom:
     validation.check_rule_names(config, {name for weight in plan.weights for name in weight.logical_axes if name})
@@ -108,7 +112,8 @@ def make_plan(config: Config, target: Target, like: Plan | None = None) -> Plan:
 
 
 def refuse_untrainable_axes(plan: Plan) -> None:
-  if axes := [axis for axis, size in plan.layout.axis_sizes if size > 1 and axis not in TRAINABLE_AXES]:
+  usable = TRAINABLE_AXES + (("autoregressive",) if plan.config.command == "decode" else ())
+  if axes := [axis for axis, size in plan.layout.axis_sizes if size > 1 and axis not in usable]:
     raise Refusal(
       f"{' and '.join(map(plan.cite_axis, axes))}: training with the axis {some(axes)} is not implemented.\n"
       f"These axes train: {some(TRAINABLE_AXES)}. train_compile with skip_compile=true prints the table for any."
@@ -120,7 +125,7 @@ def make_env(plan: Plan) -> Env:
   refuse_untrainable_axes(plan)
   config, platform, env = plan.config, plan.target.platform, _env(plan.config)
   layout = replace(plan.layout, mesh=build_mesh(plan.target.slices(), plan.ici, plan.dcn))
-  heads = parts.heads(config)
+  heads = max(plan.model.decoder.attention_heads() or [parts.heads(config)], key=lambda heads: heads.window)
   options = Options(heads.window, heads.soft_cap, env.precision)
   shape = AttentionShape(config.data.max_target_length, max(heads.qk_dim, heads.v_dim), env.dtype, options)
   try:

@@ -118,7 +118,8 @@ class Steps:
       return jax.lax.with_sharding_constraint(grads, self._param_shardings), losses
 
     def accumulate(total: Params, rows: Batch) -> tuple[Params, Metrics]:
-      grads, losses = one_pass(rows)
+      # Without the barrier, the TPU compiler crashes as it tries to move the all-reduces out of the loop.
+      grads, losses = jax.lax.optimization_barrier(one_pass(rows))
       return optax.tree.add(total, grads), losses
 
     if len(batch.inputs) == 1:

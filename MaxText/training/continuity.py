@@ -3,13 +3,12 @@
 from collections.abc import Iterable
 from typing import Any
 
-from etils import epath
-
 from MaxText import storage
 from MaxText.checkpoint.record import Record
 from MaxText.config import Config, validation
 from MaxText.config.datasets import HF_FORMATS, SOURCE_KEYS
-from MaxText.config.loader import with_settings
+from MaxText.config.idle import idle_keys
+from MaxText.config.loader import RECORDED, with_settings
 from MaxText.config.model_keys import Attention, Experts, Model
 from MaxText.data.rows import Rows
 from MaxText.data.sources import split_mixture
@@ -24,10 +23,13 @@ _DATA_KEYS = (
   "eval_data_columns",
   "tokenize_train_data",
   "tokenize_eval_data",
+  "use_sft",
+  "sft_train_on_completion_only",
 )
-_TOKENIZER_KEYS = ("tokenizer_type", "tokenizer_path", "add_bos", "add_eos")
+TOKENIZER_KEYS = ("tokenizer_type", "tokenizer_path", "add_bos", "add_eos", "chat_template", "chat_template_path")
 _ORDER_KEYS = ("max_target_length", "data_shuffle_seed", "packing", "max_segments_per_seq", "enable_data_shuffling")
-_NOT_ARCHITECTURE = ("model_name", "override_model_config", "load_balance_loss_weight")
+STACKING_KEYS = ("scan_layers", "param_scan_axis")
+_NOT_ARCHITECTURE = ("model_name", "override_model_config", "load_balance_loss_weight", *STACKING_KEYS)
 MODEL_KEYS = [key for part in (Model, Attention, Experts) for key in part.model_fields if key not in _NOT_ARCHITECTURE]
 
 
@@ -37,7 +39,7 @@ def recorded_config(config: Config) -> dict[str, Any]:
   for key in ("dataset_path", "eval_dataset_path", "grain_train_files", "grain_eval_files"):
     parts = split_mixture(values[key])
     values[key] = ";".join(storage.absolute(path) + (f",{weight}" if weight else "") for path, weight in parts)
-  paths = ["grain_train_mixture_config_path", "load_full_state_path"]
+  paths = ["grain_train_mixture_config_path", "load_full_state_path", "chat_template_path"]
   paths += [
     key for key in ("tokenizer_path", "hf_path") if expand(values[key]).exists() and values[key] not in HF_FORMATS
   ]
@@ -55,27 +57,64 @@ def changes(config: Config, record: Record, keys: Iterable[str]) -> list[str]:
   ]
 
 
-def inherit_data(config: Config, items: epath.Path | None, record: Record | None) -> Config:
+def model_changes(config: Config, record: Record) -> list[str]:
+  idle = idle_keys(config)
+  return changes(config, record, (key for key in MODEL_KEYS if key not in idle))
+
+
+def _inherit(config: Config, source: str, recorded: dict[str, Any], keys: Iterable[str]) -> Config:
+  inherited = {key: recorded[key] for key in keys if key in recorded and (config[key] == "" or not config.is_set(key))}
+  return with_settings(config, inherited, f"{RECORDED} {source}")
+
+
+def names_no_model(config: Config) -> bool:
+  return config.model.model_name == "default" and not config.run.quickstart and not any(map(config.is_set, MODEL_KEYS))
+
+
+def inherit_model(config: Config, source: str, record: Record | None) -> Config:
+  """A command that only uses the model also takes the length and the type that it was trained with."""
+  recorded, keys = record.config if record else {}, list[str]()
+  if recorded and names_no_model(config):
+    if ":" in recorded["decoder_block"]:  # a checkpoint must not choose the code that is run
+      raise Refusal(
+        f"{source} is of your own block, {recorded['decoder_block']}. Give the model keys it was trained with."
+      )
+    log("Using the model that the checkpoint records.")
+    keys += ["model_name", *MODEL_KEYS, *STACKING_KEYS]
+    keys += ["max_target_length", "dtype"] if config.command not in ("train", "train_compile") else []
+  return _inherit(config, source, recorded, keys)
+
+
+def _knows_tokenizer(recorded: dict[str, Any]) -> bool:
+  return bool(recorded.get("tokenizer_path")) or recorded.get("dataset_type", "synthetic") != "synthetic"
+
+
+def inherit_tokenizer(config: Config, source: str, record: Record | None) -> Config:
+  """Leaves both of its keys empty if the tokenizer is unknown."""
+  if config.data.tokenizer_type or config.data.tokenizer_path or not (record and _knows_tokenizer(record.config)):
+    return config
+  kind = record.config["tokenizer_type"] or ("" if record.config["tokenizer_path"] else "bytes")
+  return _inherit(config, source, record.config | {"tokenizer_type": kind}, TOKENIZER_KEYS)
+
+
+def inherit_data(config: Config, source: str, record: Record | None) -> Config:
   """Trained weights never meet the default text or tokenizer by accident: these are named, or as recorded."""
   data = config.data
-  if items is None or data.kind == "synthetic":
+  if not source or data.kind == "synthetic":
     return config
   recorded = record.config if record else {}
   names_data, names_tokenizer = data.kind != "built-in", data.tokenizer_type or data.tokenizer_path
-  missing = [] if names_data or recorded else ["data (dataset_path=GLOB, or dataset_type=synthetic)"]
-  if not names_tokenizer and data.tokenize_train_data and recorded.get("dataset_type", "synthetic") == "synthetic":
-    missing += ["tokenizer (tokenizer_path=NAME, or tokenizer_type=bytes)"] if names_data or not recorded else []
+  names_data |= config.command == "evaluate" and data.names_held_out
+  missing = [] if names_data or "dataset_type" in recorded else ["data (dataset_path=GLOB, or dataset_type=synthetic)"]
+  if not names_tokenizer and data.tokenize_train_data and not _knows_tokenizer(recorded) and (names_data or missing):
+    missing.append("tokenizer (tokenizer_path=NAME, or tokenizer_type=bytes)")
   if missing:
-    raise Refusal(
-      f"The checkpoint {items} does not record what it was trained with. Name the {' and the '.join(missing)}."
-    )
-  wanted = {"data": () if names_data else _DATA_KEYS, "tokenizer": () if names_tokenizer else _TOKENIZER_KEYS}
-  keys = [key for group in wanted.values() for key in group if key in recorded]
-  if keys:
+    raise Refusal(f"{source} does not record what it was trained with. Name the {' and the '.join(missing)}.")
+  wanted = {"data": () if names_data else _DATA_KEYS, "tokenizer": () if names_tokenizer else TOKENIZER_KEYS}
+  if keys := [key for group in wanted.values() for key in group if key in recorded]:
     log(f"Using the {' and '.join(name for name, group in wanted.items() if group)} that the checkpoint records.")
-  inherited = {key: recorded[key] for key in keys if config[key] == "" or not config.is_set(key)}
-  config = with_settings(config, inherited, f"recorded in {items}")
-  validation.check(config, "train", reads_text=config.data.kind != "synthetic")
+  config = _inherit(config, source, recorded, keys)
+  validation.check(config, config.command, reads_text=config.data.kind != "synthetic")
   return config
 
 
@@ -83,7 +122,7 @@ def row_changes(config: Config, record: Record, rows: Rows) -> list[str]:
   """Why row i would not be what it was before the checkpoint."""
   found = changes(config, record, _ORDER_KEYS[:2] if rows.count is None else _ORDER_KEYS)
   if record.data_fingerprint != rows.fingerprint:
-    causes = changes(config, record, (key for key in (*_DATA_KEYS, *_TOKENIZER_KEYS) if "eval" not in key))
+    causes = changes(config, record, (key for key in (*_DATA_KEYS, *TOKENIZER_KEYS) if "eval" not in key))
     found += ["the tokens are not the same" + ("" if causes else ", though their keys are"), *causes]
   return found
 

@@ -14,6 +14,7 @@ from MaxText.data.rows import Batch
 from MaxText.messages import Diverged, log
 from MaxText.program.guard import BAD_TOKEN
 from MaxText.program.step import Metrics, State
+from MaxText.sharding.weights import Params
 from MaxText.training.metrics import MetricsWriter
 from MaxText.training.stopping import Watchdog
 
@@ -22,7 +23,7 @@ from MaxText.training.stopping import Watchdog
 class Loop:
   config: Config
   train_step: Callable[[State, Batch], tuple[tuple[State, Metrics], Any]]  # and the failures of its checks
-  evaluate: Callable[[State], tuple[float, int]]  # the mean loss, and over how many tokens
+  evaluate: Callable[[Params], tuple[float, int]] | None  # the mean loss, and over how many tokens
   save: Callable[[int, State, int], None]  # the step, the state and the count of skipped steps
   asks_to_stop: Callable[[], str | None]
   writer: MetricsWriter
@@ -62,12 +63,13 @@ class Loop:
     return keys.enable_checkpointing and (step % keys.checkpoint_period == 0 if step else keys.save_checkpoint_on_start)
 
   def _evaluation(self, step: int, state: State) -> dict[str, float]:
-    loss, tokens = self.evaluate(state)
+    assert self.evaluate
+    loss, tokens = self.evaluate(state["params"])
     log(f"eval metrics after step: {step}, loss={loss:.3f}, total_weights={tokens}")
     return {"eval/avg_loss": loss, "eval/total_weights": tokens}
 
-  def run(self, state: State, batches: Iterator[Batch], steps: range) -> str | None:
-    """Says why, if a signal stopped it before its end."""
+  def run(self, state: State, batches: Iterator[Batch], steps: range) -> tuple[State, str | None]:
+    """The last state, and why, if a signal stopped it before its end."""
     keys, logging = self.config.run, self.config.logging
     profiled = (
       steps[logging.skip_first_n_steps_for_profiler :][: logging.profiler_steps] if logging.profiler else range(0)
@@ -106,8 +108,8 @@ class Loop:
           self.save(step, state, self.skipped)
         if reached:
           log(f"Stopping: the evaluation loss has reached target_eval_loss={keys.target_eval_loss:g}.")
-          return None
+          return state, None
         if signal and not is_last:
-          return f"Stopped by {signal} after step {step}."
+          return state, f"Stopped by {signal} after step {step}."
         self._clock = time.perf_counter()
-    return None
+    return state, None

@@ -7,7 +7,7 @@ import itertools
 import math
 import shlex
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import jax
 from etils import epath
@@ -31,9 +31,11 @@ from MaxText.program.step import State, Steps, stored_part
 from MaxText.runtime import job
 from MaxText.runtime.devices import Target, local_target
 from MaxText.training import continuity, start
+from MaxText.training.evaluation import evaluator
 from MaxText.training.loop import Loop
 from MaxText.training.metrics import MetricsWriter
 from MaxText.training.metrics_file import check_metrics_file
+from MaxText.training.sample import log_sample
 from MaxText.training.stopping import Signals, Watchdog
 
 
@@ -57,7 +59,9 @@ def _say_goodbye(config: Config, folder: epath.Path) -> None:
   if config.run.quickstart:
     log(
       "\nWhat to try next:\n"
-      "  Another mesh:     python -m MaxText.train debug_sharding=true ici_tensor_parallelism=4\n"
+      + f"  More samples:     python -m MaxText.decode {shlex.quote(f'load_parameters_path={folder}')} prompt='def '\n"
+      * config.checkpoints.enable_checkpointing
+      + "  Another mesh:     python -m MaxText.train debug_sharding=true ici_tensor_parallelism=4\n"
       "  Your own text:    python -m MaxText.train quickstart=true dataset_path='texts/*.txt'\n"
       "  A pod, from here: python -m MaxText.train_compile compile_topology=v5p-256 model_name=llama3.1-70b "
       "per_device_batch_size=2\n"
@@ -112,25 +116,6 @@ def _train_step(steps: Steps, account: Account) -> jax.stages.Compiled:
   return executable.compiled
 
 
-def _evaluator(steps: Steps, rows: Rows | None, watchdog: Watchdog) -> Callable[[State], tuple[float, int]]:
-  eval_step = compiling.compile_to_fit(steps.lower_eval_step(), steps.plan).compiled if rows else None
-  if eval_step:
-    memory.refuse_oversized(eval_step, steps.plan)
-  most = steps.config.run.eval_steps
-
-  def evaluate(state: State) -> tuple[float, int]:
-    assert rows and eval_step
-    results: list[tuple[jax.Array, jax.Array]] = []
-    for batch in batches(rows, 0, steps.abstract_field(True), most if most > 0 else None):
-      results.append(eval_step(state["params"], batch))
-      jax.block_until_ready(results[-2:-1])  # bounds the batches in flight
-      watchdog.beat()
-    losses, counts = zip(*jax.device_get(results))
-    return sum(map(float, losses)) / sum(map(int, counts)), sum(map(int, counts))
-
-  return evaluate
-
-
 def _steps_to_run(plan: Plan, rows: Rows, first_step: int, first_row: int) -> tuple[range, str | None]:
   """The steps that the data allows, and why they are fewer than asked if so."""
   config = plan.config
@@ -172,7 +157,7 @@ def _train(steps: Steps, origin: start.Start, account: Account, lock: RunLock, s
   rows, eval_rows = _open_data(plan, origin)
   first_row = _first_row(plan, origin, rows)
   began = time.perf_counter()
-  train_step, evaluate = _train_step(steps, account), _evaluator(steps, eval_rows, watchdog)
+  train_step, evaluate = _train_step(steps, account), evaluator(steps, eval_rows, watchdog.beat) if eval_rows else None
   log(f"{'Ready' if config.compile.compiled_trainstep_file else 'Compiled'} in {time.perf_counter() - began:.1f} s.")
   job.gather()
   state, sound = start.load_state(steps, origin)
@@ -229,12 +214,14 @@ def _train(steps: Steps, origin: start.Start, account: Account, lock: RunLock, s
       config, train_step, evaluate, save, asks_to_stop, writer, watchdog, str(folder / "tensorboard"), skipped
     )
     signals.defer = True
-    stopped = loop.run(state, source, to_run)
+    state, stopped = loop.run(state, source, to_run)
   if stopped:
     resumes = f"It is saved, and the same command with run_name={shlex.quote(config.run.run_name)} resumes it."
     raise Interrupted(f"{stopped} {resumes if saver else 'With enable_checkpointing=false, nothing is saved.'}")
   if shortage:
     log(shortage)
+  if config.run.quickstart and config.data.kind != "synthetic" and jax.process_count() == 1:
+    log_sample(steps, state["params"])
   _say_goodbye(config, folder)
 
 
@@ -259,11 +246,12 @@ def train(config: Config) -> None:
       host.keep_freed_memory()
     compiling.use_cache(config, target.platform)
     with job.ending_together():
+      config = start.with_named_model(config)
       account = _reviewed_plan(config, target)
       with _holding_run_folder(config) as lock:
         check_metrics_file(config)
         origin = start.find_start(config)
-        plan = dataclasses.replace(account.plan, config=continuity.inherit_data(config, origin.items, origin.record))
+        plan = dataclasses.replace(account.plan, config=continuity.inherit_data(config, origin.source, origin.record))
         steps = Steps(plan, make_env(plan))
         preflight.log_backends(plan, steps.env)
         start.check_start(steps, origin)

@@ -1,9 +1,11 @@
 """Where a run starts: from its own newest sound checkpoint, from a named one, or from scratch."""
 
+import contextlib
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import jax
 import numpy as np
@@ -13,9 +15,15 @@ from MaxText import storage
 from MaxText.checkpoint import restore, store
 from MaxText.checkpoint.record import Damaged, Record, has_lost_its_record, read_record
 from MaxText.config import Config
-from MaxText.messages import Refusal, log, warn
+from MaxText.config.loader import with_settings
+from MaxText.conversion.importing import Importer
+from MaxText.messages import Refusal, log, signs_of_life, warn
+from MaxText.models import Transformer
+from MaxText.program import restacking
+from MaxText.program.plan import make_plan
 from MaxText.program.step import State, Steps, stored_part
 from MaxText.runtime import job
+from MaxText.sharding.weights import Params, as_tree
 from MaxText.training import continuity
 
 Result = TypeVar("Result")
@@ -29,6 +37,12 @@ class Start:
   step: int | None = None  # of a checkpoint in this run's own folder
   earlier: Sequence[int] = ()  # the steps to fall back on, newest first
   superseded: Sequence[int] = ()  # later steps, which the user has chosen to leave
+  hf_model: str = ""
+
+  @property
+  def source(self) -> str:
+    """Empty if the weights are to be drawn."""
+    return str(self.items or self.hf_model)
 
 
 def run_folder(config: Config) -> epath.Path:
@@ -47,12 +61,20 @@ def _agreed(items: epath.Path, work: Callable[[], Result]) -> Result:
   return result
 
 
-def named_start(config: Config) -> Start:
+def named_start(config: Config, whole: bool = True) -> Start:
   for key in ("load_parameters_path", "load_full_state_path"):
     if config[key]:
       items = restore.find_items(config[key], config.cite(key))
-      return Start(items, read_record(items), whole=key == "load_full_state_path")
-  return Start()
+      return Start(items, read_record(items), whole=whole and key == "load_full_state_path")
+  return Start(hf_model=config.checkpoints.hf_model_path)
+
+
+def with_named_model(config: Config) -> Config:
+  """A config that names a checkpoint and no model gets the checkpoint's."""
+  with contextlib.suppress(Refusal):  # only if the run really starts from it must it be readable
+    if continuity.names_no_model(config) and (named := named_start(config)):
+      return continuity.inherit_model(config, named.source, named.record)
+  return config
 
 
 def _own_record(items: epath.Path) -> Record | None:
@@ -72,7 +94,7 @@ def _own_starts(config: Config, steps: Sequence[int]) -> Iterator[Start]:
     except Damaged as damage:
       warn(str(damage))
       continue
-    if record and (changes := continuity.changes(config, record, continuity.MODEL_KEYS)):
+    if record and (changes := continuity.model_changes(config, record)):
       remedy = "Give the keys it was trained with to resume it, or another run_name to start anew."
       raise Refusal(
         "\n".join([f"{config.cite('run_name')} has a checkpoint of another model, {items}:", *changes, remedy])
@@ -87,7 +109,7 @@ def _own_starts(config: Config, steps: Sequence[int]) -> Iterator[Start]:
 def find_start(config: Config) -> Start:
   folder = run_folder(config) / "checkpoints"
   lists = config.checkpoints.enable_checkpointing and jax.process_index() == 0
-  if not (steps := job.gather(store.saved_steps(folder) if lists else [])[0]):
+  if not (steps := job.gather(restore.saved_steps(folder) if lists else [])[0]):
     return named_start(config)
   newest, named = next(_own_starts(config, steps)), config.checkpoints.load_full_state_path
   if not named or storage.locate(str(folder)) not in storage.locate(named).parents:
@@ -106,26 +128,61 @@ def _wanted(steps: Steps, start: Start) -> State:
   return stored_part(steps.abstract_state) if start.whole else {"params": steps.abstract_state["params"]}
 
 
+def stacked_as_stored(config: Config, model: Transformer, start: Start) -> Config:
+  assert start.items
+  axis = start.record.config.get("param_scan_axis") if start.record else None
+  keys = restacking.stacking_keys(restore.stored_tree(start.items), model, axis)
+  return (
+    config if all(config[key] == value for key, value in keys.items()) else with_settings(config, keys, "as stored")
+  )
+
+
+def _as_stored(steps: Steps, start: Start) -> Steps:
+  config = stacked_as_stored(steps.config, steps.plan.model, start)
+  return steps if config is steps.config else Steps(make_plan(config, steps.plan.target), steps.env)
+
+
+@functools.lru_cache(1)
+def _importer(steps: Steps) -> Importer:
+  return Importer(steps.config, steps.plan.model)
+
+
 def check_start(steps: Steps, start: Start) -> None:
   if start.items:
-    restore.check_fits(start.items, _wanted(steps, start))
-  if start.record and (changes := continuity.changes(steps.config, start.record, continuity.MODEL_KEYS)):
+    restore.check_fits(start.items, _wanted(_as_stored(steps, start), start))
+  elif start.hf_model:
+    _importer(steps)
+  if start.record and (changes := continuity.model_changes(steps.config, start.record)):
     warn(f"these weights were trained as another model: {'; '.join(changes)}.")
 
 
 def _restore(steps: Steps, start: Start) -> State:
-  items = start.items
+  items, stored = start.items, _as_stored(steps, start)
   assert items
-  state = _agreed(items, lambda: restore.restore(items, _wanted(steps, start)))
+  state = _agreed(items, lambda: restore.restore(items, _wanted(stored, start)))
   if start.record:
     restore.verify(items, state, start.record.checksums)
-  return state
+  if stored is steps:
+    return state
+  return restacking.restacked(state, stored.plan.model, steps.plan.model, _wanted(steps, start))
 
 
-def load_params(steps: Steps, start: Start) -> Any:
-  if start.items is None:
-    return steps.initial_params()
-  return _restore(steps, dataclasses.replace(start, whole=False))["params"]
+def _import(steps: Steps) -> Params:
+  """Each device reads its own shards."""
+  importer, layout, arrays = _importer(steps), steps.env.layout, {}
+  planned = {weight.keys: weight for weight in steps.plan.weights}
+  with signs_of_life("Still reading the weights"):
+    for link in importer.links:
+      weight, read = planned[link.weight.keys], functools.partial(importer.read, link)
+      arrays[weight.keys] = jax.make_array_from_callback(weight.shape, layout.sharding(*weight.axes(layout)), read)  # type: ignore[arg-type]
+  _importer.cache_clear()
+  return {"params": as_tree(steps.plan.weights, lambda weight: arrays[weight.keys])}
+
+
+def load_params(steps: Steps, start: Start) -> Params:
+  if start.items:
+    return _restore(steps, dataclasses.replace(start, whole=False))["params"]
+  return _import(steps) if start.hf_model else steps.initial_params()
 
 
 def _with_recent_steps(state: State, steps: Steps, record: Record | None) -> State:
@@ -139,8 +196,8 @@ def _with_recent_steps(state: State, steps: Steps, record: Record | None) -> Sta
 def load_state(steps: Steps, start: Start) -> tuple[State, Start]:
   """The state, and the start that it came from, which is an earlier one if this one proves damaged."""
   if not start.whole:
-    if start.items:
-      log(f"Starting from the weights in {start.items}.")
+    if start.source:
+      log(f"Starting from the weights in {start.source}.")
     return steps.initial_state(load_params(steps, start)), start
   fallbacks = _own_starts(steps.config, start.earlier)
   while True:
@@ -158,6 +215,6 @@ def clear_the_way(config: Config, start: Start) -> None:
   folder = run_folder(config) / "checkpoints"
   if start.step is not None and jax.process_index() == 0:
     # The newest goes last, so that a restart in between still goes back.
-    for step in sorted(step for step in store.saved_steps(folder) if step > start.step):
+    for step in sorted(step for step in restore.saved_steps(folder) if step > start.step):
       store.set_aside(folder, step, "superseded" if step in start.superseded else "damaged")
   job.gather()

@@ -37,6 +37,12 @@ def test_two_slices_compile_with_the_tpu_kernels():
 
 
 @needs_libtpu
+def test_accumulation_compiles():
+  steps = steps_for("compile_topology=v5e-16 gradient_accumulation_steps=2 attention=dot_product")
+  assert any(item.count % 2 == 0 for item in collectives_of(steps.lower_train_step().compile(), steps))
+
+
+@needs_libtpu
 @pytest.mark.parametrize("keys", ["megablox=false", "sparse_matmul=false"])
 def test_experts_without_megablox(keys):
   text = steps_for("compile_topology=v6e-1 decoder_block=mixtral num_experts=4", keys).lower_train_step().as_text()

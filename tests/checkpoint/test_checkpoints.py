@@ -9,7 +9,7 @@ import pytest
 from etils import epath
 
 from MaxText.checkpoint import restore
-from tests.helpers import DENSE, ON_EIGHT, QUIET, RECORDED, ROOT, column, needs_recordings, write_corpus
+from tests.helpers import DEEPSEEK, DENSE, ON_EIGHT, QUIET, RECORDED, ROOT, column, needs_recordings, write_corpus
 
 TEXT = f"{DENSE} dataset_path=corpus.jsonl learning_rate_schedule_steps=8 enable_tensorboard=false"
 CHECKPOINTS = Path("maxtext_output/a/checkpoints")
@@ -44,6 +44,14 @@ def test_a_resumed_run_continues_exactly_and_on_another_mesh(train):
   assert column(train.metrics(TEXT, f"steps=8 load_full_state_path={CHECKPOINTS}/6/items")) == pytest.approx(
     whole[7:], abs=1e-4
   )
+
+
+def test_layers_are_stacked_anew_on_load_with_their_optimizer_state(train):
+  keys = f"{DEEPSEEK} dataset_type=synthetic learning_rate_schedule_steps=8 enable_tensorboard=false"
+  whole = column(train.metrics(keys, "steps=7"))
+  for steps, stacking in [(2, ""), (4, f"scan_layers=false {ON_EIGHT}"), (6, "param_scan_axis=0"), (7, "")]:
+    resumed = column(train.metrics(keys, f"run_name=a steps={steps}", stacking))
+  assert resumed == pytest.approx(whole, abs=1e-4)
 
 
 @pytest.mark.parametrize("name", ["checkpoint_v1", "checkpoint_v1_text", "checkpoint_v2"])
@@ -92,7 +100,7 @@ def test_weights_never_meet_default_text_or_bytes_by_accident(train, stored):
   [
     ("base_mlp_dim=9", ["of another shape", "params/params/decoder/layers/mlp/wo/kernel", "needed [9, 1, 8]"]),
     ("logits_via_embedding=true", ["only in it: params/params/decoder/logits_dense/kernel"]),
-    ("scan_layers=false", ["missing from it: params/params/decoder/layers_0/", "scan_layers"]),
+    ("scan_layers=false base_num_decoder_layers=2", ["of another shape", "needed [8, 2]"]),
     ("load_parameters_path=.", ["is not a checkpoint"]),
     ("run_name=a rope_max_timescale=5", ["another model", "rope_max_timescale=5"]),
     ("run_name=a opt_type=adam_pax", ["opt_state"]),

@@ -197,9 +197,11 @@ def test_a_bad_config_is_refused_before_jax_loads():
 
 @needs_recordings
 def test_presets_hold_maxtexts_values():
-  presets = {name: keys for name, keys in recorded("models.json").items() if not name.startswith(("gemma", "qwen"))}
+  presets = recorded("models.json")
   assert sorted(presets) == preset_names()
   for name, keys in presets.items():
     values = load(f"model_name={name}").to_dict()
-    expected = {key: value for key, value in keys.items() if key not in ("enable_dropout", "logical_axis_rules")}
+    expected = {
+      key: value for key, value in keys.items() if key not in ("enable_dropout", "tokenizer_type", "logical_axis_rules")
+    }
     assert {key: values[key] for key in expected} == expected

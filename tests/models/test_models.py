@@ -21,21 +21,24 @@ from tests.models import numpy_model
 
 
 @needs_recordings
-@pytest.mark.parametrize("family", ["llama2", "llama3.1", "mixtral", "deepseek3"])
+@pytest.mark.parametrize("family", ["llama2", "llama3.1", "mixtral", "deepseek3", "qwen3", "gemma2"])
 def test_recorded_logits_and_losses(family):
+  is_rounded = family in ("qwen3", "gemma2")  # MaxText rounds a tied embedding to bfloat16 for the logits
   folder = RECORDED / "checkpoints" / family
   arguments = f"{(folder / 'args.txt').read_text()} load_parameters_path={folder}/0/items"
   expected = np.load(folder / "expected.npz")
   inputs, positions, segments = (expected[f"inputs{suffix}"] for suffix in ("", "_position", "_segmentation"))
   logits = MaxText.load(*words(arguments, "ici_tensor_parallelism=2"))(inputs, positions, segments)
-  np.testing.assert_allclose(logits[segments != 0], expected["logits"][segments != 0], atol=1e-4)
+  np.testing.assert_allclose(
+    logits[segments != 0], expected["logits"][segments != 0], atol=5e-2 if is_rounded else 1e-4
+  )
 
   steps = make_steps(arguments, "cpu_devices=1")
   state, step = start.load_state(steps, start.named_start(steps.config))[0], steps.lower_train_step().compile()
   fields = (inputs, expected["targets"], positions, segments, expected["targets_segmentation"] != 0)
   for loss, norm, rate in zip(expected["loss"], expected["raw_grad_norm"], expected["learning_rate"]):
     (state, metrics), _ = step(state, Batch(*(np.int32(field)[None] for field in fields)))
-    assert [metrics["loss"], metrics["raw_grad_norm"]] == pytest.approx([loss, norm], abs=1e-3)
+    assert [metrics["loss"], metrics["raw_grad_norm"]] == pytest.approx([loss, norm], abs=5e-2 if is_rounded else 1e-3)
     assert metrics["current_learning_rate"] == pytest.approx(rate, rel=1e-5)
 
 

@@ -7,7 +7,7 @@ import pytest
 
 from tests.helpers import DENSE, MIXTRAL, ON_EIGHT, RECORDED, needs_recordings, recorded
 
-TABLES = [path for path in sorted(RECORDED.glob("tables/*.txt")) if not path.name.startswith(("gemma", "qwen"))]
+TABLES = sorted(RECORDED.glob("tables/*.txt"))
 ONLY_TABLE = "skip_compile=true log_config=false"
 POD = f"compile_topology=v5p-64 {ONLY_TABLE}"
 

@@ -1,0 +1,105 @@
+"""A checkpoint's arrays a chunk at a time, through TensorStore. Orbax itself reads and writes only whole arrays."""
+
+import itertools
+import json
+import logging
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import orbax.checkpoint as ocp
+import tensorstore as ts
+from etils import epath
+
+from MaxText import storage
+from MaxText.checkpoint.checksums import partial_checksum
+from MaxText.checkpoint.record import Damaged, Record
+from MaxText.messages import first_line
+from MaxText.sharding.weights import Weight, as_tree
+
+Index = tuple[slice, ...]
+_CHUNK_BYTES = 2**25
+
+
+def _grid(shape: Sequence[int], chunk: Sequence[int]) -> Iterator[Index]:
+  parts = ([slice(at, min(at + side, length)) for at in range(0, length, side)] for length, side in zip(shape, chunk))
+  return itertools.product(*parts)
+
+
+def _open(items: epath.Path, path: str) -> Any:
+  base, name = (
+    f"{items}/" if storage.is_remote(items) else {"driver": "file", "path": f"{items}/"},
+    path.replace("/", "."),
+  )
+  stated = json.loads((items / "_METADATA").read_bytes())
+  spec = {
+    "driver": "zarr3" if stated.get("use_zarr3") else "zarr",
+    "kvstore": {"driver": "ocdbt", "base": base} if (items / "manifest.ocdbt").exists() else base,
+    "path": name,
+    "fill_missing_data_reads": not stated.get("store_array_data_equal_to_fill_value"),
+  }
+  return ts.open(spec, read=True).result()
+
+
+def stored_dtype(items: epath.Path, path: str) -> str:
+  try:
+    return _open(items, path).dtype.name
+  except ValueError as error:
+    raise Damaged(items, first_line(error)) from None
+
+
+def read_chunks(items: epath.Path, path: str, checksums: Mapping[str, str]) -> Iterator[tuple[Index, np.ndarray]]:
+  """After the last chunk, raises if they are not what was saved."""
+  try:
+    array, total = _open(items, path), 0
+    for index in _grid(array.shape, array.chunk_layout.read_chunk.shape):
+      block = array[index].read().result()
+      total += partial_checksum(block, [part.start for part in index]) if path in checksums else 0
+      yield index, block
+  except ValueError as error:
+    raise Damaged(items, first_line(error)) from None
+  if path in checksums and checksums[path] != f"{array.dtype.name}:{total % 2**32:08x}":
+    raise Damaged(items, f"{path} is not as it was saved")
+
+
+def _chunk_shape(weight: Weight) -> list[int]:
+  """Layers and experts are parted first, as other formats store them apart."""
+  chunk = list(weight.shape)
+  while math.prod(chunk) * weight.dtype.itemsize > _CHUNK_BYTES:
+    apart = [
+      dim
+      for dim, name in enumerate(weight.logical_axes)
+      if (name == "exp" or dim == weight.stacked_on) and chunk[dim] > 1
+    ]
+    dim = apart[0] if apart else chunk.index(max(chunk))
+    chunk[dim] = 1 if apart else -(-chunk[dim] // 2)
+  return chunk
+
+
+def write_weights(
+  step: Path, weights: Sequence[Weight], read: Callable[[Weight, Index], np.ndarray], record: Record
+) -> None:
+  """Orbax writes the tree with an element for each weight, and each is then replaced by the real array."""
+  tree = {"params": {"params": as_tree(weights, lambda weight: np.zeros((1,) * len(weight.shape), weight.dtype))}}
+  logging.getLogger("absl").addFilter(lambda record: "Skipping merge of OCDBT" not in str(record.msg))
+  with ocp.Checkpointer(ocp.PyTreeCheckpointHandler(use_ocdbt=False, use_zarr3=True)) as checkpointer:
+    checkpointer.save(step / "items", tree)
+  for weight in weights:
+    store, chunk = (
+      {"driver": "file", "path": f"{step}/items/params.{weight.path.replace('/', '.')}/"},
+      _chunk_shape(weight),
+    )
+    array = ts.open(
+      {"driver": "zarr3", "kvstore": store, "store_data_equal_to_fill_value": True},
+      create=True,
+      delete_existing=True,
+      dtype=weight.dtype,
+      shape=weight.shape,
+      chunk_layout=ts.ChunkLayout(chunk_shape=chunk),
+    ).result()
+    for index in _grid(weight.shape, chunk):
+      array[index].write(read(weight, index)).result()
+  (step / "run").mkdir()
+  (step / "run" / "metadata").write_text(record.model_dump_json())

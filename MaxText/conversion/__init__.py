@@ -1,0 +1,1 @@
+"""Weights to and from Hugging Face's layout, a piece at a time."""

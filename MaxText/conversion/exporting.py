@@ -1,0 +1,38 @@
+"""Writes a checkpoint as a Hugging Face model, one stored chunk at a time."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from etils import epath
+
+from MaxText.checkpoint.chunks import read_chunks, stored_dtype
+from MaxText.config import Config
+from MaxText.conversion.links import links
+from MaxText.conversion.tokenizer_files import write_tokenizer
+from MaxText.hf import tensor_files
+from MaxText.messages import Refusal
+from MaxText.models import Transformer
+
+
+def export(
+  config: Config,
+  model: Transformer,
+  stated: dict[str, Any],
+  items: epath.Path,
+  checksums: Mapping[str, str],
+  folder: Path,
+) -> None:
+  """`model` is abstract, and stacked as the checkpoint is."""
+  found, keys = links(config, model, stated), config.convert
+  dtype = keys.convert_dtype or stored_dtype(items, f"params/{found[0].weight.path}")
+  special_ids = write_tokenizer(config, folder)
+  shapes = {name: link.shape for link in found for name, *_ in link.pieces()}
+  tensors = tensor_files.create(folder, shapes, dtype, keys.convert_shard_bytes)
+  for link in found:
+    for index, block in read_chunks(items, f"params/{link.weight.path}", checksums):
+      for name, place, within in link.pieces(index):
+        if not link.write(tensors[name].mapped("r+"), within, block[place]):
+          raise Refusal(f"{link.weight.path} has values that are not finite in {dtype}. Try convert_dtype=bfloat16.")
+  (folder / "config.json").write_text(json.dumps(stated | special_ids | {"torch_dtype": dtype}, indent=2) + "\n")

@@ -1,0 +1,68 @@
+"""Reads any block of any of our weights from a Hugging Face model."""
+
+import re
+
+import numpy as np
+
+from MaxText.config import Config
+from MaxText.conversion import matching
+from MaxText.conversion.links import Index, Link, links
+from MaxText.hf.repository import Repository
+from MaxText.hf.tensor_files import TensorReader
+from MaxText.messages import Refusal, log, some, warn
+from MaxText.models import Transformer
+
+
+class Importer:
+  """Refuses a model that is not the config's, before any weight is read."""
+
+  def __init__(self, config: Config, model: Transformer) -> None:
+    name, token = config.checkpoints.hf_model_path, config.data.hf_access_token.get_secret_value()
+    repository = Repository(name, name, token)
+    stated = repository.config()
+    if found := matching.differences(config, stated, name):
+      if not config.model.override_model_config or any(
+        line.startswith(("decoder_block", "use_", "routed_b")) for line in found
+      ):
+        raise Refusal(
+          "\n".join([f"{name} is another model than this config's:", *found, f"model_name=hf:{name} takes its keys."])
+        )
+      warn(f"these weights were trained as another model: {'; '.join(found)}.")
+    self.links = links(config, model, stated)
+    self._reader = TensorReader(
+      repository, (stated.get("quantization_config") or {}).get("weight_block_size", (128, 128))
+    )
+    self._check(config, name, stated["num_hidden_layers"], stated["vocab_size"])
+
+  def _check(self, config: Config, source: str, layers: int, rows: int) -> None:
+    def shape(link: Link) -> tuple[int, ...]:
+      return (min(rows, link.shape[0]), *link.shape[1:]) if "vocab" in link.weight.logical_axes else link.shape
+
+    stored, needed = self._reader.shapes, {name: shape(link) for link in self.links for name, *_ in link.pieces()}
+    unused = [name for name in stored if name not in needed and not name.endswith("inv_freq") and all(stored[name])]
+    unused = [name for name in unused if not (name == "lm_head.weight" and config.model.logits_via_embedding)]
+    if config.model.decoder_block == "deepseek":
+      further = {
+        name for name in unused if (match := re.match(r"model\.layers\.(\d+)\.", name)) and int(match[1]) >= layers
+      }
+      unused = [name for name in unused if name not in further]
+      if further:
+        log(f"Leaving out the {len(further)} tensors of multi-token prediction, which is not implemented.")
+    differences = {
+      "missing from it": [name for name in needed if name not in stored],
+      "only in it": unused,
+      "of another shape": [
+        f"{name} (stored {list(stored[name])}, needed {list(shape)})"
+        for name, shape in needed.items()
+        if stored.get(name, shape) != shape
+      ],
+    }
+    if lines := [f"{kind}: {some(names, 12)}" for kind, names in differences.items() if names]:
+      remedy = "Check that its files are whole, and leave the model's keys as its config.json has them."
+      raise Refusal("\n".join([f"The weights of {source} do not fit this model.", *lines, remedy]))
+
+  def read(self, link: Link, index: Index) -> np.ndarray:
+    block = np.empty([len(range(length)[part]) for length, part in zip(link.weight.shape, index)], link.weight.dtype)
+    for name, place, within in link.pieces(index):
+      block[place] = link.read(self._reader.read(name, link.shape[0]), within)
+    return block

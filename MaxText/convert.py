@@ -1,0 +1,24 @@
+"""Converts weights between Hugging Face's format and MaxText's.
+
+Usage: python -m MaxText.convert [CONFIG.yml] [key=value ...]
+
+  python -m MaxText.convert model_name=hf:Qwen/Qwen3-0.6B convert_output=qwen
+      Imports a model from the hub, or from a folder, as the checkpoint qwen/0/items.
+  python -m MaxText.convert load_parameters_path=maxtext_output/first convert_output=export convert_dtype=bfloat16
+      Exports a checkpoint, with its config and tokenizer.
+"""
+
+import sys
+
+from MaxText import cli
+from MaxText.config import Config
+
+
+def _convert(config: Config) -> None:
+  from MaxText.trained.converting import convert  # loads JAX, so only once the config has passed
+
+  convert(config)
+
+
+if __name__ == "__main__":
+  sys.exit(cli.run("convert", __doc__, _convert, sys.argv[1:]))

@@ -1,0 +1,22 @@
+"""Continues prompts. The text goes to standard output as it is made, and all else to standard error.
+
+Usage: python -m MaxText.decode [CONFIG.yml] [key=value ...]
+
+  python -m MaxText.decode model_name=hf:HuggingFaceTB/SmolLM2-135M-Instruct use_chat_template=true prompt='Say hello.'
+  python -m MaxText.decode run_name=first prompts_file=prompts.txt decode_sampling_nucleus_p=0.9 max_new_tokens=100
+"""
+
+import sys
+
+from MaxText import cli
+from MaxText.config import Config
+
+
+def _decode(config: Config) -> None:
+  from MaxText.trained.decoding import decode  # loads JAX, so only once the config has passed
+
+  decode(config)
+
+
+if __name__ == "__main__":
+  sys.exit(cli.run("decode", __doc__, _decode, sys.argv[1:]))

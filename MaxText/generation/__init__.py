@@ -1,0 +1,1 @@
+"""Text from a model: its cache, sampling and streaming."""

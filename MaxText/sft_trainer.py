@@ -1,0 +1,24 @@
+"""Fine-tunes a model on conversations: `train` with use_sft=true, and by default with configs/sft.yml.
+
+Usage: python -m MaxText.sft_trainer [CONFIG.yml] [key=value ...]
+
+  python -m MaxText.sft_trainer configs/sft.yml model_name=hf:HuggingFaceTB/SmolLM2-135M-Instruct \\
+      dataset_path=chats.jsonl steps=500 run_name=tuned
+"""
+
+import sys
+
+from MaxText import cli
+from MaxText.config import Config
+
+
+def _fine_tune(config: Config) -> None:
+  from MaxText.training.run import train  # loads JAX, so only once the config has passed
+
+  train(config)
+
+
+if __name__ == "__main__":
+  has_file = len(sys.argv) > 1 and "=" not in sys.argv[1] and not sys.argv[1].startswith("-")
+  first, rest = (sys.argv[1], sys.argv[2:]) if has_file else ("configs/sft.yml", sys.argv[1:])
+  sys.exit(cli.run("train", __doc__, _fine_tune, [first, "use_sft=true", *rest]))

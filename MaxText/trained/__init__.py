@@ -1,0 +1,1 @@
+"""What is done with trained weights: loading, decoding, evaluating and converting them."""

@@ -1,0 +1,153 @@
+"""The `decode` command."""
+
+import contextlib
+import json
+import sys
+import time
+from collections.abc import Iterator
+from typing import Any, NamedTuple, TextIO
+
+from MaxText import storage
+from MaxText.config import Config
+from MaxText.config.loader import with_settings
+from MaxText.data import text_files
+from MaxText.data.chat import Chat
+from MaxText.data.tokenizers import Tokenizer, open_tokenizer
+from MaxText.generation.reading import reader_for
+from MaxText.generation.sampling import Sampler
+from MaxText.generation.text import Continuation, streamed
+from MaxText.generation.tokens import Limits, generate
+from MaxText.messages import Refusal, first_line, is_muted, log
+from MaxText.program import compiling
+from MaxText.runtime import job
+from MaxText.runtime.devices import Target, local_target
+from MaxText.trained import opening
+from MaxText.training import continuity, start
+
+
+class Prompt(NamedTuple):
+  given: Any  # text or messages
+  shown: str
+  ids: list[int]
+
+
+def _given_prompts(config: Config) -> Iterator[tuple[Any, str]]:
+  if not (name := config.decode.prompts_file):
+    yield config.decode.prompt, "the prompt"
+    return
+  try:
+    with storage.locate(name).open("rb") as raw:
+      text = text_files.Text(raw, name)
+      if not name.lower().endswith((".jsonl", ".json")):
+        yield from ((line.rstrip("\n"), where) for line, where in text.lines() if line.strip())
+        return
+      for record, where in text_files.json_values(text, "prompt"):
+        if not isinstance(record, dict) or (given := record.get("prompt", record.get("messages"))) is None:
+          raise Refusal(f'{where}: each record must be an object with "prompt" or "messages".')
+        yield given, where
+  except OSError as error:
+    raise Refusal(f"Cannot read {config.cite('prompts_file')}: {first_line(error)}. Name another file.") from None
+
+
+def _prompts(config: Config, tokenizer: Tokenizer) -> list[Prompt]:
+  prompts, chat = [], None
+  for given, where in _given_prompts(config):
+    if isinstance(given, str) and any("\ud800" <= character <= "\udfff" for character in given):
+      raise Refusal(f"{where} is not valid UTF-8. Mend it.")
+    if config.decode.use_chat_template or not isinstance(given, str):
+      chat = chat or Chat(config, tokenizer)
+      prompts.append(Prompt(given, "", chat.prompt(given, where)))
+    else:
+      prompts.append(Prompt(given, given, tokenizer.prompt(given)))
+    if not 0 < len(ids := prompts[-1].ids) < config.data.max_target_length:
+      raise Refusal(
+        f"{where} has {len(ids)} tokens, but needs at least 1 and fewer than {config.cite('max_target_length')}."
+      )
+    if max(ids) >= config.model.vocab_size:
+      raise Refusal(
+        f"{where} has the token id {max(ids)}, but {config.cite('vocab_size')}. Use the model's own tokenizer."
+      )
+  if not prompts:
+    raise Refusal(f"{config.cite('prompts_file')} holds no prompt. Write one a line.")
+  return prompts
+
+
+def _sampler(config: Config, tokenizer: Tokenizer) -> Sampler:
+  keys, strategy = config.decode, config.decode.decode_sampling_strategy
+  temperature, top_k, nucleus_p = (
+    keys.decode_sampling_temperature,
+    keys.decode_sampling_top_k,
+    keys.decode_sampling_nucleus_p,
+  )
+  if not config.is_set("decode_sampling_strategy") and (
+    config.is_set("decode_sampling_temperature") or top_k or nucleus_p > 0
+  ):
+    strategy = "composite"
+  return Sampler(
+    0 if strategy == "greedy" else temperature,
+    top_k if strategy in ("topk", "composite") else 0,
+    nucleus_p if strategy in ("nucleus", "composite") and nucleus_p > 0 else 1,
+    tokenizer.size,
+  )
+
+
+def _for_decoding(config: Config, target: Target) -> Config:
+  """Layers are kept apart and in the type that they compute in, so that no token copies a weight."""
+  dtype = "float32" if target.platform == "cpu" and not config.is_set("dtype") else config.compute.dtype
+  wanted = {"dtype": dtype, "weight_dtype": dtype, "scan_layers": False}
+  return with_settings(config, {key: value for key, value in wanted.items() if not config.is_set(key)}, "for decoding")
+
+
+@contextlib.contextmanager
+def _completions_file(config: Config) -> Iterator[list[dict[str, Any]]]:
+  """Opened first, so that a bad path costs no work."""
+  records: list[dict[str, Any]] = []
+  with contextlib.ExitStack() as closing:
+    try:
+      wanted = config.decode.completions_file and not is_muted()
+      file = (
+        closing.enter_context(storage.replacing(storage.absolute(config.decode.completions_file))) if wanted else None
+      )
+    except OSError as error:
+      raise Refusal(
+        f"Cannot write {config.cite('completions_file')}: {first_line(error)}. Name another file."
+      ) from None
+    yield records
+    if file:
+      file.write("".join(json.dumps(record) + "\n" for record in records).encode())
+
+
+def _decode(config: Config, target: Target, records: list[dict[str, Any]], out: TextIO) -> None:
+  config, origin = opening.find_weights(config)
+  config = _for_decoding(continuity.inherit_tokenizer(config, origin.source, origin.record), target)
+  if origin.source and not (config.data.tokenizer_path or config.data.tokenizer_type):
+    raise Refusal(f"{origin.source} does not record its tokenizer. Add tokenizer_path=NAME, or tokenizer_type=bytes.")
+  tokenizer = open_tokenizer(config)
+  prompts, steps = _prompts(config, tokenizer), opening.prepared(config, target, origin)
+  reader = reader_for(steps.model(start.load_params(steps, origin)), config.model.is_custom, target.platform)
+  sampler, keys = _sampler(config, tokenizer), config.decode
+  limits = Limits(config.data.max_target_length, tokenizer.stops, keys.max_new_tokens)
+  size, began = max(1, round(config.run.per_device_batch_size * target.devices)), time.perf_counter()
+  for first in range(0, len(prompts), size):
+    batch = prompts[first : first + size]
+    tokens = generate(
+      reader, steps.env.layout, [prompt.ids for prompt in batch], sampler, limits, keys.decode_seed, first
+    )
+    rows = [Continuation(tokenizer.decode, prompt.ids) for prompt in batch]
+    for text in streamed(rows, [prompt.shown for prompt in batch], tokens):
+      print("" if is_muted() else text, end="", file=out, flush=True)
+    records += [
+      {"prompt": prompt.given, "completion": row.text, "tokens": row.tokens} for prompt, row in zip(batch, rows)
+    ]
+  count = sum(len(record["tokens"]) for record in records)
+  log(f"Generated {count:,} tokens in {time.perf_counter() - began:.1f} s, compiling included.")
+
+
+def decode(config: Config) -> None:
+  """Only the text goes to standard output."""
+  out = sys.stdout
+  with contextlib.redirect_stdout(sys.stderr):
+    target = local_target(config, joins_job=True)
+    compiling.use_cache(config, target.platform)
+    with job.ending_together(), _completions_file(config) as records:
+      _decode(config, target, records, out)

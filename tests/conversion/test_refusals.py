@@ -1,0 +1,98 @@
+"""What cannot be converted is refused by name, and leaves nothing behind. None of this needs torch."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+from MaxText.config import load_config
+from MaxText.config.loader import preset_names
+from MaxText.conversion import matching
+from tests.helpers import DENSE, QUIET, ROOT, python, read_json
+
+FIXTURES = ROOT / "tests/fixtures"
+
+
+@pytest.fixture
+def model(convert):
+  convert(f"load_parameters_path={FIXTURES}/checkpoint_v2 convert_output=hf convert_shard_bytes=3000")
+
+  def change(**entries):
+    Path("hf/config.json").write_text(json.dumps(read_json("hf/config.json") | entries))
+
+  return change
+
+
+@pytest.mark.parametrize("name", preset_names())
+def test_every_preset_has_a_config_json_that_reads_back(name):
+  preset = load_config([f"model_name={name}"])
+  Path("config.json").write_text(json.dumps(matching.stated_for(preset)))
+  again = load_config(["model_name=hf:."])
+  assert (again.model.num_layers, again.model.emb_dim) == (preset.model.num_layers, preset.model.emb_dim)
+  assert (
+    again.attention.rope_type == preset.attention.rope_type and again.model.decoder_block == preset.model.decoder_block
+  )
+
+
+@pytest.mark.parametrize(
+  ("entries", "saying"),
+  [
+    ({"model_type": "gpt2"}, "model_type='gpt2' is not implemented"),
+    ({"attention_bias": True}, "attention_bias=True"),
+    ({"hidden_act": "gelu"}, "hidden_act='gelu'"),
+    ({"rope_scaling": {"rope_type": "longrope"}}, "'longrope'"),
+    ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+    ({"quantization_config": {"quant_method": "gptq"}}, "gptq"),
+    ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
+    ({"num_hidden_layers": 9}, "missing from it: model.layers."),
+    ({"intermediate_size": 7}, "of another shape"),
+    ({"hidden_size": "wide"}, "base_emb_dim=wide (config.json of hf)"),
+    ({"rope_scaling": 3}, "wrong kind"),
+  ],
+)
+def test_options_that_are_not_implemented(entries, saying, model, convert):
+  model(**entries)
+  convert.refuses("model_name=hf:hf convert_output=out", saying=[saying])
+  assert not list(Path().glob("out*"))
+
+
+def test_files_that_are_cut_short_missing_or_pickled(model, convert):
+  command, shard = "model_name=hf:hf convert_output=out", sorted(Path("hf").glob("*.safetensors"))[-1]
+  shard.write_bytes(shard.read_bytes()[:-1])
+  convert.refuses(command, saying=[shard.name, "cut short"])
+  shard.unlink()
+  convert.refuses(command, saying=[f"lacks {shard.name}"])
+  Path("hf/model.safetensors.index.json").rename("hf/pytorch_model.bin")
+  convert.refuses(command, saying=["never loaded"])
+  convert.refuses("model_name=hf:./absent convert_output=out", saying=["no local folder"])
+
+
+def test_the_table_needs_only_config_json_and_loading_needs_no_torch(model, train_compile):
+  program = (
+    "import sys, MaxText; sys.modules['torch'] = sys.modules['transformers'] = None; MaxText.load('model_name=hf:hf')"
+  )
+  python("-c", program)
+  Path("bare").mkdir()
+  shutil.copy("hf/config.json", "bare")
+  assert "token_embedder" in train_compile("model_name=hf:bare compile_topology=v5e-4 skip_compile=true").table
+
+
+def test_published_weights_never_meet_default_text_or_another_model(model, train, convert):
+  train.refuses("model_name=hf:hf", QUIET, saying=["Name the data"])
+  convert.refuses(
+    "model_name=llama2-7b hf_model_path=hf convert_output=out", saying=["base_emb_dim=4096", "another model"]
+  )
+  convert.refuses("model_name=hf:hf convert_output=hf", saying=["not empty"])
+
+
+def test_exports_that_would_be_wrong(train, convert):
+  train(DENSE, "dataset_type=synthetic steps=1 run_name=r attn_logits_soft_cap=5")
+  convert.refuses("run_name=r convert_output=out", saying=["other logits", "attn_logits_soft_cap=5"])
+  record = Path("maxtext_output/r/checkpoints/0/run/metadata")
+  stored = read_json(record)
+  stored["config"]["attn_logits_soft_cap"] = 0.0
+  stored["checksums"]["params/params/token_embedder/embedding"] = "float32:00000000"
+  record.write_text(json.dumps(stored))
+  convert.refuses("run_name=r convert_output=out", saying=["embedding is not as it was saved"])
+  assert not list(Path().glob("out*"))
