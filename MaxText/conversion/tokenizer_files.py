@@ -25,7 +25,7 @@ def _bytes_tokenizer(adds_bos: bool) -> bytes:
 
 def _files(config: Config, tokenizer: tokenizers.Tokenizer) -> dict[str, bytes]:
   adds_bos = tokenizer.bos is not None
-  settings = {"tokenizer_class": "PreTrainedTokenizerFast", "bos_token": "<s>", "eos_token": "</s>"}
+  settings: dict[str, Any] = {"tokenizer_class": "PreTrainedTokenizerFast", "bos_token": "<s>", "eos_token": "</s>"}
   if tokenizer.kind == "bytes":
     return {"tokenizer.json": _bytes_tokenizer(adds_bos), "tokenizer_config.json": json.dumps(settings).encode()}
   read, names = tokenizers.file_reader(config)

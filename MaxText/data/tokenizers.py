@@ -107,7 +107,7 @@ def _huggingface(model: bytes, settings: dict[str, Any]) -> Tokenizer:
     return encoding.ids, encoding.offsets
 
   bos, eos, template = special("bos_token"), special("eos_token"), settings.get("chat_template") or ""
-  texts = {role: tokenizer.id_to_token(token) for role in _USUAL_NAMES if (token := special(role)) is not None}
+  texts = {role: str(tokenizer.id_to_token(token)) for role in _USUAL_NAMES if (token := special(role)) is not None}
   if isinstance(template, list):
     template = next((entry["template"] for entry in template if entry["name"] == "default"), "")
   return Tokenizer(

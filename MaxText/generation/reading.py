@@ -74,7 +74,7 @@ class CachedReader:
     )
     self._step = self._through if layer_by_layer else jax.jit(self._through, donate_argnums=1)
 
-  def _through(self, leaves: Any, entries: list[Entries], tokens: jax.Array, start: jax.Array, pads: jax.Array) -> Any:
+  def _through(self, leaves: Any, entries: list[Entries], tokens: Any, start: Any, pads: Any) -> Any:
     embedder, *layers, ends = zip(self._structures, leaves)
     (x, positions), kept = _embed(*embedder, tokens, start, pads), []
     for layer, own in zip(layers, entries):

@@ -109,7 +109,7 @@ def create(folder: Path, shapes: Mapping[str, tuple[int, ...]], dtype: str, shar
       shards.append({})
       end = 0
     shards[-1][name], end = (int(end), int(end) + size), end + size
-  tensors = {}
+  tensors: dict[str, Tensor] = {}
   for number, spans in enumerate(shards, 1):
     path = folder / (_WHOLE if len(shards) == 1 else f"model-{number:05}-of-{len(shards):05}.safetensors")
     entries = {name: {"dtype": code, "shape": shapes[name], "data_offsets": span} for name, span in spans.items()}

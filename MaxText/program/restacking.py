@@ -46,7 +46,7 @@ def restacked(state: Any, source: Transformer, target: Transformer, like: Any) -
         made.append(jax.block_until_ready(jax.jit(restack, out_shardings=[leaf.sharding for leaf in wanted])(arrays)))
         for array in arrays:
           array.delete()
-      structure = jax.tree.structure(like["decoder"][_names(new)[0]])
+      structure: Any = jax.tree.structure(like["decoder"][_names(new)[0]])
       decoder |= {name: structure.unflatten(leaves) for name, leaves in zip(_names(new), zip(*made))}
     return tree | {"decoder": decoder}
 

@@ -19,7 +19,7 @@ HIDDEN = ("activation_batch", "activation_length_no_exp", "activation_mlp")
 QUERIES = ("activation_batch", "activation_length_no_exp", "activation_heads", "activation_kv")
 KEYS = ("activation_kv_batch", "activation_length_no_exp", "activation_kv_heads", "activation_kv_head_dim")
 LOGITS = ("activation_embed_and_logits_batch", "activation_length_no_exp", "activation_vocab")
-ACTIVATIONS: dict[tuple[str | None, ...], str] = {
+ACTIVATIONS: dict[Any, str] = {
   RESIDUAL: "residual",
   HIDDEN: "hidden",
   QUERIES: "queries",

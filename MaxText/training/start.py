@@ -174,7 +174,7 @@ def _import(steps: Steps) -> Params:
   with signs_of_life("Still reading the weights"):
     for link in importer.links:
       weight, read = planned[link.weight.keys], functools.partial(importer.read, link)
-      arrays[weight.keys] = jax.make_array_from_callback(weight.shape, layout.sharding(*weight.axes(layout)), read)  # type: ignore[arg-type]
+      arrays[weight.keys] = jax.make_array_from_callback(weight.shape, layout.sharding(*weight.axes(layout)), read)
   _importer.cache_clear()
   return {"params": as_tree(steps.plan.weights, lambda weight: arrays[weight.keys])}
 

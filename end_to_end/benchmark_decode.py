@@ -1,0 +1,43 @@
+"""Seconds for each token of SmolLM2-135M on a CPU, in float32, beside transformers. Needs torch and transformers.
+
+Usage: python -m end_to_end.benchmark_decode
+"""
+
+import statistics
+import sys
+import time
+
+import torch
+import transformers
+
+import MaxText
+from MaxText.generation.reading import reader_for
+from MaxText.generation.sampling import Sampler
+from MaxText.generation.tokens import Limits, generate
+
+NAME, PROMPT, TOKENS = "HuggingFaceTB/SmolLM2-135M-Instruct", list(range(1000, 1016)), 96
+
+if __name__ == "__main__":
+  model = MaxText.load(f"model_name=hf:{NAME}", "dtype=float32", "scan_layers=false")
+  reader, reference = (
+    reader_for(model, False, "cpu"),
+    transformers.AutoModelForCausalLM.from_pretrained(NAME, dtype=torch.float32),
+  )
+
+  def ours() -> None:
+    assert (
+      len(list(generate(reader, model.env.layout, [PROMPT], Sampler(), Limits(2048, (), TOKENS), seed=0))) == TOKENS
+    )
+
+  def theirs() -> None:
+    reference.generate(torch.tensor([PROMPT]), min_new_tokens=TOKENS, max_new_tokens=TOKENS, do_sample=False)
+
+  def seconds(work) -> float:
+    began = time.perf_counter()
+    work()
+    return (time.perf_counter() - began) / TOKENS
+
+  rounds = [(seconds(ours), seconds(theirs)) for _ in range(6)][1:]  # the first compiles
+  own, other = map(statistics.median, zip(*rounds))
+  print(f"ours {1000 * own:.1f} ms a token, transformers {1000 * other:.1f} ms, ratio {own / other:.2f} (at most 1)")
+  sys.exit(own > other)
