@@ -5,8 +5,10 @@ from collections.abc import Callable
 
 from MaxText.config import datasets
 from MaxText.config.model_keys import MOE_FAMILIES, Experts, Remat
-from MaxText.config.schema import SECTION_OF, Config
+from MaxText.config.schema import SECTION_OF, Config, Optimizer
 from MaxText.messages import warn
+
+_SAMPLING = [f"decode_sampling_{name}" for name in ("strategy", "temperature", "top_k", "nucleus_p")]
 
 
 def _cases(config: Config) -> list[tuple[bool, str, str]]:
@@ -17,6 +19,7 @@ def _cases(config: Config) -> list[tuple[bool, str, str]]:
   for_deepseek = "|".join(name for name in Experts.model_fields if not re.fullmatch(f"{for_all_experts}|norm_.*", name))
   tensors = "|".join(name for name in Remat.model_fields if name != "remat_policy")
   other_width = block in ("mixtral", "qwen3_moe") and config.model.base_mlp_dim != config.experts.base_moe_mlp_dim
+  exports = any(map(config.is_set, ("load_parameters_path", "load_full_state_path", "run_name")))
   command, keys = config.command, config.decode
   strategy = keys.decode_sampling_strategy if config.is_set("decode_sampling_strategy") else "composite"
   return [
@@ -54,6 +57,20 @@ def _cases(config: Config) -> list[tuple[bool, str, str]]:
     (strategy not in ("topk", "composite"), "decode_sampling_top_k", f"with {strategy} sampling"),
     (strategy not in ("nucleus", "composite"), "decode_sampling_nucleus_p", f"with {strategy} sampling"),
     (strategy == "greedy", "decode_sampling_temperature|decode_seed", "with greedy sampling"),
+    (
+      command == "decode" and not (keys.use_chat_template or keys.prompts_file),
+      "chat_template.*",
+      "without use_chat_template",
+    ),
+    (command == "decode" and not any(map(config.is_set, _SAMPLING)), "decode_seed", "with greedy sampling"),
+    (
+      command in ("decode", "convert"),
+      "|".join((*datasets.SOURCE_KEYS, "metrics_file", "dataset_type")),
+      f"in {command}",
+    ),
+    (command in ("decode", "convert", "evaluate"), "|".join((*Optimizer.model_fields, "steps")), f"in {command}"),
+    (command == "convert" and exports, "weight_dtype", "in an export, whose type is convert_dtype"),
+    (command == "convert" and not exports, "convert_(dtype|shard_bytes)", "in an import, whose type is weight_dtype"),
     (command != "convert", "convert_.*", "outside convert"),
     (not config.compile.dump_hlo, "dump_hlo_.*", "without dump_hlo"),
     (command not in ("train", "train_compile"), "explain_sharding|sharding_report|compiled_.*|dump_hlo", "here"),

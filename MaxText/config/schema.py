@@ -266,6 +266,11 @@ class Config:
     }
 
   @property
+  def leaves_bos_to_tokenizer(self) -> bool:
+    """A Hugging Face model gets text as transformers would give it, unless the user or a checkpoint says otherwise."""
+    return self.model.model_name.startswith("hf:") and self.settings["add_bos"].origin.startswith("configs/")
+
+  @property
   def aborts_on_nan(self) -> bool:
     keys = self.failures
     return keys.abort_on_nan_loss and (self.is_set("abort_on_nan_loss") or not keys.skip_step_on_spikes)

@@ -29,7 +29,8 @@ def export(
   dtype = keys.convert_dtype or stored_dtype(items, f"params/{found[0].weight.path}")
   special_ids = write_tokenizer(config, folder)
   shapes = {name: link.shape for link in found for name, *_ in link.pieces()}
-  tensors = tensor_files.create(folder, shapes, dtype, keys.convert_shard_bytes)
+  biases = [name for link in found if not link.weight.trained for name, *_ in link.pieces()]
+  tensors = tensor_files.create(folder, shapes, dtype, keys.convert_shard_bytes, exact=biases)
   for link in found:
     for index, block in read_chunks(items, f"params/{link.weight.path}", checksums):
       for name, place, within in link.pieces(index):

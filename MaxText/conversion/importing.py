@@ -40,7 +40,18 @@ class Importer:
 
     stored, needed = self._reader.shapes, {name: shape(link) for link in self.links for name, *_ in link.pieces()}
     unused = [name for name in stored if name not in needed and not name.endswith("inv_freq") and all(stored[name])]
-    unused = [name for name in unused if not (name == "lm_head.weight" and config.model.logits_via_embedding)]
+    if "lm_head.weight" in unused and "model.embed_tokens.weight" in stored:
+      unused.remove("lm_head.weight")
+      head, table = (
+        self._reader.read(name, stored[name][0]) for name in ("lm_head.weight", "model.embed_tokens.weight")
+      )
+      if head.shape != table.shape or not all(
+        np.array_equal(head[at : at + 1024], table[at : at + 1024]) for at in range(0, len(head), 1024)
+      ):
+        raise Refusal(
+          f"{source} ties its output to its embedding, but stores another lm_head.weight. "
+          "Set tie_word_embeddings to false in its config.json."
+        )
     if config.model.decoder_block == "deepseek":
       further = {
         name for name in unused if (match := re.match(r"model\.layers\.(\d+)\.", name)) and int(match[1]) >= layers

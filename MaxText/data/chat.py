@@ -13,7 +13,7 @@ import numpy as np
 from MaxText import storage
 from MaxText.config import Config
 from MaxText.data.rows import UNTRAINED
-from MaxText.data.tokenizers import Tokenizer
+from MaxText.data.tokenizers import Tokenizer, shared_length
 from MaxText.messages import Refusal, first_line, some
 
 Messages = list[dict[str, Any]]
@@ -74,15 +74,13 @@ def _messages(value: Any, role: str, where: str) -> Messages:
   )
 
 
-def _shared_length(text: str, other: str) -> int:
-  return next((at for at, (a, b) in enumerate(zip(text, other)) if a != b), min(len(text), len(other)))
-
-
 class Chat:
   def __init__(self, config: Config, tokenizer: Tokenizer, columns: Sequence[str] = ()) -> None:
     self._tokenizer, self._answers_only = tokenizer, config.data.sft_train_on_completion_only
     self._columns = () if tuple(columns) == ("text",) else tuple(columns)  # the default names no conversation
     source = own_template(config) or tokenizer.chat_template
+    if source and tokenizer.kind == "tiktoken":
+      raise Refusal(f"{tokenizer.name} lacks the special tokens of a chat template. Name the model's tokenizer.json.")
     self._template = _compiled(source) if source else None
     facts = source, self._answers_only, self._columns, tokenizer.special_texts
     self.digest = hashlib.sha256(json.dumps(facts).encode()).hexdigest()
@@ -116,8 +114,8 @@ class Chat:
     other = self._render(
       [*messages[:index], {**messages[index], "content": _STAND_IN}, *messages[index + 1 :]], where, False, tools
     )
-    start = len(before) if index and text.startswith(before) else _shared_length(text, other)
-    end = len(text) - _shared_length(text[start:][::-1], other[::-1])
+    start = len(before) if index and text.startswith(before) else shared_length(text, other)
+    end = len(text) - shared_length(text[start:][::-1], other[::-1])
     closing = re.compile(r"\s*<[^<>\s]+>").match(text, end)
     return start, closing.end() if closing else end
 

@@ -3,7 +3,6 @@
 import base64
 import hashlib
 import importlib
-import itertools
 import json
 import re
 from collections.abc import Callable, Sequence
@@ -33,6 +32,10 @@ _LLAMA3_PATTERN = (
 Spans = Sequence[tuple[int, int]]
 
 
+def shared_length(one: Sequence[Any], other: Sequence[Any]) -> int:
+  return next((at for at, (a, b) in enumerate(zip(one, other)) if a != b), min(len(one), len(other)))
+
+
 @dataclass(frozen=True)
 class Tokenizer:
   encode: Callable[[Sequence[str]], Sequence[Any]]  # each text's ids, without special tokens
@@ -59,14 +62,19 @@ class Tokenizer:
     """A chat template's text as ids, and whether each ends within one of the spans."""
     if self.encode_with_places:
       ids, places = self.encode_with_places(text)
-    else:
-      ids, places = [], []
-      specials = [match.span() for match in re.finditer("|".join(self.special_ids) or "$^", text)]
-      for start, end in itertools.pairwise(sorted({0, len(text), *itertools.chain(*spans, *specials)})):
-        part = text[start:end]
-        new = [self.special_ids[part]] if part in self.special_ids else list(map(int, self.encode([part])[0]))
-        ids, places = ids + new, [*places, *[(start, end)] * len(new)]
-    return ids, [any(start < max(last, first + 1) <= end for start, end in spans) for first, last in places]
+      return ids, [any(start < max(last, first + 1) <= end for start, end in spans) for first, last in places]
+    ids, marks, at = [], [], 0
+    for part in filter(None, re.split(f"({'|'.join(map(re.escape, self.special_ids)) or '(?!)'})", text)):
+      own = [self.special_ids[part]] if part in self.special_ids else list(map(int, self.encode([part])[0]))
+      within = [[self._tokens_before(part, own, edge - at) for edge in span] for span in spans]
+      ids, at = ids + own, at + len(part)
+      marks += [any(first <= index < end for first, end in within) for index in range(len(own))]
+    return ids, marks
+
+  def _tokens_before(self, text: str, ids: list[int], place: int) -> int:
+    if not 0 < place < len(text):
+      return len(ids) * (place > 0)
+    return shared_length(ids, self.encode([text[:place]])[0])
 
 
 # UTF-8 never uses the bytes 254 and 255, so the special tokens fit within a vocabulary of 256.
@@ -106,17 +114,14 @@ def _huggingface(model: bytes, settings: dict[str, Any]) -> Tokenizer:
     encoding = tokenizer.encode(text, add_special_tokens=False)
     return encoding.ids, encoding.offsets
 
-  bos, eos, template = special("bos_token"), special("eos_token"), settings.get("chat_template") or ""
+  bos, eos = special("bos_token"), special("eos_token")
   texts = {role: str(tokenizer.id_to_token(token)) for role in _USUAL_NAMES if (token := special(role)) is not None}
-  if isinstance(template, list):
-    template = next((entry["template"] for entry in template if entry["name"] == "default"), "")
   return Tokenizer(
     encode,
     lambda ids: tokenizer.decode(list(ids)),
     max(tokenizer.get_vocab().values()) + 1,
     bos,
     eos,
-    chat_template=template,
     special_texts=texts,
     encode_with_places=encode_with_places,
     usually_adds_bos=tokenizer.encode("a").ids[:1] == [bos] or bool(settings.get("add_bos_token")),
@@ -129,7 +134,18 @@ def _sentencepiece(model: bytes, _: dict[str, Any]) -> Tokenizer:
   adds_space = processor.encode("a") + processor.encode("a") == processor.encode("a a")
   size = processor.vocab_size()
   return Tokenizer(
-    lambda texts: processor.encode(list(texts)), lambda ids: processor.decode(list(ids)), size, bos, eos, adds_space
+    lambda texts: processor.encode(list(texts)),
+    lambda ids: processor.decode(list(ids)),
+    size,
+    bos,
+    eos,
+    adds_space,
+    special_texts={
+      name: processor.id_to_piece(token)
+      for name, token in (("bos_token", bos), ("eos_token", eos))
+      if token is not None
+    },
+    special_ids={processor.id_to_piece(token): token for token in range(size) if processor.is_control(token)},
   )
 
 
@@ -185,13 +201,15 @@ def _load(config: Config) -> Tokenizer:
     raise Refusal(
       f"{config.cite('tokenizer_path')} is a {kind} file, but {config.cite('tokenizer_type')}. Remove that."
     )
-  settings = json.loads(read("tokenizer_config.json") or "{}") if kind == "huggingface" else {}
+  settings = json.loads(read("tokenizer_config.json") or "{}")
   tokenizer, stops = _LOADERS[kind](model, settings), []
   if config.command in ("decode", "convert"):
     stops = np.ravel(json.loads(read("generation_config.json") or "{}").get("eos_token_id") or []).tolist()
-  if config.command == "decode" or config.data.use_sft:
-    template = (read("chat_template.jinja") or b"").decode("utf-8-sig")
-    tokenizer = replace(tokenizer, chat_template=template or tokenizer.chat_template)
+  if config.command in ("decode", "convert") or config.data.use_sft:
+    template = (read("chat_template.jinja") or b"").decode("utf-8-sig") or settings.get("chat_template") or ""
+    if isinstance(template, list):
+      template = next((entry["template"] for entry in template if entry["name"] == "default"), "")
+    tokenizer = replace(tokenizer, chat_template=template)
   digest = hashlib.sha256(model).hexdigest()
   return replace(tokenizer, name=config.data.tokenizer_path, kind=kind, digest=digest, stops=tuple(stops))
 
@@ -213,13 +231,12 @@ def open_tokenizer(config: Config) -> Tokenizer:
   for name, token in marks.items():
     if config[f"add_{name[:3]}"] and token is None and config.command != "decode":
       log(f"The tokenizer {tokenizer.name} names no {name[:3].upper()} token, so add_{name[:3]} adds none.")
-  # A Hugging Face model gets text as transformers would give it.
-  is_published = config.model.model_name.startswith("hf:") and not config.is_set("add_bos")
-  adds_bos = config.data.add_bos and (tokenizer.usually_adds_bos or not is_published)
+  adds_bos = config.data.add_bos and (tokenizer.usually_adds_bos or not config.leaves_bos_to_tokenizer)
   return replace(
     tokenizer,
     bos=tokenizer.bos if adds_bos else None,
     eos=tokenizer.eos if config.data.add_eos else None,
     stops=tuple(dict.fromkeys(token for token in (tokenizer.eos, *tokenizer.stops) if token is not None)),
-    special_ids={tokenizer.special_texts[name]: token for name, token in marks.items() if token is not None},
+    special_ids=tokenizer.special_ids
+    | {tokenizer.special_texts[name]: token for name, token in marks.items() if token is not None},
   )

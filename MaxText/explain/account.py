@@ -72,6 +72,7 @@ class Account:
       by_glob = [array for array in candidates if any(fnmatch.fnmatchcase(array.path, glob) for glob in globs)]
       return by_glob or [array for array in candidates if fnmatch.fnmatchcase(array.path, f"*{pattern}*")]
 
+    self.plan.rows_per_pass()  # without which there are no activations
     known = self._weights + ([] if pattern.startswith("params") else self._activations)
     if not (found := matching(known)):
       parts = {part for array in known for part in array.path.split("/")}

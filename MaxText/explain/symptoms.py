@@ -30,10 +30,16 @@ class Symptom(NamedTuple):
 
 
 def larger_topologies(plan: Plan) -> Iterator[Overrides]:
-  name: str | None = plan.config.compile.compile_topology
-  for _ in range(10):
-    if name := name and doubled(name):
-      yield {"compile_topology": name}
+  name, slices = plan.config.compile.compile_topology, plan.target.num_slices
+  for _ in range(10 if name and plan.target.chip else 0):
+    if plan.target.platform == "tpu" and (larger := doubled(name)):
+      yield {"compile_topology": (name := larger)}
+    else:  # further slices or nodes, with the weights split over them
+      slices *= 2
+      is_whole_cluster = plan.target.platform == "gpu"
+      count: Overrides = {"compile_topology_num_slices": 1 if is_whole_cluster else slices}
+      cluster = f"{plan.target.chip.name.lower()}-{8 * slices}" if is_whole_cluster and plan.target.chip else name
+      yield {"compile_topology": cluster, **count, "dcn_data_parallelism": 1, "dcn_fsdp_parallelism": -1}
 
 
 def more_sharding(plan: Plan) -> Iterator[Overrides]:
@@ -47,7 +53,9 @@ def state_too_big(plan: Plan) -> Symptom | None:
   if not (shortfall := memory.state_shortfall(plan)):
     return None
   leaner: Overrides = {"mu_dtype": "bfloat16"}
-  cures = itertools.chain(more_sharding(plan), larger_topologies(plan), [leaner])
+  cures = itertools.chain(
+    more_sharding(plan), itertools.islice(halvings(plan, "fsdp", "tensor"), 3), larger_topologies(plan), [leaner]
+  )
   return Symptom("does_not_fit", shortfall.splitlines()[0], math.inf, cures, "Use more devices or a smaller model.")
 
 

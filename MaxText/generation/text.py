@@ -7,7 +7,9 @@ _CONTEXT = 8  # tokens before the new ones, by which a tokenizer decides on spac
 
 class Continuation:
   def __init__(self, decode: Callable[[Sequence[int]], str], prompt: Sequence[int]) -> None:
-    self._decode, self._context, self._shown = decode, list(prompt[-_CONTEXT:]), 0
+    contexts = (list(prompt[-count:]) for count in range(_CONTEXT, _CONTEXT + 4))  # one starts with a whole character
+    self._context = next((context for context in contexts if "\ufffd" not in decode(context)), list(prompt))
+    self._decode, self._shown = decode, 0
     self.tokens: list[int] = []
     self.has_ended = False
 

@@ -92,7 +92,6 @@ def find_topology(name: str, slices: int = 1) -> Topology:
 
 
 def doubled(name: str) -> str | None:
-  """The topology of the same chip with twice the devices, if there is one."""
-  chip, _, size = ("h100-8" if name == "a3" else name).partition("-")
-  is_offered = chip not in ("v4", "v5e", "v5p", "v6e", "tpu7x") or 2 * int(size) in _sizes(chip)
-  return f"{chip}-{2 * int(size)}" if chip != "cpu" and is_offered else None
+  """The TPU slice with twice the devices, if there is one."""
+  chip, _, size = name.partition("-")
+  return f"{chip}-{2 * int(size)}" if 2 * int(size) in _sizes(chip) else None

@@ -29,6 +29,9 @@ def family_of(stated: Mapping[str, Any]) -> Family:
 def completed(stated: Mapping[str, Any]) -> dict[str, Any]:
   """With what transformers takes for the entries that are left out."""
   whole = {**family_of(stated).defaults, **stated}
+  for name in ("num_hidden_layers", "num_attention_heads", "hidden_size"):
+    if not isinstance(whole[name], int) or whole[name] < 1:
+      raise Refusal(f"{name}={whole[name]!r} is no positive whole number")
   heads = whole["num_attention_heads"]
   return whole | {
     "num_key_value_heads": whole.get("num_key_value_heads") or heads,

@@ -7,7 +7,7 @@ length of a JSON header, the header, and then the arrays' bytes.
 import functools
 import json
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -98,10 +98,15 @@ class TensorReader:
     return np.concatenate([values, np.broadcast_to(mean, (rows - len(values), *mean.shape))])
 
 
-def create(folder: Path, shapes: Mapping[str, tuple[int, ...]], dtype: str, shard_bytes: int) -> dict[str, Tensor]:
-  """Files with room for these tensors, to be filled in any order."""
-  code = next(code for code, kind in _DTYPES.items() if kind.name == dtype)
-  sizes = {name: math.prod(shape) * _DTYPES[code].itemsize for name, shape in shapes.items()}
+def create(
+  folder: Path, shapes: Mapping[str, tuple[int, ...]], dtype: str, shard_bytes: int, exact: Collection[str] = ()
+) -> dict[str, Tensor]:
+  """Files with room for these tensors, to be filled in any order. The `exact` ones are float32, whatever the type."""
+  usual = next(code for code, kind in _DTYPES.items() if kind.name == dtype)
+  codes = dict.fromkeys(exact, "F32") | {
+    name: usual for name in shapes if name not in exact
+  }  # the widest first, to align
+  sizes = {name: math.prod(shapes[name]) * _DTYPES[code].itemsize for name, code in codes.items()}
   shards: list[dict[str, tuple[int, int]]] = []
   end = math.inf
   for name, size in sizes.items():
@@ -112,7 +117,9 @@ def create(folder: Path, shapes: Mapping[str, tuple[int, ...]], dtype: str, shar
   tensors: dict[str, Tensor] = {}
   for number, spans in enumerate(shards, 1):
     path = folder / (_WHOLE if len(shards) == 1 else f"model-{number:05}-of-{len(shards):05}.safetensors")
-    entries = {name: {"dtype": code, "shape": shapes[name], "data_offsets": span} for name, span in spans.items()}
+    entries = {
+      name: {"dtype": codes[name], "shape": shapes[name], "data_offsets": span} for name, span in spans.items()
+    }
     header = json.dumps({"__metadata__": {"format": "pt"}} | entries).encode()
     header += b" " * (-len(header) % 8)
     with path.open("wb") as file:
@@ -120,7 +127,9 @@ def create(folder: Path, shapes: Mapping[str, tuple[int, ...]], dtype: str, shar
       # Real zeros, since a memory map would meet a full disk as a crash.
       for left in range(max(spans.values())[1], 0, -(2**24)):
         file.write(bytes(min(left, 2**24)))
-    tensors |= {name: Tensor(path, 8 + len(header) + start, code, shapes[name]) for name, (start, _) in spans.items()}
+    tensors |= {
+      name: Tensor(path, 8 + len(header) + start, codes[name], shapes[name]) for name, (start, _) in spans.items()
+    }
   if len(shards) > 1:
     index = {
       "metadata": {"total_size": sum(sizes.values())},

@@ -38,7 +38,10 @@ class Env:
     return parameter(values.astype(self.weight_dtype), tuple(dims), uses)
 
   def constant(self, dims: Dims, value: float, trained: bool = True) -> nnx.Param:
-    return parameter(jnp.full(tuple(dims.values()), value, self.weight_dtype), tuple(dims), trained=trained)
+    """One that gets no gradient, a router's bias, differs between experts by less than bfloat16 can tell."""
+    return parameter(
+      jnp.full(tuple(dims.values()), value, self.weight_dtype if trained else "float32"), tuple(dims), trained=trained
+    )
 
   def cast(self, weight: nnx.Param) -> jax.Array:
     return weight[...].astype(self.dtype)

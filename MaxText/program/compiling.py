@@ -8,6 +8,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -33,6 +34,9 @@ def use_cache(config: Config, platform: str, is_absent: bool = False) -> None:
   """XLA's cached CPU programs hold for one processor model only, and take seconds to compile anew."""
   if config.compile.jax_cache_dir and (not (platform == "cpu" or is_absent) or config.is_set("jax_cache_dir")):
     jax.config.update("jax_compilation_cache_dir", storage.absolute(config.compile.jax_cache_dir))
+    if is_absent:
+      warnings.filterwarnings("ignore", "Error reading persistent compilation cache")
+      log("Without TPUs, the cache can be written but not read, so the step is compiled anew.")
     if config.is_set("jax_cache_dir"):
       jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
@@ -69,9 +73,9 @@ def _overhearing_libtpu() -> Iterator[list[str]]:
   lines += host.libtpu_warnings()[earlier:]
 
 
-def _rematerialized(warnings: list[str]) -> list[str]:
+def _rematerialized(heard: list[str]) -> list[str]:
   found = []
-  for line in (line for line in warnings if "Involuntary full rematerialization" in line):
+  for line in (line for line in heard if "Involuntary full rematerialization" in line):
     shape, name = re.search(r"= (\w+\[[\d,]*\])", line), re.search(r'op_name="([^"]*)"', line)
     layer = " ".join(place(name[1])).strip() if name else ""
     found.append(f"{shape[1] if shape else 'an array'}{layer and f' in {layer}'}")
@@ -81,13 +85,13 @@ def _rematerialized(warnings: list[str]) -> list[str]:
 def compile_to_fit(lowered: jax.stages.Lowered, plan: Plan, options: dict[str, str] | None = None) -> Executable:
   overhearing = _overhearing_libtpu if plan.target.platform == "tpu" else _overhearing_stderr
   try:
-    with signs_of_life("Still compiling"), overhearing() as warnings:
+    with signs_of_life("Still compiling"), overhearing() as heard:
       compiled = lowered.compile(options)  # type: ignore[arg-type]
   except jax.errors.JaxRuntimeError as error:
     if "RESOURCE_EXHAUSTED" not in str(error):
       raise
     raise memory.compilers_verdict(first_line(error), plan) from None
-  return Executable(compiled, _rematerialized(warnings))
+  return Executable(compiled, _rematerialized(heard))
 
 
 @contextlib.contextmanager

@@ -18,12 +18,14 @@ def find_weights(config: Config) -> tuple[Config, start.Start]:
   ):
     if (folder := start.run_folder(config) / "checkpoints").exists():
       config = with_settings(config, {"load_parameters_path": str(folder)}, "from run_name")
-    elif not config.checkpoints.hf_model_path and config.command != "load":
+    elif config.command != "load":  # which takes the arguments of a run that may not have begun
       raise Refusal(
         f"{config.cite('run_name')} has no checkpoints in {folder}. Name weights with load_parameters_path."
       )
   origin = start.named_start(config, whole=False)
-  if not origin.source and config.command in ("decode", "evaluate"):
+  if origin.source:
+    log(f"The weights come from {origin.source}.")
+  elif config.command in ("decode", "evaluate"):
     warn("no weights are named, so they are random. Add load_parameters_path=FOLDER or model_name=hf:ORG/NAME.")
   return continuity.inherit_model(config, origin.source, origin.record), origin
 

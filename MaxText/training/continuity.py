@@ -35,7 +35,7 @@ MODEL_KEYS = [key for part in (Model, Attention, Experts) for key in part.model_
 
 def recorded_config(config: Config) -> dict[str, Any]:
   """The config as a checkpoint keeps it, with paths that still hold from another working folder."""
-  values = config.to_dict()
+  values = config.to_dict() | ({"add_bos": None} if config.leaves_bos_to_tokenizer else {})
   for key in ("dataset_path", "eval_dataset_path", "grain_train_files", "grain_eval_files"):
     parts = split_mixture(values[key])
     values[key] = ";".join(storage.absolute(path) + (f",{weight}" if weight else "") for path, weight in parts)
@@ -63,7 +63,10 @@ def model_changes(config: Config, record: Record) -> list[str]:
 
 
 def _inherit(config: Config, source: str, recorded: dict[str, Any], keys: Iterable[str]) -> Config:
-  inherited = {key: recorded[key] for key in keys if key in recorded and (config[key] == "" or not config.is_set(key))}
+  known = (key for key in keys if recorded.get(key) is not None)
+  inherited = {key: recorded[key] for key in known if config[key] == "" or not config.is_set(key)}
+  if config.data.chat_template or config.data.chat_template_path:
+    inherited = {key: value for key, value in inherited.items() if not key.startswith("chat_template")}
   return with_settings(config, inherited, f"{RECORDED} {source}")
 
 
@@ -89,9 +92,15 @@ def _knows_tokenizer(recorded: dict[str, Any]) -> bool:
   return bool(recorded.get("tokenizer_path")) or recorded.get("dataset_type", "synthetic") != "synthetic"
 
 
+def _names_tokenizer(config: Config, recorded: dict[str, Any]) -> bool:
+  """The one that `model_name=hf:` implies gives way to the checkpoint's."""
+  is_implied = not config.is_set("tokenizer_path") and _knows_tokenizer(recorded)
+  return bool(config.data.tokenizer_type or (config.data.tokenizer_path and not is_implied))
+
+
 def inherit_tokenizer(config: Config, source: str, record: Record | None) -> Config:
   """Leaves both of its keys empty if the tokenizer is unknown."""
-  if config.data.tokenizer_type or config.data.tokenizer_path or not (record and _knows_tokenizer(record.config)):
+  if not (record and _knows_tokenizer(record.config)) or _names_tokenizer(config, record.config):
     return config
   kind = record.config["tokenizer_type"] or ("" if record.config["tokenizer_path"] else "bytes")
   return _inherit(config, source, record.config | {"tokenizer_type": kind}, TOKENIZER_KEYS)
@@ -103,7 +112,7 @@ def inherit_data(config: Config, source: str, record: Record | None) -> Config:
   if not source or data.kind == "synthetic":
     return config
   recorded = record.config if record else {}
-  names_data, names_tokenizer = data.kind != "built-in", data.tokenizer_type or data.tokenizer_path
+  names_data, names_tokenizer = data.kind != "built-in", _names_tokenizer(config, recorded)
   names_data |= config.command == "evaluate" and data.names_held_out
   missing = [] if names_data or "dataset_type" in recorded else ["data (dataset_path=GLOB, or dataset_type=synthetic)"]
   if not names_tokenizer and data.tokenize_train_data and not _knows_tokenizer(recorded) and (names_data or missing):
@@ -113,6 +122,7 @@ def inherit_data(config: Config, source: str, record: Record | None) -> Config:
   wanted = {"data": () if names_data else _DATA_KEYS, "tokenizer": () if names_tokenizer else TOKENIZER_KEYS}
   if keys := [key for group in wanted.values() for key in group if key in recorded]:
     log(f"Using the {' and '.join(name for name, group in wanted.items() if group)} that the checkpoint records.")
+  keys += ["sft_train_on_completion_only"] if config.command == "evaluate" and data.use_sft else []
   config = _inherit(config, source, recorded, keys)
   validation.check(config, config.command, reads_text=config.data.kind != "synthetic")
   return config

@@ -59,7 +59,8 @@ def _say_goodbye(config: Config, folder: epath.Path) -> None:
   if config.run.quickstart:
     log(
       "\nWhat to try next:\n"
-      + f"  More samples:     python -m MaxText.decode {shlex.quote(f'load_parameters_path={folder}')} prompt='def '\n"
+      + f"  More samples:     python -m MaxText.decode {shlex.quote(f'load_parameters_path={folder}')} prompt='def ' "
+      "decode_sampling_top_k=20\n"
       * config.checkpoints.enable_checkpointing
       + "  Another mesh:     python -m MaxText.train debug_sharding=true ici_tensor_parallelism=4\n"
       "  Your own text:    python -m MaxText.train quickstart=true dataset_path='texts/*.txt'\n"

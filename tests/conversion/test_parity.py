@@ -9,7 +9,7 @@ import pytest
 import MaxText
 from tests.conversion import published
 from tests.conversion.published import TOKENS
-from tests.helpers import DEEPSEEK, DENSE, RECORDED, needs_recordings, read_json, words, write_corpus
+from tests.helpers import DEEPSEEK, DENSE, RECORDED, ROOT, needs_recordings, read_json, words, write_corpus
 
 PLAIN = "dtype=float32 log_config=false cpu_devices=1"
 BRIEFLY = (
@@ -75,6 +75,39 @@ def test_a_model_from_scratch_exports_with_its_tokenizer(keys, train, convert):
     tokenizer("m\u00e9 sh").input_ids == [254, *"m\u00e9 sh".encode()] and tokenizer.decode([104, 32, 105]) == "h i"
   )
   assert transformers.GenerationConfig.from_pretrained("out").eos_token_id == tokenizer.eos_token_id == 255
+
+
+@pytest.mark.parametrize(
+  "options",
+  [
+    {"model_type": "unigram"},
+    {"model_type": "bpe", "add_dummy_prefix": False, "bos_id": 2, "eos_id": 1, "bos_piece": "<bos>"},
+  ],
+)
+def test_a_sentencepiece_tokenizer_exports_with_its_ids(options, convert):
+  (_, transformers), sentencepiece = published.libraries(), pytest.importorskip("sentencepiece")
+  sentencepiece.SentencePieceTrainer.train(
+    sentence_iterator=iter(write_corpus()), model_prefix="t", vocab_size=24, **options
+  )
+  convert(f"load_parameters_path={ROOT}/tests/fixtures/checkpoint_v2 tokenizer_path=t.model convert_output=out")
+  theirs, own = transformers.AutoTokenizer.from_pretrained("out"), sentencepiece.SentencePieceProcessor("t.model")
+  for text in ("mesh axis of the shard", " rule  mesh ", "shore"):
+    assert theirs(text).input_ids == own.encode(text, add_bos=True)
+  assert theirs.eos_token_id == own.eos_id()
+
+
+def test_a_tied_model_that_stores_another_head_is_refused(convert):
+  published.save("llama2")
+  Path("hf/config.json").write_text(json.dumps(read_json("hf/config.json") | {"tie_word_embeddings": True}))
+  convert.refuses("model_name=hf:hf convert_output=out", saying=["stores another lm_head"])
+
+
+def test_a_routers_bias_is_never_rounded(convert):
+  published.save("deepseek3")
+  convert("model_name=hf:hf weight_dtype=bfloat16 convert_output=ours")
+  convert("load_parameters_path=ours convert_output=out")
+  first, last = (published.load(folder).model.layers[1].mlp.gate.e_score_correction_bias for folder in ("hf", "out"))
+  assert first.any() and first.equal(last) and read_json("out/config.json")["torch_dtype"] == "bfloat16"
 
 
 @needs_recordings

@@ -47,7 +47,9 @@ def test_every_preset_has_a_config_json_that_reads_back(name):
     ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
     ({"num_hidden_layers": 9}, "missing from it: model.layers."),
     ({"intermediate_size": 7}, "of another shape"),
-    ({"hidden_size": "wide"}, "base_emb_dim=wide (config.json of hf)"),
+    ({"hidden_size": "wide"}, "hidden_size='wide'"),
+    ({"vocab_size": "wide"}, "vocab_size=wide (config.json of hf)"),
+    ({"tie_word_embeddings": False}, "missing from it: lm_head.weight"),
     ({"rope_scaling": 3}, "wrong kind"),
   ],
 )
@@ -83,6 +85,7 @@ def test_published_weights_never_meet_default_text_or_another_model(model, train
   convert.refuses(
     "model_name=llama2-7b hf_model_path=hf convert_output=out", saying=["base_emb_dim=4096", "another model"]
   )
+  convert.refuses("model_name=hf:hf run_name=mistyped convert_output=out", saying=["has no checkpoints"])
   convert.refuses("model_name=hf:hf convert_output=hf", saying=["not empty"])
 
 

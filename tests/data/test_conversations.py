@@ -102,6 +102,38 @@ def test_refusals(template, record, saying, prepare_data):
   prepare_data.refuses(SFT, "chat_template_path=own.jinja", saying=[saying])
 
 
+def test_sentencepiece_encodes_a_conversation_as_it_would_the_text():
+  sentencepiece = pytest.importorskip("sentencepiece")
+  sentencepiece.SentencePieceTrainer.train(sentence_iterator=iter(write_corpus()), model_prefix="t", vocab_size=24)
+  Path("tokenizer_config.json").write_text(
+    json.dumps(
+      {"chat_template": "<s>{% for m in messages %} {{ m.content }}{% endfor %}{{ eos_token if messages[1:] }}"}
+    )
+  )
+  write_chats({"prompt": "mesh axis", "completion": "the rule"})
+  row, own = first_row("tokenizer_path=t.model"), sentencepiece.SentencePieceProcessor("t.model")
+  assert row.inputs[row.segment_ids == 1].tolist() == own.encode("mesh axis the rule", add_bos=True)
+  assert row.targets[row.loss_mask == 1].tolist() == own.encode("the rule", add_eos=True)
+
+
+def test_a_published_model_keeps_the_template_and_bos_that_it_was_tuned_with(train, convert):
+  write_tokenizer(CHATML)
+  Path("tokenizer/tokenizer_config.json").write_text(json.dumps({"bos_token": "<|im_start|>", "chat_template": CHATML}))
+  train(DENSE, "vocab_size=300 dataset_type=synthetic steps=1 run_name=base")
+  convert("run_name=base tokenizer_path=tokenizer add_bos=false convert_output=hf")
+  write_chats({"messages": MESSAGES})
+  Path("own.jinja").write_text(THINKING)
+  keys = (
+    "use_sft=true dataset_path=chats.jsonl chat_template_path=own.jinja add_bos=true steps=1 per_device_batch_size=1"
+  )
+  train("model_name=hf:hf run_name=tuned max_target_length=16", keys)
+  convert("model_name=hf:hf run_name=tuned convert_output=out")
+  before, after = (
+    tokenizers.Tokenizer.from_file(f"{folder}/tokenizer.json").encode("a").ids for folder in ("hf", "out")
+  )
+  assert Path("out/chat_template.jinja").read_text() == THINKING and after == [256, *before]
+
+
 def test_fine_tuning_teaches_the_answers(sft_trainer, decode):
   write_tokenizer(CHATML)
   write_chats(*[{"prompt": "one", "completion": "first"}, {"prompt": "two", "completion": "second"}] * 8)

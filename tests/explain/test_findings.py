@@ -32,6 +32,7 @@ def findings(train_compile, *keys):
   ("kind", "keys"),
   [
     ("does_not_fit", f"{LLAMA} compile_topology=v5e-4"),
+    ("does_not_fit", "model_name=llama3.1-70b compile_topology=a3"),
     ("replicated_weights", f"{LLAMA} sharding_tolerance=99 'logical_axis_rules=[[embed,[]],[norm,[]]]'"),
     ("replicated_weights", f"{LLAMA} ici_data_parallelism=32 ici_fsdp_parallelism=1 weight_dtype=bfloat16"),
     ("replicated_weights", f"{LLAMA} ici_tensor_parallelism=16"),

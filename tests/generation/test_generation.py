@@ -77,6 +77,15 @@ def test_text_flows_before_the_end_and_never_splits_a_character():
   assert "".join(flow) == "!\nbx\n"
 
 
+def test_a_prompt_that_ends_in_long_characters():
+  def all_or_nothing(ids):  # as tokenizers with a fallback to bytes decode them
+    text = bytes(ids).decode(errors="replace")
+    return "\ufffd" * len(ids) if "\ufffd" in text else text
+
+  row = Continuation(all_or_nothing, list("\u4f60\u597d\u4e16\u754c".encode()))
+  assert "".join(streamed([row], [""], ([byte] for byte in "\u518d".encode()))) == "\u518d\n"
+
+
 def test_the_command(train, decode):
   texts = ["red fox runs", "a blue whale swims far away"]
   Path("two.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in texts * 8))
