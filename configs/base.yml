@@ -58,11 +58,13 @@ num_experts: 1
 num_experts_per_tok: 1
 base_moe_mlp_dim: 7168
 load_balance_loss_weight: 0.01
+capacity_factor: -1.0
 norm_topk_prob: false
 first_num_dense_layers: 0
 shared_experts: 1
 routed_score_func: ""
 routed_bias: false
+routed_bias_update_rate: 0.0
 routed_scaling_factor: 1.0
 n_routing_groups: -1
 topk_routing_group: -1
@@ -76,6 +78,35 @@ attention: autoselected
 megablox: true
 sparse_matmul: true
 num_vocab_tiling: 1
+
+# Tiles of the TPU kernels
+sa_block_q: 512
+sa_block_kv: 512
+sa_block_kv_compute: 512
+sa_block_q_dkv: 512
+sa_block_kv_dkv: 512
+sa_block_kv_dkv_compute: 512
+sa_block_q_dq: 512
+sa_block_kv_dq: 512
+sa_use_fused_bwd_kernel: false
+wi_tile_fwd_batch_seq: 512
+wi_tile_fwd_embed_dim: 1024
+wi_tile_fwd_mlp_dim: 1024
+wi_tile_dlhs_batch_seq: 512
+wi_tile_dlhs_embed_dim: 1024
+wi_tile_dlhs_mlp_dim: 1024
+wi_tile_drhs_batch_seq: 512
+wi_tile_drhs_embed_dim: 1024
+wi_tile_drhs_mlp_dim: 1024
+wo_tile_fwd_batch_seq: 512
+wo_tile_fwd_embed_dim: 1024
+wo_tile_fwd_mlp_dim: 1024
+wo_tile_dlhs_batch_seq: 512
+wo_tile_dlhs_embed_dim: 1024
+wo_tile_dlhs_mlp_dim: 1024
+wo_tile_drhs_batch_seq: 512
+wo_tile_drhs_embed_dim: 1024
+wo_tile_drhs_mlp_dim: 1024
 
 # Recomputation
 remat_policy: full
@@ -103,6 +134,11 @@ mesh_axes: [data, stage, fsdp, fsdp_transpose, sequence, context, context_autore
 override_logical_axis_rules: false
 auto_shard: true
 data_sharding: [[data, stage, fsdp, fsdp_transpose, sequence, context, context_autoregressive, tensor, tensor_transpose, tensor_sequence, expert, autoregressive]]
+custom_mesh: ""
+context_parallel_load_balance: true
+context_parallel_strategy: all_gather
+optimizer_memory_host_offload: false
+shard_optimizer_over_data: false
 sharding_tolerance: 0.02
 debug_sharding: false
 explain_sharding: ""
@@ -134,6 +170,17 @@ dcn_tensor_sequence_parallelism: 1
 dcn_expert_parallelism: 1
 dcn_autoregressive_parallelism: 1
 
+# Pipeline
+num_layers_per_pipeline_stage: 1
+num_pipeline_repeats: -1
+pipeline_parallel_layers: -1
+num_pipeline_microbatches: -1
+pipeline_fsdp_ag_once: false
+scan_pipeline_iterations: true
+scan_layers_per_stage: false
+set_remat_policy_on_pipeline_iterations: true
+set_remat_policy_on_layers_per_stage: false
+
 # Optimizer
 opt_type: adamw
 learning_rate: 3.0e-05
@@ -146,6 +193,7 @@ adam_b2: 0.95
 adam_eps: 1.0e-08
 adam_eps_root: 0.0
 adam_weight_decay: 0.1
+adamw_mask: []
 grad_dtype: float32
 mu_dtype: ""
 

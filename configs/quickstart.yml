@@ -12,7 +12,7 @@ num_experts_per_tok: 2
 base_moe_mlp_dim: 128
 vocab_size: 256
 dtype: float32
-remat_policy: none
+remat_policy: auto
 
 max_target_length: 64
 per_device_batch_size: 2

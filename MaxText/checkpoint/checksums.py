@@ -23,7 +23,7 @@ def _checksum(x: jax.Array, starts: jax.Array | None = None) -> jax.Array:
   return ((mixed ^ (mixed >> 15)) * np.uint32(0x85EBCA6B)).sum()
 
 
-_of_all = jax.jit(lambda arrays: jnp.stack([_checksum(x) for x in arrays]))
+_of_all = jax.jit(lambda arrays: jnp.stack([_checksum(jax.device_put(x, jax.memory.Space.Device)) for x in arrays]))
 
 
 _of_block = jax.jit(_checksum)

@@ -77,43 +77,21 @@
     colocated_python_checkpointing: false
 
 - status: no effect
-  reason: Kernels choose their own tiles and schedules.
+  reason: Kernels and the pipeline choose their own layouts and schedules.
   defaults:
+    pipeline_delay_activation_forwarding: false
+    pipeline_fsdp_ag_per_repeat: false
+    scan_pipeline_repeats: false
+    ring_scan_unroll: 1
+    context_parallel_reorder_strategy: auto
     use_custom_sort_vjp: true
     use_ring_of_experts: false
-    wi_tile_fwd_batch_seq: 512
-    wi_tile_fwd_embed_dim: 1024
-    wi_tile_fwd_mlp_dim: 1024
-    wi_tile_dlhs_batch_seq: 512
-    wi_tile_dlhs_embed_dim: 1024
-    wi_tile_dlhs_mlp_dim: 1024
-    wi_tile_drhs_batch_seq: 512
-    wi_tile_drhs_embed_dim: 1024
-    wi_tile_drhs_mlp_dim: 1024
-    wo_tile_fwd_batch_seq: 512
-    wo_tile_fwd_embed_dim: 1024
-    wo_tile_fwd_mlp_dim: 1024
-    wo_tile_dlhs_batch_seq: 512
-    wo_tile_dlhs_embed_dim: 1024
-    wo_tile_dlhs_mlp_dim: 1024
-    wo_tile_drhs_batch_seq: 512
-    wo_tile_drhs_embed_dim: 1024
-    wo_tile_drhs_mlp_dim: 1024
     moe_fsdp_use_two_stage_all_gather: false
     use_batch_split_schedule: false
     model_fsdp_ag_once: false
     use_iota_embed: false
     compute_axis_order: "0,1,2,3"
     reshape_q: false
-    sa_block_q: 512
-    sa_block_kv: 512
-    sa_block_kv_compute: 512
-    sa_block_q_dkv: 512
-    sa_block_kv_dkv: 512
-    sa_block_kv_dkv_compute: 512
-    sa_block_q_dq: 512
-    sa_block_kv_dq: 512
-    sa_use_fused_bwd_kernel: false
     sa_q_layout: HEAD_DIM_MINOR
     sa_k_layout: HEAD_DIM_MINOR
     sa_v_layout: HEAD_DIM_MINOR
@@ -178,7 +156,6 @@
 - status: no effect
   reason: Device order is chosen for you, and physical axes are split when needed.
   defaults:
-    custom_mesh: ""
     allow_split_physical_axes: false
     optimize_mesh_for_tpu_v6e: false
 
@@ -265,29 +242,13 @@
     experimental_sa_quant_k_fp8: false
 
 - status: refused
-  reason: Pipeline and context parallelism do not train yet.
+  reason: Only the `context` and `sequence` axes split a row in attention.
   defaults:
     expert_shard_attention_option: fsdp
-    num_layers_per_pipeline_stage: 1
-    num_pipeline_repeats: -1
-    pipeline_parallel_layers: -1
-    num_pipeline_microbatches: -1
-    pipeline_delay_activation_forwarding: false
-    pipeline_fsdp_ag_once: false
-    scan_pipeline_iterations: true
-    scan_layers_per_stage: false
-    set_remat_policy_on_pipeline_iterations: true
-    set_remat_policy_on_layers_per_stage: false
-    context_parallel_load_balance: true
-    context_parallel_strategy: all_gather
-    pipeline_fsdp_ag_per_repeat: false
-    scan_pipeline_repeats: false
     context_sharding: context
     ulysses_context_sharding: context_usp_ulysses
     dcn_context_usp_ulysses_parallelism: 1
     ici_context_usp_ulysses_parallelism: 1
-    ring_scan_unroll: 1
-    context_parallel_reorder_strategy: auto
 
 - status: refused
   reason: DiLoCo and elastic training are not implemented.
@@ -316,14 +277,12 @@
     elastic_min_slice_count: -1
 
 - status: refused
-  reason: Only logical_axis_rules decide where weights and optimizer state lie.
+  reason: Only logical_axis_rules decide where weights lie.
   defaults:
     fsdp_shard_on_exp: false
     use_2d_fsdp_sharding: false
-    optimizer_memory_host_offload: false
     parameter_memory_host_offload: false
     input_data_sharding_logical_axes: [activation_embed_and_logits_batch, activation_norm_length]
-    shard_optimizer_over_data: false
     shard_exp_on_fsdp: false
     custom_mesh_and_rule: ""
     custom_mesh_and_rule_for_eval: ""
@@ -489,12 +448,10 @@
     prefix_caching_dram_byte: 100000000000
 
 - status: refused
-  reason: Routing is dropless, learned and balanced by the loss alone.
+  reason: Routing is learned, and only `capacity_factor` bounds it.
   defaults:
-    capacity_factor: -1.0
     use_random_routing: false
     ragged_buffer_factor: -1.0
-    routed_bias_update_rate: 0.0
 
 - status: refused
   reason: Compiler flags come from XLA_FLAGS and LIBTPU_INIT_ARGS.
@@ -529,7 +486,6 @@
     lr_schedule_type: cosine
     wsd_decay_steps_fraction: 0.1
     wsd_decay_style: linear
-    adamw_mask: []
     muon_beta: 0.95
     muon_weight_decay: 0
     muon_consistent_rms: None

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from MaxText.config import datasets
 from MaxText.config.model_keys import MOE_FAMILIES, Experts, Remat
-from MaxText.config.schema import SECTION_OF, Config, Optimizer
+from MaxText.config.schema import SECTION_OF, Config, Optimizer, Pipeline
 from MaxText.messages import warn
 
 _SAMPLING = [f"decode_sampling_{name}" for name in ("strategy", "temperature", "top_k", "nucleus_p")]
@@ -15,7 +15,7 @@ def _cases(config: Config) -> list[tuple[bool, str, str]]:
   """Whether each applies, the keys that it leaves unread, and why."""
   block, attention, training = config.model.decoder_block, config.attention, config.command == "train"
   latent = attention.attention_type == "mla"
-  for_all_experts = "num_experts|num_experts_per_tok|base_moe_mlp_dim|load_balance_loss_weight"
+  for_all_experts = "num_experts|num_experts_per_tok|base_moe_mlp_dim|load_balance_loss_weight|capacity_factor"
   for_deepseek = "|".join(name for name in Experts.model_fields if not re.fullmatch(f"{for_all_experts}|norm_.*", name))
   tensors = "|".join(name for name in Remat.model_fields if name != "remat_policy")
   other_width = block in ("mixtral", "qwen3_moe") and config.model.base_mlp_dim != config.experts.base_moe_mlp_dim
@@ -23,7 +23,7 @@ def _cases(config: Config) -> list[tuple[bool, str, str]]:
   command, keys = config.command, config.decode
   strategy = keys.decode_sampling_strategy if config.is_set("decode_sampling_strategy") else "composite"
   return [
-    (block not in MOE_FAMILIES, f"{for_all_experts}|megablox|sparse_matmul", "in a dense model"),
+    (block not in MOE_FAMILIES, f"{for_all_experts}|megablox|sparse_matmul|w[io]_tile_.*", "in a dense model"),
     (block != "deepseek", for_deepseek, "without decoder_block=deepseek"),
     (block == "deepseek" and config.experts.n_routing_groups < 0, "topk_routing_group", "without n_routing_groups"),
     (other_width, "base_mlp_dim", f"in {block}, whose experts have base_moe_mlp_dim"),
@@ -40,7 +40,7 @@ def _cases(config: Config) -> list[tuple[bool, str, str]]:
     (attention.rope_type != "yarn" and not latent, "rope_factor|.*_position_embeddings", "without rope_type=yarn"),
     (attention.rope_type != "llama3.1", "rope_use_scale|llama3_.*", "without rope_type=llama3.1"),
     (config.remat.remat_policy != "custom", tensors, "without remat_policy=custom"),
-    (config.optimizer.opt_type == "sgd", "adam_.*|mu_dtype", "with opt_type=sgd"),
+    (config.optimizer.opt_type == "sgd", "adam.*|mu_dtype", "with opt_type=sgd"),
     (training and config.run.eval_interval <= 0, "(?!eval_interval)(.*_)?eval_.*", "without eval_interval"),
     (training and not config.logging.profiler, "profiler_steps|.*_for_profiler", "without profiler=xplane"),
     *(datasets.idle_cases(config) if command in ("train", "prepare_data") else ()),
@@ -72,6 +72,9 @@ def _cases(config: Config) -> list[tuple[bool, str, str]]:
     (command == "convert" and exports, "weight_dtype", "in an export, whose type is convert_dtype"),
     (command == "convert" and not exports, "convert_(dtype|shard_bytes)", "in an import, whose type is weight_dtype"),
     (command != "convert", "convert_.*", "outside convert"),
+    (not config.experts.routed_bias, "routed_bias_update_rate", "without routed_bias"),
+    (not config.uses_axis("stage"), "|".join(Pipeline.model_fields), "without a pipeline axis"),
+    (not config.uses_axis("context"), "context_parallel_.*", "without a context axis"),
     (not config.compile.dump_hlo, "dump_hlo_.*", "without dump_hlo"),
     (command not in ("train", "train_compile"), "explain_sharding|sharding_report|compiled_.*|dump_hlo", "here"),
     (bool(config.compile.compile_topology), "cpu_devices|hardware", "with compile_topology"),

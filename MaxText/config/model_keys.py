@@ -1,9 +1,9 @@
 """The keys that say what a model computes, and how."""
 
 import math
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import Field, create_model
 
 from MaxText.config.values import AsList, Count, NonNegative, Positive, Section, Size, SizeOrAuto, key, nothing_means
 
@@ -14,6 +14,7 @@ DType = Literal["bfloat16", "float32"]
 Placement = Literal["remat", "device", "offload"]
 Activation = Literal["silu", "swish", "gelu", "relu", "sigmoid", "tanh", "linear"]
 RematPolicy = Literal[
+  "auto",
   "full",
   "none",
   "minimal",
@@ -134,13 +135,17 @@ class Experts(Section):
   load_balance_loss_weight: NonNegative = key(
     "Weight of the balance loss, which is part of the reported training loss."
   )
+  capacity_factor: float = key(
+    "An expert takes at most so many times its share of a row, earliest first; -1 is dropless."
+  )
   norm_topk_prob: bool = key("`qwen3_moe`: scales the chosen experts' probabilities to sum to 1.")
   first_num_dense_layers: Count = key("DeepSeek: dense layers before the first MoE layer.")
   shared_experts: Count = key("DeepSeek: experts that every token visits.")
   routed_score_func: Annotated[Literal["", "softmax", "sigmoid"], nothing_means("")] = key(
     "DeepSeek: turns router logits into scores. Empty takes the softmax of the chosen experts' logits, as Mixtral does."
   )
-  routed_bias: bool = key("DeepSeek: adds `gate/bias` to the scores when choosing experts. It is not trained.")
+  routed_bias: bool = key("DeepSeek: adds `gate/bias` to the scores when choosing experts. It gets no gradient.")
+  routed_bias_update_rate: NonNegative = key("DeepSeek: moves that bias by this much each step, towards an even load.")
   routed_scaling_factor: Positive = key("DeepSeek: multiplies the routed experts' weights.")
   n_routing_groups: SizeOrAuto = key("DeepSeek: splits the experts into this many groups; -1 is off.")
   topk_routing_group: SizeOrAuto = key("DeepSeek: a token chooses only among this many best groups.")
@@ -162,11 +167,29 @@ class Compute(Section):
   num_vocab_tiling: Size = key("The least number of pieces in which the loss works through a device's logits.")
 
 
+_Tile = Annotated[Size, Field(multiple_of=128)]
+_USES = {"fwd": "the forward pass", "dlhs": "the input's gradient", "drhs": "the weight's gradient"}
+_TILES: dict[str, Any] = {
+  **{
+    f"sa_block_{name}": (_Tile, key(f"Splash attention's `block_{name}`. Unless you set it, it follows the shapes."))
+    for name in ("q", "kv", "kv_compute", "q_dkv", "kv_dkv", "kv_dkv_compute", "q_dq", "kv_dq")
+  },
+  "sa_use_fused_bwd_kernel": (bool, key("Splash works out all its gradients in one kernel, which takes more memory.")),
+  **{
+    f"{name}_tile_{use}_{side}": (_Tile, key(f"Megablox's tile for `{name}` in {_USES[use]}, if you set it."))
+    for name in ("wi", "wo")
+    for use in _USES
+    for side in ("batch_seq", "embed_dim", "mlp_dim")
+  },
+}
+Tiles = create_model("Tiles", __base__=Section, __doc__="Tiles of the TPU kernels", **_TILES)
+
+
 class Remat(Section):
   """Recomputation"""
 
   remat_policy: RematPolicy = key(
-    "Which tensors of a layer are kept for the backward pass. `custom` reads the keys below."
+    "What a layer keeps for the backward pass. `auto` keeps the most that fits; `custom` reads the keys below."
   )
   decoder_layer_input: Placement = key("A layer's input. It cannot be recomputed, so `remat` means `device`.")
   query_proj: Placement = key("Queries.")

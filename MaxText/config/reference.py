@@ -31,7 +31,9 @@ accepted silently at MaxText's default.
 def _default(name: str, base: Layer) -> str:
   value = base[name].value
   if isinstance(value, list):
-    return "see base.yml" if len(value) > 2 or isinstance(value[0], list) else f"[{', '.join(value)}]"
+    return (
+      "see base.yml" if len(value) > 2 or any(isinstance(item, list) for item in value) else f"[{', '.join(value)}]"
+    )
   return value or '""'
 
 

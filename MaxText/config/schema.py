@@ -1,5 +1,6 @@
 """Every key that works, in sections: its type and its one description. Defaults stand in configs/base.yml."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
@@ -7,7 +8,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, create_model
 
 from MaxText.config.data_keys import Data
-from MaxText.config.model_keys import Attention, Compute, DType, Experts, Model, Remat
+from MaxText.config.model_keys import Attention, Compute, DType, Experts, Model, Remat, Tiles
 from MaxText.config.sources import SECRET_KEYS, Setting
 from MaxText.config.values import (
   AsList,
@@ -69,7 +70,20 @@ class Mesh(Section):
   )
   override_logical_axis_rules: bool = key("Makes your `logical_axis_rules` replace the whole list.")
   auto_shard: bool = key("Fills in the dimensions of weights that no rule covers; false leaves them replicated.")
-  data_sharding: Names = key("Mesh axes over which a batch's rows are split as they are put on the devices.")
+  data_sharding: Names = key(
+    "Of the axes that split the batch, those that already split its rows as they are put on the devices."
+  )
+  custom_mesh: Literal["", "hybrid_ring_64x4", "hybrid_ring_32x8"] = key(
+    "On a 16 x 16 TPU slice, lays the smaller axis in little rings."
+  )
+  context_parallel_strategy: Literal["all_gather", "ring"] = key(
+    "Gathers a row's keys and values, or passes them round."
+  )
+  context_parallel_load_balance: bool = key(
+    "Gives each device an early and a late piece of the row, for equal causal work."
+  )
+  shard_optimizer_over_data: bool = key("Splits the optimizer's state over the `data` axis too (ZeRO-1).")
+  optimizer_memory_host_offload: bool = key("Keeps the optimizer's state in the host's memory between updates.")
   sharding_tolerance: NonNegative = key("Replicated weight allowed, as a fraction of an even split.")
   debug_sharding: bool = key("Prints the sharding table. `train_compile` does so unless this is set to false.")
   explain_sharding: str = key("Prints why the weights and activations that match this glob are split as they are.")
@@ -82,6 +96,26 @@ _AXIS_SIZES: dict[str, Any] = {
   for axis in MESH_AXES
 }
 Parallelism = create_model("Parallelism", __base__=Section, __doc__="Axis sizes", **_AXIS_SIZES)
+
+
+class Pipeline(Section):
+  """Pipeline"""
+
+  num_pipeline_microbatches: SizeOrAuto = key(
+    "Parts of a pass that go through the stages in turn; -1 is one for each stage."
+  )
+  num_layers_per_pipeline_stage: Size = key(
+    "Layers that a stage runs before it hands on. Unless you set it, it follows the repeats."
+  )
+  num_pipeline_repeats: SizeOrAuto = key(
+    "How often a microbatch goes round the stages; -1 is as often as the layers allow."
+  )
+  pipeline_parallel_layers: SizeOrAuto = key("The most layers in the pipeline; -1 is all of the model's last kind.")
+  pipeline_fsdp_ag_once: bool = key("Gathers a stage's weights once a pass, not for each microbatch.")
+  scan_pipeline_iterations: bool = key("False unrolls the pipeline's loop.")
+  scan_layers_per_stage: bool = key("Loops over a stage's layers instead of unrolling them.")
+  set_remat_policy_on_pipeline_iterations: bool = key("Applies `remat_policy` to all that a stage runs at once.")
+  set_remat_policy_on_layers_per_stage: bool = key("Applies it to each of those layers.")
 
 
 class Optimizer(Section):
@@ -98,6 +132,9 @@ class Optimizer(Section):
   adam_eps: NonNegative = key("Added to the root of the second moment.")
   adam_eps_root: NonNegative = key("Added to the second moment, under the root.")
   adam_weight_decay: NonNegative = key("Decoupled weight decay, on every trained weight.")
+  adamw_mask: Annotated[tuple[re.Pattern[str], ...], AsList] = key(
+    "Regular expressions for the paths of weights that get no decay."
+  )
   grad_dtype: DType = key("Type of the gradients that the optimizer gets.")
   mu_dtype: Annotated[Literal["", "bfloat16", "float32"], nothing_means("")] = key(
     "Type of the first moment; empty is `weight_dtype`."
@@ -225,9 +262,11 @@ class Config:
   attention: Attention
   experts: Experts
   compute: Compute
+  tiles: Tiles  # type: ignore[valid-type]
   remat: Remat
   mesh: Mesh
   parallelism: Parallelism  # type: ignore[valid-type]
+  pipeline: Pipeline
   optimizer: Optimizer
   data: Data
   run: Run
@@ -247,6 +286,9 @@ class Config:
   def cite(self, name: str) -> str:
     """The key, its value and where it was set, for messages."""
     return str(self.settings[name])
+
+  def uses_axis(self, axis: str) -> bool:
+    return any(self[parallelism_key(network, axis)] != 1 for network in ("ici", "dcn"))
 
   def rule_origin(self, rule: tuple[str, tuple[str, ...]]) -> str | None:
     rules = self.mesh.logical_axis_rules

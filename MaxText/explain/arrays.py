@@ -49,7 +49,10 @@ def _facts(
     outcome = f"split over {' x '.join(f'{axis}={layout.sizes[axis]}' for axis in axes)}" if axes else "not split"
     why, *passed_over = _by_rules(plan, names, dim) if name in ruled else [if_open[dim]]
     lost = _lost_axes(wanted[dim], axes, shape[dim], layout.sizes)
-    reasons.append("; ".join([f"{name or 'unnamed'}: {outcome}, {why}", *passed_over, *lost]))
+    added = ["stage is added, so that the stages share the memory"] * (
+      "stage" in axes and "stage" not in layout.wanted(names)[dim]
+    )
+    reasons.append("; ".join([f"{name or 'unnamed'}: {outcome}, {why}", *passed_over, *lost, *added]))
   return {
     "shape": list(shape),
     "logical_axes": list(names),

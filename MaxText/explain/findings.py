@@ -43,7 +43,7 @@ def _state_bytes(plan: Plan) -> int:
 def _leaner(plan: Plan) -> Iterator[Overrides]:
   """First on the same devices, with the same global batch."""
   run, tensor = plan.config.run, plan.ici.get("tensor", 1)
-  recomputed: Overrides = {} if plan.config.remat.remat_policy == "full" else {"remat_policy": "full"}
+  recomputed: Overrides = {} if plan.config.remat.remat_policy in ("full", "auto") else {"remat_policy": "full"}
   yield from more_sharding(plan)
   for topology in (Overrides(), *larger_topologies(plan)):
     yield topology | recomputed

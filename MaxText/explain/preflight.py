@@ -1,7 +1,8 @@
 """What both commands say about a plan before the heavy work, and the plans that they refuse."""
 
+from MaxText.config.model_keys import Tiles
 from MaxText.layers.env import Env
-from MaxText.messages import Refusal, human_bytes, log, some
+from MaxText.messages import Refusal, human_bytes, log, some, warn
 from MaxText.program import memory
 from MaxText.program.plan import Plan
 from MaxText.sharding import audit
@@ -65,11 +66,24 @@ def review(plan: Plan, in_full: bool) -> None:
 def log_backends(plan: Plan, env: Env) -> None:
   backends = env.backends
   chosen = [f"{backends.attention} attention", f"loss in pieces of at most {backends.loss_piece_tokens} tokens"]
+  for_tpus = [plan.config.cite(key) for key in (*Tiles.model_fields, "custom_mesh") if plan.config.is_set(key)]
+  if for_tpus and plan.target.platform != "tpu":
+    warn(f"no effect without TPUs: {some(for_tpus)}.")
   experts = [weight for weight in plan.weights if "exp" in weight.logical_axes]
   if experts:
     chosen.append(f"{backends.grouped_matmul} grouped matmul")
     if experts[0].axes(plan.layout)[experts[0].logical_axes.index("exp")]:
       chosen.append(f"{backends.exchange} all-to-all between experts")
   log(f"Backends: {', '.join(chosen)}.")
+  if pipeline := env.pipeline:
+    log(
+      f"The pipeline has {pipeline.stages} stages of {pipeline.per_stage} layer(s), {pipeline.repeats} repeat(s) and "
+      f"{pipeline.microbatches} microbatches, so its bubble is {pipeline.bubble:.1%}. "
+      f"{plan.config.model.num_layers - pipeline.layers} layer(s) run outside it."
+    )
   if experts:
-    log(f"Routing is dropless. The loss includes the balance loss, times {plan.config['load_balance_loss_weight']:g}.")
+    factor = plan.config.experts.capacity_factor
+    dropping = (
+      f"An expert drops what exceeds {factor:g} times its share of a row" if factor > 0 else "Routing is dropless"
+    )
+    log(f"{dropping}. The loss includes the balance loss, times {plan.config['load_balance_loss_weight']:g}.")

@@ -70,7 +70,8 @@ def replicated_weights(plan: Plan) -> Symptom | None:
     ways *= near
   extra: dict[str, float] = defaultdict(float)
   for weight in plan.weights:
-    extra[audit.in_any_layer(weight.path)] += weight.bytes_per_device(layout) - weight.bytes / ways
+    stages = 1 if "stage" in sum(weight.axes(layout), ()) else layout.sizes.get("stage", 1)
+    extra[audit.in_any_layer(weight.path)] += weight.bytes_per_device(layout) - weight.bytes / ways * stages
   excess = sum(extra.values())
   if excess <= max(_NOTABLE * (held - excess), 16 * 2**20):
     return None

@@ -9,7 +9,7 @@ import numpy as np
 
 from MaxText.program.plan import Plan
 from MaxText.report.schema import Traffic
-from MaxText.sharding.layout import HIDDEN, QUERIES, RESIDUAL
+from MaxText.sharding.layout import HIDDEN, QUERIES
 from MaxText.sharding.rules import Axes, within, without
 
 
@@ -37,10 +37,11 @@ def _weight_flows(plan: Plan, batch: Axes) -> Iterator[Flow]:
 def _activation_flows(plan: Plan, batch: Axes) -> Iterator[Flow]:
   config, layout, model = plan.config, plan.layout, plan.config.model
   tokens = plan.global_batch * config.data.max_target_length / layout.size(batch)
+  tokens /= layout.sizes.get("stage", 1)  # each passes a stage's share of the layers
   residual = tokens * model.emb_dim * np.dtype(config.compute.dtype).itemsize
   again, blocks = config.remat.remat_policy == "full", len(plan.model.decoder.attention_heads()) or model.num_layers
   for names, resummed in ((QUERIES, again), (HIDDEN, False)):  # recomputation stops short of a layer's last sum
-    axes = layout.wanted(names)[2]
+    axes = without(layout.wanted(names)[2], batch)
     yield Flow("all-gather", axes, "activations", (2 + again) * blocks * residual)
     yield Flow("reduce-scatter", axes, "activations", (2 + resummed) * blocks * residual)
   for weight in (weight for weight in plan.weights if weight.keys[-1] == "wo" and "exp" in weight.logical_axes):
@@ -50,7 +51,11 @@ def _activation_flows(plan: Plan, batch: Axes) -> Iterator[Flow]:
 
 
 def flows(plan: Plan) -> list[Flow]:
-  batch, order, totals = plan.layout.wanted(RESIDUAL)[0], list(plan.layout.sizes), defaultdict[Flow, float](float)
+  batch, order, totals = (
+    sum(plan.layout.wanted(HIDDEN)[:2], ()),
+    list(plan.layout.sizes),
+    defaultdict[Flow, float](float),
+  )
   for flow in (*_weight_flows(plan, batch), *_activation_flows(plan, batch)):
     if flow.axes:
       totals[flow._replace(axes=tuple(sorted(flow.axes, key=order.index)), whole_bytes=0)] += flow.whole_bytes

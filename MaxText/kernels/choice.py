@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from MaxText.kernels.attention import Options, Tokens, attend
+from MaxText.kernels.grouped_matmul import NO_TILES, Tiles
 from MaxText.messages import Refusal, first_line, log
 from MaxText.sharding.layout import Layout
 
@@ -21,6 +22,8 @@ class Backends:
   exchange: str = "padded"
   loss_piece_tokens: int = 512
   flat_matmuls: bool = False  # XLA's CPU backend transposes operands of more than two dimensions by copying them
+  attention_blocks: tuple[tuple[str, int], ...] = ()
+  expert_tiles: tuple[Tiles, Tiles] = (NO_TILES, NO_TILES)  # of the input projections, and of the output's
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,8 @@ from MaxText.layers.cache import Cache, Entry, empty
 from MaxText.layers.env import Dims, Env
 from MaxText.layers.linear import Linear, RMSNorm
 from MaxText.layers.rope import Rope
-from MaxText.sharding.layout import KEYS, QUERIES, RESIDUAL
+from MaxText.sharding.layout import HIDDEN, KEYS, QUERIES, RESIDUAL
+from MaxText.sharding.rules import dividing_axes, without
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,12 @@ class SelfAttention(nnx.Module):
   def project(self, x: jax.Array, positions: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
     raise NotImplementedError
 
+  def whole_heads(self, x: jax.Array) -> jax.Array:
+    """For RoPE and norms, which work across a head. An axis that splits tokens gives way to heads only after them."""
+    layout = self.env.layout
+    (batch, length), heads = layout.axes(HIDDEN[:2], x.shape[:2]), layout.wanted(QUERIES)[2]
+    return layout.pin(x, batch, length, dividing_axes(without(heads, batch + length), x.shape[2], layout.sizes))
+
   def empty_cache(self, rows: int, slots: int) -> Entry:
     heads, env = self.heads, self.env
     return tuple(empty(env.layout, rows, heads.kv_count, slots, dim, env.dtype) for dim in (heads.qk_dim, heads.v_dim))
@@ -64,7 +71,7 @@ class SelfAttention(nnx.Module):
     self, x: jax.Array, positions: jax.Array, segment_ids: jax.Array, cache: Cache | None = None
   ) -> jax.Array:
     layout, backends = self.env.layout, self.env.backends
-    options = Options(self.heads.window, self.heads.soft_cap, self.env.precision)
+    options = Options(self.heads.window, self.heads.soft_cap, self.env.precision, backends.attention_blocks)
     if cache:
       context = self.attend_cached(x, positions, cache, options)
     else:
@@ -90,7 +97,7 @@ class GroupedQueryAttention(SelfAttention):
       self.query_norm, self.key_norm = RMSNorm(heads.qk_dim, env), RMSNorm(heads.qk_dim, env)
 
   def project(self, x: jax.Array, positions: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
-    q, k = self.query(x), self.key(x)
+    q, k = self.whole_heads(self.query(x)), self.whole_heads(self.key(x))
     if self.norms_heads:
       q, k = self.query_norm(q), self.key_norm(k)
     return self.heads.scaled(self.heads.rope(q, positions)), self.heads.rope(k, positions), self.value(x)
@@ -123,13 +130,13 @@ class LatentAttention(SelfAttention):
       return checkpoint_name(constrain(projection(x), (*RESIDUAL[:2], None)), name)
 
     q = self.wq_b(self.q_norm(latent(self.wq_a, "mla_q"))) if self.q_rank else self.query(x)
-    q_plain, q_rotated = jnp.split(constrain(q, QUERIES), [self.unrotated], axis=-1)
+    q_plain, q_rotated = jnp.split(self.whole_heads(q), [self.unrotated], axis=-1)
     compressed, k_rotated = jnp.split(latent(self.wkv_a, "mla_kv"), [self.kv_rank], axis=-1)
     return q_plain, rope(q_rotated, positions), self.kv_norm(compressed), rope(k_rotated[:, :, None], positions)
 
   def project(self, x: jax.Array, positions: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
     q_plain, q_rotated, compressed, k_rotated = self._parts(x, positions)
-    k_plain, v = jnp.split(self.env.layout.constrain(self.wkv_b(compressed), KEYS), [self.unrotated], axis=-1)
+    k_plain, v = jnp.split(self.whole_heads(self.wkv_b(compressed)), [self.unrotated], axis=-1)
     k = jnp.concatenate([k_plain, jnp.broadcast_to(k_rotated, q_rotated.shape)], -1)
     return self.heads.scaled(jnp.concatenate([q_plain, q_rotated], -1)), k, v
 

@@ -8,7 +8,7 @@ from flax import nnx
 
 from MaxText.layers.attention import SelfAttention
 from MaxText.layers.cache import Cache, Entry
-from MaxText.layers.env import Env
+from MaxText.layers.env import Env, Statistics
 from MaxText.layers.experts import Experts, ExpertsWithShared
 from MaxText.layers.linear import MLP, RMSNorm
 from MaxText.sharding.activations import scope
@@ -25,7 +25,7 @@ class Branch(NamedTuple):
 
 
 class Block(nnx.Module):
-  """Returns the residual stream and the balance loss."""
+  """Returns the residual stream and the statistics of its experts."""
 
   def __init__(self, emb_dim: int, env: Env, *branches: Branch) -> None:
     self.env, self.names = env, tuple((name, *norms) for name, _, *norms in branches)
@@ -40,8 +40,8 @@ class Block(nnx.Module):
 
   def __call__(
     self, x: jax.Array, positions: jax.Array, segment_ids: jax.Array, caches: dict[str, Cache] | None = None
-  ) -> tuple[jax.Array, jax.Array]:
-    constrain, total = self.env.layout.constrain, jnp.zeros(())
+  ) -> tuple[jax.Array, Statistics]:
+    constrain, statistics = self.env.layout.constrain, {"loss": jnp.zeros(())}
     for name, before, after in self.names:
       layer, y = getattr(self, name), constrain(getattr(self, before)(x), RESIDUAL)
       with scope(name):
@@ -50,7 +50,6 @@ class Block(nnx.Module):
         elif isinstance(layer, MLP):
           y = layer(y)
         else:
-          y, imbalance = layer(y, segment_ids)
-          total += imbalance
+          y, statistics = layer(y, segment_ids)
       x += getattr(self, after)(y) if after else y
-    return constrain(x, RESIDUAL), total
+    return constrain(x, RESIDUAL), statistics

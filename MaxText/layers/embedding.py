@@ -18,9 +18,9 @@ class Embedding(nnx.Module):
   @scope("token_embedder")
   def __call__(self, tokens: jax.Array) -> jax.Array:
     layout = self.env.layout
-    batch = layout.axes(LOGITS[:1], tokens.shape[:1])[0]
+    batch, length = layout.axes(LOGITS[:2], tokens.shape)
     vocab, embed = layout.axes(self.embedding.logical_axes, self.embedding.shape)
-    vocab = without(vocab, batch)
+    vocab = without(vocab, batch + length)
 
     def on_device(table: jax.Array, tokens: jax.Array) -> jax.Array:
       row = tokens - position(vocab) * len(table)
@@ -28,6 +28,8 @@ class Embedding(nnx.Module):
       wide = gather(table, embed, 1).astype(jnp.float32)
       return wide.at[row].get(mode="fill", fill_value=0, wrap_negative_indices=False).astype(table.dtype)[None]
 
-    in_specs = (partition_spec(vocab, embed), partition_spec(batch))
-    parts = layout.per_device(on_device, in_specs, partition_spec(vocab, batch))(self.env.cast(self.embedding), tokens)
-    return layout.constrain(parts.sum(0, dtype=parts.dtype), RESIDUAL)
+    in_specs = (partition_spec(vocab, embed), partition_spec(batch, length))
+    parts = layout.per_device(on_device, in_specs, partition_spec(vocab, batch, length))(
+      self.env.cast(self.embedding), tokens
+    )
+    return layout.constrain(layout.by_tokens(parts.sum(0, dtype=parts.dtype)), RESIDUAL)

@@ -9,10 +9,12 @@ import jax.numpy as jnp
 from flax import nnx
 
 from MaxText.kernels.choice import Backends
+from MaxText.layers.pipeline import Pipeline
 from MaxText.sharding.layout import Layout
 from MaxText.sharding.weights import parameter
 
 Dims = dict[str, int]  # logical name to size, in order
+Statistics = dict[str, jax.Array]  # a layer's sums over real tokens: `loss`; and with experts, `picks` and `dropped`
 Draw = Callable[[jax.Array, tuple[int, ...]], jax.Array]  # values of variance 1
 
 
@@ -29,6 +31,7 @@ class Env:
   norm_epsilon: float = 1e-5
   layout: Layout = field(default_factory=Layout)
   backends: Backends = field(default_factory=Backends)
+  pipeline: Pipeline | None = None
 
   def random(
     self, dims: Dims, fan_in: float, rngs: nnx.Rngs, draw: Draw = truncated_normal, uses: float = 1

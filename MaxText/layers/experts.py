@@ -1,4 +1,4 @@
-"""A dropless mixture of experts. Experts stay on their devices, and tokens travel to them."""
+"""A mixture of experts. Experts stay on their devices, and tokens travel to them."""
 
 import functools
 from collections.abc import Sequence
@@ -9,7 +9,7 @@ from flax import nnx
 from jax.ad_checkpoint import checkpoint_name
 
 from MaxText.kernels import exchange, grouped_matmul
-from MaxText.layers.env import Env
+from MaxText.layers.env import Env, Statistics
 from MaxText.layers.linear import MLP, activate
 from MaxText.layers.router import Router, Routing
 from MaxText.sharding.activations import scope
@@ -42,6 +42,7 @@ def _through_experts(
   owners: Axes,
   activations: Sequence[str],
   env: Env,
+  most_per_expert: int | None,  # if picks may have been dropped
 ) -> jax.Array:
   wi_0, wi_1, wo = weights
   peers, (tokens, per_token) = env.layout.size(owners), chosen.shape
@@ -49,23 +50,37 @@ def _through_experts(
   slots = jnp.argsort(order).reshape(chosen.shape)
   sizes = jax.nn.one_hot(chosen.ravel(), peers * len(wo), dtype=jnp.int32).sum(0)
   rows, gates = _spread(x, order, slots), _spread(gates.reshape(-1, 1), order, slots.reshape(-1, 1))
+  is_in_use = (jnp.arange(len(rows)) < sizes.sum())[:, None]
+
+  def cleared(array: jax.Array) -> jax.Array:
+    """Dropped picks sort last, into rows that the matmuls and their gradients leave unwritten."""
+    return array if most_per_expert is None else jnp.where(is_in_use, array, 0)
+
+  rows, gates = cleared(rows), cleared(gates)
   if owners:
     send = exchange.BACKENDS[env.backends.exchange]
     out, back = exchange.plan_transfers(jax.lax.all_gather(sizes, owners), position(owners))
-    most = tokens * min(per_token, len(wo))
+    most = min(tokens * per_token, len(wo) * min(tokens, most_per_expert or tokens))
     rows, gates = (send(array, out, owners, most, peers * most) for array in (rows, gates))
     sizes = out.receive_sizes.sum(0)
-  matmul = functools.partial(grouped_matmul.BACKENDS[env.backends.grouped_matmul], sizes=sizes, precision=env.precision)
+  into, out_of = (
+    functools.partial(
+      grouped_matmul.BACKENDS[env.backends.grouped_matmul], sizes=sizes, precision=env.precision, **options
+    )
+    for options in (
+      {"tiles": tiles} if env.backends.grouped_matmul == "megablox" else {} for tiles in env.backends.expert_tiles
+    )
+  )
   # With the gates applied here, the backward pass needs neither the last matmul's result nor the way back again.
-  hidden = activate([matmul(rows, wi_0), matmul(rows, wi_1)], activations) * gates
-  rows = matmul(hidden.astype(x.dtype), wo)
+  hidden = activate([into(rows, wi_0), into(rows, wi_1)], activations) * gates
+  rows = out_of(hidden.astype(x.dtype), wo)
   if owners:
     rows = send(rows, back, owners, most, tokens * per_token)
-  return _collect(rows, order, slots)
+  return _collect(cleared(rows), order, slots)
 
 
 class Experts(nnx.Module):
-  """Returns the routed experts' weighted sum, and the balance loss summed over real tokens."""
+  """Returns the routed experts' weighted sum, and its statistics."""
 
   def __init__(
     self, emb_dim: int, width: int, activations: tuple[str, ...], routing: Routing, env: Env, rngs: nnx.Rngs
@@ -78,27 +93,35 @@ class Experts(nnx.Module):
     self.wi_1 = env.random(count | embed | mlp, emb_dim, rngs, uses=uses)
     self.wo = env.random(count | mlp | embed, width, rngs, uses=uses)
 
-  def __call__(self, x: jax.Array, segment_ids: jax.Array) -> tuple[jax.Array, jax.Array]:
+  def __call__(self, x: jax.Array, segment_ids: jax.Array) -> tuple[jax.Array, Statistics]:
     env, layout, activations = self.env, self.env.layout, self.activations
+    x = layout.by_tokens(x)
     route = self.gate(x, segment_ids)
     owners, embed, mlp = layout.axes(self.wi_0.logical_axes, self.wi_0.shape)
-    batch = layout.axes(HIDDEN, x.shape)[0]
-    # Devices that own different experts but hold the same rows share out the rows' tokens.
-    length = dividing_axes(without(owners, batch), x.shape[1], layout.sizes)
+    batch, length, _ = layout.axes(HIDDEN, x.shape)
+    # Devices that own different experts, or that only store a part of them, share out the tokens of their rows.
+    length = dividing_axes(length + without(owners + embed, batch + length), x.shape[1], layout.sizes)
     # Axes that split tokens only store the weights; the others split each expert's width, as in tensor parallelism.
-    stored, parallel = within(mlp, batch), without(mlp, batch)
+    stored, parallel = within(mlp, batch + length), without(mlp, batch + length)
+    capacity = self.gate.routing.capacity(x.shape[1]) if self.gate.routing.capacity_factor else None
 
     def on_device(x: jax.Array, chosen: jax.Array, gates: jax.Array, *weights: jax.Array) -> jax.Array:
       dims = ((1, 2), (1, 2), (2, 1))
       whole = [gather(gather(w, embed, embed_dim), stored, mlp_dim) for w, (embed_dim, mlp_dim) in zip(weights, dims)]
       x_flat, chosen, gates = (array.reshape(-1, array.shape[-1]) for array in (x, chosen, gates))
-      return _through_experts(x_flat, chosen, gates, whole, owners, activations, env).reshape(1, *x.shape)
+      return _through_experts(
+        x_flat, chosen, gates, whole, owners, activations, env, capacity and capacity * len(x)
+      ).reshape(1, *x.shape)
 
     rows, wi, wo = partition_spec(batch, length), partition_spec(owners, embed, mlp), partition_spec(owners, mlp, embed)
     sharded = layout.per_device(on_device, (rows, rows, rows, wi, wi, wo), partition_spec(parallel, batch, length))
     partial_sums = sharded(x, route.experts, route.gates, *map(env.cast, (self.wi_0, self.wi_1, self.wo)))
-    y = layout.constrain(partial_sums.sum(0, dtype=x.dtype), RESIDUAL)
-    return checkpoint_name(y, "mlpwo"), route.imbalance.sum()
+    y = layout.constrain(layout.by_tokens(partial_sums.sum(0, dtype=x.dtype)), RESIDUAL)
+    return checkpoint_name(y, "mlpwo"), {
+      "loss": route.imbalance.sum(),
+      "picks": route.picks.sum(0),
+      "dropped": route.dropped.sum(),
+    }
 
 
 class ExpertsWithShared(nnx.Module):
@@ -108,7 +131,7 @@ class ExpertsWithShared(nnx.Module):
     self.MoeBlock_0 = routed
     self.shared_experts = shared
 
-  def __call__(self, x: jax.Array, segment_ids: jax.Array) -> tuple[jax.Array, jax.Array]:
-    y, imbalance = self.MoeBlock_0(x, segment_ids)
+  def __call__(self, x: jax.Array, segment_ids: jax.Array) -> tuple[jax.Array, Statistics]:
+    y, statistics = self.MoeBlock_0(x, segment_ids)
     with scope("shared_experts"):
-      return y if self.shared_experts is None else y + self.shared_experts(x), imbalance
+      return y if self.shared_experts is None else y + self.shared_experts(x), statistics

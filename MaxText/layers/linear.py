@@ -12,6 +12,7 @@ from jax.ad_checkpoint import checkpoint_name
 
 from MaxText.layers.env import Dims, Draw, Env, truncated_normal
 from MaxText.sharding.layout import HIDDEN, RESIDUAL
+from MaxText.sharding.rules import without
 
 ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
   "silu": jax.nn.silu,
@@ -35,7 +36,12 @@ class Linear(nnx.Module):
     self.kernel = env.random(inputs | outputs, math.prod(inputs.values()) / gain**2, rngs, draw)
 
   def __call__(self, x: jax.Array) -> jax.Array:
-    kernel, split = self.env.cast(self.kernel), self.contracted
+    kernel, split, layout = self.env.cast(self.kernel), self.contracted, self.env.layout
+    if layout.is_intricate and x.ndim == split + 2:
+      tokens = sum(layout.axes(HIDDEN[:2], x.shape[:2]), ())
+      dims = [without(axes, tokens) for axes in layout.axes(self.kernel.logical_axes, kernel.shape)]
+      x, kernel = layout.by_tokens(x, *dims[:split]), layout.pin(kernel, *dims)
+      return layout.by_tokens(jnp.tensordot(x, kernel, split, precision=self.env.precision), *dims[split:])
     if not self.env.backends.flat_matmuls:
       return jnp.tensordot(x, kernel, split, precision=self.env.precision)
     width = math.prod(kernel.shape[:split])

@@ -6,10 +6,13 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 
+from MaxText.kernels.attention.context import balanced_order
 from MaxText.layers.env import Env
-from MaxText.sharding.layout import RESIDUAL, partition_spec
+from MaxText.sharding.layout import RESIDUAL, gather, partition_spec, position
+from MaxText.sharding.rules import Axes
 
 
 @dataclass(frozen=True)
@@ -22,12 +25,23 @@ class Routing:
   scale: float = 1.0
   groups: int = 0
   best_groups: int = 0
+  capacity_factor: float = 0.0  # 0 drops no token
+
+  def capacity(self, length: int) -> int:
+    """The tokens of one row that one expert takes."""
+    return (
+      max(1, int(-(-length * self.per_token // self.experts) * self.capacity_factor))
+      if self.capacity_factor
+      else length
+    )
 
 
 class Route(NamedTuple):
-  experts: jax.Array  # [batch, length, per_token]
+  experts: jax.Array  # [batch, length, per_token]; a dropped pick has the number after the last expert's
   gates: jax.Array  # [batch, length, per_token]: the weight of each expert's result
   imbalance: jax.Array  # [batch]: each row's balance loss times its number of real tokens
+  picks: jax.Array  # [batch, experts]: by real tokens, before any is dropped
+  dropped: jax.Array  # [batch]
 
 
 def _keep_best_groups(preference: jax.Array, routing: Routing) -> jax.Array:
@@ -39,8 +53,22 @@ def _keep_best_groups(preference: jax.Array, routing: Routing) -> jax.Array:
   return jnp.where(is_best[..., None], grouped, -jnp.inf).reshape(preference.shape)
 
 
-def route(logits: jax.Array, bias: jax.Array, segment_ids: jax.Array, routing: Routing) -> Route:
-  """logits [batch, length, experts]; bias [experts] sways the choice but not the gates."""
+def _places_in_queue(picked: jax.Array, length: Axes, order: np.ndarray | None) -> jax.Array:
+  """How many tokens up to each have picked each expert. `order` has the row's places as they are stored."""
+  whole = gather(picked, length, 1)
+  places = whole.cumsum(1) if order is None else whole[:, np.argsort(order)].cumsum(1)[:, order]
+  return jax.lax.dynamic_slice_in_dim(places, position(length) * picked.shape[1], picked.shape[1], 1)
+
+
+def route(
+  logits: jax.Array,
+  bias: jax.Array,
+  segment_ids: jax.Array,
+  routing: Routing,
+  length: Axes = (),
+  order: np.ndarray | None = None,
+) -> Route:
+  """logits [batch, length, experts], split over `length`; bias [experts] sways the choice but not the gates."""
   scores = jax.nn.sigmoid(logits) if routing.score == "sigmoid" else jax.nn.softmax(logits)
   preference = jax.lax.stop_gradient((scores if routing.score else logits) + bias[None, None])
   if routing.groups:
@@ -52,10 +80,17 @@ def route(logits: jax.Array, bias: jax.Array, segment_ids: jax.Array, routing: R
     gates /= gates.sum(-1, keepdims=True) + 1e-20
 
   real = (segment_ids != 0)[..., None]
-  picks = (picked.sum(2) * real).sum(1)
-  probability = (scores / (scores.sum(-1, keepdims=True) + 1e-20) * real).sum(1)
-  imbalance = routing.experts * (picks * probability).sum(-1) / jnp.maximum(real.sum((1, 2)), 1)
-  return Route(experts, gates * routing.scale, imbalance * routing.balance_weight)
+  picked = picked.sum(2) * real
+  probability = scores / (scores.sum(-1, keepdims=True) + 1e-20) * real
+  picks, probability, tokens = jax.lax.psum((picked.sum(1), probability.sum(1), real.sum((1, 2))), length)
+  imbalance = routing.experts * (picks * probability).sum(-1) / jnp.maximum(tokens, 1)
+  dropped = jnp.zeros(len(logits))
+  if routing.capacity_factor:
+    places = jnp.take_along_axis(_places_in_queue(picked, length, order), experts, -1)
+    is_kept = real & (places <= (capacity := routing.capacity(logits.shape[1] * jax.lax.psum(1, length))))
+    experts, gates = jnp.where(is_kept, experts, routing.experts), gates * is_kept
+    dropped = jnp.maximum(picks - capacity, 0).sum(-1)
+  return Route(experts, gates * routing.scale, imbalance * routing.balance_weight, picks, dropped)
 
 
 class Router(nnx.Module):
@@ -67,9 +102,14 @@ class Router(nnx.Module):
 
   def __call__(self, x: jax.Array, segment_ids: jax.Array) -> Route:
     env, routing = self.env, self.routing
-    logits = jnp.dot(x, env.cast(self.kernel), precision=env.precision, preferred_element_type=jnp.float32)
+    kernel = env.layout.pin(env.cast(self.kernel)) if env.layout.is_intricate else env.cast(self.kernel)
+    logits = env.layout.by_tokens(jnp.dot(x, kernel, precision=env.precision, preferred_element_type=jnp.float32))
     bias = self.bias[...] if routing.bias else jnp.zeros(routing.experts)
     # Left to the partitioner, top_k gathers every device's tokens.
-    rows = partition_spec(env.layout.axes(RESIDUAL, x.shape)[0])
-    on_device = env.layout.per_device(functools.partial(route, routing=routing), (rows, partition_spec(), rows), rows)
-    return on_device(logits, bias, segment_ids)
+    batch, length, _ = env.layout.axes(RESIDUAL, x.shape)
+    tokens, rows = partition_spec(batch, length), partition_spec(batch)
+    on_device = functools.partial(route, routing=routing, length=length, order=balanced_order(env.layout, x.shape[1]))
+    sharded = env.layout.per_device(
+      on_device, (tokens, partition_spec(), tokens), Route(tokens, tokens, rows, rows, rows)
+    )
+    return sharded(logits, bias, segment_ids)

@@ -1,4 +1,4 @@
-"""A run of identical layers. This class alone knows about scanning and recomputation."""
+"""A run of identical layers. This class alone knows about scanning, recomputation and pipelines."""
 
 import functools
 from collections.abc import Callable
@@ -10,11 +10,15 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.ad_checkpoint import checkpoint_name
 
+from MaxText.layers import pipeline
+from MaxText.layers.env import Statistics
+from MaxText.layers.pipeline import Pipeline
 from MaxText.layers.remat import Remat
 from MaxText.sharding.activations import scope
+from MaxText.sharding.layout import Layout
 
 MakeLayer = Callable[[nnx.Rngs], nnx.Module]
-CallLayer = Callable[..., tuple[jax.Array, jax.Array]]  # layer, x and context to x and an auxiliary loss
+CallLayer = Callable[..., tuple[jax.Array, Statistics]]  # of a layer, x and context
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(3,))
@@ -40,6 +44,8 @@ class Stack:
   scan_axis: int
   remat: Remat
   call: CallLayer
+  layout: Layout
+  pipeline: Pipeline | None = None  # for its first layers
 
   def build(self, owner: nnx.Module, make: MakeLayer, rngs: nnx.Rngs) -> None:
     """Gives the owner its layers, with the same initial values whether scanned or not."""
@@ -66,30 +72,57 @@ class Stack:
       for index in range(self.depth)
     ]
 
-  def __call__(self, owner: nnx.Module, x: jax.Array, *context: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Runs the layers in order. Returns the residual stream and the sum of their auxiliary losses."""
+  def _apply(self, layer: Any, x: jax.Array, *context: jax.Array) -> tuple[jax.Array, Statistics]:
+    return self.call(layer, checkpoint_name(x, "decoder_layer_input"), *context)
 
-    def apply(layer: Any, x: jax.Array) -> tuple[jax.Array, jax.Array]:
-      return self.call(layer, checkpoint_name(x, "decoder_layer_input"), *context)
-
+  def _in_turn(self, owner: nnx.Module, first: int, x: jax.Array, *context: jax.Array) -> tuple[jax.Array, Statistics]:
     if not self.scan:
-      run, total = self.remat(apply, in_loop=False), jnp.zeros(())
-      for index in range(self.depth):
+      run, each = self.remat(lambda *arguments: self._apply(*arguments), in_loop=False), []
+      for index in range(first, self.depth):
         with scope(name := f"{self.name}_{index}"):
-          x, loss = run(getattr(owner, name), x)
-        total += loss
-      return x, total
+          x, statistics = run(getattr(owner, name), x, *context)
+        each.append(statistics)
+      return x, jax.tree.map(lambda *parts: jnp.stack(parts), *each)
 
     stacked, structure = jax.tree.flatten(getattr(owner, self.name))
     axes = [min(self.scan_axis, weight.ndim - 1) for weight in stacked]
-    in_place = jax.lax.stop_gradient(stacked)
+    if first:
+      stacked = [jax.lax.slice_in_dim(weight, first, None, axis=axis) for weight, axis in zip(stacked, axes)]
+    in_place, depth = jax.lax.stop_gradient(stacked), self.depth - first
 
-    def step(x: jax.Array, inputs: Any) -> tuple[jax.Array, jax.Array]:
+    def step(x: jax.Array, inputs: Any) -> tuple[jax.Array, Statistics]:
       index, scanned = inputs
       weights = [_layer_of(whole, index, part, axis) for whole, part, axis in zip(in_place, scanned, axes)]
-      return apply(jax.tree.unflatten(structure, weights), x)
+      return self._apply(jax.tree.unflatten(structure, weights), x, *context)
 
     layers_first = [jnp.moveaxis(weight, axis, 0) for weight, axis in zip(stacked, axes)]
     with scope(self.name):  # the compiler removes a loop of one pass
-      x, losses = jax.lax.scan(self.remat(step, in_loop=self.depth > 1), x, (jnp.arange(self.depth), layers_first))
-    return x, losses.sum()
+      return jax.lax.scan(self.remat(step, in_loop=depth > 1), x, (jnp.arange(depth), layers_first))
+
+  def _piped(
+    self, owner: nnx.Module, plan: Pipeline, x: jax.Array, *context: jax.Array
+  ) -> tuple[jax.Array, Statistics]:
+    layers = [getattr(owner, self.name)] if self.scan else self.layers(owner)[: plan.layers]
+    structure, weights = jax.tree.structure(layers[0]), []
+    for parts in zip(*(jax.tree.leaves(layer, lambda node: isinstance(node, nnx.Param)) for layer in layers)):
+      values = [part[...] for part in parts]
+      stacked = jnp.moveaxis(values[0], min(self.scan_axis, values[0].ndim - 1), 0) if self.scan else jnp.stack(values)
+      names = parts[0].get_metadata().get("logical_axes", [None] * (stacked.ndim - 1))
+      weights.append((stacked, self.layout.axes(names, stacked.shape[1:])))
+
+    def apply(own: Any, x: jax.Array, *context: jax.Array) -> tuple[jax.Array, Statistics]:
+      return self._apply(jax.tree.unflatten(structure, own), x, *context)
+
+    with scope(self.name):
+      return pipeline.run(plan, self.layout, self.remat, apply, weights, x, *context)
+
+  def __call__(self, owner: nnx.Module, x: jax.Array, *context: jax.Array) -> tuple[jax.Array, Statistics]:
+    """Runs the layers in order. Returns the residual stream, and their statistics as [layers, ...]."""
+    parts, first = [], 0
+    if self.pipeline and len(x) % self.pipeline.microbatches == 0:
+      (x, statistics), first = self._piped(owner, self.pipeline, x, *context), self.pipeline.layers
+      parts.append(statistics)
+    if first < self.depth:
+      x, statistics = pipeline.beside(self.layout, functools.partial(self._in_turn, owner, first), x, *context)
+      parts.append(statistics)
+    return x, jax.tree.map(lambda *arrays: jnp.concatenate(arrays), *parts)

@@ -14,7 +14,7 @@ from flax import nnx
 from MaxText.config import Config
 from MaxText.config.schema import SECTION_OF
 from MaxText.layers.attention import SelfAttention
-from MaxText.layers.env import Env
+from MaxText.layers.env import Env, Statistics
 from MaxText.layers.experts import Experts
 from MaxText.layers.linear import MLP
 from MaxText.layers.router import Routing
@@ -24,9 +24,9 @@ from MaxText.sharding.layout import RESIDUAL
 
 
 class _MeanLossExperts(Experts):
-  def __call__(self, x: jax.Array, segment_ids: jax.Array) -> tuple[jax.Array, jax.Array]:
-    y, total = super().__call__(x, segment_ids)
-    return y, total / jnp.maximum((segment_ids != 0).sum(), 1)
+  def __call__(self, x: jax.Array, segment_ids: jax.Array) -> Any:
+    y, statistics = super().__call__(x, segment_ids)
+    return y, statistics["loss"] / jnp.maximum((segment_ids != 0).sum(), 1)
 
 
 @dataclass(frozen=True)
@@ -117,13 +117,13 @@ def stacks(config: Config, env: Env) -> list[parts.Layers]:
       weight.set_value(weight[...].astype(env.weight_dtype))
     return block
 
-  def call(block: Any, x: jax.Array, positions: jax.Array, segment_ids: jax.Array) -> tuple[jax.Array, jax.Array]:
+  def call(block: Any, x: jax.Array, positions: jax.Array, segment_ids: jax.Array) -> tuple[jax.Array, Statistics]:
     mesh = env.layout.mesh  # lets the block constrain with a bare PartitionSpec
     with jax.sharding.use_abstract_mesh(mesh.abstract_mesh) if mesh else contextlib.nullcontext():
       result = block(x, positions, segment_ids)
     y, loss = result if isinstance(result, tuple) and len(result) == 2 else (result, 0.0)
     if getattr(y, "shape", None) != x.shape or jnp.ndim(loss):
       raise Refusal(f"{cited} must return an array shaped like x, {x.shape}, or that and a scalar loss.")
-    return env.layout.constrain(y.astype(x.dtype), RESIDUAL), jnp.float32(loss) * (segment_ids != 0).sum()
+    return env.layout.constrain(y.astype(x.dtype), RESIDUAL), {"loss": jnp.float32(loss) * (segment_ids != 0).sum()}
 
   return [parts.Layers("layers", config.model.num_layers, make, has_loss=True, call=call)]

@@ -81,5 +81,5 @@ def mlp(config: Config, base_width: int, env: Env, rngs: nnx.Rngs) -> MLP:
 
 
 def experts(config: Config, routing: Routing, env: Env, rngs: nnx.Rngs, kind: type[Experts] = Experts) -> Experts:
-  model = config.model
+  model, routing = config.model, replace(routing, capacity_factor=max(config.experts.capacity_factor, 0))
   return kind(model.emb_dim, model.widened(config.experts.base_moe_mlp_dim), model.mlp_activations, routing, env, rngs)

@@ -10,17 +10,18 @@ from jax.typing import ArrayLike
 
 from MaxText.config import Config
 from MaxText.kernels import cross_entropy
+from MaxText.kernels.attention.context import balanced_order
 from MaxText.kernels.attention.masks import soft_cap
 from MaxText.layers.attention import Heads, SelfAttention
 from MaxText.layers.embedding import Embedding
-from MaxText.layers.env import Env
+from MaxText.layers.env import Env, Statistics
 from MaxText.layers.linear import Linear, RMSNorm
 from MaxText.layers.remat import Remat
 from MaxText.layers.stack import Stack
 from MaxText.messages import Refusal
 from MaxText.models.parts import Layers
 from MaxText.sharding.activations import note, scope
-from MaxText.sharding.layout import LOGITS
+from MaxText.sharding.layout import LOGITS, RESIDUAL
 from MaxText.sharding.rules import Axes
 
 
@@ -29,7 +30,17 @@ class Decoder(nnx.Module):
     model, present = config.model, [run for run in layers if run.depth]
     remat = Remat.named(config.remat.remat_policy, config.remat.model_dump(exclude={"remat_policy"}))
     self.stacks = tuple(
-      Stack(run.name, run.depth, model.scan_layers, model.param_scan_axis, remat, run.call) for run in present
+      Stack(
+        run.name,
+        run.depth,
+        model.scan_layers,
+        model.param_scan_axis,
+        remat,
+        run.call,
+        env.layout,
+        env.pipeline if run is present[-1] else None,
+      )
+      for run in present
     )
     self.layers_with_loss = sum(run.depth for run in layers if run.has_loss)
     for stack, run in zip(self.stacks, present):
@@ -48,13 +59,14 @@ class Decoder(nnx.Module):
       for _ in range(stack.depth)
     ]
 
-  def __call__(self, x: jax.Array, positions: jax.Array, segment_ids: jax.Array) -> tuple[jax.Array, jax.Array]:
-    imbalance = jnp.zeros(())
+  def __call__(self, x: jax.Array, positions: jax.Array, segment_ids: jax.Array) -> tuple[jax.Array, Statistics]:
+    """The statistics have the layers' mean `loss`, and the experts' figures for each layer."""
+    loss, statistics = jnp.zeros(()), Statistics()
     for stack in self.stacks:
-      x, total = stack(self, x, positions, segment_ids)
-      imbalance += total
+      x, statistics = stack(self, x, positions, segment_ids)
+      loss += statistics["loss"].sum()
     with scope("decoder_norm"):
-      return self.decoder_norm(x), imbalance / max(self.layers_with_loss, 1)
+      return self.decoder_norm(x), statistics | {"loss": loss / max(self.layers_with_loss, 1)}
 
 
 class Transformer(nnx.Module):
@@ -76,16 +88,22 @@ class Transformer(nnx.Module):
     matrix = weight[...].T * self.logit_scale if self.tied else weight[...]
     return matrix.astype(self.logit_dtype), stored
 
+  def _as_stored(self, *fields: jax.Array) -> tuple[jax.Array, ...]:
+    layout, order = self.env.layout, balanced_order(self.env.layout, fields[0].shape[1])
+    whole = (layout.pin(field, layout.axes(RESIDUAL[:1], field.shape[:1])[0]) for field in fields)
+    return tuple(layout.by_tokens(field if order is None else field[:, order]) for field in whole)
+
   def losses(
     self, tokens: jax.Array, positions: jax.Array, segment_ids: jax.Array, targets: jax.Array, weights: jax.Array
-  ) -> tuple[jax.Array, jax.Array]:
-    """The weighted sum of cross-entropies, and the layers' mean balance loss summed over real tokens."""
-    x, imbalance = self.decoder(self.token_embedder(tokens), positions, segment_ids)
+  ) -> tuple[jax.Array, Statistics]:
+    """The weighted sum of cross-entropies, and the decoder's statistics."""
+    tokens, positions, segment_ids, targets, weights = self._as_stored(tokens, positions, segment_ids, targets, weights)
+    x, statistics = self.decoder(self.token_embedder(tokens), positions, segment_ids)
     with scope("loss"):
       matrix, stored = self._output_projection()
       note((*tokens.shape, matrix.shape[1]), jnp.dtype("float32"), LOGITS)  # split so, though never all held at once
-      x, options, layout = x.astype(matrix.dtype), self.loss_options, self.env.layout
-      return cross_entropy.cross_entropy(x, matrix, targets, weights, stored, options, layout), imbalance
+      x, options, layout = self.env.layout.by_tokens(x.astype(matrix.dtype)), self.loss_options, self.env.layout
+      return cross_entropy.cross_entropy(x, matrix, targets, weights, stored, options, layout), statistics
 
   def project(self, x: jax.Array) -> jax.Array:
     """The logits of the decoder's result."""
@@ -98,7 +116,10 @@ class Transformer(nnx.Module):
 
   @jax.jit
   def _logits(self, tokens: jax.Array, positions: jax.Array, segment_ids: jax.Array) -> jax.Array:
-    return self.project(self.decoder(self.token_embedder(tokens), positions, segment_ids)[0])
+    tokens, positions, segment_ids = self._as_stored(tokens, positions, segment_ids)
+    x, _ = self.decoder(self.token_embedder(tokens), positions, segment_ids)
+    order = balanced_order(self.env.layout, tokens.shape[1])
+    return self.project(x if order is None else x[:, np.argsort(order)])
 
   def __call__(
     self, tokens: ArrayLike, positions: ArrayLike | None = None, segment_ids: ArrayLike | None = None

@@ -10,19 +10,24 @@ import tempfile
 import time
 import warnings
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 
 from MaxText import storage
 from MaxText.config import Config
+from MaxText.config.loader import with_settings
+from MaxText.config.model_keys import MOE_FAMILIES
 from MaxText.hardware import host
+from MaxText.hardware.compiler_options import compiler_options
 from MaxText.hlo.collectives import place
 from MaxText.messages import Refusal, first_line, log, signs_of_life
-from MaxText.program import memory
+from MaxText.program import memory, recomputation
 from MaxText.program.plan import Plan
 from MaxText.program.step import Steps
+from MaxText.runtime import job
 
 
 class Executable(NamedTuple):
@@ -82,11 +87,18 @@ def _rematerialized(heard: list[str]) -> list[str]:
   return found
 
 
+def tuned_options(plan: Plan) -> dict[str, Any]:
+  chip = plan.target.chip
+  return compiler_options(
+    plan.target.platform, chip.name if chip else "", plan.config.model.decoder_block in MOE_FAMILIES
+  )
+
+
 def compile_to_fit(lowered: jax.stages.Lowered, plan: Plan, options: dict[str, str] | None = None) -> Executable:
   overhearing = _overhearing_libtpu if plan.target.platform == "tpu" else _overhearing_stderr
   try:
     with signs_of_life("Still compiling"), overhearing() as heard:
-      compiled = lowered.compile(options)  # type: ignore[arg-type]
+      compiled = lowered.compile({**tuned_options(plan), **(options or {})})
   except jax.errors.JaxRuntimeError as error:
     if "RESOURCE_EXHAUSTED" not in str(error):
       raise
@@ -110,7 +122,7 @@ def _dumping(config: Config, copy_to: str) -> Iterator[Path]:
   log(f"Dumped the step in {folder}{f' and {copy_to}' if copy_to else ''}.")
 
 
-def compile_train_step(steps: Steps, run_folder: str = "") -> Executable:
+def _compile(steps: Steps, run_folder: str) -> Executable:
   plan, keys = steps.plan, steps.config.compile
   with signs_of_life("Still tracing"):
     lowered = steps.lower_train_step()
@@ -121,4 +133,27 @@ def compile_train_step(steps: Steps, run_folder: str = "") -> Executable:
     (folder / "jit_train_step.stablehlo.txt").write_text(lowered.as_text(debug_info=True))
     executable = compile_to_fit(lowered, plan, {"xla_dump_to": str(folder)})
     (folder / "jit_train_step.compiled.txt").write_text(executable.compiled.as_text() or "")
+  return executable
+
+
+def compile_train_step(steps: Steps, run_folder: str = "") -> Executable:
+  """With remat_policy=auto, an estimate passes over the policies that cannot fit, and the compiler judges the rest."""
+  plan = steps.plan
+  if options := tuned_options(plan):
+    log(f"Compiler options: {' '.join(f'{name}={value}' for name, value in options.items())}.")
+  if plan.config.remat.remat_policy != "auto":
+    return _compile(steps, run_folder)
+  plan = replace(plan, target=replace(plan.target, memory_bytes=min(job.gather(plan.target.memory_bytes))))
+  for policy in recomputation.policies_that_may_fit(plan):
+    log(f"remat_policy=auto takes {policy}.")
+    tried = replace(plan, config=with_settings(plan.config, {"remat_policy": policy}, "chosen by auto"))
+    try:
+      executable = _compile(Steps(tried, steps.env), run_folder)
+      if policy != "full":
+        memory.refuse_oversized(executable.compiled, tried)
+      break
+    except memory.OutOfMemory:
+      if policy == "full":
+        raise
+      log("That does not fit.")
   return executable

@@ -18,7 +18,8 @@ class OutOfMemory(Refusal):
 def state_bytes(plan: Plan) -> tuple[int, int]:
   """The bytes of weights and of optimizer state on one device."""
   weights = sum(weight.bytes_per_device(plan.layout) for weight in plan.weights)
-  return weights, weights // plan.weights[0].dtype.itemsize * state_bytes_per_element(plan.config)
+  elements = sum(weight.size // plan.layout.size(sum(plan.moment_axes(weight), ())) for weight in plan.weights)
+  return weights, 0 if plan.offloads_optimizer else elements * state_bytes_per_element(plan.config)
 
 
 def _against_capacity(plan: Plan, needed: int) -> str:
@@ -56,7 +57,7 @@ def _remedies(plan: Plan) -> str:
         f"a per_device_batch_size below {config.run.per_device_batch_size:g} "
         "(gradient_accumulation_steps keeps the global batch)"
       )
-    if config.remat.remat_policy != "full":
+    if config.remat.remat_policy not in ("full", "auto"):
       options.append("remat_policy=full")
     options.append(f"a max_target_length below {config.data.max_target_length}")
   if config.optimizer.mu_dtype != "bfloat16" and optimizer:

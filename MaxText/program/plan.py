@@ -6,20 +6,23 @@ from dataclasses import dataclass, replace
 import jax
 
 from MaxText.config import Config, validation
+from MaxText.config.model_keys import Tiles
 from MaxText.config.schema import AUTO, parallelism_key
-from MaxText.kernels.attention import Options
+from MaxText.kernels.attention import Options, usable_backend
 from MaxText.kernels.choice import AttentionShape, Backends, choose_attention, choose_backends
 from MaxText.layers.env import Env
+from MaxText.layers.pipeline import Pipeline
 from MaxText.messages import Refusal, some
 from MaxText.models import Transformer, build_model, parts
+from MaxText.program.pipelining import plan_pipeline, stored_over_stages
 from MaxText.runtime.devices import Target, axis_sizes
-from MaxText.sharding.layout import LOGITS, RESIDUAL, Layout
+from MaxText.sharding.layout import ACTIVATIONS, LOGITS, QUERIES, RESIDUAL, Layout
 from MaxText.sharding.mesh import build_mesh
-from MaxText.sharding.rules import Rule
+from MaxText.sharding.rules import Axes, Rule, dividing_axes
 from MaxText.sharding.weights import Weight, describe
 
 BATCH_AXES = ("data", "fsdp", "fsdp_transpose", "expert")  # under the default rules
-TRAINABLE_AXES = ("data", "fsdp", "fsdp_transpose", "tensor", "expert")
+DECODING_AXES = ("autoregressive", "context_autoregressive")
 
 
 @dataclass(frozen=True)
@@ -53,6 +56,38 @@ class Plan:
       )
     return round(rows)
 
+  def moment_axes(self, weight: Weight) -> tuple[Axes, ...]:
+    """The optimizer's state lies where its weight does, and with ZeRO-1 over `data` too."""
+    dims = weight.axes(self.layout)
+    is_sharded = self.config.mesh.shard_optimizer_over_data and self.layout.sizes.get("data", 1) > 1
+    return self.layout.spread(dims, weight.shape, "data") if is_sharded and "data" not in sum(dims, ()) else dims
+
+  def decays(self, weight: Weight) -> bool:
+    return not any(pattern.search(weight.path) for pattern in self.config.optimizer.adamw_mask)
+
+  @property
+  def offloads_optimizer(self) -> bool:
+    """A CPU's memory is the host's already."""
+    return self.config.mesh.optimizer_memory_host_offload and self.target.platform != "cpu"
+
+  @property
+  def has_replicas(self) -> bool:
+    """Whether the `data` axis splits the batch, and nothing else."""
+    others = [weight.axes(self.layout) for weight in self.weights] + [
+      self.layout.wanted(names)[1:] for names in ACTIVATIONS
+    ]
+    splits_rows = self.layout.wanted(RESIDUAL)[0][:1] == ("data",)
+    return (
+      splits_rows and not self.config.model.is_custom and all("data" not in axes for dims in others for axes in dims)
+    )
+
+  @property
+  def pipeline(self) -> Pipeline | None:
+    if (stages := self.layout.sizes.get("stage", 1)) == 1:
+      return None
+    ways = self.layout.size(self.layout.wanted(RESIDUAL)[0])
+    return plan_pipeline(self.config, stages, self.model.decoder.stacks[-1].depth, self.rows_per_pass(), ways)
+
   @property
   def global_batch(self) -> int:
     return self.rows_per_pass() * self.config.run.gradient_accumulation_steps
@@ -79,6 +114,8 @@ def _rules(config: Config) -> tuple[Rule, ...]:
   """The config's rules. A list that says nothing about the batch must not make every device work on all of it."""
   rules = [(name, axes) for name, axes in config.mesh.logical_axis_rules if axes != AUTO]
   batch = next((axes for name, axes in rules if name == RESIDUAL[0]), BATCH_AXES)
+  if config.command == "decode":
+    rules = [(name, axes or DECODING_AXES[1:] if name == "cache_sequence" else axes) for name, axes in rules]
   names = {name for name, _ in rules}
   return (*((name, batch) for name in (RESIDUAL[0], LOGITS[0]) if name not in names), *rules)
 
@@ -101,30 +138,55 @@ def make_plan(config: Config, target: Target, like: Plan | None = None) -> Plan:
   layout = Layout(tuple((axis, ici[axis] * dcn[axis]) for axis in ici), _rules(config))
   model = like.model if like else abstract_model(config)
   plan = Plan(config, target, ici, dcn, layout, model, describe(model))
+  for pattern in config.optimizer.adamw_mask:
+    if not any(pattern.search(weight.path) for weight in plan.weights):
+      raise Refusal(
+        f"{pattern.pattern!r} in {config.cite('adamw_mask')} matches no weight. debug_sharding=true lists their paths."
+      )
   if config.model.is_custom:
     validation.check_rule_names(config, {name for weight in plan.weights for name in weight.logical_axes if name})
   if not (config.mesh.auto_shard and layout.devices > 1 and any(any(w.open_dims(layout)) for w in plan.weights)):
-    return plan
+    return replace(plan, weights=stored_over_stages(plan.weights, layout))
   from MaxText.program.filling import fill  # the built-in rules leave nothing open, and pay nothing
 
   done = fill(model, plan.weights, layout, (plan.rows_per_pass(), config.data.max_target_length))
-  return replace(plan, layout=done.layout, weights=done.weights, filling_notes=done.notes)
+  return replace(plan, layout=done.layout, weights=stored_over_stages(done.weights, layout), filling_notes=done.notes)
 
 
-def refuse_untrainable_axes(plan: Plan) -> None:
-  usable = TRAINABLE_AXES + (("autoregressive",) if plan.config.command == "decode" else ())
-  if axes := [axis for axis, size in plan.layout.axis_sizes if size > 1 and axis not in usable]:
+def refuse_unusable_axes(plan: Plan) -> None:
+  is_decoding = plan.config.command == "decode"
+  unusable = ("stage",) if is_decoding else DECODING_AXES
+  if axes := [axis for axis, size in plan.layout.axis_sizes if size > 1 and axis in unusable]:
     raise Refusal(
-      f"{' and '.join(map(plan.cite_axis, axes))}: training with the axis {some(axes)} is not implemented.\n"
-      f"These axes train: {some(TRAINABLE_AXES)}. train_compile with skip_compile=true prints the table for any."
+      f"{' and '.join(map(plan.cite_axis, axes))}: the axis {some(axes)} "
+      f"{'does not serve' if is_decoding else 'serves only'} decode. Use the tensor axis instead."
     )
+
+
+def _tuned(backends: Backends, plan: Plan) -> Backends:
+  config = plan.config
+  given = {key: int(config[key]) for key in Tiles.model_fields if config.is_set(key)}
+  blocks = tuple((key.removeprefix("sa_"), size) for key, size in given.items() if key.startswith("sa_"))
+  wi, wo = (
+    tuple(
+      tuple(given.get(f"{name}_tile_{use}_{side}", 0) for side in ("batch_seq", *sides))
+      for use in ("fwd", "dlhs", "drhs")
+    )
+    for name, sides in (("wi", ("embed_dim", "mlp_dim")), ("wo", ("mlp_dim", "embed_dim")))
+  )
+  # Merging two dimensions that are both split would gather one of them.
+  is_flat = backends.flat_matmuls and not any(plan.layout.wanted(names)[1] for names in ACTIVATIONS)
+  return replace(backends, attention_blocks=blocks, expert_tiles=(wi, wo), flat_matmuls=is_flat)  # type: ignore[arg-type]
 
 
 def make_env(plan: Plan) -> Env:
   """Takes hold of the devices, and chooses kernels for them."""
-  refuse_untrainable_axes(plan)
+  refuse_unusable_axes(plan)
   config, platform, env = plan.config, plan.target.platform, _env(plan.config)
-  layout = replace(plan.layout, mesh=build_mesh(plan.target.slices(), plan.ici, plan.dcn))
+  mesh = build_mesh(plan.target.slices(), plan.ici, plan.dcn, config.mesh.custom_mesh if platform == "tpu" else "")
+  # A user's block may rely on the order of a row's tokens.
+  is_balanced = config.mesh.context_parallel_load_balance and not config.model.is_custom and config.command != "decode"
+  layout = replace(plan.layout, mesh=mesh, balances_context=is_balanced)
   heads = max(plan.model.decoder.attention_heads() or [parts.heads(config)], key=lambda heads: heads.window)
   options = Options(heads.window, heads.soft_cap, env.precision)
   shape = AttentionShape(config.data.max_target_length, max(heads.qk_dim, heads.v_dim), env.dtype, options)
@@ -132,5 +194,13 @@ def make_env(plan: Plan) -> Env:
     attention = choose_attention(config.compute.attention, platform, shape)
   except Refusal as refusal:
     raise Refusal(f"{config.cite('attention')} {refusal}") from None
+  shards = layout.size(dividing_axes(layout.wanted(QUERIES)[1], shape.length, layout.sizes))
+  is_ring = shards > 1 and config.mesh.context_parallel_strategy == "ring"
+  usable = "ring" if is_ring else usable_backend(attention, shape.length, shards)
+  if usable != attention and config.compute.attention in ("splash", "cudnn"):
+    raise Refusal(
+      f"{config.cite('attention')} cannot take a row that is split so over context. Use attention=autoselected."
+    )
+  attention = usable
   backends = choose_backends(platform, attention, config.compute.megablox, config.compute.sparse_matmul)
-  return replace(env, layout=layout, backends=backends)
+  return replace(env, layout=layout, backends=_tuned(backends, plan), pipeline=plan.pipeline)

@@ -1,6 +1,8 @@
 """The training and evaluation steps. `train` runs what `train_compile` compiles: both get it from here."""
 
 import functools
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -10,14 +12,15 @@ from flax import nnx
 
 from MaxText.checks import checked, error_if
 from MaxText.data.rows import Batch
-from MaxText.layers.env import Env
+from MaxText.layers.env import Env, Statistics
 from MaxText.models import Transformer, build_model
-from MaxText.program import guard
+from MaxText.program import balancing, guard
 from MaxText.program.optimizer import learning_rate_schedule, make_optimizer
 from MaxText.program.plan import Plan
 from MaxText.sharding.activations import scope
-from MaxText.sharding.rules import dividing_axes
-from MaxText.sharding.weights import Params, as_tree
+from MaxText.sharding.layout import RESIDUAL, over_axis
+from MaxText.sharding.rules import Axes, dividing_axes, within
+from MaxText.sharding.weights import Params, Weight, as_tree
 
 State = dict[str, Any]  # step, params and opt_state; and `recent` if spikes are skipped
 Metrics = dict[str, jax.Array]
@@ -40,30 +43,40 @@ def _norm(tree: Any) -> jax.Array:
   return optax.tree.norm(_cast(tree, "float32"))
 
 
+def _losses(model: Transformer, rows: Batch, weights: jax.Array) -> tuple[jax.Array, Statistics]:
+  return model.losses(rows.inputs, rows.positions, rows.segment_ids, rows.targets, weights)
+
+
 class Steps:
   """The programs of one plan on one mesh, and the abstract values that they take."""
 
   def __init__(self, plan: Plan, env: Env) -> None:
     self.plan, self.env, self.config = plan, env, plan.config
     self.optimizer = make_optimizer(plan.config)
-    self._graph = nnx.graphdef(jax.eval_shape(lambda: build_model(plan.config, env)))
-    layout = env.layout
+    layout, self._graph = env.layout, self._graph_for(env)
     self._replicated = layout.sharding()
-    self._param_shardings = {"params": as_tree(plan.weights, lambda weight: layout.sharding(*weight.axes(layout)))}
+    self._param_shardings = self._shardings(lambda weight: weight.axes(layout))
+    self._moment_shardings = self._shardings(plan.moment_axes)
+
+  def _graph_for(self, env: Env) -> Any:
+    return nnx.graphdef(jax.eval_shape(lambda: build_model(self.config, env)))
+
+  def _shardings(self, axes: Callable[[Weight], Sequence[Axes]]) -> Params:
+    return {"params": as_tree(self.plan.weights, lambda weight: self.env.layout.sharding(*axes(weight)))}
 
   def model(self, params: Params) -> Transformer:
     return nnx.merge(self._graph, params["params"])
 
   @functools.cached_property
   def abstract_state(self) -> State:
-    """Shapes, types and shardings. Each part of the optimizer's state lies where its weight does."""
+    """Shapes, types and shardings."""
     params = {"params": as_tree(self.plan.weights, lambda weight: jax.ShapeDtypeStruct(weight.shape, weight.dtype))}
     state = jax.eval_shape(self._start, params)
     moments = optax.tree_map_params(
       self.optimizer,
-      lambda _, sharding: sharding,
+      lambda _, sharding: sharding.with_memory_kind("pinned_host") if self.plan.offloads_optimizer else sharding,
       state["opt_state"],
-      self._param_shardings,
+      self._moment_shardings,
       transform_non_params=lambda _: self._replicated,
     )
     shardings = dict.fromkeys(state, self._replicated) | {"params": self._param_shardings, "opt_state": moments}
@@ -81,7 +94,9 @@ class Steps:
     own_size = for_evaluation and config.run.eval_per_device_batch_size
     rows = self.plan.rows_per_pass("eval_per_device_batch_size" if own_size else "per_device_batch_size")
     shape = (1 if for_evaluation else config.run.gradient_accumulation_steps, rows, config.data.max_target_length)
-    sharding = layout.sharding((), dividing_axes(config.mesh.data_sharding, rows, layout.sizes))
+    sharding = layout.sharding(
+      (), dividing_axes(within(layout.wanted(RESIDUAL)[0], config.mesh.data_sharding), rows, layout.sizes)
+    )
     return jax.ShapeDtypeStruct(shape, jnp.int32, sharding=sharding)
 
   def initial_params(self) -> Params:
@@ -101,32 +116,53 @@ class Steps:
   def initial_state(self, params: Params) -> State:
     return jax.jit(self._start, out_shardings=self._state_shardings, donate_argnums=0)(params)
 
-  def _losses(self, params: Params, rows: Batch, weights: jax.Array) -> tuple[jax.Array, jax.Array]:
-    return self.model(params).losses(rows.inputs, rows.positions, rows.segment_ids, rows.targets, weights)
+  def _objective(
+    self, graph: Any, totals: Sequence[jax.Array], params: Params, rows: Batch
+  ) -> tuple[jax.Array, Metrics]:
+    """Divided by the totals of the whole batch, so that the sum over its parts is what one large pass would give."""
+    total_weights, real_tokens = (jnp.maximum(total, 1) for total in totals)
+    entropy, statistics = _losses(nnx.merge(graph, params["params"]), rows, rows.loss_mask / total_weights)
+    balance = statistics.pop("loss") / real_tokens
+    return entropy + balance, {"loss": entropy + balance, "moe_lb_loss": balance, **statistics}
+
+  def _by_replica(self, totals: Sequence[jax.Array], params: Params) -> tuple[Callable[..., Any], Params, Params]:
+    """The objective of a copy of the weights for each place along `data`, whose gradients then need no traffic."""
+    layout, count = self.env.layout, self.env.layout.sizes["data"]
+    graph = self._graph_for(replace(self.env, layout=layout.without_axis("data")))
+    shardings = self._shardings(lambda weight: (("data",), *weight.axes(layout)))
+    copies = jax.tree.map(lambda weight: jnp.broadcast_to(weight, (count, *weight.shape)), params)
+
+    def objective(copies: Params, rows: Batch) -> Any:
+      rows = jax.tree.map(lambda field: field.reshape(count, -1, field.shape[-1]), rows)
+      each = over_axis("data", functools.partial(self._objective, graph, totals), layout)(copies, rows)
+      return jax.tree.map(lambda values: values.sum(0), each)
+
+    return objective, jax.lax.with_sharding_constraint(copies, shardings), shardings
 
   def gradients(self, params: Params, batch: Batch) -> tuple[Params, Metrics]:
-    """Each pass is divided by the totals of the whole batch, so the sum is what one large pass would give."""
-    total_weights, real_tokens = batch.loss_mask.sum(), (batch.segment_ids != 0).sum()
-
-    def objective(params: Params, rows: Batch) -> tuple[jax.Array, Metrics]:
-      entropy, imbalance = self._losses(params, rows, rows.loss_mask / jnp.maximum(total_weights, 1))
-      balance = imbalance / jnp.maximum(real_tokens, 1)
-      return entropy + balance, {"loss": entropy + balance, "moe_lb_loss": balance}
+    totals = batch.loss_mask.sum(), (batch.segment_ids != 0).sum()
+    objective: Callable[..., Any] = functools.partial(self._objective, self._graph, totals)
+    shardings, sums_once = self._param_shardings, len(batch.inputs) > 1 and self.plan.has_replicas
+    if sums_once:
+      objective, params, shardings = self._by_replica(totals, params)
 
     def one_pass(rows: Batch) -> tuple[Params, Metrics]:
-      grads, losses = jax.grad(objective, has_aux=True)(params, rows)
-      return jax.lax.with_sharding_constraint(grads, self._param_shardings), losses
+      grads, figures = jax.grad(objective, has_aux=True)(params, rows)
+      return jax.lax.with_sharding_constraint(grads, shardings), figures
 
     def accumulate(total: Params, rows: Batch) -> tuple[Params, Metrics]:
       # Without the barrier, the TPU compiler crashes as it tries to move the all-reduces out of the loop.
-      grads, losses = jax.lax.optimization_barrier(one_pass(rows))
-      return optax.tree.add(total, grads), losses
+      grads, figures = jax.lax.optimization_barrier(one_pass(rows))
+      return optax.tree.add(total, grads), figures
 
     if len(batch.inputs) == 1:
-      grads, losses = one_pass(jax.tree.map(lambda field: field[0], batch))
+      grads, figures = one_pass(jax.tree.map(lambda field: field[0], batch))
     else:
-      grads, losses = jax.lax.scan(accumulate, optax.tree.zeros_like(params, jnp.float32), batch)
-    return grads, {**jax.tree.map(jnp.sum, losses), "total_weights": total_weights}
+      nothing = jax.lax.with_sharding_constraint(optax.tree.zeros_like(params, jnp.float32), shardings)
+      grads, figures = jax.lax.scan(accumulate, nothing, batch)
+      figures = jax.tree.map(lambda values: values.sum(0), figures)
+    grads = jax.tree.map(lambda grad: grad.sum(0), grads) if sums_once else grads
+    return jax.lax.with_sharding_constraint(grads, self._moment_shardings), {**figures, "total_weights": totals[0]}
 
   def train_step(self, state: State, batch: Batch) -> tuple[State, Metrics]:
     return self._update(state, batch, *self.gradients(state["params"], batch))
@@ -140,14 +176,24 @@ class Steps:
     applies, recent = guard.judge(self.config, batch, metrics["loss"], squares, state.get("recent"))
     shrink = jnp.minimum(1, keys.gradient_clipping_threshold / norm) if keys.gradient_clipping_threshold else 1.0
     rate = jnp.asarray(learning_rate_schedule(self.config)(state["step"]))
-    optimizer = make_optimizer(self.config, rate)
-    updates, opt_state = optimizer.update(optax.tree.scale(shrink, grads), state["opt_state"], old)
-    trained = {"params": as_tree(self.plan.weights, lambda weight: weight.trained)}
+    picks, moments = metrics.pop("picks", None), state["opt_state"]
+    if self.plan.offloads_optimizer:
+      moments = jax.device_put(moments, jax.memory.Space.Device)
+    # The optimizer reads the weights only to decay them.
+    decays = {"params": as_tree(self.plan.weights, self.plan.decays)}
+    decayed = jax.tree.map(lambda weight, does: weight if does else jnp.zeros_like(weight), old, decays)
+    updates, opt_state = make_optimizer(self.config, rate).update(optax.tree.scale(shrink, grads), moments, decayed)
+    records = {"params": as_tree(self.plan.weights, lambda weight: weight)}
     params = jax.tree.map(
-      lambda a, b, is_trained: a if is_trained else b, optax.apply_updates(old, updates), old, trained
+      lambda new, old, weight: new if weight.trained else balancing.nudged(self.config, weight, old, picks),
+      optax.apply_updates(old, updates),
+      old,
+      records,
     )
-    new = {"params": params, "opt_state": _cast_like(opt_state, state["opt_state"])}
-    new = optax.tree.where(applies, new, {name: state[name] for name in new})
+    new = {"params": params, "opt_state": _cast_like(opt_state, moments)}
+    new = optax.tree.where(applies, new, {"params": old, "opt_state": moments})
+    if picks is not None:
+      metrics |= balancing.figures(picks, metrics.pop("dropped"))
     metrics |= {
       "raw_grad_norm": norm,
       "grad_norm": norm * shrink,
@@ -161,7 +207,7 @@ class Steps:
   def eval_step(self, params: Params, batch: Batch) -> tuple[jax.Array, jax.Array]:
     """The sum of the cross-entropies, and their number."""
     rows = jax.tree.map(lambda field: field[0], batch)
-    return self._losses(params, rows, rows.loss_mask.astype(jnp.float32))[0], rows.loss_mask.sum()
+    return _losses(self.model(params), rows, rows.loss_mask.astype(jnp.float32))[0], rows.loss_mask.sum()
 
   def _abstract_batch(self, for_evaluation: bool) -> Batch:
     return Batch(*[self.abstract_field(for_evaluation)] * len(Batch._fields))

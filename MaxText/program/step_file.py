@@ -18,9 +18,10 @@ from MaxText.program.compiling import Executable
 from MaxText.program.step import Steps
 
 _FORMAT = "shardwright compiled step 1"
-_SECTIONS = ("model", "attention", "experts", "compute", "remat", "optimizer")
+_SECTIONS = ("model", "attention", "experts", "compute", "tiles", "remat", "pipeline", "optimizer")
 _KEYS = (
-  *("logical_axis_rules", "auto_shard", "data_sharding", "mesh_axes"),
+  *("logical_axis_rules", "auto_shard", "data_sharding", "mesh_axes", "shard_optimizer_over_data"),
+  *("context_parallel_strategy", "context_parallel_load_balance", "optimizer_memory_host_offload"),
   *("per_device_batch_size", "gradient_accumulation_steps", "max_target_length"),
   *("abort_on_nan_loss", "abort_on_inf_loss", "skip_step_on_spikes", "skip_step_interval", "skip_step_scaling_factor"),
 )

@@ -44,16 +44,18 @@ def idle_axes(weights: Sequence[Weight], layout: Layout) -> Axes:
   offered = sum((axes for weight in weights for axes in weight.wanted(layout)), ())
   # An axis that divides none of the weights it was meant for divides none of their activations either.
   activations = without(sum((axes for names in ACTIVATIONS for axes in layout.wanted(names)), ()), offered)
-  return without(tuple(axis for axis, size in layout.axis_sizes if size > 1), batch + stored + activations)
+  in_use = batch + stored + activations + layout.wanted(("cache_sequence",))[0]
+  return without(tuple(axis for axis, size in layout.axis_sizes if size > 1), in_use)
 
 
 def replication(weights: Sequence[Weight], layout: Layout) -> Replication:
   """Counts only what the rules choose. What divisibility forces is left to `undivided`."""
-  splitting = tuple(axis for axis, size in layout.axis_sizes if size > 1 and axis != "data")
-  even = sum(weight.bytes for weight in weights) / layout.size(splitting)
+  all_but_data = tuple(axis for axis, size in layout.axis_sizes if size > 1 and axis != "data")
+  even = sum(weight.bytes for weight in weights) / layout.size(all_but_data)
   excess: dict[tuple[str, Axes], float] = defaultdict(float)
   for weight in weights:
     wanted = sum(weight.wanted(layout), ())
+    splitting = all_but_data if "stage" in wanted else without(all_but_data, ("stage",))  # as for the embedding
     extra = weight.bytes / layout.size(wanted) - weight.bytes / layout.size(splitting)
     excess[in_any_layer(weight.path), without(splitting, wanted)] += extra
   culprits = [(path, axes, extra) for (path, axes), extra in excess.items() if extra > 0]

@@ -2,14 +2,15 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from contextvars import ContextVar
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from MaxText.sharding import activations
-from MaxText.sharding.rules import Axes, Rule, apply_rules, dividing_axes, spec_entry
+from MaxText.sharding.rules import Axes, Rule, apply_rules, dividing_axes, spec_entry, within, without
 
 Names = Sequence[str | None]
 
@@ -28,6 +29,25 @@ ACTIVATIONS: dict[Any, str] = {
 }
 
 
+# Within an activation's dimension, axes that only some tensors have come last, whatever the order in the rule.
+# Adding or dropping one is then a local slice or a plain gather.
+_LAST = {
+  "activation_embed": ("tensor",),
+  "activation_mlp": ("tensor_transpose",),
+  "activation_heads": ("sequence",),
+  "activation_kv_heads": ("sequence",),
+  "activation_norm_length": ("sequence", "tensor_sequence"),
+  "activation_length_no_exp": ("sequence",),
+  "activation_embed_and_logits_batch": ("stage",),
+}
+_INTRICATE_AXES = ("stage", "sequence", "context", "tensor_transpose", "tensor_sequence")
+
+
+def _nested(name: str | None, axes: Axes) -> Axes:
+  last = _LAST.get(name or "", ())
+  return without(axes, last) + within(last, axes)
+
+
 def partition_spec(*dims: Axes) -> PartitionSpec:
   return PartitionSpec(*map(spec_entry, dims))
 
@@ -40,6 +60,7 @@ class Layout:
   rules: tuple[Rule, ...] = ()
   mesh: Mesh | None = None
   filled: tuple[tuple[tuple[str | None, ...], tuple[Axes, ...]], ...] = ()  # by the auto-sharder, for weights' names
+  balances_context: bool = False  # stores a row's tokens in the order of `balanced_order`
 
   @property
   def sizes(self) -> dict[str, int]:
@@ -55,12 +76,22 @@ class Layout:
   def wanted(self, names: Names) -> tuple[Axes, ...]:
     """Each dimension's axes above size 1 by the rules, whether or not they divide it."""
     sizes, dims = self.sizes, dict(self.filled).get(tuple(names)) or apply_rules(names, self.rules)
-    return tuple(tuple(axis for axis in axes if sizes.get(axis, 1) > 1) for axes in dims)
+    return tuple(
+      _nested(name, tuple(axis for axis in axes if sizes.get(axis, 1) > 1)) for name, axes in zip(names, dims)
+    )
 
   def axes(self, names: Names, shape: Sequence[int]) -> tuple[Axes, ...]:
     return tuple(
       dividing_axes(axes, length, self.sizes) for axes, length in zip(self.wanted(names), shape, strict=True)
     )
+
+  def spread(self, dims: Sequence[Axes], shape: Sequence[int], axis: str) -> tuple[Axes, ...]:
+    """These axes, with one more on the longest dimension that it divides."""
+    parts = [length // self.size(axes) for length, axes in zip(shape, dims)]
+    best = max(
+      (dim for dim, part in enumerate(parts) if part % self.sizes[axis] == 0), key=parts.__getitem__, default=None
+    )
+    return tuple(axes + (axis,) * (dim == best) for dim, axes in enumerate(dims))
 
   def sharding(self, *dims: Axes) -> NamedSharding:
     assert self.mesh is not None
@@ -78,12 +109,62 @@ class Layout:
     ]
     return jax.lax.with_sharding_constraint(x, NamedSharding(self.mesh, PartitionSpec(*entries)))
 
+  def pin(self, x: jax.Array, *dims: Axes) -> jax.Array:
+    return x if self.mesh is None or self.mesh.size == 1 else jax.lax.with_sharding_constraint(x, self.sharding(*dims))
+
+  @property
+  def is_intricate(self) -> bool:
+    """Left to itself on such a mesh, the partitioner copies whole arrays, and has been seen to get a gradient wrong."""
+    return self.mesh is not None and any(self.sizes.get(axis, 1) > 1 for axis in _INTRICATE_AXES)
+
+  def by_tokens(self, x: jax.Array, *dims: Axes) -> jax.Array:
+    """On an intricate mesh, pins [batch, length, ...] as the matmuls split its tokens, and the rest as given."""
+    if not self.is_intricate:
+      return x
+    batch, length = self.axes(HIDDEN[:2], x.shape[:2])
+    return self.pin(x, batch, length, *(without(axes, batch + length) for axes in dims))
+
+  def without_axis(self, axis: str) -> "Layout":
+    """For code under `over_axis`, which must not name that axis itself."""
+    return replace(self, axis_sizes=tuple((name, 1 if name == axis else size) for name, size in self.axis_sizes))
+
   def per_device(self, function: Callable[..., Any], in_specs: Any, out_specs: Any) -> Callable[..., Any]:
     """Runs a function on each device's shards."""
     if self.mesh is None or self.mesh.size == 1:
       return function
+    for _ in range(_mapped_axes.get()):
+      function = _one_at_a_time(function)
     # Pallas kernels do not declare over which axes their results vary, so that check stays off.
     return jax.shard_map(function, mesh=self.mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False)
+
+
+_mapped_axes = ContextVar("mapped_axes", default=0)
+
+
+def _one_at_a_time(function: Callable[..., Any]) -> Callable[..., Any]:
+  """A device has one element of a mapped axis. Batching over it would run both sides of every branch."""
+  wrapped = jax.custom_batching.custom_vmap(function)
+
+  @wrapped.def_vmap
+  def on_the_one(size: int, is_batched: Any, *arguments: Any) -> Any:
+    assert size == 1
+    result = function(*jax.tree.map(lambda x, batched: x[0] if batched else x, list(arguments), is_batched))
+    return jax.tree.map(lambda x: x[None], result), jax.tree.map(lambda _: True, result)
+
+  return wrapped
+
+
+def over_axis(axis: str, function: Callable[..., Any], layout: Layout) -> Callable[..., Any]:
+  """Maps over a first dimension that has one element for each place along a mesh axis."""
+
+  def mapped(*arguments: Any) -> Any:
+    token = _mapped_axes.set(_mapped_axes.get() + 1)
+    try:
+      return jax.vmap(function, spmd_axis_name=axis if layout.mesh else None)(*arguments)
+    finally:
+      _mapped_axes.reset(token)
+
+  return mapped
 
 
 def gather(x: jax.Array, axes: Axes, dim: int) -> jax.Array:

@@ -7,7 +7,7 @@ import numpy as np
 from jax.experimental import mesh_utils
 from jax.sharding import Mesh
 
-from MaxText.messages import log
+from MaxText.messages import Refusal, log
 
 
 def slices_of(devices: Sequence[Any]) -> list[list[Any]]:
@@ -18,11 +18,30 @@ def slices_of(devices: Sequence[Any]) -> list[list[Any]]:
   return [slices[index] for index in sorted(slices)]
 
 
-def build_mesh(slices: Sequence[Sequence[Any]], ici: Mapping[str, int], dcn: Mapping[str, int]) -> Mesh:
+def _rings(devices: Sequence[Any], sizes: Sequence[int], name: str) -> np.ndarray:
+  """The minor axis goes round a patch of 2 x 2 or 2 x 4 chips, and the major one tours the patches."""
+  major, minor = map(int, name.removeprefix("hybrid_ring_").split("x"))
+  at, used = {tuple(device.coords[:2]): device for device in devices}, [size for size in sizes if size > 1]
+  if sorted(used) != [minor, major] or sorted(at) != [(x, y) for x in range(16) for y in range(16)]:
+    raise Refusal(
+      f"custom_mesh={name} needs a 16 x 16 slice, and ici sizes of {major} and {minor} alone. Remove the key."
+    )
+  height = minor // 2
+  ring = [(0, y) for y in range(height)] + [(1, y) for y in reversed(range(height))]
+  tour = [(x, y) for x in range(0, 16, 2) for y in range(0, 16, height)[:: -1 if x % 4 else 1]]
+  grid = np.array([[at[x + dx, y + dy] for dx, dy in ring] for x, y in tour])
+  return (grid if used[0] == major else grid.T).reshape(sizes)
+
+
+def build_mesh(
+  slices: Sequence[Sequence[Any]], ici: Mapping[str, int], dcn: Mapping[str, int], custom: str = ""
+) -> Mesh:
   """Each axis is its size across slices (the outer factor) times its size within one."""
   inner, outer = list(ici.values()), list(dcn.values())
   try:
-    blocks = [mesh_utils.create_device_mesh(inner, devices) for devices in slices]
+    blocks = [
+      _rings(devices, inner, custom) if custom else mesh_utils.create_device_mesh(inner, devices) for devices in slices
+    ]
   except NotImplementedError:
     blocks = [mesh_utils.create_device_mesh(inner, devices, allow_split_physical_axes=True) for devices in slices]
     log("These sizes do not match the sides of the torus, so a physical axis is split between mesh axes.")

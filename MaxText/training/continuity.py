@@ -29,7 +29,14 @@ _DATA_KEYS = (
 TOKENIZER_KEYS = ("tokenizer_type", "tokenizer_path", "add_bos", "add_eos", "chat_template", "chat_template_path")
 _ORDER_KEYS = ("max_target_length", "data_shuffle_seed", "packing", "max_segments_per_seq", "enable_data_shuffling")
 STACKING_KEYS = ("scan_layers", "param_scan_axis")
-_NOT_ARCHITECTURE = ("model_name", "override_model_config", "load_balance_loss_weight", *STACKING_KEYS)
+_NOT_ARCHITECTURE = (
+  "model_name",
+  "override_model_config",
+  "load_balance_loss_weight",
+  "capacity_factor",
+  "routed_bias_update_rate",
+  *STACKING_KEYS,
+)
 MODEL_KEYS = [key for part in (Model, Attention, Experts) for key in part.model_fields if key not in _NOT_ARCHITECTURE]
 
 

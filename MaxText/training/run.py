@@ -26,7 +26,7 @@ from MaxText.explain.account import Account
 from MaxText.hardware import host
 from MaxText.messages import Failure, Interrupted, Refusal, first_line, log, warn
 from MaxText.program import compiling, memory, step_file
-from MaxText.program.plan import Plan, make_env, make_plan, refuse_untrainable_axes
+from MaxText.program.plan import Plan, make_env, make_plan, refuse_unusable_axes
 from MaxText.program.step import State, Steps, stored_part
 from MaxText.runtime import job
 from MaxText.runtime.devices import Target, local_target
@@ -234,7 +234,7 @@ def _reviewed_plan(config: Config, target: Target) -> Account:
   account = Account(make_plan(config, target))
   with account.reporting():
     account.review(config.mesh.debug_sharding)
-    refuse_untrainable_axes(account.plan)
+    refuse_unusable_axes(account.plan)
     if shortfall := memory.state_shortfall(account.plan):
       raise Refusal(shortfall)
   return account

@@ -2,10 +2,12 @@
 
 import re
 
+import numpy as np
 import pytest
 
 from MaxText.config import load_config
 from MaxText.explain.compiled import collectives_of
+from MaxText.program.compiling import compile_train_step
 from MaxText.program.plan import make_env, make_plan
 from MaxText.program.step import Steps
 from MaxText.runtime.topology import topology_target
@@ -40,6 +42,28 @@ def test_two_slices_compile_with_the_tpu_kernels():
 def test_accumulation_compiles():
   steps = steps_for("compile_topology=v5e-16 gradient_accumulation_steps=2 attention=dot_product")
   assert any(item.count % 2 == 0 for item in collectives_of(steps.lower_train_step().compile(), steps))
+
+
+@needs_libtpu
+def test_a_pipeline_with_a_split_row_and_an_offloaded_optimizer_compiles():
+  keys = "compile_topology=v6e-8 ici_pipeline_parallelism=2 ici_context_parallelism=2 ici_expert_parallelism=2"
+  steps = steps_for(
+    keys, "decoder_block=mixtral num_experts=4 optimizer_memory_host_offload=true sa_use_fused_bwd_kernel=true"
+  )
+  compiled, rematerialized = compile_train_step(steps)
+  assert (
+    all(name in compiled.as_text() for name in ("splash_mha_dkv", "tgmm")) and "splash_mha_dq" not in compiled.as_text()
+  )
+  assert compiled.memory_analysis().host_argument_size_in_bytes > 0 and not rematerialized
+
+
+@needs_libtpu
+def test_rings_of_a_custom_mesh_are_neighbours():
+  steps = steps_for("compile_topology=v6e-256 ici_tensor_parallelism=8 base_mlp_dim=1024 custom_mesh=hybrid_ring_32x8")
+  places = np.array([device.coords for device in steps.env.layout.mesh.devices.flat]).reshape(32, 8, -1)
+  assert (np.abs(places - np.roll(places, 1, 1)).sum(-1) == 1).all() and len(
+    np.unique(places.reshape(256, -1), axis=0)
+  ) == 256
 
 
 @needs_libtpu

@@ -37,7 +37,11 @@ def test_base_yml_holds_exactly_the_keys_that_work():
 
 def test_every_key_that_works_is_read():
   source = "".join(path.read_text() for path in (ROOT / "MaxText").rglob("*.py") if path.name != "validation.py")
-  unread = [key for key in SECTION_OF if not re.search(rf"[.\"']{key}\b", source) and not key.endswith("_parallelism")]
+  unread = [
+    key
+    for key in SECTION_OF
+    if not re.search(rf"[.\"']{key}\b", source) and not re.search("_parallelism|_tile_|^sa_", key)
+  ]
   assert not unread
 
 
@@ -52,9 +56,9 @@ def test_every_other_key_warns_or_is_refused_as_the_page_says(capsys):
 
 
 def test_tuning_keys_share_one_warning(capsys):
-  load_config(["sa_block_q=2048", "gcs_metrics=true", "enable_dropout=false"])
+  load_config(["sa_q_layout=SEQ_MINOR", "gcs_metrics=true", "enable_dropout=false"])
   (warning,) = capsys.readouterr().err.splitlines()
-  assert all(key in warning for key in ("sa_block_q", "gcs_metrics", "enable_dropout"))
+  assert all(key in warning for key in ("sa_q_layout", "gcs_metrics", "enable_dropout"))
 
 
 @needs_recordings

@@ -93,7 +93,9 @@ def test_the_command(train, decode):
   assert decode("run_name=r prompt=red").out == "red fox runs\n"
   Path("prompts.txt").write_bytes("\ufeffa blue wh\r\n\r\nred\r\nred fox runs".encode())
   batch = "run_name=r prompts_file=prompts.txt completions_file=out.jsonl log_config=false"
-  mesh = "cpu_devices=4 ici_autoregressive_parallelism=2 per_device_batch_size=0.5"
+  mesh = (
+    "cpu_devices=4 ici_autoregressive_parallelism=2 ici_context_autoregressive_parallelism=2 per_device_batch_size=0.5"
+  )
   assert decode(batch, mesh, "max_target_length=20").out == "a blue whale swims \nred fox runs\nred fox runs\n"
   assert [line["completion"] for line in read_metrics("out.jsonl")] == ["ale swims ", " fox runs", ""]
   wild = f"{batch} decode_sampling_temperature=9 max_new_tokens=12"

@@ -1,6 +1,7 @@
 """Scanning and recomputation change what is stored, and never the result."""
 
 import functools
+import re
 import typing
 
 import jax
@@ -60,6 +61,13 @@ def test_each_policy_keeps_its_tensors():
     "minimal_offloaded": (layer_input, qkv + out + mlp_inputs),
     "custom decoder_layer_input=offload qkv_proj=device key_proj=offload": (qkv - 16, layer_input + 16),
   }
-  assert {policy.split()[0] for policy in expected} | {"none"} == set(typing.get_args(RematPolicy))
+  assert {policy.split()[0] for policy in expected} | {"none", "auto"} == set(typing.get_args(RematPolicy))
   assert {policy: kept_for_backward(policy) for policy in expected} == expected
   assert kept_for_backward("none")[0] > expected["minimal_with_context"][0]
+
+
+@pytest.mark.parametrize(("mebibytes", "policy"), [(1000, "none"), (8, "full")])
+def test_auto_keeps_the_most_that_fits(mebibytes, policy, train_compile, monkeypatch):
+  monkeypatch.setattr("MaxText.hardware.host.memory_bytes", lambda: mebibytes * 2**20)
+  out = train_compile(DENSE, "remat_policy=auto base_num_decoder_layers=64 per_device_batch_size=24").out
+  assert re.findall(r"auto takes (\w+)", out)[-1] == policy

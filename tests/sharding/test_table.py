@@ -86,11 +86,12 @@ def test_a_size_that_does_not_divide_keeps_the_other_axes_and_warns(train_compil
   assert re.search(rf"warning: params/token_embedder/embedding: vocab .* tensor=4.* {extra:.2f} MiB more", result.out)
 
 
-def test_other_axes_have_a_table_but_do_not_train(train, train_compile):
-  arguments = f"{DENSE} {ON_EIGHT} ici_pipeline_parallelism=2 debug_sharding=true"
-  assert "PartitionSpec('fsdp', 'stage', None)" in train_compile(arguments, ONLY_TABLE).table
-  assert "stage: 2" in train.refuses(arguments, saying=["ici_pipeline_parallelism=2", "not implemented"]).table
-  train_compile.refuses(arguments, saying=["not implemented"])
+def test_stages_share_the_memory_of_layers_that_they_do_not_divide(train_compile):
+  keys = f"{DENSE} {ON_EIGHT} ici_pipeline_parallelism=2 {ONLY_TABLE}"
+  assert "float32[32,2,48] PartitionSpec('fsdp', 'stage', None)" in train_compile(keys).table
+  assert (
+    "float32[32,3,48] PartitionSpec('fsdp', None, 'stage')" in train_compile(keys, "base_num_decoder_layers=3").table
+  )
 
 
 def test_a_model_that_cannot_fit(train, train_compile):
@@ -114,7 +115,9 @@ def test_the_quickstart_mesh(arguments, mesh, train_compile):
 
 def test_the_quickstart_names_the_command_for_its_table(train, train_compile):
   # An axis that does not train ends the run right after its table.
-  log = train("debug_sharding=true ici_context_parallelism=2 'run_name=a; b' hf_access_token=hunter2", status=2).out
+  log = train(
+    "debug_sharding=true ici_autoregressive_parallelism=2 'run_name=a; b' hf_access_token=hunter2", status=2
+  ).out
   command = re.search(r"python -m MaxText.train_compile (.*)", log)[1]
   assert "run_name=a; b" in shlex.split(command)
   assert "hunter2" not in log

@@ -6,8 +6,10 @@ import jax
 import numpy as np
 import pytest
 
+from MaxText.explain.compiled import collectives_of
 from tests.helpers import DEEPSEEK, DENSE, MIXTRAL, ON_EIGHT, make_steps, packed_batch
 
+DEEPER = f"{DEEPSEEK} base_num_decoder_layers=6 routed_bias_update_rate=0.01"  # one dense, four piped and one left over
 ALL_THREE = "ici_tensor_parallelism=2 ici_expert_parallelism=2"
 
 
@@ -33,16 +35,63 @@ def ten_steps(*arguments):
     (MIXTRAL, "ici_tensor_parallelism=2 logical_axis_rules=[[exp,tensor],[mlp,[]]]"),
     (DEEPSEEK, ALL_THREE),
     (f"{DENSE} vocab_size=257 logits_via_embedding=true", "ici_tensor_parallelism=4 attention=blockwise"),
+    (DEEPER, "ici_pipeline_parallelism=2 ici_context_parallelism=2 ici_expert_parallelism=2"),
+    (DEEPER, "dcn_pipeline_parallelism=2 num_pipeline_repeats=1 num_pipeline_microbatches=4 ici_tensor_parallelism=4"),
+    (MIXTRAL, "ici_context_parallelism=4 context_parallel_strategy=ring ici_sequence_parallelism=2"),
+    (MIXTRAL, "ici_tensor_transpose_parallelism=2 ici_tensor_sequence_parallelism=2"),
+    (f"{MIXTRAL} capacity_factor=1", "ici_context_parallelism=2 ici_expert_parallelism=4"),
   ],
-  ids=["fsdp", "tensor", "expert", "all", "data-transpose", "experts-over-tensor", "deepseek", "undivided"],
+  ids=[
+    "fsdp",
+    "tensor",
+    "expert",
+    "all",
+    "data-transpose",
+    "experts-over-tensor",
+    "deepseek",
+    "undivided",
+    "circular",
+    "pipeline",
+    "ring",
+    "transpose",
+    "dropping",
+  ],
 )
-def test_eight_devices_match_one(model, mesh):
+def test_eight_devices_match_one(model, mesh, capfd):
   np.testing.assert_allclose(ten_steps(model, ON_EIGHT, mesh), ten_steps(model), atol=1e-4, rtol=1e-6)
+  assert "Involuntary" not in capfd.readouterr().err
 
 
 def test_accumulation_matches_one_large_batch():
   fractional = "cpu_devices=4 ici_tensor_parallelism=2 per_device_batch_size=0.5 gradient_accumulation_steps=4"
   np.testing.assert_allclose(ten_steps(MIXTRAL, fractional), ten_steps(MIXTRAL), atol=1e-4, rtol=1e-6)
+
+
+def test_replicas_sum_their_gradients_once_a_step_and_share_the_optimizers_state():
+  keys = "cpu_devices=4 ici_data_parallelism=2 per_device_batch_size=1 gradient_accumulation_steps=2"
+  keys += " shard_optimizer_over_data=true"
+  np.testing.assert_allclose(ten_steps(MIXTRAL, keys), ten_steps(MIXTRAL), atol=1e-4, rtol=1e-6)
+  steps = make_steps(MIXTRAL, keys, "steps=10")
+  sums = [
+    c for c in collectives_of(steps.lower_train_step().compile(), steps) if "data" in c.axes and "reduce" in c.kind
+  ]
+  weights = sum(weight.bytes_per_device(steps.plan.layout) for weight in steps.plan.weights)
+  assert weights / 2 <= sum(item.bytes * item.count for item in sums) < 1.1 * weights
+  for moment in jax.tree.leaves(steps.abstract_state["opt_state"][0].nu):
+    assert "data" in jax.tree.leaves(tuple(moment.sharding.spec))
+
+
+@pytest.mark.parametrize(
+  ("keys", "saying"),
+  [
+    ("ici_pipeline_parallelism=4", "need 4 like layers"),
+    ("ici_pipeline_parallelism=2 num_pipeline_microbatches=3", "3 microbatches over 4 devices"),
+    ("ici_autoregressive_parallelism=2", "serves only decode"),
+    ("adamw_mask=[nrom]", "'nrom' in adamw_mask"),
+  ],
+)
+def test_refusals(keys, saying, train):
+  train.refuses(DENSE, ON_EIGHT, keys, saying=[saying])
 
 
 def test_state_is_born_sharded_and_is_donated_and_tokens_travel():

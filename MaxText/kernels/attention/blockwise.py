@@ -25,7 +25,9 @@ def _scores(q: jax.Array, k: jax.Array, options: Options) -> jax.Array:
   return soft_cap(_einsum(options)("bhgqd,bhkd->bhgqk", q, k), options.soft_cap)
 
 
-def _forward(q: jax.Array, k: jax.Array, v: jax.Array, queries: Tokens, keys: Tokens, options: Options) -> Any:
+def forward(q: jax.Array, k: jax.Array, v: jax.Array, queries: Tokens, keys: Tokens, options: Options) -> Any:
+  """The result, and the logarithm of each query's total weight."""
+
   def query_block(block: Any) -> tuple[jax.Array, jax.Array]:
     q, queries = block
 
@@ -48,11 +50,16 @@ def _forward(q: jax.Array, k: jax.Array, v: jax.Array, queries: Tokens, keys: To
     total = jnp.maximum(total, 1)  # only a query that saw no key has less
     return (out / total).astype(q.dtype), top + jnp.log(total)
 
-  out, log_total = (checkpoint_name(x, "context") for x in jax.lax.map(query_block, (q, queries)))
-  return out, (q, k, v, queries, keys, out, log_total)
+  return jax.lax.map(query_block, (q, queries))
 
 
-def _backward(options: Options, saved: Any, d_out: jax.Array) -> Any:
+def with_residuals(*operands_and_results: Any) -> Any:
+  *operands, out, log_total = operands_and_results
+  out, log_total = checkpoint_name(out, "context"), checkpoint_name(log_total, "context")
+  return out, (*operands, out, log_total)
+
+
+def backward(options: Options, saved: Any, d_out: jax.Array) -> Any:
   q, k, v, queries, keys, out, log_total = saved
   einsum = _einsum(options)
   expected = (out.astype(jnp.float32) * d_out).sum(-1, keepdims=True)
@@ -87,10 +94,10 @@ def _backward(options: Options, saved: Any, d_out: jax.Array) -> Any:
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(5,))
 def _attend_blocks(q: jax.Array, k: jax.Array, v: jax.Array, queries: Tokens, keys: Tokens, options: Options) -> Any:
-  return _forward(q, k, v, queries, keys, options)[0]
+  return forward(q, k, v, queries, keys, options)[0]
 
 
-_attend_blocks.defvjp(_forward, _backward)
+_attend_blocks.defvjp(lambda *arguments: with_residuals(*arguments[:5], *forward(*arguments)), backward)
 
 
 def _cut(tokens: Tokens, *arrays: jax.Array) -> Any:
@@ -101,9 +108,20 @@ def _cut(tokens: Tokens, *arrays: jax.Array) -> Any:
   return jax.tree.map(lambda x: x.reshape(batch, -1, block, *x.shape[2:]).swapaxes(0, 1), padded)
 
 
-def attend(q: jax.Array, k: jax.Array, v: jax.Array, queries: Tokens, keys: Tokens, options: Options) -> jax.Array:
+def in_blocks(
+  attend_blocks: Callable[..., jax.Array],
+  q: jax.Array,
+  k: jax.Array,
+  v: jax.Array,
+  queries: Tokens,
+  keys: Tokens,
+  options: Options,
+) -> jax.Array:
   batch, length, heads, _ = q.shape
   (queries, q), (keys, k, v) = _cut(queries, q), _cut(keys, k, v)
   q = jnp.einsum("nbqhgd->nbhgqd", q.reshape(*q.shape[:3], k.shape[3], -1, q.shape[4]))
-  out = _attend_blocks(q, k.swapaxes(2, 3), v.swapaxes(2, 3), queries, keys, options)
+  out = attend_blocks(q, k.swapaxes(2, 3), v.swapaxes(2, 3), queries, keys, options)
   return jnp.einsum("nbhgqd->bnqhgd", out).reshape(batch, -1, heads, v.shape[-1])[:, :length]
+
+
+attend = functools.partial(in_blocks, _attend_blocks)

@@ -27,6 +27,9 @@ class Options:
   window: int = 0  # 0 is unlimited
   soft_cap: float = 0.0
   precision: str | None = None
+  blocks: tuple[tuple[str, int], ...] = ()  # Splash's sizes, where the user gave them
+  context: tuple[str, ...] = ()  # the mesh axes that split the row
+  order: tuple[int, ...] | None = None  # the row's places as they are stored, if not in their own order
   interpret: bool = False  # run Pallas kernels without a TPU
 
 

@@ -1,0 +1,26 @@
+"""The compiler options that matter for each chip. Those for TPUs are from MaxText's published recipes."""
+
+import os
+import re
+from typing import Any
+
+_OVERLAP_ON_TPU = (
+  "xla_enable_async_all_gather",
+  "xla_tpu_overlap_compute_collective_tc",
+  "xla_tpu_enable_async_collective_fusion",
+  "xla_tpu_enable_async_collective_fusion_fuse_all_gather",
+  "xla_tpu_enable_async_collective_fusion_multiple_steps",
+  "xla_tpu_enable_data_parallel_all_reduce_opt",
+  "xla_tpu_data_parallel_opt_different_sized_ops",
+)
+
+
+def compiler_options(platform: str, chip: str, has_experts: bool) -> dict[str, Any]:
+  """Without those that the user has set in the environment."""
+  options: dict[str, Any] = {"xla_gpu_enable_latency_hiding_scheduler": True} if platform == "gpu" else {}
+  if platform == "tpu" and chip != "tpu7x":  # the recipes are for the chips before it
+    options |= dict.fromkeys(_OVERLAP_ON_TPU, "true")
+  if chip == "v6e":
+    options["xla_tpu_scoped_vmem_limit_kib"] = "81920" if has_experts else "98304"
+  given = re.findall(r"--(?:no)?(\w+)", f"{os.environ.get('LIBTPU_INIT_ARGS', '')} {os.environ.get('XLA_FLAGS', '')}")
+  return {name: value for name, value in options.items() if name not in given}

@@ -1,0 +1,46 @@
+"""Attention when each device holds a stretch of the row. For use inside `Layout.per_device`."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from MaxText.kernels.attention.masks import Options, Tokens
+from MaxText.sharding.layout import QUERIES, Layout, gather
+from MaxText.sharding.rules import dividing_axes
+
+
+def balanced_order(layout: Layout, length: int) -> np.ndarray | None:
+  """The row's places in the order in which they are stored; None if that is their own.
+
+  Each device gets an early piece and a late one, so that a causal mask leaves all the same work.
+  """
+  shards = layout.size(dividing_axes(layout.wanted(QUERIES)[1], length, layout.sizes))
+  if not layout.balances_context or shards == 1 or length % (2 * shards):
+    return None
+  pieces = np.arange(length).reshape(2 * shards, -1)
+  return np.stack([pieces[:shards], pieces[: shards - 1 : -1]], 1).ravel()
+
+
+def in_own_order(x: jax.Array, shards: int) -> jax.Array:
+  """Undoes `balanced_order` along dimension 1."""
+  pieces = x.reshape(len(x), shards, 2, -1, *x.shape[2:])
+  return jax.numpy.concatenate([pieces[:, :, 0], pieces[:, ::-1, 1]], 1).reshape(x.shape)
+
+
+def with_gathered_keys(
+  kernel: Callable[..., jax.Array],
+  q: jax.Array,
+  k: jax.Array,
+  v: jax.Array,
+  queries: Tokens,
+  keys: Tokens,
+  options: Options,
+) -> jax.Array:
+  def whole(x: jax.Array) -> Any:
+    x = gather(x, options.context, 1)
+    return x if options.order is None else in_own_order(x, x.shape[1] // q.shape[1])
+
+  k, v, keys = jax.tree.map(whole, (k, v, keys))
+  return kernel(q, k, v, queries, keys, options)
