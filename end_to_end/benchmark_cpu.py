@@ -24,7 +24,7 @@ SHARED = [
   ("steps", ["steps"], STEPS),
 ]
 # The family, its experts, those for each token, and the least ratio that passes.
-WORKLOADS = {"dense": ("llama2", 1, 1, 0.7), "MoE": ("mixtral", 8, 2, 0.5)}
+WORKLOADS = {"dense": ("llama2", 1, 1, 0.95), "MoE": ("mixtral", 8, 2, 0.95)}
 
 
 def run(*arguments: str) -> str:
@@ -38,6 +38,7 @@ def ours(overrides: list[str]) -> float:
       "dtype=float32",
       "dataset_type=synthetic",
       "hardware=cpu",
+      "remat_policy=auto",
       "enable_checkpointing=false",
       "log_config=false",
     ]

@@ -1,5 +1,6 @@
 """The tokenizer and the generation config of an export."""
 
+import importlib
 import json
 from pathlib import Path
 from typing import Any
@@ -24,9 +25,7 @@ def _of_bytes() -> library.Tokenizer:
 
 def _of_sentencepiece(model: bytes) -> library.Tokenizer:
   """transformers would read the file as Llama's, whatever it says."""
-  from sentencepiece import sentencepiece_model_pb2
-
-  proto = sentencepiece_model_pb2.ModelProto.FromString(model)
+  proto = importlib.import_module("sentencepiece.sentencepiece_model_pb2").ModelProto.FromString(model)
   pieces, training, spec = proto.pieces, proto.trainer_spec, proto.normalizer_spec
   ids = {piece.piece: index for index, piece in enumerate(pieces)}
   if training.model_type == training.BPE:
@@ -59,7 +58,7 @@ def _of_sentencepiece(model: bytes) -> library.Tokenizer:
 
 def _with_bos(built: library.Tokenizer, bos: int | None) -> bytes:
   mark = None if bos is None else built.id_to_token(bos)
-  built.post_processor = mark and processors.TemplateProcessing(single=[mark, "$A"], special_tokens=[(mark, bos)])
+  built.post_processor = processors.TemplateProcessing([mark, "$A"], special_tokens=[(mark, bos)]) if mark else None
   return built.to_str().encode()
 
 

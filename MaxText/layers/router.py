@@ -110,6 +110,6 @@ class Router(nnx.Module):
     tokens, rows = partition_spec(batch, length), partition_spec(batch)
     on_device = functools.partial(route, routing=routing, length=length, order=balanced_order(env.layout, x.shape[1]))
     sharded = env.layout.per_device(
-      on_device, (tokens, partition_spec(), tokens), Route(tokens, tokens, rows, rows, rows)
+      on_device, (tokens, partition_spec(), tokens), Route._make([tokens] * 2 + [rows] * 3)
     )
     return sharded(logits, bias, segment_ids)

@@ -42,7 +42,7 @@ MODEL_KEYS = [key for part in (Model, Attention, Experts) for key in part.model_
 
 def recorded_config(config: Config) -> dict[str, Any]:
   """The config as a checkpoint keeps it, with paths that still hold from another working folder."""
-  values = config.to_dict() | ({"add_bos": None} if config.leaves_bos_to_tokenizer else {})
+  values: dict[str, Any] = config.to_dict() | ({"add_bos": None} if config.leaves_bos_to_tokenizer else {})
   for key in ("dataset_path", "eval_dataset_path", "grain_train_files", "grain_eval_files"):
     parts = split_mixture(values[key])
     values[key] = ";".join(storage.absolute(path) + (f",{weight}" if weight else "") for path, weight in parts)

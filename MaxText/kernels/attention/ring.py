@@ -16,18 +16,19 @@ def _onward(tree: Any, options: Options) -> Any:
 
 
 def _forward(q: jax.Array, k: jax.Array, v: jax.Array, queries: Tokens, keys: Tokens, options: Options) -> Any:
-  def merged(out: jax.Array, log_total: jax.Array, k: jax.Array, v: jax.Array, keys: Tokens) -> Any:
+  def merged(sums: Any, visitors: Any) -> Any:
+    (out, log_total), (k, v, keys) = sums, visitors
     part, log_part = blockwise.forward(q, k, v, queries, keys, options)
     both = jnp.logaddexp(log_total, log_part)
     return out * jnp.exp(log_total - both) + part * jnp.exp(log_part - both), both
 
   def turn(state: Any, _: None) -> tuple[Any, None]:
     sums, visitors = state
-    return (merged(*sums, *visitors), _onward(visitors, options)), None
+    return (merged(sums, visitors), _onward(visitors, options)), None
 
   nothing = jnp.zeros((*q.shape[:-1], v.shape[-1])), jnp.full((*q.shape[:-1], 1), MASKED)
   (sums, last), _ = jax.lax.scan(turn, (nothing, (k, v, keys)), length=jax.lax.axis_size(options.context) - 1)
-  out, log_total = merged(*sums, *last)
+  out, log_total = merged(sums, last)
   return blockwise.with_residuals(q, k, v, queries, keys, out.astype(q.dtype), log_total)
 
 
