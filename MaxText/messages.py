@@ -7,7 +7,7 @@ import re
 import sys
 import threading
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 
 _muted = False
 
@@ -123,3 +123,17 @@ def first_line(error: BaseException) -> str:
   if isinstance(error, OSError) and error.errno:
     return os.strerror(error.errno)
   return (str(error).strip() or type(error).__name__).splitlines()[0]
+
+
+def shape_differences(stored: Mapping[str, tuple[int, ...]], needed: Mapping[str, tuple[int, ...]]) -> list[str]:
+  """Lines on how stored arrays differ from those that a model needs."""
+  differences = {
+    "missing from it": sorted(needed.keys() - stored.keys()),
+    "only in it": sorted(stored.keys() - needed.keys()),
+    "of another shape": [
+      f"{path} (stored {list(stored[path])}, needed {list(shape)})"
+      for path, shape in needed.items()
+      if stored.get(path, shape) != shape
+    ],
+  }
+  return [f"{kind}: {some(paths, 12)}" for kind, paths in differences.items() if paths]

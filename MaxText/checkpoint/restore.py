@@ -11,7 +11,7 @@ from etils import epath
 from MaxText import storage
 from MaxText.checkpoint.checksums import by_path, checksums
 from MaxText.checkpoint.record import Damaged
-from MaxText.messages import Refusal, first_line, some
+from MaxText.messages import Refusal, first_line, shape_differences, some
 
 
 def saved_steps(folder: epath.Path) -> list[int]:
@@ -53,16 +53,7 @@ def check_fits(items: epath.Path, wanted: dict[str, Any]) -> None:
   """`wanted` holds abstract arrays under some of the checkpoint's top-level keys."""
   tree = stored_tree(items)
   stored, needed = _shapes({key: tree[key] for key in wanted if key in tree}), _shapes(wanted)
-  differences = {
-    "missing from it": sorted(needed.keys() - stored.keys()),
-    "only in it": sorted(stored.keys() - needed.keys()),
-    "of another shape": [
-      f"{path} (stored {list(stored[path])}, needed {list(shape)})"
-      for path, shape in needed.items()
-      if stored.get(path, shape) != shape
-    ],
-  }
-  if lines := [f"{kind}: {some(paths, 12)}" for kind, paths in differences.items() if paths]:
+  if lines := shape_differences(stored, needed):
     remedy = "Use the model keys and opt_type that it was saved with."
     raise Refusal("\n".join([f"The checkpoint {items} does not fit this run.", *lines, remedy]))
 

@@ -9,7 +9,7 @@ from MaxText.conversion import matching
 from MaxText.conversion.links import Index, Link, links
 from MaxText.hf.repository import Repository
 from MaxText.hf.tensor_files import TensorReader
-from MaxText.messages import Refusal, log, some, warn
+from MaxText.messages import Refusal, log, shape_differences, warn
 from MaxText.models import Transformer
 
 
@@ -59,16 +59,9 @@ class Importer:
       unused = [name for name in unused if name not in further]
       if further:
         log(f"Leaving out the {len(further)} tensors of multi-token prediction, which is not implemented.")
-    differences = {
-      "missing from it": [name for name in needed if name not in stored],
-      "only in it": unused,
-      "of another shape": [
-        f"{name} (stored {list(stored[name])}, needed {list(shape)})"
-        for name, shape in needed.items()
-        if stored.get(name, shape) != shape
-      ],
-    }
-    if lines := [f"{kind}: {some(names, 12)}" for kind, names in differences.items() if names]:
+    if lines := shape_differences(
+      {name: stored[name] for name in stored if name in needed} | {name: stored[name] for name in unused}, needed
+    ):
       remedy = "Check that its files are whole, and leave the model's keys as its config.json has them."
       raise Refusal("\n".join([f"The weights of {source} do not fit this model.", *lines, remedy]))
 

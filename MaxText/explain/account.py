@@ -128,9 +128,10 @@ class Account:
     )
 
   def write(self, paths: Sequence[str]) -> None:
-    report = self.report() if paths and jax.process_index() == 0 else None
-    for path in paths if report else ():
-      assert report
+    if not paths or jax.process_index():
+      return
+    report = self.report()
+    for path in paths:
       try:
         with storage.replacing(storage.absolute(path)) as file:
           file.write((page(report) if path.lower().endswith(".html") else report.to_json()).encode())

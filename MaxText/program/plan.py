@@ -67,8 +67,7 @@ class Plan:
 
   @property
   def offloads_optimizer(self) -> bool:
-    """A CPU's memory is the host's already."""
-    return self.config.mesh.optimizer_memory_host_offload and self.target.platform != "cpu"
+    return self.config.mesh.optimizer_memory_host_offload
 
   @property
   def has_replicas(self) -> bool:

@@ -27,6 +27,7 @@ def _names(stack: Stack) -> list[str]:
 
 
 def _restack(arrays: Sequence[jax.Array], old: Stack, new: Stack) -> Sequence[jax.Array]:
+  arrays = jax.device_put(arrays, jax.memory.Space.Device)  # an optimizer's state may be offloaded
   layers = jnp.unstack(arrays[0], axis=min(old.scan_axis, arrays[0].ndim - 1)) if old.scan else arrays
   return [jnp.stack(layers, min(new.scan_axis, layers[0].ndim))] if new.scan else list(layers)
 

@@ -20,7 +20,7 @@ from MaxText.sharding.weights import Params
 
 def log_sample(steps: Steps, params: Params) -> None:
   """On one device, which compiles soonest."""
-  config, env = steps.config, dataclasses.replace(steps.env, layout=Layout())
+  config, env = steps.config, dataclasses.replace(steps.env, layout=Layout(), pipeline=None)
   graph = nnx.graphdef(jax.eval_shape(lambda: build_model(config, env)))
   model = nnx.merge(graph, jax.device_put(jax.device_get(params["params"])))
   with silence():

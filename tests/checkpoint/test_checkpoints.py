@@ -49,7 +49,11 @@ def test_a_resumed_run_continues_exactly_and_on_another_mesh(train):
 def test_layers_are_stacked_anew_on_load_with_their_optimizer_state(train):
   keys = f"{DEEPSEEK} dataset_type=synthetic learning_rate_schedule_steps=8 enable_tensorboard=false"
   whole = column(train.metrics(keys, "steps=7"))
-  for steps, stacking in [(2, ""), (4, f"scan_layers=false {ON_EIGHT}"), (6, "param_scan_axis=0"), (7, "")]:
+  for steps, stacking in [
+    (2, ""),
+    (4, f"scan_layers=false {ON_EIGHT}"),
+    (7, "param_scan_axis=0 optimizer_memory_host_offload=true"),
+  ]:
     resumed = column(train.metrics(keys, f"run_name=a steps={steps}", stacking))
   assert resumed == pytest.approx(whole, abs=1e-4)
 
