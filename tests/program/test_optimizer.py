@@ -3,6 +3,7 @@ import numpy as np
 import optax
 import pytest
 
+from MaxText.checkpoint.checksums import by_path
 from MaxText.config import load_config
 from MaxText.program.optimizer import learning_rate_schedule, make_optimizer
 from tests.helpers import DEEPSEEK, DENSE, make_steps, packed_batch, words
@@ -50,10 +51,10 @@ def test_state_keeps_its_types_and_the_gate_bias_its_value(keys, types):
   state = steps.initial_state(jax.tree.map(lambda weight: weight + 1, steps.initial_params()))
   new, metrics = jax.jit(steps.train_step)(state, packed_batch())
   adam = new["opt_state"] if "pax" in keys else new["opt_state"][0]
-  assert [{leaf.dtype.name[0] for leaf in jax.tree.leaves(tree)} for tree in (new["params"], adam.mu, adam.nu)] == [
-    {letter} for letter in types
-  ]
+  trees = [by_path(tree) for tree in (new["params"], adam.mu, adam.nu)]
+  assert [{leaf.dtype.name[0] for path, leaf in tree.items() if "bias" not in path} for tree in trees] == list(
+    map(set, types)
+  )
   assert np.isfinite(metrics["param_norm"])
-  assert (
-    new["params"]["params"]["decoder"]["moe_layers"]["DeepSeekMoeBlock_0"]["MoeBlock_0"]["gate"]["bias"] == 1
-  ).all()
+  bias = trees[0]["params/decoder/moe_layers/DeepSeekMoeBlock_0/MoeBlock_0/gate/bias"]
+  assert (bias == 1).all() and bias.dtype == np.float32

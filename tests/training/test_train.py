@@ -29,6 +29,7 @@ def test_the_first_run():
   assert losses[0] > 5.3 and losses[-1] < 3
   assert result.out.count("fsdp: 2\ntensor: 2\nexpert: 2\nparams/") == 1
   assert all(phrase in result.out for phrase in ("configs/quickstart.yml", "built-in text", "What to try next"))
+  assert len(re.findall(r"^  \| def ", result.out.partition("Three samples")[2], re.MULTILINE)) >= 3
   assert Path(re.search(r"outputs are in (\S+):", result.out)[1], "checkpoints/59/items").is_dir()
   assert result.err == ""
 
