@@ -4,22 +4,21 @@ import os
 import re
 from typing import Any
 
-_OVERLAP_ON_TPU = (
+_OVERLAP = (
   "xla_enable_async_all_gather",
   "xla_tpu_overlap_compute_collective_tc",
-  "xla_tpu_enable_async_collective_fusion",
-  "xla_tpu_enable_async_collective_fusion_fuse_all_gather",
-  "xla_tpu_enable_async_collective_fusion_multiple_steps",
   "xla_tpu_enable_data_parallel_all_reduce_opt",
   "xla_tpu_data_parallel_opt_different_sized_ops",
 )
+# Newer libtpus refuse these on any other chip, as they may give wrong results there.
+_ON_V5E = [f"xla_tpu_enable_async_collective_fusion{part}" for part in ("", "_fuse_all_gather", "_multiple_steps")]
 
 
 def compiler_options(platform: str, chip: str, has_experts: bool) -> dict[str, Any]:
   """Without those that the user has set in the environment."""
   options: dict[str, Any] = {"xla_gpu_enable_latency_hiding_scheduler": True} if platform == "gpu" else {}
   if platform == "tpu" and chip != "tpu7x":  # the recipes are for the chips before it
-    options |= dict.fromkeys(_OVERLAP_ON_TPU, "true")
+    options |= dict.fromkeys([*_OVERLAP, *(_ON_V5E if chip == "v5e" else ())], "true")
   if chip == "v6e":
     options["xla_tpu_scoped_vmem_limit_kib"] = "81920" if has_experts else "98304"
   given = re.findall(r"--(?:no)?(\w+)", f"{os.environ.get('LIBTPU_INIT_ARGS', '')} {os.environ.get('XLA_FLAGS', '')}")

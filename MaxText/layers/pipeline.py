@@ -133,9 +133,12 @@ def run(
   counts = np.float32(
     is_busy[..., None] & (repeats[..., None] == np.arange(pipeline.repeats))
   )  # [iteration, stage, repeat]
-  by_layer = jax.tree.map(
-    lambda s: jnp.einsum("tsr,tsj...->rsj...", counts, s, precision="highest").reshape(-1, *s.shape[3:]), statistics
-  )
+
+  def summed(values: jax.Array) -> jax.Array:
+    sums = layout.pin(jnp.einsum("tsr,tsj...->rsj...", counts, layout.pin(values), precision="highest"))
+    return sums.reshape(-1, *values.shape[3:])
+
+  by_layer = jax.tree.map(summed, statistics)
   return layout.constrain(_join(layout.pin(finished[:, -1], (), *rows)), RESIDUAL), by_layer
 
 
