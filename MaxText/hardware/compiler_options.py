@@ -14,12 +14,10 @@ _OVERLAP = (
 _ON_V5E = [f"xla_tpu_enable_async_collective_fusion{part}" for part in ("", "_fuse_all_gather", "_multiple_steps")]
 
 
-def compiler_options(platform: str, chip: str, has_experts: bool) -> dict[str, Any]:
+def compiler_options(platform: str, chip: str) -> dict[str, Any]:
   """Without those that the user has set in the environment."""
   options: dict[str, Any] = {"xla_gpu_enable_latency_hiding_scheduler": True} if platform == "gpu" else {}
   if platform == "tpu" and chip != "tpu7x":  # the recipes are for the chips before it
     options |= dict.fromkeys([*_OVERLAP, *(_ON_V5E if chip == "v5e" else ())], "true")
-  if chip == "v6e":
-    options["xla_tpu_scoped_vmem_limit_kib"] = "81920" if has_experts else "98304"
   given = re.findall(r"--(?:no)?(\w+)", f"{os.environ.get('LIBTPU_INIT_ARGS', '')} {os.environ.get('XLA_FLAGS', '')}")
   return {name: value for name, value in options.items() if name not in given}

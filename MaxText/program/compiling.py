@@ -19,7 +19,6 @@ import jax
 from MaxText import storage
 from MaxText.config import Config
 from MaxText.config.loader import with_settings
-from MaxText.config.model_keys import MOE_FAMILIES
 from MaxText.hardware import host
 from MaxText.hardware.compiler_options import compiler_options
 from MaxText.hlo.collectives import place
@@ -89,9 +88,7 @@ def _rematerialized(heard: list[str]) -> list[str]:
 
 def tuned_options(plan: Plan) -> dict[str, Any]:
   chip = plan.target.chip
-  return compiler_options(
-    plan.target.platform, chip.name if chip else "", plan.config.model.decoder_block in MOE_FAMILIES
-  )
+  return compiler_options(plan.target.platform, chip.name if chip else "")
 
 
 def compile_to_fit(lowered: jax.stages.Lowered, plan: Plan, options: dict[str, str] | None = None) -> Executable:
