@@ -171,7 +171,7 @@ _Tile = Annotated[Size, Field(multiple_of=128)]
 _USES = {"fwd": "the forward pass", "dlhs": "the input's gradient", "drhs": "the weight's gradient"}
 _TILES: dict[str, Any] = {
   **{
-    f"sa_block_{name}": (_Tile, key(f"Splash attention's `block_{name}`. Unless you set it, it follows the shapes."))
+    f"sa_block_{name}": (_Tile, key(f"Splash attention's `block_{name}`."))
     for name in ("q", "kv", "kv_compute", "q_dkv", "kv_dkv", "kv_dkv_compute", "q_dq", "kv_dq")
   },
   "sa_use_fused_bwd_kernel": (bool, key("Splash works out all its gradients in one kernel, which takes more memory.")),

@@ -12,20 +12,17 @@ from MaxText.sharding.layout import position
 LANES = 128
 
 
-def _block_sizes(queries: int, keys: int, options: Options, row_bytes: int) -> Any:
-  """A size that the user did not give is the largest that fits the default 16 MiB of VMEM."""
-  given, usual = dict(options.blocks), 1024 if row_bytes <= 256 else 512
+def _block_sizes(queries: int, keys: int, options: Options) -> Any:
+  given = dict(options.blocks)
 
-  def size(name: str, within: int, most: int) -> int:
-    return next(side for side in range(min(given.get(name, most), within), 0, -LANES) if within % side == 0)
+  def size(name: str, within: int) -> int:
+    return next(side for side in range(min(given.get(name, 512), within), 0, -LANES) if within % side == 0)
 
   is_fused, sizes = bool(given.get("use_fused_bwd_kernel")), dict[str, Any]()
   for suffix in ("", "_dkv") if is_fused else ("", "_dkv", "_dq"):
-    sizes |= {
-      f"block_{side}{suffix}": size(f"block_{side}{suffix}", n, usual) for side, n in (("q", queries), ("kv", keys))
-    }
+    sizes |= {f"block_{side}{suffix}": size(f"block_{side}{suffix}", n) for side, n in (("q", queries), ("kv", keys))}
     if suffix != "_dq":
-      sizes[f"block_kv{suffix}_compute"] = size(f"block_kv{suffix}_compute", sizes[f"block_kv{suffix}"], 512)
+      sizes[f"block_kv{suffix}_compute"] = size(f"block_kv{suffix}_compute", sizes[f"block_kv{suffix}"])
   return splash.BlockSizes(**sizes, use_fused_bwd_kernel=is_fused)
 
 
@@ -54,7 +51,7 @@ def attend(q: jax.Array, k: jax.Array, v: jax.Array, queries: Tokens, keys: Toke
     mask.q_sequence = np.array(options.order, np.int32)
   kernel = splash.make_splash_mha(
     splash.MultiHeadMask([mask] * heads),
-    block_sizes=_block_sizes(length + extra, shape[1], options, q.shape[3] * q.dtype.itemsize),
+    block_sizes=_block_sizes(length + extra, shape[1], options),
     head_shards=1,
     q_seq_shards=shards,
     attn_logits_soft_cap=options.soft_cap or None,
