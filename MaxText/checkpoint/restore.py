@@ -69,13 +69,13 @@ def ignore_abandoned_tasks() -> None:
 def restore(items: epath.Path, wanted: dict[str, Any]) -> dict[str, Any]:
   """Each device reads its own shards, in the shardings and types of the abstract arrays in `wanted`."""
   how = jax.tree.map(lambda leaf: ocp.ArrayRestoreArgs(sharding=leaf.sharding, dtype=leaf.dtype), wanted)
+  ignore_abandoned_tasks()
   try:
     # The handler, unlike a Checkpointer, does not wait for other processes, which may have failed.
     return ocp.PyTreeCheckpointHandler().restore(items, args=ocp.args.PyTreeRestore(wanted, how, partial_restore=True))
   except (MemoryError, jax.errors.JaxRuntimeError):
     raise
   except Exception as error:  # Orbax wraps TensorStore's errors in a bare Exception
-    ignore_abandoned_tasks()
     raise Damaged(items, first_line(error)) from None
 
 

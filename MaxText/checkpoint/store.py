@@ -83,7 +83,6 @@ class Saver:
     self.folder, self._failures = folder, list[Failure]()
 
     def tell(error: Exception) -> None:
-      ignore_abandoned_tasks()
       self._failures.append(_cannot_save(folder, error))
       on_failure(self._failures[0])
 
@@ -91,6 +90,7 @@ class Saver:
       return [_WatchedWrite(write, tell) for write in await begin_saving(*arguments, **keywords) or ()]
 
     items.async_save = begin_and_watch  # a subclass would put its own name in the checkpoint
+    ignore_abandoned_tasks()  # now, as they may complain before the failure is told
     for name in ("absl", "asyncio"):
       logging.getLogger(name).addFilter(_has_no_traceback)
     with _reporting_errors(folder):
