@@ -292,6 +292,12 @@ dump_hlo: false
 dump_hlo_local_dir: xla_dump/
 dump_hlo_gcs_dir: ""
 
+# Planning
+auto_parallelism: false
+plan_count: 5
+plan_file: ""
+verify: 0
+
 # Generation
 prompt: "I love to"
 prompts_file: ""

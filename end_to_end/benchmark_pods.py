@@ -1,6 +1,8 @@
 """Compiles five workloads with the TPU compiler, on a CPU, and sums up their reports.
 
-Usage: python -m end_to_end.benchmark_pods [FOLDER]      keeps the reports in FOLDER
+Usage: python -m end_to_end.benchmark_pods [FOLDER [MODEL ...]]      keeps the reports in FOLDER
+
+MaxText's figures are of jax 0.11.2 with libtpu 0.0.48, so compare with those installed.
 """
 
 import subprocess
@@ -24,7 +26,7 @@ WORKLOADS = {
     92_319_214_912,
   ),
 }
-LEAST_ATTRIBUTED = 0.95
+LEAST_ATTRIBUTED, MOST_TEMPORARIES, MOST_TRAFFIC = 0.95, 0.9, 1.1
 
 
 def passes(model: str, folder: str) -> bool:
@@ -39,14 +41,15 @@ def passes(model: str, folder: str) -> bool:
   attributed = 1 - traffic.get("unattributed", 0) / total
   print(
     f"{model}: {time.perf_counter() - began:.0f} s; arguments {step.argument_bytes:,}; temporaries {step.temp_bytes:,} "
-    f"({step.temp_bytes / theirs:.2f} of MaxText's); collectives {total:,} ({total / estimate:.2f} of the estimate), "
+    f"({step.temp_bytes / theirs:.2f} of MaxText's); collectives {total:,} ({total / estimate:.2f} of the least), "
     f"{attributed:.1%} attributed; findings: {[finding.kind for finding in report.findings]}",
     flush=True,
   )
-  return attributed >= LEAST_ATTRIBUTED
+  is_lean = step.temp_bytes <= MOST_TEMPORARIES * theirs and total <= MOST_TRAFFIC * estimate
+  return is_lean and attributed >= LEAST_ATTRIBUTED
 
 
 if __name__ == "__main__":
   with tempfile.TemporaryDirectory() as scratch:
-    results = [passes(model, sys.argv[1] if sys.argv[1:] else scratch) for model in WORKLOADS]
+    results = [passes(model, sys.argv[1] if sys.argv[1:] else scratch) for model in sys.argv[2:] or WORKLOADS]
   sys.exit(not all(results))

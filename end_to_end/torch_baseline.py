@@ -1,15 +1,20 @@
 """The same architecture in plain PyTorch, as the bar for speed. Prints its tokens per second.
 
 Float32 weights, fused AdamW, gradient clipping, scaled_dot_product_attention, no recomputation, one document a row.
+On a GPU it adds bfloat16 autocast, and torch.compile on each block and on the loss.
+
+Usage: python -m end_to_end.torch_baseline key=value ...      the trainer's keys, for Llama, Mixtral or Qwen3
 """
 
-import argparse
 import statistics
+import sys
 import time
 
 import torch
 from torch import nn
 from torch.nn import functional
+
+from MaxText.config import Config, load_config
 
 
 class MLP(nn.Module):
@@ -40,14 +45,17 @@ class Experts(nn.Module):
 
 
 class Block(nn.Module):
-  def __init__(self, size: argparse.Namespace) -> None:
+  def __init__(self, config: Config) -> None:
     super().__init__()
-    emb, inner = size.emb, size.heads * size.head_dim
-    self.heads = size.heads
+    emb, self.dim = config["base_emb_dim"], config["head_dim"]
+    self.heads = [config["base_num_query_heads"], *[config["base_num_kv_heads"]] * 2]
     self.norms = nn.ModuleList(nn.RMSNorm(emb, 1e-5) for _ in range(2))
-    self.qkv, self.out = nn.Linear(emb, 3 * inner, bias=False), nn.Linear(inner, emb, bias=False)
-    self.mlp = Experts(emb, size.mlp, size.experts, size.per_token) if size.experts > 1 else MLP(emb, size.mlp)
-    angles = torch.arange(size.length)[:, None] * 1e4 ** -(torch.arange(0, size.head_dim, 2) / size.head_dim)
+    self.head_norms = nn.ModuleList(nn.RMSNorm(self.dim) if config["use_qk_norm"] else nn.Identity() for _ in range(2))
+    self.qkv = nn.Linear(emb, sum(self.heads) * self.dim, bias=False)
+    self.out = nn.Linear(self.heads[0] * self.dim, emb, bias=False)
+    routing = config["base_moe_mlp_dim"], config["num_experts"], config["num_experts_per_tok"]
+    self.mlp = Experts(emb, *routing) if config["num_experts"] > 1 else MLP(emb, config["base_mlp_dim"])
+    angles = torch.arange(config["max_target_length"])[:, None] * 1e4 ** -(torch.arange(0, self.dim, 2) / self.dim)
     self.cos, self.sin = angles.cos(), angles.sin()
 
   def rotate(self, x: torch.Tensor) -> torch.Tensor:
@@ -55,44 +63,52 @@ class Block(nn.Module):
     return torch.cat([first * self.cos - second * self.sin, second * self.cos + first * self.sin], -1)
 
   def forward(self, x: torch.Tensor) -> torch.Tensor:
-    q, k, v = self.qkv(self.norms[0](x)).unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
-    context = functional.scaled_dot_product_attention(self.rotate(q), self.rotate(k), v, is_causal=True)
+    q, k, v = self.qkv(self.norms[0](x)).unflatten(-1, (-1, self.dim)).transpose(1, 2).split(self.heads, 1)
+    q, k = (self.rotate(norm(part)).to(v.dtype) for norm, part in zip(self.head_norms, (q, k)))
+    context = functional.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=q.shape != k.shape)
     x = x + self.out(context.transpose(1, 2).flatten(2))
     return x + self.mlp(self.norms[1](x))
 
 
-def main() -> None:
-  parser = argparse.ArgumentParser(description=__doc__)
-  for name in (
-    "emb",
-    "mlp",
-    "heads",
-    "head_dim",
-    "layers",
-    "length",
-    "vocab",
-    "batch",
-    "experts",
-    "per_token",
-    "steps",
-  ):
-    parser.add_argument(f"--{name}", type=int, required=True)
-  size = parser.parse_args()
-  blocks = (Block(size) for _ in range(size.layers))
-  ends = (nn.RMSNorm(size.emb, 1e-5), nn.Linear(size.emb, size.vocab, bias=False))
-  model = nn.Sequential(nn.Embedding(size.vocab, size.emb), *blocks, *ends)
-  optimizer = torch.optim.AdamW(model.parameters(), 3e-5, betas=(0.9, 0.95), weight_decay=0.1, fused=True)
+class Loss(nn.Module):
+  def __init__(self, embedding: nn.Embedding, tied: bool) -> None:
+    super().__init__()
+    vocab, emb = embedding.weight.shape
+    self.norm, self.logits = nn.RMSNorm(emb, 1e-5), nn.Linear(emb, vocab, bias=False)
+    if tied:
+      self.logits.weight = embedding.weight
+
+  def forward(self, x: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+    return functional.cross_entropy(self.logits(self.norm(x)).flatten(0, 1), targets.flatten())
+
+
+def tokens_per_second(config: Config) -> float:
+  on_gpu, rows, length = config["hardware"] == "gpu", int(config["per_device_batch_size"]), config["max_target_length"]
+  torch.set_default_device("cuda" if on_gpu else "cpu")
+  embedding = nn.Embedding(config["vocab_size"], config["base_emb_dim"])
+  blocks, loss = (
+    [Block(config) for _ in range(config.model.num_layers)],
+    Loss(embedding, config["logits_via_embedding"]),
+  )
+  for part in (*blocks, loss) if on_gpu else ():
+    part.compile()
+  body = nn.Sequential(embedding, *blocks)
+  weights = list(nn.ModuleList([body, loss]).parameters())
+  optimizer = torch.optim.AdamW(weights, 3e-5, betas=(0.9, 0.95), weight_decay=0.1, fused=True)
   seconds = []
-  for _ in range(size.steps):
+  for _ in range(config.steps):
     start = time.perf_counter()
-    tokens = torch.randint(size.vocab, (size.batch, size.length + 1))
-    functional.cross_entropy(model(tokens[:, :-1]).flatten(0, 1), tokens[:, 1:].flatten()).backward()
-    nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+    tokens = torch.randint(config["vocab_size"], (rows, length + 1))
+    with torch.autocast("cuda", torch.bfloat16, enabled=on_gpu):
+      value = loss(body(tokens[:, :-1]), tokens[:, 1:])
+    value.backward()
+    nn.utils.clip_grad_norm_(weights, 1.0)
     optimizer.step()
     optimizer.zero_grad()
+    value.item()  # waits for the device
     seconds.append(time.perf_counter() - start)
-  print(size.batch * size.length / statistics.median(seconds[size.steps // 4 :]))
+  return rows * length / statistics.median(seconds[config.steps // 4 :])
 
 
 if __name__ == "__main__":
-  main()
+  print(tokens_per_second(load_config([*sys.argv[1:], "dataset_type=synthetic"])))

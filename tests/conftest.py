@@ -49,4 +49,4 @@ def command(name):
 
 train, train_compile, prepare_data = command("train"), command("train_compile"), command("prepare_data")
 decode, evaluate, convert = command("decode"), command("evaluate"), command("convert")
-sft_trainer, sharding_diff = command("sft_trainer"), command("sharding_diff")
+sft_trainer, sharding_diff, plan = command("sft_trainer"), command("sharding_diff"), command("plan")

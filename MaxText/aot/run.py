@@ -3,14 +3,15 @@
 import time
 
 from MaxText.config import Config
-from MaxText.explain import preflight, traffic
+from MaxText.explain import preflight
 from MaxText.explain.account import Account
 from MaxText.messages import log, some
+from MaxText.planner import offers, traffic
 from MaxText.program import compiling, memory, step_file
 from MaxText.program.plan import Plan, make_env, make_plan
 from MaxText.program.step import Steps
 from MaxText.report import terminal
-from MaxText.runtime.devices import local_target
+from MaxText.runtime.devices import Target, local_target
 from MaxText.runtime.topology import topology_target
 
 _NEEDS_A_GPU = (
@@ -41,12 +42,19 @@ def _compile(plan: Plan, account: Account) -> None:
     account.add_out_of_memory(error)  # simulated devices may stand for real ones, which share no memory
 
 
-def compile_ahead(config: Config) -> None:
+def config_and_target(config: Config) -> tuple[Config, Target]:
   target = topology_target(config) if config.compile.compile_topology else local_target(config)
   if config.checkpoints.load_parameters_path or config.checkpoints.load_full_state_path:
     from MaxText.training.start import with_named_model  # loads Orbax
 
     config = with_named_model(config)
+  return config, target
+
+
+def compile_ahead(config: Config) -> None:
+  config, target = config_and_target(config)
+  if config.planning.auto_parallelism:
+    config = offers.configured(config, offers.best_overrides(config, target))
   plan = make_plan(config, target)
   account, lacks_gpus = Account(plan), plan.target.platform == "gpu" and bool(config.compile.compile_topology)
   compiles = not (config.compile.skip_compile or lacks_gpus)

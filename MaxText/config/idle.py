@@ -22,6 +22,10 @@ def _cases(config: Config) -> list[tuple[bool, str, str]]:
   exports = any(map(config.is_set, ("load_parameters_path", "load_full_state_path", "run_name")))
   command, keys = config.command, config.decode
   strategy = keys.decode_sampling_strategy if config.is_set("decode_sampling_strategy") else "composite"
+
+  def is_open(key: str) -> bool:
+    return (command == "plan" or config.planning.auto_parallelism) and not config.is_set(key)
+
   return [
     (block not in MOE_FAMILIES, f"{for_all_experts}|megablox|sparse_matmul|w[io]_tile_.*", "in a dense model"),
     (block != "deepseek", for_deepseek, "without decoder_block=deepseek"),
@@ -39,7 +43,7 @@ def _cases(config: Config) -> list[tuple[bool, str, str]]:
     (attention.rope_type != "yarn", "beta_.*|rope_(truncate|attention_.*)", "without rope_type=yarn"),
     (attention.rope_type != "yarn" and not latent, "rope_factor|.*_position_embeddings", "without rope_type=yarn"),
     (attention.rope_type != "llama3.1", "rope_use_scale|llama3_.*", "without rope_type=llama3.1"),
-    (config.remat.remat_policy != "custom", tensors, "without remat_policy=custom"),
+    (config.remat.remat_policy != "custom" and not is_open("remat_policy"), tensors, "without remat_policy=custom"),
     (config.optimizer.opt_type == "sgd", "adam.*|mu_dtype", "with opt_type=sgd"),
     (training and config.run.eval_interval <= 0, "(?!eval_interval)(.*_)?eval_.*", "without eval_interval"),
     (training and not config.logging.profiler, "profiler_steps|.*_for_profiler", "without profiler=xplane"),
@@ -73,10 +77,21 @@ def _cases(config: Config) -> list[tuple[bool, str, str]]:
     (command == "convert" and not exports, "convert_(dtype|shard_bytes)", "in an import, whose type is weight_dtype"),
     (command != "convert", "convert_.*", "outside convert"),
     (not config.experts.routed_bias, "routed_bias_update_rate", "without routed_bias"),
-    (not config.uses_axis("stage"), "|".join(Pipeline.model_fields), "without a pipeline axis"),
-    (not config.uses_axis("context"), "context_parallel_.*", "without a context axis"),
+    (
+      not config.uses_axis("stage") and not is_open("ici_pipeline_parallelism"),
+      "|".join(Pipeline.model_fields),
+      "without a pipeline axis",
+    ),
+    (
+      not config.uses_axis("context") and not is_open("ici_context_parallelism"),
+      "context_parallel_.*",
+      "without a context axis",
+    ),
     (not config.compile.dump_hlo, "dump_hlo_.*", "without dump_hlo"),
-    (command not in ("train", "train_compile"), "explain_sharding|sharding_report|compiled_.*|dump_hlo", "here"),
+    (command not in ("train", "train_compile"), "explain_sharding|compiled_.*|dump_hlo|auto_parallelism", "here"),
+    (command not in ("train", "train_compile", "plan"), "sharding_report", "here"),
+    (command == "plan", "debug_sharding|skip_compile", "in plan"),
+    (command != "plan", "plan_.*|verify", "outside plan"),
     (bool(config.compile.compile_topology), "cpu_devices|hardware", "with compile_topology"),
   ]
 

@@ -31,6 +31,7 @@ from MaxText.messages import Refusal, suggest, warn
 
 ALIASES = {"learning_rate_final_fraction": "cosine_learning_rate_final_fraction"}
 RECORDED = "recorded in"  # starts the origin of a setting that came from a checkpoint
+PLANNED = "chosen by the planner"
 _RULES = "logical_axis_rules"
 _NAMES_MODEL_OR_DATA = re.compile(
   r"model_name|decoder_block|base_.*_dim|base_num_.*|global_parameter_scale|load_.*_path|hf_model_path"
@@ -160,10 +161,21 @@ def _typed(settings: Layer, arguments: Sequence[str], command: Command) -> Confi
   return Config(**sections, settings=settings, arguments=tuple(arguments), command=command)
 
 
-def with_settings(config: Config, values: Mapping[str, Any], origin: str) -> Config:
+def with_settings(config: Config, values: Mapping[str, Any], origin: str, by_user: bool = False) -> Config:
   """The same config with some keys changed."""
-  changed = {name: Setting(name, value, origin, by_user=False) for name, value in values.items()}
+  changed = {name: Setting(name, value, origin, by_user) for name, value in values.items()}
   return _typed({**config.settings, **changed}, config.arguments, config.command)
+
+
+def words(overrides: Mapping[str, object]) -> list[str]:
+  """As they would be typed."""
+
+  def text(value: object) -> str:
+    return (
+      f"{value:.10g}" if isinstance(value, float) else str(value).lower() if isinstance(value, bool) else str(value)
+    )
+
+  return [f"{key}={text(value)}" for key, value in overrides.items()]
 
 
 def _fill_in_hf_model(settings: Layer) -> None:

@@ -44,7 +44,7 @@ MESH_AXES = {
   "autoregressive": "autoregressive",
 }
 
-Command = Literal["train", "train_compile", "prepare_data", "decode", "evaluate", "convert", "load"]
+Command = Literal["train", "train_compile", "plan", "prepare_data", "decode", "evaluate", "convert", "load"]
 AUTO = ("auto",)  # in a rule, in place of mesh axes
 
 
@@ -215,16 +215,27 @@ class Compile(Section):
   """Compilation"""
 
   compile_topology: str = key(
-    "`train_compile`: a TPU slice such as `v5p-1024`, GPUs such as `h100-64`, or `cpu-N`. "
+    "`train_compile` and `plan`: a TPU slice such as `v5p-1024`, GPUs such as `h100-64`, or `cpu-N`. "
     "Empty is the devices that `train` would use."
   )
-  compile_topology_num_slices: SizeOrAuto = key("`train_compile`: how many such slices, or nodes of `a3`.")
+  compile_topology_num_slices: SizeOrAuto = key("How many such slices, or nodes of `a3`.")
   skip_compile: bool = key("`train_compile`: stops after the table, and needs no libtpu.")
   compiled_trainstep_file: str = key("`train_compile` saves the compiled step in this file, and `train` loads it.")
   jax_cache_dir: str = key("Where compiled programs are cached; empty is off. On a CPU, only when you set it.")
   dump_hlo: bool = key("Writes the training step as JAX lowered it and as XLA compiled it, with XLA's own dumps.")
   dump_hlo_local_dir: str = key("The folder for them.")
   dump_hlo_gcs_dir: str = key("A folder or bucket that gets a copy. Empty is `xla_dump` in a `train` run's folder.")
+
+
+class Planning(Section):
+  """Planning"""
+
+  auto_parallelism: bool = key(
+    "`train` and `train_compile` take the planner's best axis sizes, remat policy and accumulation. Keys you set stay."
+  )
+  plan_count: Size = key("`plan`: how many meshes to list, each with its best plan.")
+  plan_file: str = key("`plan`: a JSON file that gets that list.")
+  verify: Count = key("`plan`: compiles so many of the best plans, and drops those that do not fit.")
 
 
 class Decode(Section):
@@ -274,6 +285,7 @@ class Config:
   checkpoints: Checkpoints
   logging: Logging
   compile: Compile
+  planning: Planning
   decode: Decode
   convert: Convert
   settings: Mapping[str, Setting]  # each key as it was written, and where

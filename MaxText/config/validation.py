@@ -81,6 +81,9 @@ def _compile_problems(config: Config, command: str) -> Iterator[str]:
     if config[key] and not compiles:
       cause = cite("skip_compile" if keys.skip_compile else "compile_topology")
       yield f"{cite(key)} needs a compiled step, and {cause} gives none. Remove one of the two."
+  if command == "plan" and config.planning.verify and not compiles:
+    cause = cite("skip_compile" if keys.skip_compile else "compile_topology")
+    yield f"{cite('verify')} needs a compiler, and {cause} gives none. For GPUs, run plan on them without a topology."
   if keys.dump_hlo and (not keys.dump_hlo_local_dir or "://" in keys.dump_hlo_local_dir):
     yield f"{cite('dump_hlo_local_dir')} must be a local folder. dump_hlo_gcs_dir takes a bucket."
   if not all(path.lower().endswith((".json", ".html")) for path in config.mesh.sharding_report):
@@ -177,9 +180,9 @@ def _sampling_problems(config: Config) -> Iterator[str]:
 
 
 def _remote_paths(config: Config, command: str) -> Iterator[str]:
-  opened = ["load_parameters_path", "load_full_state_path"] if command != "train_compile" else []
+  opened = ["load_parameters_path", "load_full_state_path"] if command not in ("train_compile", "plan") else []
   opened += ["base_output_directory", "metrics_file", "jax_cache_dir"] if command == "train" else []
-  for key in (*opened, "sharding_report", "compiled_trainstep_file", "dump_hlo_gcs_dir"):
+  for key in (*opened, "sharding_report", "plan_file", "compiled_trainstep_file", "dump_hlo_gcs_dir"):
     paths = [config[key]] if isinstance(config[key], str) else config[key]
     if any("://" in path and not path.startswith("gs://") for path in paths):
       yield f"{config.cite(key)} must be a local path or a gs:// one. Other storage can be mounted as a folder."

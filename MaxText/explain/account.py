@@ -8,18 +8,19 @@ from collections.abc import Iterable, Iterator, Sequence
 import jax
 
 from MaxText import storage
-from MaxText.explain import arrays, findings, preflight, traffic
+from MaxText.explain import arrays, findings, preflight
 from MaxText.explain.compiled import collectives_of, compiled_facts
 from MaxText.explain.findings import Ranked
 from MaxText.explain.table import sharding_table
 from MaxText.messages import Refusal, first_line, log, suggest, without_tokens
+from MaxText.planner import traffic
 from MaxText.program.compiling import Executable
 from MaxText.program.memory import OutOfMemory, state_bytes
 from MaxText.program.plan import Plan
 from MaxText.program.step import Steps
 from MaxText.report import terminal
 from MaxText.report.page import page
-from MaxText.report.schema import Array, Compiled, Finding, Memory, Report
+from MaxText.report.schema import Array, Compiled, Finding, Memory, Proposal, Report
 
 
 def _log(lines: Iterable[str]) -> None:
@@ -31,6 +32,7 @@ class Account:
   def __init__(self, plan: Plan) -> None:
     self.plan, self.notes = plan, list[str]()
     self.compiled: Compiled | None = None
+    self.plans: list[Proposal] = []
     self._out_of_memory: OutOfMemory | None = None
     self._ranked: list[Ranked] = []
 
@@ -125,6 +127,7 @@ class Account:
       out_of_memory=self._out_of_memory is not None,
       findings=self.findings,
       notes=self.notes,
+      plans=self.plans,
     )
 
   def write(self, paths: Sequence[str]) -> None:

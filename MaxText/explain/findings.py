@@ -2,12 +2,14 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 
-from MaxText.explain.overrides import Overrides, replanned, resized, restored_rules, words
-from MaxText.explain.symptoms import DETECTORS, Symptom, larger_topologies, more_sharding, state_too_big
+from MaxText.config.loader import words
+from MaxText.explain.overrides import replanned, restored_rules
+from MaxText.explain.symptoms import DETECTORS, Symptom, state_too_big
 from MaxText.hlo.collectives import Collective
 from MaxText.messages import human_bytes, some
+from MaxText.planner.advice import nearest_that_fits
 from MaxText.program import memory
 from MaxText.program.plan import Plan
 from MaxText.report.schema import Finding
@@ -34,44 +36,11 @@ def of_plan(plan: Plan) -> list[Ranked]:
   return [_mended(plan, symptom, clears(detect)) for detect, symptom in symptoms.items() if symptom]
 
 
-def _state_bytes(plan: Plan) -> int:
-  """With the gradients."""
-  weights, optimizer = memory.state_bytes(plan)
-  return 2 * weights + optimizer
-
-
-def _leaner(plan: Plan) -> Iterator[Overrides]:
-  """First on the same devices, with the same global batch."""
-  run, tensor = plan.config.run, plan.ici.get("tensor", 1)
-  recomputed: Overrides = {} if plan.config.remat.remat_policy in ("full", "auto") else {"remat_policy": "full"}
-  yield from more_sharding(plan)
-  for topology in (Overrides(), *larger_topologies(plan)):
-    yield topology | recomputed
-    for factor in [factor for factor in range(2, 1025) if plan.rows_per_pass() % factor == 0][:10]:
-      rows, passes = run.per_device_batch_size / factor, run.gradient_accumulation_steps * factor
-      split = topology | recomputed | {"per_device_batch_size": rows, "gradient_accumulation_steps": passes}
-      if (rows * tensor).is_integer():
-        yield split
-      elif not topology and rows < 1 and (sharing := math.ceil(1 / rows / tensor)) * tensor <= 4:
-        yield split | resized(plan, ici=("fsdp", "tensor", sharing))  # less than a row each: devices share rows
-
-
 def out_of_memory(plan: Plan, error: memory.OutOfMemory) -> Ranked:
-  """What is not state is taken to grow with the rows of a pass. Only the compiler can confirm the override."""
-  needed = error.needed or 2 * plan.target.memory_bytes
-  rest = max(needed - _state_bytes(plan), needed / 10)
-
-  def may_fit(new: Plan) -> bool:
-    if new.config.remat.remat_policy != plan.config.remat.remat_policy:
-      return True
-    rows = new.config.run.per_device_batch_size / plan.config.run.per_device_batch_size
-    summed_gradients = memory.state_bytes(new)[0] * (new.config.run.gradient_accumulation_steps > 1)
-    return _state_bytes(new) + summed_gradients + rest * rows < 0.95 * new.target.memory_bytes
-
-  symptom = Symptom(
-    "does_not_fit", str(error).splitlines()[0], math.inf, _leaner(plan), "Use more devices or shorter rows."
-  )
-  return _mended(plan, symptom, may_fit)
+  """Only the compiler can confirm the override."""
+  cures = [nearest_that_fits(plan, error.needed)]
+  symptom = Symptom("does_not_fit", str(error).splitlines()[0], math.inf, cures, "Use more devices or shorter rows.")
+  return _mended(plan, symptom, lambda _: True)
 
 
 def _gathered_whole(plan: Plan, collectives: Sequence[Collective]) -> list[Collective]:

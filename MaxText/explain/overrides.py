@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 
 from MaxText.config import load_config
-from MaxText.config.loader import RECORDED, default_rules, with_settings
+from MaxText.config.loader import PLANNED, RECORDED, default_rules, with_settings, words
 from MaxText.config.schema import parallelism_key
 from MaxText.messages import Refusal, silence
 from MaxText.program.plan import Plan, make_plan
@@ -15,15 +15,10 @@ Overrides = dict[str, object]
 Move = tuple[str, str, int]  # the axis that shrinks, the one that grows, and by what factor
 
 
-def words(overrides: Overrides) -> list[str]:
-  return [f"{key}={f'{value:.10g}' if isinstance(value, float) else value}" for key, value in overrides.items()]
-
-
 def replanned(plan: Plan, overrides: Overrides) -> Plan | None:
   """The plan of the same command with these words at its end; None if that would be refused."""
-  recorded = {
-    key: setting.value for key, setting in plan.config.settings.items() if setting.origin.startswith(RECORDED)
-  }
+  settings = plan.config.settings.items()
+  recorded = {key: setting.value for key, setting in settings if setting.origin.startswith((RECORDED, PLANNED))}
   try:
     with silence():
       config = load_config([*plan.config.arguments, *words(overrides)], plan.config.command)

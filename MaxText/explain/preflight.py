@@ -10,11 +10,11 @@ from MaxText.sharding import audit
 
 def _replication_warnings(plan: Plan) -> list[str]:
   found = audit.replication(plan.weights, plan.layout)
-  if found.excess_bytes <= plan.config.mesh.sharding_tolerance * found.even_bytes + 1:
+  if not found.exceeds(tolerance := plan.config.mesh.sharding_tolerance):
     return []
   if found.excess_bytes < min(2**20, found.even_bytes / 10):  # norm scales on a large mesh
     return []
-  if found.excess_bytes > audit.SERIOUS_EXCESS_BYTES:
+  if found.is_refused(tolerance):
     raise Refusal(
       f"Too much weight is replicated for {plan.config.cite('sharding_tolerance')}: {found.describe()}.\n"
       "Add logical_axis_rules that split them, use other axes, or raise sharding_tolerance."

@@ -6,10 +6,10 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
-from MaxText.explain import traffic
 from MaxText.explain.overrides import Overrides, halvings, model_changed, resized, restored_rules
 from MaxText.hardware.topologies import doubled
 from MaxText.messages import human_bytes, some
+from MaxText.planner import network, traffic
 from MaxText.program import memory
 from MaxText.program.plan import BATCH_AXES, Plan
 from MaxText.report.schema import FindingKind
@@ -44,9 +44,9 @@ def larger_topologies(plan: Plan) -> Iterator[Overrides]:
 
 def more_sharding(plan: Plan) -> Iterator[Overrides]:
   yield from restored_rules(plan, lambda name: not name.startswith("activation"))
-  for network, sizes in (("ici", plan.ici), ("dcn", plan.dcn)):
+  for name, sizes in (("ici", plan.ici), ("dcn", plan.dcn)):
     if sizes.get("data", 1) > 1:
-      yield resized(plan, **{network: ("data", "fsdp", sizes["data"])})
+      yield resized(plan, **{name: ("data", "fsdp", sizes["data"])})
 
 
 def state_too_big(plan: Plan) -> Symptom | None:
@@ -113,7 +113,7 @@ def activation_gathered(plan: Plan) -> Symptom | None:
 
 
 def traffic_across_slices(plan: Plan) -> Symptom | None:
-  flows = [flow for flow in traffic.flows(plan) if flow.purpose in ("activations", "tokens")]
+  flows = [flow for flow in traffic.flows(plan) if flow.purpose in ("activations", "keys", "tokens")]
   flows = [flow for flow in flows if any(plan.dcn[axis] > 1 for axis in flow.axes)]
   if not flows:
     return None
@@ -167,7 +167,7 @@ def exposed_traffic(plan: Plan) -> Symptom | None:
   if not (chip and flows):
     return None
   compute = plan.flops * (4 / 3 if config.remat.remat_policy == "full" else 1) / chip.peak_flops
-  times = {flow: traffic.seconds(plan, flow) for flow in flows}
+  times = {flow: network.seconds(plan, flow) for flow in flows}
   near, far = map(sum, zip(*times.values()))
   if (wait := max(near, far)) <= compute:
     return None
@@ -180,7 +180,7 @@ def exposed_traffic(plan: Plan) -> Symptom | None:
   rows, passes = config.run.per_device_batch_size, config.run.gradient_accumulation_steps
 
   def cures() -> Iterator[Overrides]:
-    if worst.purpose in ("activations", "tokens"):
+    if worst.purpose not in ("weights", "gradients"):
       yield from (resized(plan, dcn=(axis, "data", plan.dcn[axis])) for axis in worst.axes if plan.dcn[axis] > 1)
       yield from (cure for axis in worst.axes for cure in halvings(plan, axis, "fsdp"))
       return

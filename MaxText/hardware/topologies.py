@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -95,3 +96,31 @@ def doubled(name: str) -> str | None:
   """The TPU slice with twice the devices, if there is one."""
   chip, _, size = name.partition("-")
   return f"{chip}-{2 * int(size)}" if 2 * int(size) in _sizes(chip) else None
+
+
+def _slice_of(chip: Chip, devices: int) -> str:
+  return f"{chip.name.lower()}-{devices * (2 if chip.name in ('v4', 'v5p') else 1)}"
+
+
+def torus_of(chip: Chip, devices: int) -> tuple[tuple[int, ...], tuple[bool, ...]] | None:
+  """The sides of a slice of so many devices, and which of them wrap around. None if a switch joins them."""
+  if chip.name.isupper() or chip.name not in CHIPS:
+    return None
+  try:
+    topology = find_topology(_slice_of(chip, devices))
+  except Refusal:
+    return (devices,), (False,)
+  pairs = (2,) * (topology.devices > math.prod(topology.shape))  # the halves of a chip
+  return topology.shape + pairs, topology.wrap[: len(topology.shape)] + (True,) * len(pairs)
+
+
+def larger_topologies(chip: Chip, devices: int, slices: int) -> Iterator[Topology]:
+  """In order of size, up to 16,384 devices: larger slices, and then more of the largest. GPUs double."""
+  if chip.name.isupper():
+    counts = (2**power for power in range(15) if 2**power > devices * slices)
+    yield from (find_topology(_slice_of(chip, count)) for count in counts)
+    return
+  sizes = [find_topology(f"{chip.name}-{size}", slices) for size in _sizes(chip.name)]
+  yield from (topology for topology in sizes if topology.devices > devices)
+  while (slices := 2 * slices) * sizes[-1].devices <= 2**14:
+    yield find_topology(sizes[-1].name, slices)

@@ -19,7 +19,7 @@ _GROUPS = rf"(?:replica_groups|source_target_pairs)=({'|'.join(groups.NOTATIONS)
 _RENDEZVOUS = r'rendezvous="([^"]*)"'  # pairs the two halves of a transfer between slices
 _NOT_A_SCOPE = re.compile(
   r"while|body|cond|branch_\d+_fun|checkpoint|rematted_computation|closed_call|shard_map|custom_\w+|jit\(.*|.*->.*|"
-  r".*splash.*|"
+  r"eval_jaxpr|pallas_call|.*splash.*|"
 )
 
 

@@ -13,6 +13,7 @@ from MaxText.sharding.layout import Layout
 
 # Up to this length the score matrix is small, and holding most of it is faster than blockwise attention.
 SHORT_ROW = 512
+LOSS_PIECE_TOKENS = 2048  # on an accelerator
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,9 @@ class Backends:
   exchange: str = "padded"
   loss_piece_tokens: int = 512
   flat_matmuls: bool = False  # XLA's CPU backend transposes operands of more than two dimensions by copying them
+  unrolls_up_to: int = 0  # layers, if none is recomputed: a loop copies all that they keep, in and out
+  rotates_by_matmul: bool = False  # only a GPU moves elements within the last dimension fast
+  scatters_gradients: bool = False  # by hand, in `kernels.projection`
   attention_blocks: tuple[tuple[str, int], ...] = ()
   expert_tiles: tuple[Tiles, Tiles] = (NO_TILES, NO_TILES)  # of the input projections, and of the output's
 
@@ -82,6 +86,8 @@ def choose_backends(platform: str, attention: str, megablox: bool, sparse_matmul
     attention=attention,
     grouped_matmul=tpu_kernel if platform == "tpu" and sparse_matmul else "tiled",
     exchange="padded" if platform == "cpu" else "ragged",
-    loss_piece_tokens=512 if platform == "cpu" else 2048,
+    loss_piece_tokens=512 if platform == "cpu" else LOSS_PIECE_TOKENS,
     flat_matmuls=platform == "cpu",
+    rotates_by_matmul=platform != "gpu",
+    scatters_gradients=platform == "tpu",
   )

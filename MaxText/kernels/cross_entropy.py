@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 
 from MaxText.kernels.attention.masks import soft_cap
+from MaxText.kernels.projection import scatter_sum
 from MaxText.sharding.layout import LOGITS, Layout, gather, partition_spec, position
 from MaxText.sharding.rules import Axes, within, without
 
@@ -61,13 +62,14 @@ def _forward(
 
   def on_device(x: jax.Array, w: jax.Array, targets: jax.Array, weights: jax.Array) -> Any:
     loss, dx, dw = _on_device(x, gather(w, embed, 0), targets, weights, vocab, options)
-    dw = jax.lax.psum_scatter(dw, embed, tiled=True) if embed else dw
+    dw = scatter_sum(dw, embed, 0)
     return jax.lax.psum(loss, batch + length), jax.lax.psum(dx, vocab), jax.lax.psum(dw, without(batch + length, embed))
 
   rows, matrix = partition_spec(batch, length), partition_spec(embed, vocab)
   sharded = layout.per_device(on_device, (rows, matrix, rows, rows), (partition_spec(), rows, matrix))
   loss, dx, dw = sharded(x, w, targets, weights)
-  return loss, (dx, dw)
+  # Left to itself, the compiler keeps the whole unsummed gradient of w until the optimizer needs it.
+  return loss, jax.lax.optimization_barrier((dx, dw))
 
 
 def _backward(stored: Axes, options: Options, layout: Layout, gradients: Any, scale: jax.Array) -> Any:

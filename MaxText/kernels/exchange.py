@@ -1,15 +1,19 @@
 """Carries tokens to the devices that hold their experts, and the results back. For use inside `Layout.per_device`.
 
-A device sends rows sorted by expert. It receives rows sorted by its own experts, then by sender, into a buffer big
-enough for the worst case, so that no token is ever dropped.
+A device sends rows sorted by expert. It receives rows sorted by its own experts, then by sender, into a buffer a
+little larger than an even share. What does not fit goes in further rounds, so that no token is ever dropped.
 """
 
-from typing import NamedTuple
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from MaxText.sharding.rules import Axes
+
+SLACK = 1.125  # a buffer's rows over an even share
 
 
 class Transfer(NamedTuple):
@@ -26,16 +30,51 @@ def _starts(sizes: jax.Array) -> jax.Array:
   return jnp.cumsum(sizes, -1) - sizes
 
 
-def plan_transfers(counts: jax.Array, me: jax.Array | int) -> tuple[Transfer, Transfer]:
-  """The way out and the way back, from the rows that each device has for each expert: counts [devices, experts]."""
+def buffer_rows(even_share: int, worst_case: int) -> int:
+  unit = 512 if even_share >= 4096 else 1  # whole tiles of the grouped matmul
+  return min(worst_case, -(-int(even_share * SLACK) // unit) * unit)
+
+
+def count_rounds(counts: jax.Array, capacity: int) -> jax.Array:
+  return -(-counts.sum(0).reshape(len(counts), -1).sum(1).max() // capacity)
+
+
+def plan_transfers(counts: jax.Array, me: jax.Array | int, first: Any, capacity: int) -> tuple[Transfer, Transfer]:
+  """The way out and the way back, from the rows that each device has for each expert: counts [devices, experts].
+
+  Of all the rows that a device is to receive, this round takes `capacity`, beginning with the one numbered `first`.
+  """
   peers = len(counts)
   sizes = counts.reshape(peers, peers, -1)  # [sender, owner, expert]
-  at_sender = _starts(counts).reshape(sizes.shape)
   by_owner = jnp.einsum("soe->oes", sizes)
-  at_owner = jnp.einsum("oes->soe", _starts(by_owner.reshape(peers, -1)).reshape(by_owner.shape))
+  at_owner = jnp.einsum("oes->soe", _starts(by_owner.reshape(peers, -1)).reshape(by_owner.shape)) - first
+  sent, sent_after = jnp.clip(-at_owner, 0, sizes), jnp.clip(capacity - at_owner, 0, sizes)
+  at_sender = _starts(counts).reshape(sizes.shape) + sent
+  sizes, at_owner = sent_after - sent, jnp.clip(at_owner, 0, capacity)
   out = Transfer(at_sender[me], sizes[me], at_owner[me], at_owner[:, me], sizes[:, me])
   back = Transfer(at_owner[:, me], sizes[:, me], at_sender[:, me], at_sender[me], sizes[me])
   return out, back
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def sum_of_rounds(one_round: Callable[..., jax.Array], rounds: jax.Array, route: Any, inputs: Any) -> jax.Array:
+  """Adds up `one_round(index, route, *inputs)`, which is shaped as the first input. Only the inputs get gradients.
+
+  A loop whose length depends on the data can keep nothing for its backward pass, which therefore recomputes.
+  """
+  return jax.lax.fori_loop(0, rounds, lambda i, total: total + one_round(i, route, *inputs), jnp.zeros_like(inputs[0]))
+
+
+def _rounds_backward(one_round: Callable[..., jax.Array], saved: Any, d_total: jax.Array) -> Any:
+  rounds, route, inputs = saved
+
+  def add(index: jax.Array, totals: Any) -> Any:
+    return jax.tree.map(jnp.add, totals, jax.vjp(functools.partial(one_round, index, route), *inputs)[1](d_total))
+
+  return None, None, jax.lax.fori_loop(0, rounds, add, jax.tree.map(jnp.zeros_like, inputs))
+
+
+sum_of_rounds.defvjp(lambda one_round, *rest: (sum_of_rounds(one_round, *rest), rest), _rounds_backward)
 
 
 def ragged(rows: jax.Array, transfer: Transfer, axes: Axes, most_per_peer: int, capacity: int) -> jax.Array:
@@ -53,7 +92,7 @@ def _rows_in_runs(starts: jax.Array, sizes: jax.Array, slots: int, unused: int) 
 
 
 def padded(rows: jax.Array, transfer: Transfer, axes: Axes, most_per_peer: int, capacity: int) -> jax.Array:
-  """Sends each peer a block of the worst case's size, for backends without a ragged all-to-all."""
+  """Sends each peer a block as large as any may need, for backends without a ragged all-to-all."""
   sources = _rows_in_runs(transfer.send_starts, transfer.send_sizes, most_per_peer, len(rows))
   targets = _rows_in_runs(transfer.receive_starts, transfer.receive_sizes, most_per_peer, capacity)
   blocks = jax.lax.all_to_all(rows.at[sources].get(mode="fill", fill_value=0), axes, 0, 0, tiled=True)

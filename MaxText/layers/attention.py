@@ -52,6 +52,9 @@ class SelfAttention(nnx.Module):
   def project(self, x: jax.Array, positions: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
     raise NotImplementedError
 
+  def rotate(self, x: jax.Array, positions: jax.Array) -> jax.Array:
+    return self.heads.rope(x, positions, self.env.backends.rotates_by_matmul)
+
   def whole_heads(self, x: jax.Array) -> jax.Array:
     """For RoPE and norms, which work across a head. An axis that splits tokens gives way to heads only after them."""
     layout = self.env.layout
@@ -100,7 +103,7 @@ class GroupedQueryAttention(SelfAttention):
     q, k = self.whole_heads(self.query(x)), self.whole_heads(self.key(x))
     if self.norms_heads:
       q, k = self.query_norm(q), self.key_norm(k)
-    return self.heads.scaled(self.heads.rope(q, positions)), self.heads.rope(k, positions), self.value(x)
+    return self.heads.scaled(self.rotate(q, positions)), self.rotate(k, positions), self.value(x)
 
 
 class LatentAttention(SelfAttention):
@@ -124,7 +127,7 @@ class LatentAttention(SelfAttention):
 
   def _parts(self, x: jax.Array, positions: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array, jax.Array]:
     """The queries' plain and rotated parts; the compressed keys and values, and the keys' rotated part."""
-    rope, constrain = self.heads.rope, self.env.layout.constrain
+    rope, constrain = self.rotate, self.env.layout.constrain
 
     def latent(projection: Linear, name: str) -> jax.Array:
       return checkpoint_name(constrain(projection(x), (*RESIDUAL[:2], None)), name)

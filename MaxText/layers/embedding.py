@@ -4,9 +4,10 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from MaxText.kernels.projection import gather_weight
 from MaxText.layers.env import Env
 from MaxText.sharding.activations import scope
-from MaxText.sharding.layout import LOGITS, RESIDUAL, gather, partition_spec, position
+from MaxText.sharding.layout import LOGITS, RESIDUAL, partition_spec, position
 from MaxText.sharding.rules import without
 
 
@@ -25,7 +26,7 @@ class Embedding(nnx.Module):
     def on_device(table: jax.Array, tokens: jax.Array) -> jax.Array:
       row = tokens - position(vocab) * len(table)
       # Through float32, so that the gradient of a frequent token is not summed in bfloat16.
-      wide = gather(table, embed, 1).astype(jnp.float32)
+      wide = gather_weight(table, embed, 1).astype(jnp.float32)
       return wide.at[row].get(mode="fill", fill_value=0, wrap_negative_indices=False).astype(table.dtype)[None]
 
     in_specs = (partition_spec(vocab, embed), partition_spec(batch, length))

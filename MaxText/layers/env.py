@@ -38,7 +38,7 @@ class Env:
   ) -> nnx.Param:
     """A weight of variance 1 / fan_in."""
     values = draw(rngs.params(), tuple(dims.values())) / math.sqrt(fan_in)
-    return parameter(values.astype(self.weight_dtype), tuple(dims), uses)
+    return parameter(values.astype(self.weight_dtype), tuple(dims), uses, used_as=self.dtype)
 
   def constant(self, dims: Dims, value: float, trained: bool = True) -> nnx.Param:
     """One that gets no gradient, a router's bias, differs between experts by less than bfloat16 can tell."""

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,11 +10,12 @@ from flax import nnx
 from jax.ad_checkpoint import checkpoint_name
 
 from MaxText.kernels import exchange, grouped_matmul
+from MaxText.kernels.projection import gather_weight
 from MaxText.layers.env import Env, Statistics
 from MaxText.layers.linear import MLP, activate
 from MaxText.layers.router import Router, Routing
 from MaxText.sharding.activations import scope
-from MaxText.sharding.layout import HIDDEN, RESIDUAL, gather, partition_spec, position
+from MaxText.sharding.layout import HIDDEN, RESIDUAL, partition_spec, position
 from MaxText.sharding.rules import Axes, dividing_axes, within, without
 
 
@@ -34,35 +36,15 @@ _spread.defvjp(lambda x, *plan: (_spread(x, *plan), plan), lambda plan, d: (_col
 _collect.defvjp(lambda x, *plan: (_collect(x, *plan), plan), lambda plan, d: (_spread(d, *plan), None, None))
 
 
-def _through_experts(
-  x: jax.Array,  # [tokens, embed]
-  chosen: jax.Array,  # [tokens, per_token]
+def _expert_mlps(
+  rows: jax.Array,
   gates: jax.Array,
-  weights: Sequence[jax.Array],  # this device's experts
-  owners: Axes,
+  sizes: jax.Array,
+  weights: Sequence[jax.Array],
   activations: Sequence[str],
   env: Env,
-  most_per_expert: int | None,  # if picks may have been dropped
 ) -> jax.Array:
   wi_0, wi_1, wo = weights
-  peers, (tokens, per_token) = env.layout.size(owners), chosen.shape
-  order = jnp.argsort(chosen.ravel())
-  slots = jnp.argsort(order).reshape(chosen.shape)
-  sizes = jax.nn.one_hot(chosen.ravel(), peers * len(wo), dtype=jnp.int32).sum(0)
-  rows, gates = _spread(x, order, slots), _spread(gates.reshape(-1, 1), order, slots.reshape(-1, 1))
-  is_in_use = (jnp.arange(len(rows)) < sizes.sum())[:, None]
-
-  def cleared(array: jax.Array) -> jax.Array:
-    """Dropped picks sort last, into rows that the matmuls and their gradients leave unwritten."""
-    return array if most_per_expert is None else jnp.where(is_in_use, array, 0)
-
-  rows, gates = cleared(rows), cleared(gates)
-  if owners:
-    send = exchange.BACKENDS[env.backends.exchange]
-    out, back = exchange.plan_transfers(jax.lax.all_gather(sizes, owners), position(owners))
-    most = min(tokens * per_token, len(wo) * min(tokens, most_per_expert or tokens))
-    rows, gates = (send(array, out, owners, most, peers * most) for array in (rows, gates))
-    sizes = out.receive_sizes.sum(0)
   into, out_of = (
     functools.partial(
       grouped_matmul.BACKENDS[env.backends.grouped_matmul], sizes=sizes, precision=env.precision, **options
@@ -73,10 +55,49 @@ def _through_experts(
   )
   # With the gates applied here, the backward pass needs neither the last matmul's result nor the way back again.
   hidden = activate([into(rows, wi_0), into(rows, wi_1)], activations) * gates
-  rows = out_of(hidden.astype(x.dtype), wo)
-  if owners:
-    rows = send(rows, back, owners, most, tokens * per_token)
-  return _collect(cleared(rows), order, slots)
+  return out_of(hidden.astype(rows.dtype), wo)
+
+
+def _through_experts(
+  x: jax.Array,  # [tokens, embed]
+  chosen: jax.Array,  # [tokens, per_token]
+  gates: jax.Array,
+  weights: Sequence[jax.Array],  # this device's experts
+  owners: Axes,
+  activations: Sequence[str],
+  env: Env,
+  most_per_expert: int | None,  # if picks may have been dropped
+) -> jax.Array:
+  peers, held, (tokens, per_token) = env.layout.size(owners), len(weights[0]), chosen.shape
+  order = jnp.argsort(chosen.ravel())
+  slots = jnp.argsort(order).reshape(chosen.shape)
+  sizes = jax.nn.one_hot(chosen.ravel(), peers * held, dtype=jnp.int32).sum(0)
+  gates = _spread(gates.reshape(-1, 1), order, slots.reshape(-1, 1))
+  if not owners:
+
+    def cleared(array: jax.Array) -> jax.Array:
+      """Dropped picks sort last, into rows that the matmuls and their gradients leave unwritten."""
+      is_in_use = (jnp.arange(len(array)) < sizes.sum())[:, None]
+      return array if most_per_expert is None else jnp.where(is_in_use, array, 0)
+
+    rows = _expert_mlps(cleared(_spread(x, order, slots)), cleared(gates), sizes, weights, activations, env)
+    return _collect(cleared(rows), order, slots)
+
+  send, counts = exchange.BACKENDS[env.backends.exchange], jax.lax.all_gather(sizes, owners)
+  most = min(chosen.size, held * min(tokens, most_per_expert or tokens))  # from one peer
+  capacity = exchange.buffer_rows(chosen.size, peers * most)
+  most = min(most, capacity)
+
+  def one_round(index: jax.Array, route: Any, x: jax.Array, gates: jax.Array, *weights: jax.Array) -> jax.Array:
+    counts, order, slots = route
+    out, back = exchange.plan_transfers(counts, position(owners), index * capacity, capacity)
+    rows, gates = (send(array, out, owners, most, capacity) for array in (_spread(x, order, slots), gates))
+    rows = _expert_mlps(rows, gates, out.receive_sizes.sum(0), weights, activations, env)
+    return _collect(send(rows, back, owners, most, tokens * per_token), order, slots)
+
+  # A collective may wait for a whole slice, so all of its devices must take as many rounds.
+  rounds = jax.lax.pmax(exchange.count_rounds(counts, capacity), env.layout.in_lockstep)
+  return exchange.sum_of_rounds(one_round, rounds, (counts, order, slots), (x, gates, *weights))
 
 
 class Experts(nnx.Module):
@@ -107,7 +128,7 @@ class Experts(nnx.Module):
 
     def on_device(x: jax.Array, chosen: jax.Array, gates: jax.Array, *weights: jax.Array) -> jax.Array:
       dims = ((1, 2), (1, 2), (2, 1))
-      whole = [gather(gather(w, embed, embed_dim), stored, mlp_dim) for w, (embed_dim, mlp_dim) in zip(weights, dims)]
+      whole = [gather_weight(gather_weight(w, embed, e), stored, m) for w, (e, m) in zip(weights, dims)]
       x_flat, chosen, gates = (array.reshape(-1, array.shape[-1]) for array in (x, chosen, gates))
       return _through_experts(
         x_flat, chosen, gates, whole, owners, activations, env, capacity and capacity * len(x)

@@ -10,9 +10,10 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.ad_checkpoint import checkpoint_name
 
+from MaxText.kernels.projection import project
 from MaxText.layers.env import Dims, Draw, Env, truncated_normal
 from MaxText.sharding.layout import HIDDEN, RESIDUAL
-from MaxText.sharding.rules import without
+from MaxText.sharding.rules import within, without
 
 ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
   "silu": jax.nn.silu,
@@ -37,12 +38,19 @@ class Linear(nnx.Module):
 
   def __call__(self, x: jax.Array) -> jax.Array:
     kernel, split, layout = self.env.cast(self.kernel), self.contracted, self.env.layout
-    if layout.is_intricate and x.ndim == split + 2:
-      tokens = sum(layout.axes(HIDDEN[:2], x.shape[:2]), ())
-      dims = [without(axes, tokens) for axes in layout.axes(self.kernel.logical_axes, kernel.shape)]
+    if x.ndim != split + 2:
+      return self._product(x, kernel)
+    stored, tokens = layout.axes(self.kernel.logical_axes, kernel.shape), sum(layout.axes(HIDDEN[:2], x.shape[:2]), ())
+    dims = [without(axes, tokens) for axes in stored]
+    if layout.is_intricate:
       x, kernel = layout.by_tokens(x, *dims[:split]), layout.pin(kernel, *dims)
-      return layout.by_tokens(jnp.tensordot(x, kernel, split, precision=self.env.precision), *dims[split:])
-    if not self.env.backends.flat_matmuls:
+    if self.env.backends.scatters_gradients and within(sum(stored, ()), tokens):
+      return layout.by_tokens(project(x, kernel, stored, layout, self.env.precision), *dims[split:])
+    return layout.by_tokens(self._product(x, kernel), *dims[split:])
+
+  def _product(self, x: jax.Array, kernel: jax.Array) -> jax.Array:
+    split = self.contracted
+    if self.env.layout.is_intricate or not self.env.backends.flat_matmuls:
       return jnp.tensordot(x, kernel, split, precision=self.env.precision)
     width = math.prod(kernel.shape[:split])
     product = jnp.dot(x.reshape(-1, width), kernel.reshape(width, -1), precision=self.env.precision)

@@ -37,6 +37,9 @@ class Remat:
     places |= {name: custom[group] for group, names in _GROUPS.items() for name in names if custom[name] == "remat"}
     return cls(True, *(tuple(name for name in places if places[name] == place) for place in ("device", "offload")))
 
+  def recomputes(self, name: str) -> bool:
+    return self.enabled and name not in self.on_device and name not in self.on_host
+
   def __call__(self, layer: Callable[..., Any], in_loop: bool) -> Callable[..., Any]:
     if not self.enabled:
       return layer

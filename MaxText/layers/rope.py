@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -38,15 +39,22 @@ class Rope:
   interleaved: bool = False  # pairs neighbours, instead of i with i + dim / 2
   gain: float = 1.0
 
-  def __call__(self, x: jax.Array, positions: jax.Array) -> jax.Array:
+  def _partners(self, x: Any, numpy: Any) -> Any:
+    """The other element of each one's pair, with the sign that it has in a rotation."""
+    if self.interleaved:  # rolls keep the last dimension whole; a reshape into pairs is slow
+      is_first = (np.arange(x.shape[-1]) % 2 == 0).reshape(*[1] * (x.ndim - 1), -1)
+      return numpy.where(is_first, -numpy.roll(x, -1, -1), numpy.roll(x, 1, -1))
+    first, second = numpy.split(x, 2, axis=-1)
+    return numpy.concatenate([-second, first], -1)
+
+  def __call__(self, x: jax.Array, positions: jax.Array, by_matmul: bool = False) -> jax.Array:
     """x [batch, length, heads, dim], positions [batch, length]"""
-    frequencies = np.repeat(self.frequencies, 2 if self.interleaved else 1).astype(np.float32)
+    frequencies = (np.repeat if self.interleaved else np.tile)(np.float32(self.frequencies), 2)
     angles = positions[:, :, None, None] * frequencies[None, None, None]
-    cos, sin = self.gain * jnp.cos(angles), self.gain * jnp.sin(angles)
-    if self.interleaved:
-      # Rolls keep the last dimension whole; a reshape into pairs is slow on TPU.
-      is_first = np.arange(x.shape[-1])[None, None, None] % 2 == 0
-      partner = jnp.where(is_first, -jnp.roll(x, -1, -1), jnp.roll(x, 1, -1))
-      return (x * cos + partner * sin).astype(x.dtype)
-    first, second = jnp.split(x, 2, axis=-1)
-    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], -1).astype(x.dtype)
+    # Without the barrier, they are worked out again for every head.
+    cos, sin = jax.lax.optimization_barrier((self.gain * jnp.cos(angles), self.gain * jnp.sin(angles)))
+    if by_matmul:
+      partners = jnp.dot(x, self._partners(np.eye(x.shape[-1]), np).astype(x.dtype), precision="highest")
+    else:
+      partners = self._partners(x, jnp)
+    return (x * cos + partners * sin).astype(x.dtype)

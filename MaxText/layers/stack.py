@@ -26,9 +26,9 @@ def _layer_of(stacked: jax.Array, index: jax.Array, scanned: jax.Array, axis: in
   """One layer's weight, read in place from `stacked`. Its gradient goes to `scanned`, scan's own slice of it.
 
   Reading `scanned` would copy every weight, to bring the layers to the front. Differentiating the read from `stacked`
-  would add up a whole stack of gradients in every layer.
+  would add up a whole stack of gradients in every layer. That stack has the dtype of `scanned`.
   """
-  return jax.lax.dynamic_index_in_dim(stacked, index, axis, keepdims=False)
+  return jax.lax.dynamic_index_in_dim(stacked, index, axis, keepdims=False).astype(scanned.dtype)
 
 
 _layer_of.defjvp(lambda axis, primals, tangents: (_layer_of(*primals, axis), tangents[2]))
@@ -46,6 +46,7 @@ class Stack:
   call: CallLayer
   layout: Layout
   pipeline: Pipeline | None = None  # for its first layers
+  unrolled: bool = False  # scanned weights, but no loop
 
   def build(self, owner: nnx.Module, make: MakeLayer, rngs: nnx.Rngs) -> None:
     """Gives the owner its layers, with the same initial values whether scanned or not."""
@@ -66,21 +67,19 @@ class Stack:
     """Each layer on its own. Scanned weights are copied."""
     if not self.scan:
       return [getattr(owner, f"{self.name}_{index}") for index in range(self.depth)]
-    stacked = getattr(owner, self.name)
-    return [
-      jax.tree.map(lambda w, index=index: jnp.take(w, index, min(self.scan_axis, w.ndim - 1)), stacked)
-      for index in range(self.depth)
-    ]
+    stacked, structure = jax.tree.flatten(getattr(owner, self.name))
+    parts = [jnp.unstack(weight, axis=min(self.scan_axis, weight.ndim - 1)) for weight in stacked]
+    return [jax.tree.unflatten(structure, [part[index] for part in parts]) for index in range(self.depth)]
 
   def _apply(self, layer: Any, x: jax.Array, *context: jax.Array) -> tuple[jax.Array, Statistics]:
     return self.call(layer, checkpoint_name(x, "decoder_layer_input"), *context)
 
   def _in_turn(self, owner: nnx.Module, first: int, x: jax.Array, *context: jax.Array) -> tuple[jax.Array, Statistics]:
-    if not self.scan:
+    if not self.scan or self.unrolled:
       run, each = self.remat(lambda *arguments: self._apply(*arguments), in_loop=False), []
-      for index in range(first, self.depth):
-        with scope(name := f"{self.name}_{index}"):
-          x, statistics = run(getattr(owner, name), x, *context)
+      for index, layer in list(enumerate(self.layers(owner)))[first:]:
+        with scope(self.name if self.scan else f"{self.name}_{index}"):
+          x, statistics = run(layer, x, *context)
         each.append(statistics)
       return x, jax.tree.map(lambda *parts: jnp.stack(parts), *each)
 
@@ -89,13 +88,17 @@ class Stack:
     if first:
       stacked = [jax.lax.slice_in_dim(weight, first, None, axis=axis) for weight, axis in zip(stacked, axes)]
     in_place, depth = jax.lax.stop_gradient(stacked), self.depth - first
+    variables = jax.tree.leaves(getattr(owner, self.name), lambda node: isinstance(node, nnx.Variable))
+    dtypes = [variable.get_metadata().get("used_as") or variable.dtype for variable in variables]
 
     def step(x: jax.Array, inputs: Any) -> tuple[jax.Array, Statistics]:
       index, scanned = inputs
       weights = [_layer_of(whole, index, part, axis) for whole, part, axis in zip(in_place, scanned, axes)]
       return self._apply(jax.tree.unflatten(structure, weights), x, *context)
 
-    layers_first = [jnp.moveaxis(weight, axis, 0) for weight, axis in zip(stacked, axes)]
+    layers_first = [
+      jnp.moveaxis(w, axis, 0).astype(dtype) for w, axis, dtype in zip(stacked, axes, dtypes, strict=True)
+    ]
     with scope(self.name):  # the compiler removes a loop of one pass
       return jax.lax.scan(self.remat(step, in_loop=depth > 1), x, (jnp.arange(depth), layers_first))
 

@@ -39,6 +39,7 @@ class Decoder(nnx.Module):
         run.call,
         env.layout,
         env.pipeline if run is present[-1] else None,
+        unrolled=run.depth <= env.backends.unrolls_up_to and not remat.enabled,
       )
       for run in present
     )
@@ -49,15 +50,14 @@ class Decoder(nnx.Module):
     if not model.logits_via_embedding:
       self.logits_dense = Linear({"embed": model.emb_dim}, {"vocab": model.vocab_size}, env, rngs)
 
+  def heads_by_stack(self) -> list[list[Heads]]:
+    """Of the attention in one layer of each stack."""
+    firsts = (getattr(self, stack.name if stack.scan else f"{stack.name}_0") for stack in self.stacks)
+    return [[part.heads for _, part in nnx.iter_modules(one) if isinstance(part, SelfAttention)] for one in firsts]
+
   def attention_heads(self) -> list[Heads]:
     """Of every attention layer that a token passes."""
-    return [
-      module.heads
-      for stack in self.stacks
-      for _, module in nnx.iter_modules(getattr(self, stack.name if stack.scan else f"{stack.name}_0"))
-      if isinstance(module, SelfAttention)
-      for _ in range(stack.depth)
-    ]
+    return [heads for stack, each in zip(self.stacks, self.heads_by_stack()) for heads in each * stack.depth]
 
   def __call__(self, x: jax.Array, positions: jax.Array, segment_ids: jax.Array) -> tuple[jax.Array, Statistics]:
     """The statistics have the layers' mean `loss`, and the experts' figures for each layer."""

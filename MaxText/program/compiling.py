@@ -18,7 +18,7 @@ import jax
 
 from MaxText import storage
 from MaxText.config import Config
-from MaxText.config.loader import with_settings
+from MaxText.config.model_keys import Tiles
 from MaxText.hardware import host
 from MaxText.hardware.compiler_options import compiler_options
 from MaxText.hlo.collectives import place
@@ -88,7 +88,9 @@ def _rematerialized(heard: list[str]) -> list[str]:
 
 def tuned_options(plan: Plan) -> dict[str, Any]:
   chip = plan.target.chip
-  return compiler_options(plan.target.platform, chip.name if chip else "")
+  has_experts = any("exp" in weight.logical_axes for weight in plan.weights)
+  has_own_tiles = any(map(plan.config.is_set, Tiles.model_fields))
+  return compiler_options(plan.target.platform, chip.name if chip else "", has_experts, has_own_tiles)
 
 
 def compile_to_fit(lowered: jax.stages.Lowered, plan: Plan, options: dict[str, str] | None = None) -> Executable:
@@ -143,7 +145,7 @@ def compile_train_step(steps: Steps, run_folder: str = "") -> Executable:
   plan = replace(plan, target=replace(plan.target, memory_bytes=min(job.gather(plan.target.memory_bytes))))
   for policy in recomputation.policies_that_may_fit(plan):
     log(f"remat_policy=auto takes {policy}.")
-    tried = replace(plan, config=with_settings(plan.config, {"remat_policy": policy}, "chosen by auto"))
+    tried = recomputation.with_policy(plan, policy)
     try:
       executable = _compile(Steps(tried, steps.env), run_folder)
       if policy != "full":

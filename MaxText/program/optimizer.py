@@ -1,5 +1,6 @@
 """The learning-rate schedule and the optimizers, with the state trees of MaxText's checkpoints."""
 
+import functools
 from typing import Any
 
 import jax
@@ -55,7 +56,13 @@ def make_optimizer(config: Config, rate: jax.Array | float = 0.0) -> optax.Gradi
   )
 
 
+@functools.cache
+def _state_bytes(opt_type: str, mu_dtype: str, weight_dtype: str) -> int:
+  kind = optax.identity() if opt_type == "sgd" else optax.scale_by_adam(mu_dtype=mu_dtype or None)
+  state = jax.eval_shape(kind.init, jax.ShapeDtypeStruct((1,), weight_dtype))
+  return sum(leaf.dtype.itemsize for leaf in jax.tree.leaves(state) if leaf.ndim)
+
+
 def state_bytes_per_element(config: Config) -> int:
   """The optimizer's state for one element of a weight, measured on a weight of that one element."""
-  state = jax.eval_shape(make_optimizer(config).init, jax.ShapeDtypeStruct((1,), config.compute.weight_dtype))
-  return sum(leaf.dtype.itemsize for leaf in jax.tree.leaves(state) if leaf.ndim)
+  return _state_bytes(config.optimizer.opt_type, config.optimizer.mu_dtype, config.compute.weight_dtype)

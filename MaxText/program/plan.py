@@ -1,5 +1,6 @@
 """Everything that is known about a run before anything is allocated or compiled."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -10,8 +11,10 @@ from MaxText.config.model_keys import Tiles
 from MaxText.config.schema import AUTO, parallelism_key
 from MaxText.kernels.attention import Options, usable_backend
 from MaxText.kernels.choice import AttentionShape, Backends, choose_attention, choose_backends
+from MaxText.layers.attention import Heads
 from MaxText.layers.env import Env
 from MaxText.layers.pipeline import Pipeline
+from MaxText.layers.remat import Remat
 from MaxText.messages import Refusal, some
 from MaxText.models import Transformer, build_model, parts
 from MaxText.program.pipelining import plan_pipeline, stored_over_stages
@@ -34,6 +37,7 @@ class Plan:
   layout: Layout  # without a mesh
   model: Transformer  # abstract, and without a layout
   weights: list[Weight]
+  heads_by_stack: list[list[Heads]]
   filling_notes: Sequence[str] = ()
 
   def cite_axis(self, axis: str) -> str:
@@ -66,6 +70,12 @@ class Plan:
     return not any(pattern.search(weight.path) for pattern in self.config.optimizer.adamw_mask)
 
   @property
+  def leaves_dimensions_open(self) -> bool:
+    """For the auto-sharder."""
+    names = {name for weight in self.weights for name in weight.logical_axes}
+    return self.config.mesh.auto_shard and not names <= {name for name, _ in self.layout.rules}
+
+  @property
   def offloads_optimizer(self) -> bool:
     return self.config.mesh.optimizer_memory_host_offload
 
@@ -80,7 +90,11 @@ class Plan:
       splits_rows and not self.config.model.is_custom and all("data" not in axes for dims in others for axes in dims)
     )
 
-  @property
+  @functools.cached_property
+  def remat(self) -> Remat:
+    return Remat.named(self.config.remat.remat_policy, vars(self.config.remat))
+
+  @functools.cached_property
   def pipeline(self) -> Pipeline | None:
     if (stages := self.layout.sizes.get("stage", 1)) == 1:
       return None
@@ -96,17 +110,24 @@ class Plan:
     """In one step, padding included."""
     return self.global_batch * self.config.data.max_target_length / self.target.devices
 
+  @functools.cached_property
+  def _attention_flops_per_token(self) -> float:
+    length = self.config.data.max_target_length
+    return 3 * sum(heads.flops_per_token(length) for heads in self.model.decoder.attention_heads())
+
+  @functools.cached_property
+  def flops_per_token(self) -> float:
+    """Here and below, the backward pass counts double and recomputation not at all."""
+    return 6 * sum(weight.size * weight.uses for weight in self.weights) + self._attention_flops_per_token
+
   @property
   def attention_flops(self) -> float:
-    """For one device and step. Here and below, the backward pass counts double and recomputation not at all."""
-    length = self.config.data.max_target_length
-    return (
-      3 * sum(heads.flops_per_token(length) for heads in self.model.decoder.attention_heads()) * self.tokens_per_device
-    )
+    return self._attention_flops_per_token * self.tokens_per_device
 
   @property
   def flops(self) -> float:
-    return 6 * sum(weight.size * weight.uses for weight in self.weights) * self.tokens_per_device + self.attention_flops
+    """For one device and step."""
+    return self.flops_per_token * self.tokens_per_device
 
 
 def _rules(config: Config) -> tuple[Rule, ...]:
@@ -131,25 +152,33 @@ def abstract_model(config: Config) -> Transformer:
   return jax.eval_shape(lambda: build_model(config, env))
 
 
+def lay_out(config: Config, target: Target, ici: dict[str, int], dcn: dict[str, int], of: Transformer | Plan) -> Plan:
+  """`of` is the model, or a plan of it on one device."""
+  layout = Layout(tuple((axis, ici[axis] * dcn[axis]) for axis in ici), _rules(config))
+  if isinstance(of, Plan):
+    plan = Plan(config, target, ici, dcn, layout, of.model, of.weights, of.heads_by_stack)
+  else:
+    plan = Plan(config, target, ici, dcn, layout, of, describe(of), of.decoder.heads_by_stack())
+  if config.model.is_custom:
+    validation.check_rule_names(config, {name for weight in plan.weights for name in weight.logical_axes if name})
+  if not (layout.devices > 1 and plan.leaves_dimensions_open):
+    return replace(plan, weights=stored_over_stages(plan.weights, layout))
+  from MaxText.program.filling import fill  # the built-in rules leave nothing open, and pay nothing
+
+  done = fill(plan.model, plan.weights, layout, (plan.rows_per_pass(), config.data.max_target_length))
+  return replace(plan, layout=done.layout, weights=stored_over_stages(done.weights, layout), filling_notes=done.notes)
+
+
 def make_plan(config: Config, target: Target, like: Plan | None = None) -> Plan:
   """`like` is a plan of the same model, which saves tracing it."""
   ici, dcn = axis_sizes(config, "ici", target), axis_sizes(config, "dcn", target)
-  layout = Layout(tuple((axis, ici[axis] * dcn[axis]) for axis in ici), _rules(config))
-  model = like.model if like else abstract_model(config)
-  plan = Plan(config, target, ici, dcn, layout, model, describe(model))
+  plan = lay_out(config, target, ici, dcn, like.model if like else abstract_model(config))
   for pattern in config.optimizer.adamw_mask:
     if not any(pattern.search(weight.path) for weight in plan.weights):
       raise Refusal(
         f"{pattern.pattern!r} in {config.cite('adamw_mask')} matches no weight. debug_sharding=true lists their paths."
       )
-  if config.model.is_custom:
-    validation.check_rule_names(config, {name for weight in plan.weights for name in weight.logical_axes if name})
-  if not (config.mesh.auto_shard and layout.devices > 1 and any(any(w.open_dims(layout)) for w in plan.weights)):
-    return replace(plan, weights=stored_over_stages(plan.weights, layout))
-  from MaxText.program.filling import fill  # the built-in rules leave nothing open, and pay nothing
-
-  done = fill(model, plan.weights, layout, (plan.rows_per_pass(), config.data.max_target_length))
-  return replace(plan, layout=done.layout, weights=stored_over_stages(done.weights, layout), filling_notes=done.notes)
+  return plan
 
 
 def refuse_unusable_axes(plan: Plan) -> None:
@@ -175,6 +204,7 @@ def _tuned(backends: Backends, plan: Plan) -> Backends:
   )
   # Merging two dimensions that are both split would gather one of them.
   is_flat = backends.flat_matmuls and not any(plan.layout.wanted(names)[1] for names in ACTIVATIONS)
+  backends = replace(backends, unrolls_up_to=8 if plan.target.platform == "cpu" and plan.target.devices == 1 else 0)
   return replace(backends, attention_blocks=blocks, expert_tiles=(wi, wo), flat_matmuls=is_flat)  # type: ignore[arg-type]
 
 
@@ -185,7 +215,8 @@ def make_env(plan: Plan) -> Env:
   mesh = build_mesh(plan.target.slices(), plan.ici, plan.dcn, config.mesh.custom_mesh if platform == "tpu" else "")
   # A user's block may rely on the order of a row's tokens.
   is_balanced = config.mesh.context_parallel_load_balance and not config.model.is_custom and config.command != "decode"
-  layout = replace(plan.layout, mesh=mesh, balances_context=is_balanced)
+  within_slice = tuple(axis for axis, size in plan.ici.items() if size > 1)
+  layout = replace(plan.layout, mesh=mesh, balances_context=is_balanced, in_lockstep=within_slice)
   heads = max(plan.model.decoder.attention_heads() or [parts.heads(config)], key=lambda heads: heads.window)
   options = Options(heads.window, heads.soft_cap, env.precision)
   shape = AttentionShape(config.data.max_target_length, max(heads.qk_dim, heads.v_dim), env.dtype, options)

@@ -26,11 +26,13 @@ function bytes(count) {
   return `${(count / 1024 ** power).toFixed(power ? 2 : 0)} ${["B", "KiB", "MiB", "GiB", "TiB"][power]}`;
 }
 
+const quote = (word) => (/^[\w@%+=:,./-]+$/.test(word) ? word : `'${word.replaceAll("'", `'"'"'`)}'`);
+const pasteable = (overrides) => h("code", { className: "override" }, overrides.map(quote).join(" "));
+
 function findings() {
-  const quote = (word) => (/^[\w@%+=:,./-]+$/.test(word) ? word : `'${word.replaceAll("'", `'"'"'`)}'`);
   const items = report.findings.map(({ kind, message, overrides, advice }) =>
     h("li", {}, h("b", { className: "bad" }, `${kind.replaceAll("_", " ")}: `), message, " ", advice,
-      overrides.length > 0 && box("", h("code", { className: "override" }, overrides.map(quote).join(" ")))));
+      overrides.length > 0 && box("", pasteable(overrides))));
   const body = items.length ? h("ol", {}, items) : note("None.", "good");
   return section("findings", "Findings", "wide", body, report.notes.map((text) => note(text)));
 }
@@ -193,10 +195,40 @@ function collectives() {
   return items.length > 0 && section("collectives", "Collectives of the compiled step", "wide", table(columns, () => items, 5));
 }
 
+// Both axes are logarithmic. Plans far slower or larger than any that matters lie on the edge.
+function plans() {
+  const all = report.plans ?? [], capacity = report.memory.capacity_bytes;
+  if (!all.length) return false;
+  const peak = (plan) => plan.compiled_peak_bytes ?? plan.peak_bytes;
+  const scale = (values, reach) => {
+    const low = Math.min(...values) / 1.1, high = 1.1 * Math.min(Math.max(...values), reach);
+    const at = (value) => `${100 * Math.min(1, Math.log(value / low) / Math.log(high / low))}%`;
+    return { at, ticks: range(5).map((index) => low * (high / low) ** ((index + 0.5) / 5)) };
+  };
+  const x = scale([...all.map(peak), capacity], 4 * Math.max(capacity, peak(all[0])));
+  const y = scale(all.map((plan) => plan.step_seconds), 8 * all[0].step_seconds);
+  const describe = (plan) => [h("b", {}, plan.mesh),
+    `: an estimated ${plan.step_seconds.toPrecision(3)} s a step, MFU ${Math.round(100 * plan.mfu)}%, bound by ${plan.bound}; `,
+    `peak ${bytes(plan.peak_bytes)}${plan.compiled_peak_bytes ? `, compiled ${bytes(plan.compiled_peak_bytes)}` : ""}`,
+    !plan.fits && h("span", { className: "bad" }, ", does not fit"), box("", pasteable(plan.overrides))];
+  const chosen = box("chosen", note("Point at a plan to see it."));
+  const dots = all.map((plan, index) => h("i", {
+    className: `dot ${!plan.fits ? "over" : index ? "" : "best"}`, style: { left: x.at(peak(plan)), bottom: y.at(plan.step_seconds) },
+    onpointerenter: () => chosen.replaceChildren(box("", describe(plan))),
+  })).reverse();
+  const leaders = all.filter((plan, index) => plan.fits && all.findIndex((other) => other.mesh === plan.mesh) === index);
+  return section("plans", "Plans: estimated step time against peak memory", "wide",
+    box("plot", h("div", { className: "limit", style: { width: x.at(capacity) } }, `capacity ${bytes(capacity)}`), dots,
+      x.ticks.map((value) => h("span", { className: "across", style: { left: x.at(value) } }, bytes(value))),
+      y.ticks.map((value) => h("span", { className: "up", style: { bottom: y.at(value) } }, `${value.toPrecision(3)} s`))),
+    box("legend", key(COLOURS[1], "the best"), key(COLOURS[0], "fits"), key(GREY, "does not fit, with a margin")),
+    chosen, h("ol", {}, leaders.slice(0, 5).map((plan) => h("li", {}, describe(plan)))));
+}
+
 const parameters = sum(report.params, (array) => product(array.shape)).toLocaleString("en");
 document.title = `Sharding of ${report.model}`;
 document.querySelector("main").append(...[
   h("header", {}, h("h1", {}, `${report.model} on ${report.target}`), note(`${parameters} parameters in ${report.params.length} weights`)),
-  findings(), mesh(), memory(), treemap(), traffic(),
+  plans(), findings(), mesh(), memory(), treemap(), traffic(),
   arrays("weights", "Weights", report.params), arrays("activations", "Activations", report.activations), collectives(),
 ].filter(Boolean));

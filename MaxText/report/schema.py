@@ -76,6 +76,21 @@ class Finding(Record, frozen=True):
   advice: str = ""
 
 
+class Proposal(Record, frozen=True):
+  """One of the planner's plans. Figures are estimates, but for the compiler's two."""
+
+  overrides: list[str]
+  peak_bytes: int
+  step_seconds: float
+  mesh: str
+  fits: bool
+  mfu: float
+  bound: str
+  collective_bytes: int
+  compiled_peak_bytes: int | None = None
+  compiled_collective_bytes: int | None = None
+
+
 class Report(Record, frozen=True):
   version: int = VERSION
   mesh: dict[str, int]
@@ -90,6 +105,7 @@ class Report(Record, frozen=True):
   out_of_memory: bool = False
   findings: list[Finding] = []
   notes: list[str] = []
+  plans: list[Proposal] = []
 
   def to_json(self, indent: int | None = 1) -> str:
     """`compiled` is left out unless the step compiled."""

@@ -4,7 +4,7 @@ import shlex
 from collections.abc import Iterator, Sequence
 
 from MaxText.messages import human_bytes, some
-from MaxText.report.schema import Array, Compiled, Finding, Memory, Traffic, bytes_by_axes, spec_text
+from MaxText.report.schema import Array, Compiled, Finding, Memory, Proposal, Traffic, bytes_by_axes, spec_text
 
 _MOST_COLLECTIVES = 12
 
@@ -64,3 +64,23 @@ def findings(found: Sequence[Finding]) -> Iterator[str]:
       yield f"  Try: {shlex.join(finding.overrides)}"
     if finding.advice:
       yield f"  {finding.advice}"
+
+
+def pasteable(overrides: Sequence[str]) -> str:
+  return shlex.join(overrides) or "(no overrides)"
+
+
+def proposals(plans: Sequence[Proposal], capacity: int) -> Iterator[str]:
+  def of_capacity(count: int) -> str:
+    return f"{human_bytes(count)} of {human_bytes(capacity)} ({count / capacity:.0%})"
+
+  for rank, plan in enumerate(plans, 1):
+    yield f"{rank}. {plan.mesh}"
+    yield (
+      f"   estimated: {plan.step_seconds:.3g} s a step, MFU {plan.mfu:.0%}, bound by {plan.bound}; "
+      f"peak {of_capacity(plan.peak_bytes)}, collectives {human_bytes(plan.collective_bytes)}"
+    )
+    if plan.compiled_peak_bytes is not None:
+      moved = human_bytes(plan.compiled_collective_bytes or 0)
+      yield f"   compiled:  peak {of_capacity(plan.compiled_peak_bytes)}, collectives {moved}"
+    yield f"   {pasteable(plan.overrides)}"

@@ -22,6 +22,12 @@ class Replication:
   even_bytes: float
   culprits: list[tuple[str, Axes, float]]  # path, the axes it is copied over, its excess; worst first
 
+  def exceeds(self, tolerance: float) -> bool:
+    return self.excess_bytes > tolerance * self.even_bytes + 1
+
+  def is_refused(self, tolerance: float) -> bool:
+    return self.exceeds(tolerance) and self.excess_bytes > SERIOUS_EXCESS_BYTES
+
   def describe(self) -> str:
     weights = some(
       (f"{path} (+{human_bytes(excess)}, copied over {', '.join(axes)})" for path, axes, excess in self.culprits), 5

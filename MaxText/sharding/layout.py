@@ -1,5 +1,6 @@
 """The one object from which weights, activations and shard_map regions get their specs."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
@@ -41,6 +42,7 @@ _LAST = {
   "activation_embed_and_logits_batch": ("stage",),
 }
 _INTRICATE_AXES = ("stage", "sequence", "context", "tensor_transpose", "tensor_sequence")
+_applied = functools.lru_cache(4096)(apply_rules)  # the planner asks the same of many meshes
 
 
 def _nested(name: str | None, axes: Axes) -> Axes:
@@ -61,8 +63,9 @@ class Layout:
   mesh: Mesh | None = None
   filled: tuple[tuple[tuple[str | None, ...], tuple[Axes, ...]], ...] = ()  # by the auto-sharder, for weights' names
   balances_context: bool = False  # stores a row's tokens in the order of `balanced_order`
+  in_lockstep: Axes = ()  # the axes that a slice spans
 
-  @property
+  @functools.cached_property
   def sizes(self) -> dict[str, int]:
     return dict(self.axis_sizes)
 
@@ -73,12 +76,18 @@ class Layout:
   def size(self, axes: Axes) -> int:
     return math.prod(self.sizes[axis] for axis in axes)
 
+  @functools.cached_property
+  def _wanted(self) -> dict[tuple[str | None, ...], tuple[Axes, ...]]:
+    return {}
+
   def wanted(self, names: Names) -> tuple[Axes, ...]:
     """Each dimension's axes above size 1 by the rules, whether or not they divide it."""
-    sizes, dims = self.sizes, dict(self.filled).get(tuple(names)) or apply_rules(names, self.rules)
-    return tuple(
-      _nested(name, tuple(axis for axis in axes if sizes.get(axis, 1) > 1)) for name, axes in zip(names, dims)
-    )
+    if (names := tuple(names)) not in self._wanted:
+      sizes, dims = self.sizes, dict(self.filled).get(names) or _applied(names, self.rules)
+      self._wanted[names] = tuple(
+        _nested(name, tuple(axis for axis in axes if sizes.get(axis, 1) > 1)) for name, axes in zip(names, dims)
+      )
+    return self._wanted[names]
 
   def axes(self, names: Names, shape: Sequence[int]) -> tuple[Axes, ...]:
     return tuple(

@@ -1,5 +1,6 @@
 """Weights as plain records, from which tables and audits are made without allocating anything."""
 
+import functools
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -27,7 +28,7 @@ class Weight:
   filled: tuple[Axes, ...] | None = None  # the rules' axes with the auto-sharder's, if it ran
   filling_reasons: tuple[str, ...] = ()  # the auto-sharder's, for each dimension
 
-  @property
+  @functools.cached_property
   def path(self) -> str:
     return "/".join(("params", *map(str, self.keys)))
 
@@ -59,9 +60,14 @@ class Weight:
     return self.bytes // layout.size(sum(self.axes(layout), ()))
 
 
-def parameter(value: jax.Array, logical_axes: tuple[str, ...], uses: float = 0.0, trained: bool = True) -> nnx.Param:
-  """A weight that carries what its record needs. Flax's own sharding metadata would need a mesh."""
-  return nnx.Param(value, logical_axes=logical_axes, uses=uses, trained=trained)
+def parameter(
+  value: jax.Array, logical_axes: tuple[str, ...], uses: float = 0.0, trained: bool = True, used_as: str | None = None
+) -> nnx.Param:
+  """A weight that carries what its record needs. Flax's own sharding metadata would need a mesh.
+
+  `used_as` is the dtype to which every use casts it, if there is one.
+  """
+  return nnx.Param(value, logical_axes=logical_axes, uses=uses, trained=trained, used_as=used_as)
 
 
 def describe(model: nnx.Module) -> list[Weight]:

@@ -91,7 +91,7 @@ def inherit_model(config: Config, source: str, record: Record | None) -> Config:
       )
     log("Using the model that the checkpoint records.")
     keys += ["model_name", *MODEL_KEYS, *STACKING_KEYS]
-    keys += ["max_target_length", "dtype"] if config.command not in ("train", "train_compile") else []
+    keys += ["max_target_length", "dtype"] if config.command not in ("train", "train_compile", "plan") else []
   return _inherit(config, source, recorded, keys)
 
 

@@ -32,6 +32,7 @@ from MaxText.runtime import job
 from MaxText.runtime.devices import Target, local_target
 from MaxText.training import continuity, start
 from MaxText.training.evaluation import evaluator
+from MaxText.training.kept_plan import KeptPlan
 from MaxText.training.loop import Loop
 from MaxText.training.metrics import MetricsWriter
 from MaxText.training.metrics_file import check_metrics_file
@@ -248,7 +249,8 @@ def train(config: Config) -> None:
     compiling.use_cache(config, target.platform)
     with job.ending_together():
       config = start.with_named_model(config)
-      account = _reviewed_plan(config, target)
+      kept = KeptPlan(config, target) if config.planning.auto_parallelism else None
+      account = _reviewed_plan(config := kept.config if kept else config, target)
       with _holding_run_folder(config) as lock:
         check_metrics_file(config)
         origin = start.find_start(config)
@@ -256,4 +258,6 @@ def train(config: Config) -> None:
         steps = Steps(plan, make_env(plan))
         preflight.log_backends(plan, steps.env)
         start.check_start(steps, origin)
+        if kept and config.checkpoints.enable_checkpointing and jax.process_index() == 0:
+          kept.write()
         _train(steps, origin, account, lock, signals)

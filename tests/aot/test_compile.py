@@ -97,8 +97,10 @@ def test_memory_figures_and_running_out(train_compile):
   error = train_compile.refuses(SMALL, keys, "sharding_report=r.json", saying=saying).err
   report = read_json("r.json")
   assert report["out_of_memory"] and "compiled" not in report and report["memory"]["needed_bytes"] > 32 * 2**30
-  rows, passes = (float(word.partition("=")[2]) for word in report["findings"][0]["overrides"])
-  assert report["findings"][0]["kind"] == "does_not_fit" and rows * passes == 512 and rows <= 128
+  assert report["findings"][0]["kind"] == "does_not_fit"
+  nearest = dict(word.split("=") for word in report["findings"][0]["overrides"])
+  rows, passes = (float(nearest[key]) for key in ("per_device_batch_size", "gradient_accumulation_steps"))
+  assert rows * passes == 512 and rows <= 128
   needed, present = map(float, re.search(r"([\d.]+) GiB on each device, which has ([\d.]+) GiB", error).groups())
   assert needed > 32 and 15 < present <= 16
   assert len(error.splitlines()) == 2

@@ -1,10 +1,18 @@
 """Compiling once: the step's file, the cache and the dumps."""
 
 import time
+from dataclasses import replace
 from pathlib import Path
 
+import jax
+
+from MaxText.data.rows import Batch
+from MaxText.hardware.compiler_options import compiler_options
+from MaxText.kernels.attention import cudnn
+from MaxText.kernels.choice import choose_backends
 from MaxText.messages import signs_of_life
-from tests.helpers import DENSE, QUIET, column, python, read_metrics, words
+from MaxText.program.step import Steps
+from tests.helpers import DENSE, MIXTRAL, ON_EIGHT, QUIET, column, make_steps, python, read_metrics, words
 
 KEYS = f"{DENSE} cpu_devices=0 base_num_decoder_layers=1 per_device_batch_size=2 steps=3 dataset_type=synthetic {QUIET}"
 
@@ -50,3 +58,22 @@ def test_long_work_shows_that_it_lives(capsys):
         break
       time.sleep(0.01)
   assert out.startswith("Still compiling")
+
+
+def test_the_whole_step_lowers_for_cuda(monkeypatch):
+  monkeypatch.setattr(cudnn.cudnn, "check_cudnn_version", lambda: 91500)
+  monkeypatch.setattr(cudnn.cudnn, "check_compute_capability", lambda _: True)
+  keys = "dtype=bfloat16 head_dim=64 max_target_length=128 ici_expert_parallelism=2 ici_tensor_parallelism=2"
+  on_cpu = make_steps(MIXTRAL, ON_EIGHT, keys)
+  steps = Steps(on_cpu.plan, replace(on_cpu.env, backends=choose_backends("gpu", "cudnn", True, True)))
+  batch = Batch(*[steps.abstract_field()] * len(Batch._fields))
+  traced = jax.jit(steps.gradients).trace(steps.abstract_state["params"], batch)
+  text = traced.lower(lowering_platforms=("cuda",)).as_text()
+  assert "__cudnn$fmhaSoftmaxBackward" in text and "ragged_all_to_all" in text
+
+
+def test_options_that_the_user_has_set_are_left_alone(monkeypatch):
+  vmem = "xla_tpu_scoped_vmem_limit_kib"
+  ours = compiler_options("tpu", "v6e", has_experts=False, has_own_tiles=True)
+  monkeypatch.setenv("LIBTPU_INIT_ARGS", f"--{vmem}=65536 --noxla_enable_async_all_gather")
+  assert set(ours) - set(compiler_options("tpu", "v6e", False, True)) == {vmem, "xla_enable_async_all_gather"}

@@ -60,6 +60,22 @@ def test_the_page_of_671b_unscanned_is_short_and_can_be_searched_sorted_and_open
   assert not re.search("https?:", Path("r.html").read_text())
 
 
+def test_the_planners_page_plots_every_plan(plan):
+  plan("model_name=llama2-7b compile_topology=v5e-16 sharding_report=[r.html,r.json]")
+  plans = read_json("r.json")["plans"]
+  seen = in_browser("""
+    const dots = all('#plans .dot').reverse(), limit = all('#plans .limit')[0].getBoundingClientRect().right;
+    dots[3].dispatchEvent(new Event('pointerenter'));
+    const places = dots.map((dot) => dot.getBoundingClientRect());
+    return {over: places.map((at) => at.left + at.width / 2 > limit),
+      heights: places.map((at) => -at.top - at.height / 2), pointed: all('.chosen .override')[0].textContent};
+  """)
+  assert seen["over"] == [one["peak_bytes"] > 16 * 2**30 for one in plans] and any(seen["over"])
+  by_time = [seen["heights"][index] for index in sorted(range(len(plans)), key=lambda i: plans[i]["step_seconds"])]
+  assert by_time == pytest.approx(sorted(by_time), abs=0.1) and by_time[-1] - by_time[0] > 100
+  assert seen["pointed"] == " ".join(plans[3]["overrides"])
+
+
 def test_users_text_stays_text():
   text, report = "</script><img src=x onerror=\"document.title='run'\"><!-- & \u2028 \u00e9", read_json(VERSION_1)
   report["model"] = report["params"][0]["path"] = report["compiled"]["collectives"][0]["layer"] = text

@@ -1,12 +1,14 @@
 """Any mesh trains as one device does."""
 
 import functools
+from dataclasses import replace
 
 import jax
 import numpy as np
 import pytest
 
 from MaxText.explain.compiled import collectives_of
+from MaxText.program.step import Steps
 from tests.helpers import DEEPSEEK, DENSE, MIXTRAL, ON_EIGHT, make_steps, packed_batch
 
 DEEPER = f"{DEEPSEEK} base_num_decoder_layers=6 routed_bias_update_rate=0.01"  # one dense, four piped and one left over
@@ -14,8 +16,9 @@ ALL_THREE = "ici_tensor_parallelism=2 ici_expert_parallelism=2"
 
 
 @functools.cache
-def ten_steps(*arguments):
+def ten_steps(*arguments, **backends):
   steps = make_steps(*arguments, "steps=10")
+  steps = Steps(steps.plan, replace(steps.env, backends=replace(steps.env.backends, **backends)))
   state, step = steps.initial_state(steps.initial_params()), steps.lower_train_step().compile()
   like, history = steps.abstract_field(), []
   for seed in range(10):
@@ -60,6 +63,19 @@ def ten_steps(*arguments):
 def test_eight_devices_match_one(model, mesh, capfd):
   np.testing.assert_allclose(ten_steps(model, ON_EIGHT, mesh), ten_steps(model), atol=1e-4, rtol=1e-6)
   assert "Involuntary" not in capfd.readouterr().err
+
+
+@pytest.mark.parametrize(
+  ("model", "mesh"),
+  [
+    (DEEPSEEK, ALL_THREE),
+    (MIXTRAL, "ici_fsdp_transpose_parallelism=2 ici_tensor_transpose_parallelism=2 ici_context_parallelism=2"),
+    (MIXTRAL, "ici_pipeline_parallelism=2 ici_data_parallelism=2"),
+  ],
+  ids=["deepseek", "transpose", "pipeline"],
+)
+def test_gradients_scattered_as_on_a_tpu_match_one_device(model, mesh):
+  np.testing.assert_allclose(ten_steps(model, ON_EIGHT, mesh, scatters_gradients=True), ten_steps(model), atol=1e-4)
 
 
 def test_accumulation_matches_one_large_batch():
@@ -111,10 +127,11 @@ def test_state_is_born_sharded_and_is_donated_and_tokens_travel():
 
 
 def test_no_token_is_dropped_when_all_pick_the_same_experts():
-  def logits(*arguments):
+  def gradients(*arguments):
     steps = make_steps(MIXTRAL, *arguments)
     params = steps.initial_params()
     params["params"]["decoder"]["layers"]["MoeBlock_0"]["gate"]["kernel"] *= 0
-    return steps.model(params)(packed_batch().inputs[0])
+    return jax.tree.leaves(jax.jit(steps.gradients)(params, packed_batch()))
 
-  np.testing.assert_allclose(logits(ON_EIGHT, "ici_expert_parallelism=4"), logits(), atol=1e-5)
+  for got, expected in zip(gradients(ON_EIGHT, "ici_expert_parallelism=4"), gradients(), strict=True):
+    np.testing.assert_allclose(got, expected, atol=1e-5)

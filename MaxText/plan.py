@@ -1,0 +1,27 @@
+"""Finds the meshes, remat policies and accumulation that train a model fastest, on hardware that you need not have.
+
+Usage: python -m MaxText.plan [CONFIG.yml] [key=value ...]
+       python -m MaxText.plan --help WORD      explains the keys that contain WORD
+
+  python -m MaxText.plan model_name=llama3.1-70b compile_topology=v5p-256 per_device_batch_size=2 max_target_length=8192
+      The best plans, by estimate, with the overrides to paste. Keys that you set stay as they are.
+  python -m MaxText.plan model_name=mixtral-8x7b compile_topology=v5p-64 verify=2 plan_file=plans.json
+      Compiles the best two with the TPU compiler, and writes the list.
+  python -m MaxText.plan model_name=qwen3-32b compile_topology=h100-64 sharding_report=plans.html
+      A page that plots time against memory.
+"""
+
+import sys
+
+from MaxText import cli
+from MaxText.config import Config
+
+
+def _plan(config: Config) -> None:
+  from MaxText.aot.planning import rank_plans  # loads JAX, so only once the config has passed
+
+  rank_plans(config)
+
+
+if __name__ == "__main__":
+  sys.exit(cli.run("plan", __doc__, _plan, sys.argv[1:]))

@@ -1,0 +1,1 @@
+"""Estimates of a step's traffic and time, and the search for the best plan."""

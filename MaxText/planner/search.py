@@ -1,0 +1,152 @@
+"""Finds the fastest plans that fit, by improving on the best few meshes until none of their neighbours is better."""
+
+import contextlib
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass, replace
+
+from MaxText.config import Config
+from MaxText.config.loader import with_settings
+from MaxText.messages import Refusal, some
+from MaxText.planner import choices
+from MaxText.planner.choices import Choices, Mesh, Overrides
+from MaxText.planner.network import chip_for
+from MaxText.planner.timing import timing
+from MaxText.program.footprint import Footprint, footprint
+from MaxText.program.plan import Plan, abstract_model, lay_out, refuse_unusable_axes
+from MaxText.program.share import Share
+from MaxText.runtime.devices import Target
+
+BEAM = 4
+USABLE = 0.92  # of a chip's memory: the runtime reserves some, the program takes some, and the estimate may be low
+_GPU_POOL = 0.9  # the share that `train` lets JAX take
+_MOST_FILLED_MESHES = 40  # each takes a run of the auto-sharder
+
+
+@dataclass(frozen=True, eq=False)
+class Candidate:
+  mesh: Mesh
+  overrides: Overrides
+  peak_bytes: int
+  fits: bool
+  step_seconds: float
+  mfu: float
+  bound: str
+  collective_bytes: int
+
+  @property
+  def rank(self) -> tuple[bool, float, int, int]:
+    """Times that agree to three digits are a tie, which the simpler mesh wins, and then the smaller peak."""
+    figure = float(f"{self.step_seconds:.3g}") if self.fits else self.peak_bytes
+    return not self.fits, figure, len(self.mesh[0]) + len(self.mesh[1]), self.peak_bytes
+
+
+def room(target: Target) -> float:
+  """The most that a plan may be estimated to need. A chip counts the same whether it is here or described."""
+  if not target.chip:
+    return USABLE * target.memory_bytes
+  return USABLE * target.chip.memory_bytes * (_GPU_POOL if target.platform == "gpu" else 1)
+
+
+def best_of_each_mesh(candidates: Collection[Candidate]) -> list[Candidate]:
+  best: dict[Mesh, Candidate] = {}
+  for candidate in sorted(candidates, key=lambda candidate: candidate.rank):
+    best.setdefault(candidate.mesh, candidate)
+  return list(best.values())
+
+
+class Search:
+  """`fixed` are the keys to leave alone, and `limit` the most bytes that a plan may be estimated to need."""
+
+  def __init__(
+    self,
+    config: Config,
+    target: Target,
+    fixed: Collection[str] | None = None,
+    limit: float | None = None,
+    like: Plan | None = None,
+  ) -> None:
+    if not config.model.scan_layers:  # the same layers, in far fewer records
+      config, like = with_settings(config, {"scan_layers": True}, "for planning"), None
+    self.config, self.target, self.limit = config, target, limit or room(target)
+    self.choices = Choices(config, target, choices.fixed_keys(config) if fixed is None else fixed)
+    ones = dict.fromkeys(config.mesh.mesh_axes, 1)
+    self.base = lay_out(config, target, ones, ones, like.model if like else abstract_model(config))
+    self.tried: dict[Mesh, list[Candidate]] = {}
+    self._refusal = ""
+
+  def _laid_out(self, mesh: Mesh) -> Plan:
+    ici, dcn = (dict.fromkeys(self.config.mesh.mesh_axes, 1) | dict(sizes) for sizes in mesh)
+    return lay_out(self.config, self.target, ici, dcn, self.base)
+
+  def _fits(self, memory: Footprint) -> bool:
+    return memory.peak <= self.limit and memory.on_host <= USABLE * chip_for(self.base).host_memory_bytes
+
+  def estimate(self, mesh: Mesh, plan: Plan, share: Share, overrides: Overrides, memory: Footprint) -> Candidate:
+    seconds, bound, moved = timing(plan, share, memory)
+    mfu = self._flops / seconds / chip_for(plan).peak_flops
+    overrides = self.choices.mesh_overrides(mesh) | overrides
+    return Candidate(mesh, overrides, round(memory.peak), self._fits(memory), seconds, mfu, bound, moved)
+
+  @property
+  def _flops(self) -> float:
+    tokens = self.choices.global_batch * self.config.data.max_target_length / self.target.devices
+    return self.base.flops_per_token * tokens
+
+  def _on_mesh(self, mesh: Mesh) -> Iterator[Candidate]:
+    """For each policy, the fewest passes that fit, or else the leanest. The optimizer's state moves only if it must."""
+    plan = self._laid_out(mesh)
+    refuse_unusable_axes(plan)
+    if not choices.is_accepted(plan) or not (batches := self.choices.batches(plan)):
+      return
+    share = Share(plan)
+    for state in self.choices.states(plan):
+      fits_at_once = False
+      for policy in self.choices.policies():
+        tries = []
+        for batch in batches:
+          varied = replace(plan, config=choices.changed(self.config, overrides := batch | policy | state))
+          with contextlib.suppress(Refusal):  # by the pipeline
+            tries.append((varied, overrides, memory := footprint(varied, share)))
+            if self._fits(memory) or memory.state > self.limit:
+              fits_at_once |= self._fits(memory) and len(tries) == 1
+              break
+        if tries:
+          varied, overrides, memory = tries[-1] if self._fits(memory) else min(tries, key=lambda one: one[2].peak)
+          yield self.estimate(mesh, varied, share, overrides, memory)
+      if fits_at_once:
+        return
+
+  def try_mesh(self, mesh: Mesh) -> None:
+    if mesh not in self.tried:
+      self.tried[mesh] = []
+      try:
+        self.tried[mesh] += self._on_mesh(mesh) if self.choices.suits_model(mesh, self.base) else ()
+      except Refusal as refusal:
+        self._refusal = self._refusal or f"\n{refusal}"
+
+  @property
+  def candidates(self) -> list[Candidate]:
+    return sorted((one for found in self.tried.values() for one in found), key=lambda candidate: candidate.rank)
+
+  def run(self, beam: int = BEAM, is_enough: Callable[[Candidate], bool] = lambda _: False) -> list[Candidate]:
+    """All that were estimated, the best first."""
+    is_filled = self.base.leaves_dimensions_open
+    frontier, expanded = self.choices.first_meshes(), set[Mesh]()
+    for mesh in frontier:
+      self.try_mesh(mesh)
+    while frontier and not any(map(is_enough, self.candidates)):
+      for mesh in (new for old in frontier for new in self.choices.neighbours(old)):
+        if not is_filled or sum(map(bool, self.tried.values())) < _MOST_FILLED_MESHES:
+          self.try_mesh(mesh)
+      expanded.update(frontier)
+      # While no mesh is acceptable, go further from those that are not.
+      leaders = [one.mesh for one in best_of_each_mesh(self.candidates)[:beam]] or list(self.tried)[:300]
+      frontier = [mesh for mesh in leaders if mesh not in expanded]
+    if not (found := self.candidates):
+      fixed = some(map(self.config.cite, self.choices.fixed), 8)
+      raise Refusal(
+        f"No layout of this model on {self.target.name} can share out {self.choices.global_batch:,} rows"
+        f"{f' with {fixed}' if fixed else ''}. Leave more keys to the planner, or raise per_device_batch_size."
+        f"{self._refusal}"
+      )
+    return found

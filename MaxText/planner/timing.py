@@ -1,0 +1,81 @@
+"""A step's time, as a roofline. docs/planning.md gives the source of each constant."""
+
+from collections import Counter
+from typing import NamedTuple
+
+import numpy as np
+
+from MaxText.planner import network, traffic
+from MaxText.program.footprint import Footprint
+from MaxText.program.optimizer import state_bytes_per_element
+from MaxText.program.plan import Plan
+from MaxText.program.share import Part, Share
+from MaxText.sharding.layout import QUERIES
+
+MATMUL_EFFICIENCY = 0.8
+ATTENTION_EFFICIENCY = 0.4
+_RESIDUAL_PASSES = 10  # two norms and two additions read or write the residual stream so often
+
+
+class Timing(NamedTuple):
+  seconds: float
+  bound: str  # what takes most of them
+  collective_bytes: int
+
+
+def _matmul_seconds(plan: Plan, part: Part, tokens: float, reads: float) -> float:
+  """Forward. With few tokens, reading the weights takes longer than multiplying them."""
+  chip = network.chip_for(plan)
+  padded = part.flops
+  for side in part.sides:
+    padded *= 1 + -side % chip.tile / side
+  reading = reads * part.gathered * np.dtype(plan.config.compute.dtype).itemsize / chip.memory_bytes_per_second
+  return max(padded * tokens / (MATMUL_EFFICIENCY * chip.peak_flops), reading)
+
+
+def _pass_seconds(plan: Plan, share: Share) -> float:
+  config, chip, pipeline, remat = plan.config, network.chip_for(plan), plan.pipeline, plan.remat
+  tokens, length = share.tokens(plan) / share.stages, config.data.max_target_length
+  total = 3 * sum(_matmul_seconds(plan, part, tokens, 1) for part in share.ends if part.flops)
+  for layers in share.stacks:
+    piped, seconds = pipeline if layers is share.stacks[-1] else None, 0.0
+    for part in (part for part in layers.parts if part.flops):
+      again = part.result != "mlpwo" and (remat.recomputes(part.result) or bool(part.owners))
+      seconds += (3 + again) * _matmul_seconds(plan, part, tokens, piped.microbatches if piped else 1)
+    scores = sum(heads.flops_per_token(length) for heads in layers.heads) / plan.layout.size(layers.head_axes)
+    if plan.layout.wanted(QUERIES)[1] and not config.mesh.context_parallel_load_balance:
+      scores *= 2 - 1 / plan.layout.size(plan.layout.wanted(QUERIES)[1])  # all wait for the end of the row
+    per_token = (3 + remat.recomputes("context")) * scores / (ATTENTION_EFFICIENCY * chip.peak_flops)
+    rows = 4 * config.experts.num_experts_per_tok * config.model.emb_dim * bool(layers.routed)  # sorted, and back
+    moved = _RESIDUAL_PASSES * layers.widths["decoder_layer_input"] + rows
+    per_token += (3 + remat.enabled) * moved * np.dtype(config.compute.dtype).itemsize / chip.memory_bytes_per_second
+    total += (seconds + layers.depth * tokens * per_token) / (1 - piped.bubble if piped else 1)
+  return total
+
+
+def timing(plan: Plan, share: Share, memory: Footprint) -> Timing:
+  config, chip, passes = plan.config, network.chip_for(plan), plan.config.run.gradient_accumulation_steps
+  compute, shards = passes * _pass_seconds(plan, share), sum(part.shard for part in share.parts)
+  # The update reads and writes the state; each further pass reads and writes the sum of the gradients.
+  updated = 2 * memory.state + shards * (4 + 10 * passes * (passes > 1))
+  waits = Counter[str]({"compute": compute + updated / chip.memory_bytes_per_second})
+  hidden = Counter[str]({"offloading": 2 * passes * memory.offloaded / chip.host_bytes_per_second})
+  if plan.offloads_optimizer:
+    waits["offloading"] = 2 * shards * state_bytes_per_element(config) / chip.host_bytes_per_second
+  if pipeline := plan.pipeline:
+    waits.update({"the pipeline's bubble": compute * pipeline.bubble, "compute": -compute * pipeline.bubble})
+
+  flows = traffic.flows(plan, share)
+  for flow in flows:
+    near, far = network.seconds(plan, flow)
+    # A layer's weights and gradients travel while another layer computes. All else is needed at once.
+    is_after_the_loop = flow.kind == traffic.SUM and passes > 1
+    if flow.purpose in ("weights", "gradients") and flow.axes != ("stage",) and not is_after_the_loop:
+      hidden.update({"weights within slices": near, "weights across slices": far})
+    else:
+      waits[f"{flow.purpose} over {' x '.join(flow.axes)}"] += near + far
+  (slowest, longest), layers = hidden.most_common(1)[0], sum(layers.depth for layers in share.stacks)
+  # The first layer's traffic has nothing to hide behind.
+  exposed = max(longest - compute, 0) + min(longest, compute) / layers
+  bound = slowest if longest > compute else waits.most_common(1)[0][0]
+  return Timing(sum(waits.values()) + exposed, bound, sum(traffic.result_bytes(plan, flow) for flow in flows))

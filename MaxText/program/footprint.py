@@ -1,0 +1,106 @@
+"""A step's peak memory on one device, without compiling it. docs/planning.md gives the model and its fit."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from MaxText.kernels.choice import LOSS_PIECE_TOKENS
+from MaxText.kernels.exchange import SLACK
+from MaxText.layers.remat import Remat
+from MaxText.program.optimizer import state_bytes_per_element
+from MaxText.program.plan import Plan
+from MaxText.program.share import Layers, Share
+from MaxText.sharding.layout import QUERIES
+
+
+class Alive(NamedTuple):
+  """How many arrays of each size are held at the peak of a layer's backward pass."""
+
+  hidden: float
+  routed_hidden: float
+  routed_rows: float
+  attention: float
+  residual: float
+  weights: float
+  expert_weights: float
+
+
+# By least squares against the TPU compiler: python -m end_to_end.fit_planner
+ALIVE = Alive(hidden=2, routed_hidden=2, routed_rows=3, attention=1.5, residual=3, weights=1, expert_weights=2)
+_WITHOUT_REMAT = 2.5  # times the named tensors, for what norms, rotations and activations leave
+
+
+class Footprint(NamedTuple):
+  state: float  # weights and optimizer
+  peak: float
+  offloaded: float  # activations, in each pass
+  on_host: float
+
+
+def _layer_arrays(plan: Plan, share: Share, layers: Layers, tokens: float) -> Alive:
+  """The elements of one of each."""
+  emb, widths, layout = plan.config.model.emb_dim, layers.widths, plan.layout
+  slack = SLACK if layers.owners else 1
+  rows = plan.config.experts.num_experts_per_tok * emb * slack if layers.routed else 0
+  gathers = layout.size(layout.wanted(QUERIES)[1]) if plan.config.mesh.context_parallel_strategy != "ring" else 1
+  keys_and_values = (widths.get("key_proj", 0) + widths.get("value_proj", 0)) * gathers
+  depth = layers.depth / (share.stages if "stage" in plan.layout.sizes else 1)
+  dense, experts = (
+    sum(part.gathered for part in layers.parts if part.stored and ("exp" in part.weight.logical_axes) == are) / depth
+    for are in (False, True)
+  )
+  return Alive(
+    hidden=tokens * (widths.get("mlpwi_0", 0) + widths.get("mlpwi_1", 0) - layers.routed),
+    routed_hidden=tokens * layers.routed * slack,
+    routed_rows=tokens * rows,
+    attention=tokens * (widths.get("query_proj", 0) + widths.get("context", 0) + keys_and_values),
+    residual=tokens * emb,
+    weights=dense,
+    expert_weights=experts,
+  )
+
+
+def _kept(share: Share, remat: Remat) -> tuple[float, float]:
+  """Elements for each token over a stage's layers: on the device, and on the host."""
+  everything = {name for layers in share.stacks for name in layers.widths}
+  on_device = {*remat.on_device, "decoder_layer_input"} - set(remat.on_host) if remat.enabled else everything
+  device, host = (
+    sum(layers.depth * layers.keeps(name) for layers in share.stacks for name in sorted(names)) / share.stages
+    for names in (on_device, remat.on_host)
+  )
+  return device * (1 if remat.enabled else _WITHOUT_REMAT), host
+
+
+def footprint(plan: Plan, share: Share, alive: Alive | None = None) -> Footprint:
+  config, tokens, pipeline = plan.config, share.tokens(plan), plan.pipeline
+  narrow, wide = np.dtype(config.compute.dtype).itemsize, np.dtype(config.compute.weight_dtype).itemsize
+  shards, stacked = (sum(part.shard for part in share.parts if part.stack or every) for every in (True, False))
+  moments = sum(part.moment_shard for part in share.parts) if config.mesh.shard_optimizer_over_data else shards
+  moments *= state_bytes_per_element(config)
+  state = shards * wide + moments * (not plan.offloads_optimizer)
+  summed = 4 * shards * (config.run.gradient_accumulation_steps > 1)
+  gradients, casts = narrow * shards, narrow * stacked * (narrow != wide)
+
+  kept, offloaded = (narrow * tokens * elements for elements in _kept(share, plan.remat))
+  in_layer = tokens
+  if pipeline:  # the bubble's iterations keep as much as the others, and each keeps its result too
+    in_layer, more = tokens / pipeline.microbatches, 1 / (1 - pipeline.bubble)
+    kept = kept * more + narrow * in_layer * pipeline.iterations * share.stacks[-1].widths["decoder_layer_input"]
+    offloaded, gradients, casts = (
+      offloaded * more,
+      wide * shards + wide * stacked,
+      wide * stacked * (pipeline.repeats > 1),
+    )
+  layer = narrow * max(np.dot(alive or ALIVE, _layer_arrays(plan, share, run, in_layer)) for run in share.stacks)
+
+  table = max(share.ends, key=lambda part: part.gathered)
+  pieces = max(config.compute.num_vocab_tiling, tokens / share.stages / LOSS_PIECE_TOKENS)
+  logits = 4 * tokens / share.stages / pieces * table.gathered / config.model.emb_dim
+  loss = (4 + narrow) * table.gathered + logits + 3 * narrow * tokens / share.stages * config.model.emb_dim
+  phases = (
+    casts + kept + loss,
+    casts + kept + gradients + layer,
+    gradients + (4 + narrow) * table.gathered,  # the embedding's gradient
+    gradients + moments * plan.offloads_optimizer,
+  )
+  return Footprint(state, state + summed + max(phases), offloaded, offloaded + moments * plan.offloads_optimizer)

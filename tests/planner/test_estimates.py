@@ -1,0 +1,89 @@
+"""The planner's model against sums done by hand, and its search against trying everything."""
+
+import itertools
+import math
+
+import pytest
+
+from MaxText.config import load_config
+from MaxText.hardware.chips import CHIPS
+from MaxText.planner import network, traffic
+from MaxText.planner.choices import above_one, divisors
+from MaxText.planner.search import Search
+from MaxText.program.footprint import footprint
+from MaxText.program.plan import make_plan
+from MaxText.program.share import Share
+from MaxText.runtime.topology import topology_target
+from tests.helpers import words
+
+LLAMA = "model_name=llama2-7b compile_topology=v5p-128 per_device_batch_size=2 max_target_length=4096"
+LAYER, TABLE, TOKENS = 4 * 4096**2 + 3 * 4096 * 11008, 32000 * 4096, 2 * 4096
+
+
+def planned(*keys):
+  config = load_config(words(*keys), "plan")
+  return make_plan(config, topology_target(config))
+
+
+def moved(*keys):
+  return {(flow.kind, flow.purpose, *flow.axes): flow.whole_bytes for flow in traffic.flows(planned(*keys))}
+
+
+def test_traffic_is_what_the_docs_derive():
+  fsdp = moved(LLAMA)
+  assert fsdp["all-gather", "weights", "fsdp"] == 2 * (2 * 32 * LAYER + 2 * TABLE)
+  assert fsdp["reduce-scatter", "gradients", "fsdp"] == 2 * (32 * LAYER + 2 * TABLE)
+  context = moved(LLAMA, "ici_context_parallelism=4")
+  assert context["all-gather", "keys", "context"] == 2 * 32 * (4 * TOKENS) * 2 * 4096 * 2
+  tensor = moved(LLAMA, "ici_tensor_parallelism=4")
+  assert tensor["all-gather", "activations", "tensor"] == (6 * 32 + 2) * (4 * TOKENS) * 4096 * 2
+  experts = moved(LLAMA, "model_name=mixtral-8x7b ici_expert_parallelism=8")
+  assert experts["all-to-all", "tokens", "expert"] == 5 * 32 * TOKENS * 2 * 4096 * 2
+
+
+def test_a_policy_adds_what_it_keeps():
+  def memory(keys):
+    return footprint(plan := planned(LLAMA, keys), Share(plan))
+
+  full = memory("")
+  assert full.state == pytest.approx(12 * (32 * LAYER + 2 * TABLE) / 64, rel=0.01)
+  assert memory("remat_policy=save_qkv_proj").peak - full.peak == pytest.approx(32 * TOKENS * 3 * 4096 * 2)
+  offloaded = memory("remat_policy=custom decoder_layer_input=offload")
+  assert full.peak - offloaded.peak == pytest.approx(offloaded.on_host) == 32 * TOKENS * 4096 * 2
+
+
+@pytest.mark.parametrize(
+  ("chip", "sizes", "axes", "links"),
+  [
+    ("v5p", {"fsdp": 64}, ("fsdp",), 6),  # a cube wraps around
+    ("v5p", {"fsdp": 32}, ("fsdp",), 3),
+    ("v5p", {"fsdp": 16, "tensor": 4}, ("tensor",), 2),
+    ("v6e", {"fsdp": 128}, ("fsdp",), 3),  # 8 x 16
+    ("v6e", {"fsdp": 64, "tensor": 4}, ("tensor",), 1),  # a part of a ring
+    ("v6e", {"fsdp": 64, "tensor": 4}, ("fsdp",), 2.5),  # four groups share that ring
+    ("H100", {"fsdp": 2, "tensor": 4}, ("fsdp",), 1),
+  ],
+)
+def test_an_axis_gets_the_links_of_its_sides(chip, sizes, axes, links):
+  speed = network.links(CHIPS[chip], tuple(sizes.items()), axes).gather_speed
+  assert speed == links * CHIPS[chip].link_bytes_per_second
+
+
+@pytest.mark.parametrize(
+  "keys",
+  [
+    "model_name=mixtral-8x7b compile_topology=v6e-64 per_device_batch_size=0.25",
+    "model_name=llama2-70b compile_topology=h100-32 per_device_batch_size=1",
+  ],
+)
+def test_the_search_finds_the_best_of_all_meshes(keys):
+  def splits(total, axes):
+    products = (sizes for sizes in itertools.product(divisors(total), repeat=len(axes)) if math.prod(sizes) == total)
+    return [above_one(dict(zip(axes, sizes))) for sizes in products]
+
+  config = load_config(words(keys), "plan")
+  search = Search(config, target := topology_target(config))
+  found, axes = search.run()[0], ("data", "fsdp", "expert", "context", "stage")
+  for mesh in itertools.product(splits(target.devices_per_slice, (*axes, "tensor")), splits(target.num_slices, axes)):
+    search.try_mesh(mesh)
+  assert found.fits and found.step_seconds <= 1.01 * search.candidates[0].step_seconds
