@@ -139,9 +139,8 @@ def accuracy(folder: str) -> bool:
       key if value == "device" else f"{key} offloaded" for key, value in keys.items() if value in ("device", "offload")
     )
     choice = f"{plan['mesh']}; {policy or keys['remat_policy']}; {keys.get('gradient_accumulation_steps', 1)} pass(es)"
-    print(
-      f"| {case[0]} | {case[1]} | {choice} | {peak / 2**30:.1f} | {peaks[-1]:+.0%} | {moved / 2**30:.0f} | {traffic[-1]:+.0%} |"
-    )
+    figures = f"{peak / 2**30:.1f} | {peaks[-1]:+.0%} | {moved / 2**30:.0f} | {traffic[-1]:+.0%}"
+    print(f"| {case[0]} | {case[1]} | {choice} | {figures} |")
   peak, moved = (statistics.median(map(abs, errors)) for errors in (peaks, traffic))
   worst = max(map(abs, peaks))
   print(

@@ -20,7 +20,7 @@ from scipy.optimize import least_squares
 from MaxText.config import load_config
 from MaxText.hlo.collectives import find_collectives
 from MaxText.messages import silence
-from MaxText.planner.traffic import estimated_traffic
+from MaxText.planner.traffic import compiled_bytes, flows
 from MaxText.program.compiling import tuned_options
 from MaxText.program.footprint import ALIVE, Alive, footprint
 from MaxText.program.plan import Plan, make_env, make_plan
@@ -110,7 +110,7 @@ def main(folder: Path) -> None:
 
   fitted = least_squares(errors, np.full(len(ALIVE), 2.0), bounds=(0, 8)).x
   for case, plan, one, now, best in zip(CASES, plans, figures, errors(np.array(ALIVE)), errors(fitted)):
-    traffic = sum(item.bytes for item in estimated_traffic(plan)) / one["collective_bytes"]
+    traffic = sum(compiled_bytes(plan, flow) for flow in flows(plan)) / one["collective_bytes"]
     print(
       f"{one['peak_bytes'] / 1e9:5.1f} GB: now {np.exp(now):.2f}, fitted {np.exp(best):.2f}, traffic {traffic:.2f}",
       *case,

@@ -17,6 +17,10 @@ _ON_SPARSE_CORES = [f"xla_tpu_enable_sparse_core_collective_offload_{part}reduce
 _BY_CHIP = {"v5e": _ON_V5E, "v5p": _ON_SPARSE_CORES, "v6e": _ON_SPARSE_CORES}
 
 
+def scatters(chip: str) -> bool:
+  return _BY_CHIP.get(chip) == _ON_SPARSE_CORES
+
+
 def compiler_options(platform: str, chip: str, has_experts: bool, has_own_tiles: bool) -> dict[str, Any]:
   """Without those that the user has set in the environment."""
   options: dict[str, Any] = {"xla_gpu_enable_latency_hiding_scheduler": True} if platform == "gpu" else {}

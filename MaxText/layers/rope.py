@@ -49,7 +49,7 @@ class Rope:
 
   def __call__(self, x: jax.Array, positions: jax.Array, by_matmul: bool = False) -> jax.Array:
     """x [batch, length, heads, dim], positions [batch, length]"""
-    frequencies = (np.repeat if self.interleaved else np.tile)(np.float32(self.frequencies), 2)
+    frequencies = (np.repeat if self.interleaved else np.tile)(np.array(self.frequencies, np.float32), 2)
     angles = positions[:, :, None, None] * frequencies[None, None, None]
     # Without the barrier, they are worked out again for every head.
     cos, sin = jax.lax.optimization_barrier((self.gain * jnp.cos(angles), self.gain * jnp.sin(angles)))

@@ -71,6 +71,6 @@ def seconds(plan: Plan, flow: Flow) -> tuple[float, float]:
     return 0, across
   own = links(chip, tuple(plan.ici.items()), flow.axes)
   if flow.kind == PASS:
-    return sent / chip.link_bytes_per_second + flow.count * _HOP_SECONDS, across
+    return sent / chip.link_bytes_per_second + flow.launches * _HOP_SECONDS, across
   speed = own.exchange_speed if flow.kind == EXCHANGE else own.gather_speed / (1 - 1 / near)
-  return sent / speed + flow.count * own.hops * _HOP_SECONDS, across
+  return sent / speed + flow.launches * own.hops * _HOP_SECONDS, across

@@ -1,6 +1,6 @@
 """A step's time, as a roofline. docs/planning.md gives the source of each constant."""
 
-from collections import Counter
+from collections import defaultdict
 from typing import NamedTuple
 
 import numpy as np
@@ -58,12 +58,13 @@ def timing(plan: Plan, share: Share, memory: Footprint) -> Timing:
   compute, shards = passes * _pass_seconds(plan, share), sum(part.shard for part in share.parts)
   # The update reads and writes the state; each further pass reads and writes the sum of the gradients.
   updated = 2 * memory.state + shards * (4 + 10 * passes * (passes > 1))
-  waits = Counter[str]({"compute": compute + updated / chip.memory_bytes_per_second})
-  hidden = Counter[str]({"offloading": 2 * passes * memory.offloaded / chip.host_bytes_per_second})
+  waits = defaultdict[str, float](float, compute=compute + updated / chip.memory_bytes_per_second)
+  hidden = defaultdict[str, float](float, offloading=2 * passes * memory.offloaded / chip.host_bytes_per_second)
   if plan.offloads_optimizer:
     waits["offloading"] = 2 * shards * state_bytes_per_element(config) / chip.host_bytes_per_second
   if pipeline := plan.pipeline:
-    waits.update({"the pipeline's bubble": compute * pipeline.bubble, "compute": -compute * pipeline.bubble})
+    waits["the pipeline's bubble"] = compute * pipeline.bubble
+    waits["compute"] -= compute * pipeline.bubble
 
   flows = traffic.flows(plan, share)
   for flow in flows:
@@ -71,11 +72,13 @@ def timing(plan: Plan, share: Share, memory: Footprint) -> Timing:
     # A layer's weights and gradients travel while another layer computes. All else is needed at once.
     is_after_the_loop = flow.kind == traffic.SUM and passes > 1
     if flow.purpose in ("weights", "gradients") and flow.axes != ("stage",) and not is_after_the_loop:
-      hidden.update({"weights within slices": near, "weights across slices": far})
+      hidden["weights within slices"] += near
+      hidden["weights across slices"] += far
     else:
       waits[f"{flow.purpose} over {' x '.join(flow.axes)}"] += near + far
-  (slowest, longest), layers = hidden.most_common(1)[0], sum(layers.depth for layers in share.stacks)
+  slowest, layers = max(hidden, key=hidden.__getitem__), sum(layers.depth for layers in share.stacks)
+  longest = hidden[slowest]
   # The first layer's traffic has nothing to hide behind.
   exposed = max(longest - compute, 0) + min(longest, compute) / layers
-  bound = slowest if longest > compute else waits.most_common(1)[0][0]
-  return Timing(sum(waits.values()) + exposed, bound, sum(traffic.result_bytes(plan, flow) for flow in flows))
+  bound = slowest if longest > compute else max(waits, key=waits.__getitem__)
+  return Timing(sum(waits.values()) + exposed, bound, sum(traffic.compiled_bytes(plan, flow) for flow in flows))

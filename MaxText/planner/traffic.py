@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from MaxText.hardware.compiler_options import scatters
 from MaxText.program.plan import Plan
 from MaxText.program.share import Layers, Share
 from MaxText.report.schema import Traffic
@@ -19,7 +20,7 @@ class Flow(NamedTuple):
   axes: Axes
   purpose: str  # weights, gradients, activations, keys or tokens
   whole_bytes: float  # on one device in one step: what is gathered, summed or exchanged
-  count: float  # of collectives, each of which pays the network's latency
+  launches: float  # of collectives, each of which pays the network's latency
 
 
 def _weight_flows(plan: Plan, share: Share) -> Iterator[Flow]:
@@ -78,7 +79,7 @@ def _activation_flows(plan: Plan, share: Share) -> Iterator[Flow]:
     times = layers.depth * each / (1 - piped.bubble if piped else 1)
     count = passes * (piped.iterations * piped.per_stage if piped else layers.depth)
     for flow in _layer_flows(plan, share, layers):
-      yield flow._replace(whole_bytes=flow.whole_bytes * times, count=flow.count * count)
+      yield flow._replace(whole_bytes=flow.whole_bytes * times, launches=flow.launches * count)
   vocab = max(share.ends, key=lambda part: part.gathered).parallel
   yield Flow(GATHER, vocab, "activations", 2 * each * config.model.emb_dim, 2 * passes)
   yield Flow(SCATTER, vocab, "activations", 2 * each * config.model.emb_dim, 2 * passes)
@@ -99,6 +100,15 @@ def flows(plan: Plan, share: Share | None = None) -> list[Flow]:
 def result_bytes(plan: Plan, flow: Flow) -> int:
   """As a compiled program's collectives are counted."""
   return round(flow.whole_bytes / (plan.layout.size(flow.axes) if flow.kind == SCATTER else 1))
+
+
+def compiled_bytes(plan: Plan, flow: Flow) -> int:
+  """The TPU compiler makes a ring of permutes of an activation's reduce-scatter, to overlap it with its matmul.
+  Without SparseCores it makes an all-reduce of a gradient's. Either way, the results add up to the whole array.
+  """
+  chip = plan.target.chip
+  is_whole = chip and plan.target.platform == "tpu" and (flow.purpose == "activations" or not scatters(chip.name))
+  return round(flow.whole_bytes) if is_whole else result_bytes(plan, flow)
 
 
 def estimated_traffic(plan: Plan) -> list[Traffic]:

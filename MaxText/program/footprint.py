@@ -26,7 +26,7 @@ class Alive(NamedTuple):
 
 
 # By least squares against the TPU compiler: python -m end_to_end.fit_planner
-ALIVE = Alive(hidden=2, routed_hidden=2, routed_rows=3, attention=1.5, residual=3, weights=1, expert_weights=2)
+ALIVE = Alive(hidden=3.8, routed_hidden=1.2, routed_rows=5.5, attention=0, residual=4.1, weights=1, expert_weights=1.5)
 _WITHOUT_REMAT = 2.5  # times the named tensors, for what norms, rotations and activations leave
 
 

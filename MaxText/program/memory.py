@@ -89,7 +89,9 @@ def peak_bytes(compiled: jax.stages.Compiled, platform: str) -> int:
   assert sizes is not None
   new_outputs = sizes.output_size_in_bytes - sizes.alias_size_in_bytes
   total = sizes.argument_size_in_bytes + sizes.temp_size_in_bytes + new_outputs
-  return sizes.peak_memory_in_bytes if platform == "tpu" else max(sizes.peak_memory_in_bytes, total)
+  if platform == "tpu":  # which counts the arguments that lie on the host too
+    return sizes.peak_memory_in_bytes - sizes.host_argument_size_in_bytes
+  return max(sizes.peak_memory_in_bytes, total)
 
 
 def refuse_oversized(compiled: jax.stages.Compiled, plan: Plan) -> None:
