@@ -8,6 +8,7 @@ import pytest
 from MaxText.config import load_config
 from MaxText.explain.compiled import collectives_of
 from MaxText.program.compiling import compile_train_step
+from MaxText.program.memory import peak_bytes
 from MaxText.program.plan import make_env, make_plan
 from MaxText.program.step import Steps
 from MaxText.runtime.topology import topology_target
@@ -54,7 +55,9 @@ def test_a_pipeline_with_a_split_row_and_an_offloaded_optimizer_compiles():
   assert (
     all(name in compiled.as_text() for name in ("splash_mha_dkv", "tgmm")) and "splash_mha_dq" not in compiled.as_text()
   )
-  assert compiled.memory_analysis().host_argument_size_in_bytes > 0 and not rematerialized
+  sizes = compiled.memory_analysis()
+  assert sizes.host_argument_size_in_bytes > 0 and not rematerialized
+  assert peak_bytes(compiled, "tpu") < sizes.peak_memory_in_bytes
 
 
 @needs_libtpu
