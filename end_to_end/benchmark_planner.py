@@ -62,9 +62,9 @@ RECIPES = [
 LARGE = ["v5p-16384", "v6e-256 compile_topology_num_slices=32", "h100-8192"]
 
 
-def search(words: list[str]) -> Search:
+def search(words: list[str], prunes: bool = True) -> Search:
   config = load_config(words, "plan")
-  return Search(config, topology_target(config))
+  return Search(config, topology_target(config), prunes=prunes)
 
 
 def speed() -> bool:
@@ -88,7 +88,7 @@ def recipes() -> bool:
     "| Model | Topology | Published MFU | Our estimate of the recipe | Its rank | Our first plan |\n" + "|---" * 6 + "|"
   )
   for problem, recipe, published in RECIPES:
-    ours = best_of_each_mesh(search(arguments(*problem)).run())
+    ours = best_of_each_mesh(search(arguments(*problem), prunes=False).run())
     theirs = search([*arguments(*problem), *recipe.split(), ONE_PASS])
     is_split = "dcn_fsdp" in recipe
     tensor = (("tensor", 4),) * is_split

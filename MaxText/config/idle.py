@@ -24,7 +24,7 @@ def _cases(config: Config) -> list[tuple[bool, str, str]]:
   strategy = keys.decode_sampling_strategy if config.is_set("decode_sampling_strategy") else "composite"
 
   def is_open(key: str) -> bool:
-    return (command == "plan" or config.planning.auto_parallelism) and not config.is_set(key)
+    return config.is_planned and (not config.is_set(key) or config[key] in (-1, "auto"))
 
   return [
     (block not in MOE_FAMILIES, f"{for_all_experts}|megablox|sparse_matmul|w[io]_tile_.*", "in a dense model"),

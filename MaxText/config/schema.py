@@ -302,6 +302,11 @@ class Config:
   def uses_axis(self, axis: str) -> bool:
     return any(self[parallelism_key(network, axis)] != 1 for network in ("ici", "dcn"))
 
+  @property
+  def is_planned(self) -> bool:
+    """Whether the planner chooses what the user has left open."""
+    return self.command == "plan" or (self.planning.auto_parallelism and self.command in ("train", "train_compile"))
+
   def rule_origin(self, rule: tuple[str, tuple[str, ...]]) -> str | None:
     rules = self.mesh.logical_axis_rules
     return self.settings["logical_axis_rules"].item_origins[rules.index(rule)] if rule in rules else None

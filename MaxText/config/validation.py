@@ -60,7 +60,7 @@ def _mesh_problems(config: Config) -> Iterator[str]:
     yield f"{config.cite('mesh_axes')} is empty. Name at least one axis."
   for network in ("ici", "dcn"):
     keys = {axis: parallelism_key(network, axis) for axis in MESH_AXES}
-    if len(open_keys := [key for key in keys.values() if config[key] == -1]) > 1:
+    if len(open_keys := [key for key in keys.values() if config[key] == -1]) > 1 and not config.is_planned:
       yield (
         f"Only one {network} size can be -1, but these are: {', '.join(map(config.cite, open_keys))}. "
         f"Give the others a size, such as {min(open_keys, key=config.is_set)}=1."
@@ -84,6 +84,8 @@ def _compile_problems(config: Config, command: str) -> Iterator[str]:
   if command == "plan" and config.planning.verify and not compiles:
     cause = cite("skip_compile" if keys.skip_compile else "compile_topology")
     yield f"{cite('verify')} needs a compiler, and {cause} gives none. For GPUs, run plan on them without a topology."
+  if command == "plan" and config.planning.plan_file in config.mesh.sharding_report:
+    yield f"{cite('plan_file')} and {cite('sharding_report')} name the same file. Rename one."
   if keys.dump_hlo and (not keys.dump_hlo_local_dir or "://" in keys.dump_hlo_local_dir):
     yield f"{cite('dump_hlo_local_dir')} must be a local folder. dump_hlo_gcs_dir takes a bucket."
   if not all(path.lower().endswith((".json", ".html")) for path in config.mesh.sharding_report):

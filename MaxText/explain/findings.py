@@ -11,7 +11,9 @@ from MaxText.hlo.collectives import Collective
 from MaxText.messages import human_bytes, some
 from MaxText.planner.advice import nearest_that_fits
 from MaxText.program import memory
+from MaxText.program.footprint import footprint
 from MaxText.program.plan import Plan
+from MaxText.program.share import Share
 from MaxText.report.schema import Finding
 from MaxText.sharding.layout import RESIDUAL
 from MaxText.sharding.rules import within
@@ -27,11 +29,18 @@ def _mended(plan: Plan, symptom: Symptom, works: Callable[[Plan], bool]) -> Rank
   return symptom.harm, Finding(kind=symptom.kind, message=symptom.message, overrides=words(cure), advice=advice)
 
 
+def _may_fit(plan: Plan) -> bool:
+  return footprint(plan, Share(plan)).peak <= plan.target.memory_bytes
+
+
 def of_plan(plan: Plan) -> list[Ranked]:
   symptoms = {detect: detect(plan) for detect in DETECTORS}
 
   def clears(detect: Callable[[Plan], Symptom | None]) -> Callable[[Plan], bool]:
-    return lambda new: not detect(new) and bool(symptoms[state_too_big] or not state_too_big(new))
+    def overflows(new: Plan) -> bool:
+      return bool(state_too_big(new) and not symptoms[state_too_big]) or (not _may_fit(new) and _may_fit(plan))
+
+    return lambda new: not detect(new) and not overflows(new)
 
   return [_mended(plan, symptom, clears(detect)) for detect, symptom in symptoms.items() if symptom]
 

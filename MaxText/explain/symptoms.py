@@ -10,8 +10,11 @@ from MaxText.explain.overrides import Overrides, halvings, model_changed, resize
 from MaxText.hardware.topologies import doubled
 from MaxText.messages import human_bytes, some
 from MaxText.planner import network, traffic
+from MaxText.planner.advice import nearest_that_fits
+from MaxText.planner.timing import pass_seconds
 from MaxText.program import memory
 from MaxText.program.plan import BATCH_AXES, Plan
+from MaxText.program.share import Share
 from MaxText.report.schema import FindingKind
 from MaxText.sharding import audit
 from MaxText.sharding.layout import ACTIVATIONS, RESIDUAL
@@ -53,9 +56,8 @@ def state_too_big(plan: Plan) -> Symptom | None:
   if not (shortfall := memory.state_shortfall(plan)):
     return None
   leaner: Overrides = {"mu_dtype": "bfloat16"}
-  cures = itertools.chain(
-    more_sharding(plan), itertools.islice(halvings(plan, "fsdp", "tensor"), 3), larger_topologies(plan), [leaner]
-  )
+  planned = map(nearest_that_fits, [plan])  # searches only if it is asked for
+  cures = itertools.chain(more_sharding(plan), planned, larger_topologies(plan), [leaner])
   return Symptom("does_not_fit", shortfall.splitlines()[0], math.inf, cures, "Use more devices or a smaller model.")
 
 
@@ -163,10 +165,10 @@ def padding(plan: Plan) -> Symptom | None:
 
 
 def exposed_traffic(plan: Plan) -> Symptom | None:
-  config, chip, flows = plan.config, plan.target.chip, traffic.flows(plan)
-  if not (chip and flows):
+  share, rows, passes = Share(plan), plan.config.run.per_device_batch_size, plan.config.run.gradient_accumulation_steps
+  if not (plan.target.chip and (flows := traffic.flows(plan, share))):
     return None
-  compute = plan.flops * (4 / 3 if config.remat.remat_policy == "full" else 1) / chip.peak_flops
+  compute = passes * pass_seconds(plan, share)
   times = {flow: network.seconds(plan, flow) for flow in flows}
   near, far = map(sum, zip(*times.values()))
   if (wait := max(near, far)) <= compute:
@@ -177,7 +179,6 @@ def exposed_traffic(plan: Plan) -> Symptom | None:
     f"Most is the {worst.kind} of {worst.purpose} over {' x '.join(worst.axes)}"
     f"{' across slices' if far > near else ''}."
   )
-  rows, passes = config.run.per_device_batch_size, config.run.gradient_accumulation_steps
 
   def cures() -> Iterator[Overrides]:
     if worst.purpose not in ("weights", "gradients"):

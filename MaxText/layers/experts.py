@@ -136,7 +136,11 @@ class Experts(nnx.Module):
 
     rows, wi, wo = partition_spec(batch, length), partition_spec(owners, embed, mlp), partition_spec(owners, mlp, embed)
     sharded = layout.per_device(on_device, (rows, rows, rows, wi, wi, wo), partition_spec(parallel, batch, length))
-    partial_sums = sharded(x, route.experts, route.gates, *map(env.cast, (self.wi_0, self.wi_1, self.wo)))
+    # All padding picks the same experts, whose owners would need a further round for it.
+    chosen = (
+      jnp.where((segment_ids != 0)[..., None], route.experts, self.gate.routing.experts) if owners else route.experts
+    )
+    partial_sums = sharded(x, chosen, route.gates, *map(env.cast, (self.wi_0, self.wi_1, self.wo)))
     y = layout.constrain(layout.by_tokens(partial_sums.sum(0, dtype=x.dtype)), RESIDUAL)
     return checkpoint_name(y, "mlpwo"), {
       "loss": route.imbalance.sum(),

@@ -8,7 +8,7 @@ from MaxText.hardware.topologies import larger_topologies
 from MaxText.messages import Refusal
 from MaxText.planner import choices
 from MaxText.planner.choices import Mesh, Overrides
-from MaxText.planner.search import Candidate, Search, room
+from MaxText.planner.search import NEARLY, Candidate, Search, room
 from MaxText.program.footprint import footprint
 from MaxText.program.plan import Plan
 from MaxText.program.share import Share
@@ -42,7 +42,7 @@ def smallest_that_fits(search: Search) -> Overrides:
   return {}
 
 
-def nearest_that_fits(plan: Plan, needed: int | None) -> Overrides:
+def nearest_that_fits(plan: Plan, needed: int | None = None) -> Overrides:
   """Of the plans that fit and are nearly as fast as the best, the one that changes the fewest keys.
   With none on a described topology, the smallest that has one.
 
@@ -66,7 +66,7 @@ def nearest_that_fits(plan: Plan, needed: int | None) -> Overrides:
     search = Search(config, plan.target, fixed=(), limit=limit, like=plan)
     search.try_mesh(mesh_of(plan))
     if fitting := [candidate for candidate in search.run() if candidate.fits]:
-      near = [candidate for candidate in fitting if candidate.step_seconds <= 1.25 * fitting[0].step_seconds]
+      near = [candidate for candidate in fitting if candidate.step_seconds <= NEARLY * fitting[0].step_seconds]
       return min(map(changes, near), key=lambda overrides: sum(now[key] != overrides[key] for key in overrides))
     return smallest_that_fits(search) if config.compile.compile_topology else {}
   return {}

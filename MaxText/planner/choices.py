@@ -19,24 +19,32 @@ Overrides = dict[str, Any]
 Sizes = tuple[tuple[str, int], ...]
 Mesh = tuple[Sizes, Sizes]  # within a slice and across slices; only the axes above 1
 
-# The other axes move the same bytes as `tensor`, so they are used only where the user sizes them.
+# The other axes split heads, as `tensor` does, so they are searched only where the user sets them to -1.
 _AXES = {
   "ici": ("fsdp", "data", "tensor", "expert", "context", "stage", "fsdp_transpose"),
   "dcn": ("data", "fsdp", "stage", "expert", "context"),
 }
 _PROJECTIONS = dict.fromkeys(("query_proj", "key_proj", "value_proj"), "offload")
+_NAMED = ("minimal_with_context", "save_dot_with_context_except_mlp", "save_out_proj")
+# The first recomputes least, and the last keeps least.
 _POLICIES: list[Overrides] = [
-  *({"remat_policy": name} for name in ("minimal_with_context", "save_dot_with_context_except_mlp", "save_out_proj")),
+  *({"remat_policy": name} for name in _NAMED),
   {"remat_policy": "custom", "context": "device"},
   {"remat_policy": "full"},
-  {"remat_policy": "custom", "decoder_layer_input": "offload"},
   {"remat_policy": "custom", "decoder_layer_input": "offload", "context": "device"},
   {"remat_policy": "custom", "decoder_layer_input": "offload", "out_proj": "offload", **_PROJECTIONS},
+  {"remat_policy": "custom", "decoder_layer_input": "offload"},
+]
+_HEAD_AXES = ("tensor", "sequence", "tensor_sequence", "tensor_transpose")
+# What the first two keep, for when the user has placed a tensor, which counts only with `custom`.
+_SPELT_OUT: list[Overrides] = [
+  {"remat_policy": "custom", **dict.fromkeys((*_PROJECTIONS, "out_proj", "context", *more), "device")}
+  for more in (("mlpwi_0", "mlpwi_1", "mlpwo"), ())
 ]
 _BATCH_KEYS = ("per_device_batch_size", "gradient_accumulation_steps")
 _STATE_KEYS = ("shard_optimizer_over_data", "optimizer_memory_host_offload")
 SIZE_KEYS = [key for key, section in SECTION_OF.items() if section == "parallelism"]
-KEYS = (*SIZE_KEYS, *Remat.model_fields, *_BATCH_KEYS, *_STATE_KEYS, "num_pipeline_microbatches")
+KEYS = (*SIZE_KEYS, *Remat.model_fields, *_BATCH_KEYS, *_STATE_KEYS, "num_pipeline_microbatches", "eval_steps")
 
 
 @functools.cache
@@ -47,7 +55,8 @@ def divisors(number: int) -> list[int]:
 
 def fixed_keys(config: Config) -> list[str]:
   """Those that the user has decided. The batch of a pass is fixed only together with the number of passes."""
-  return [key for key in KEYS if config.is_set(key) and config[key] not in (-1, "auto") and key != _BATCH_KEYS[0]]
+  decided = [key for key in KEYS if config.is_set(key) and config[key] not in (-1, "auto")]
+  return [key for key in decided if key not in (_BATCH_KEYS[0], "eval_steps")]
 
 
 def changed(config: Config, overrides: Mapping[str, Any]) -> Config:
@@ -55,6 +64,12 @@ def changed(config: Config, overrides: Mapping[str, Any]) -> Config:
   sections = {SECTION_OF[key] for key in overrides}
   updates = {name: {key: value for key, value in overrides.items() if SECTION_OF[key] == name} for name in sections}
   return replace(config, **{name: getattr(config, name).model_copy(update=keys) for name, keys in updates.items()})
+
+
+def _totals(ici: Mapping[str, int], dcn: Mapping[str, int]) -> dict[str, int]:
+  """`tensor` stands for all the axes that split heads."""
+  groups = {axis: (axis,) for axis in _AXES["ici"]} | {"tensor": _HEAD_AXES}
+  return {name: math.prod(ici.get(axis, 1) * dcn.get(axis, 1) for axis in axes) for name, axes in groups.items()}
 
 
 @dataclass(frozen=True)
@@ -102,14 +117,15 @@ class Choices:
     """Also sizes of 1, where the config has another."""
     wanted = {parallelism_key(network, axis): size for network, sizes in zip(_AXES, mesh) for axis, size in sizes}
     others = {key: 1 for key in SIZE_KEYS if key not in wanted and self.config[key] > 1}
-    opened = {key: 1 for key in SIZE_KEYS if key not in wanted and self.config[key] == -1}
-    opened = {key: 1 for key in opened if any(other.startswith(key[:4]) for other in wanted)}
-    return {key: size for key, size in (wanted | others | opened).items() if key not in self.fixed}
+    opened = [key for key in SIZE_KEYS if key not in wanted and self.config[key] == -1]
+    # One -1 may stay, if no other size of its network is given.
+    others |= {key: 1 for key in opened if sum(other[:4] == key[:4] for other in (*wanted, *opened)) > 1}
+    return {key: size for key, size in (wanted | others).items() if key not in self.fixed}
 
   def suits_model(self, mesh: Mesh, plan: Plan) -> bool:
     """Passes over, before any work, what could only repeat work or be refused."""
     config, length = self.config, self.config.data.max_target_length
-    sizes = {axis: dict(mesh[0]).get(axis, 1) * dict(mesh[1]).get(axis, 1) for axis in _AXES["ici"]}
+    sizes, given = _totals(*map(dict, mesh)), _totals(self._given("ici"), self._given("dcn"))
     heads = [one.count for run in plan.heads_by_stack for one in run]
     piece = 256 if self.target.platform == "tpu" else 2  # two for balance, of Splash's smallest block
     # A user's block may mix a row's tokens, and cuDNN cannot take part of a row.
@@ -119,7 +135,6 @@ class Choices:
       "expert": math.gcd(*(n for w in plan.weights for name, n in zip(w.logical_axes, w.shape) if name == "exp")) or 1,
       "context": length // piece if splits_rows else 1,
     }
-    given = {axis: self._given("ici").get(axis, 1) * self._given("dcn").get(axis, 1) for axis in sizes}
     transposed = sizes["fsdp_transpose"]
     ring = sorted(map(int, config.mesh.custom_mesh.split("_")[-1].split("x"))) if config.mesh.custom_mesh else None
     return (
@@ -144,29 +159,37 @@ class Choices:
       return [{}]
     tensors = [key for key in Remat.model_fields if key != "remat_policy"]
     usable = [p for p in _POLICIES if self.target.platform != "cpu" or "offload" not in p.values()]
-    if any(key in self.fixed for key in tensors):  # these count only with `custom`
-      usable = [
-        {key: value for key, value in p.items() if key not in self.fixed} for p in usable if "custom" in p.values()
-      ]
+    if any(key in self.fixed for key in tensors):
+      groups = {"qkv_proj": _PROJECTIONS, "mlpwi": ("mlpwi_0", "mlpwi_1")}
+      taken = {*self.fixed, *(key for group, keys in groups.items() if group in self.fixed for key in keys)}
+      custom = [*_SPELT_OUT, *(policy | {"remat_policy": "custom"} for policy in usable[len(_NAMED) :])]
+      usable = [{key: value for key, value in policy.items() if key not in taken} for policy in custom]
       return [dict(policy) for policy in dict.fromkeys(tuple(policy.items()) for policy in usable)]
     cleared = {key: "remat" for key in tensors if self.config[key] != "remat" and self.config.is_set(key)}
     return [cleared | policy for policy in usable]
 
-  def batches(self, plan: Plan) -> list[Overrides]:
-    """The ways to cut the global batch into passes that the mesh can share out, the fewest first."""
+  def batches(self, plan: Plan) -> list[list[Overrides]]:
+    """The ways to cut the global batch into passes that the mesh can share out, the fewest first.
+
+    A pipeline has two such lists: with few microbatches, which gather weights seldom, and with many, which idle less.
+    """
     run, ways = self.config.run, plan.layout.size(plan.layout.wanted(QUERIES)[0])
     stages, rows = plan.layout.sizes.get("stage", 1), self.global_batch
-    found = []
+    few, many = list[Overrides](), list[Overrides]()
     for passes in [run.gradient_accumulation_steps] if _BATCH_KEYS[1] in self.fixed else divisors(rows):
       each, remainder = divmod(rows // passes, ways)
       batch: Overrides = dict(zip(_BATCH_KEYS, (rows / passes / self.target.devices, passes)))
+      if run.eval_interval > 0 and run.eval_steps > 0 and not run.eval_per_device_batch_size:
+        batch["eval_steps"] = math.ceil(run.eval_steps * passes / run.gradient_accumulation_steps)  # the same rows
       batch = {} if passes == run.gradient_accumulation_steps else batch
-      if stages > 1 and "num_pipeline_microbatches" not in self.fixed:
-        counts = [count for count in divisors(max(each, 1)) if count % stages == 0 and count <= 8 * stages]
-        found += [batch | {"num_pipeline_microbatches": count} for count in counts[:2] if not remainder]
-      elif not remainder:
-        found.append(batch)
-    return found
+      if remainder:
+        continue
+      if stages == 1 or "num_pipeline_microbatches" in self.fixed:
+        few.append(batch)
+      elif counts := [count for count in divisors(each) if count % stages == 0 and count <= 8 * stages]:
+        few.append(batch | {"num_pipeline_microbatches": counts[0]})
+        many += [batch | {"num_pipeline_microbatches": counts[-1]}] * (len(counts) > 1)
+    return [found for found in (few, many) if found]
 
   @functools.cached_property
   def global_batch(self) -> int:

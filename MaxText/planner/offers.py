@@ -54,9 +54,9 @@ def nothing_fits(search: Search) -> Refusal:
     cause = "those that fit the devices offload more than their hosts hold"
   lines = [f"No plan fits, by estimate: {cause}.", f"The leanest: {terminal.pasteable(words(leanest.overrides))}"]
   if larger := smallest_that_fits(search):
-    lines.append(
-      f"The smallest topology that fits is {larger['compile_topology']}: {terminal.pasteable(words(larger))}"
-    )
+    slices = larger.get("compile_topology_num_slices", search.config.compile.compile_topology_num_slices)
+    name = f"{f'{slices} slices of ' * (slices > 1)}{larger['compile_topology']}"
+    lines.append(f"The smallest topology that fits is {name}: {terminal.pasteable(words(larger))}")
   elif search.target.chip:
     lines.append(f"No larger {search.target.chip.name} topology fits with these keys either.")
   return Refusal("\n".join([*lines, "Shorter rows, mu_dtype=bfloat16 or fewer fixed keys need less memory."]))

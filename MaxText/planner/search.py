@@ -1,8 +1,11 @@
 """Finds the fastest plans that fit, by improving on the best few meshes until none of their neighbours is better."""
 
+import bisect
 import contextlib
-from collections.abc import Callable, Collection, Iterator
+import math
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from MaxText.config import Config
 from MaxText.config.loader import with_settings
@@ -17,6 +20,7 @@ from MaxText.program.share import Share
 from MaxText.runtime.devices import Target
 
 BEAM = 4
+NEARLY = 1.25  # times the best time: plans within it are all worked out
 USABLE = 0.92  # of a chip's memory: the runtime reserves some, the program takes some, and the estimate may be low
 _GPU_POOL = 0.9  # the share that `train` lets JAX take
 _MOST_FILLED_MESHES = 40  # each takes a run of the auto-sharder
@@ -38,6 +42,12 @@ class Candidate:
     """Times that agree to three digits are a tie, which the simpler mesh wins, and then the smaller peak."""
     figure = float(f"{self.step_seconds:.3g}") if self.fits else self.peak_bytes
     return not self.fits, figure, len(self.mesh[0]) + len(self.mesh[1]), self.peak_bytes
+
+
+class Trial(NamedTuple):
+  plan: Plan
+  overrides: Overrides
+  memory: Footprint
 
 
 def room(target: Target) -> float:
@@ -64,15 +74,18 @@ class Search:
     fixed: Collection[str] | None = None,
     limit: float | None = None,
     like: Plan | None = None,
+    prunes: bool = True,
   ) -> None:
     if not config.model.scan_layers:  # the same layers, in far fewer records
-      config, like = with_settings(config, {"scan_layers": True}, "for planning"), None
+      config, like = with_settings(config, {"scan_layers": True, "adamw_mask": []}, "for planning"), None
     self.config, self.target, self.limit = config, target, limit or room(target)
     self.choices = Choices(config, target, choices.fixed_keys(config) if fixed is None else fixed)
     ones = dict.fromkeys(config.mesh.mesh_axes, 1)
     self.base = lay_out(config, target, ones, ones, like.model if like else abstract_model(config))
     self.tried: dict[Mesh, list[Candidate]] = {}
-    self._refusal = ""
+    self._refusal, self._configs = "", dict[tuple[object, ...], Config]()
+    self._best_times: list[float] = []  # of the meshes that fit, in order
+    self._wanted = max(BEAM, config.planning.plan_count + config.planning.verify) if prunes else math.inf
 
   def _laid_out(self, mesh: Mesh) -> Plan:
     ici, dcn = (dict.fromkeys(self.config.mesh.mesh_axes, 1) | dict(sizes) for sizes in mesh)
@@ -81,7 +94,8 @@ class Search:
   def _fits(self, memory: Footprint) -> bool:
     return memory.peak <= self.limit and memory.on_host <= USABLE * chip_for(self.base).host_memory_bytes
 
-  def estimate(self, mesh: Mesh, plan: Plan, share: Share, overrides: Overrides, memory: Footprint) -> Candidate:
+  def estimate(self, mesh: Mesh, share: Share, trial: Trial) -> Candidate:
+    plan, overrides, memory = trial
     seconds, bound, moved = timing(plan, share, memory)
     mfu = self._flops / seconds / chip_for(plan).peak_flops
     overrides = self.choices.mesh_overrides(mesh) | overrides
@@ -92,37 +106,65 @@ class Search:
     tokens = self.choices.global_batch * self.config.data.max_target_length / self.target.devices
     return self.base.flops_per_token * tokens
 
+  def _varied(self, plan: Plan, share: Share, overrides: Overrides) -> Trial:
+    if (key := tuple(overrides.items())) not in self._configs:
+      self._configs[key] = choices.changed(self.config, overrides)
+    return Trial(varied := replace(plan, config=self._configs[key]), overrides, footprint(varied, share))
+
+  def _fewest_passes(self, plan: Plan, share: Share, batches: Sequence[Overrides], keys: Overrides) -> Trial | None:
+    """That fit, or else the leanest."""
+    trials = []
+    for batch in batches:
+      with contextlib.suppress(Refusal):  # by the pipeline
+        trials.append(trial := self._varied(plan, share, batch | keys))
+        if self._fits(trial.memory):
+          return trial
+        if trial.memory.state > self.limit:
+          break
+    return min(trials, key=lambda trial: trial.memory.peak, default=None)
+
+  def _by_policy(self, plan: Plan, share: Share, batches: list[Overrides], ways: list[Overrides]) -> Iterator[Trial]:
+    """`ways` end with the one that keeps least on the device. If that is too big for it, all are."""
+    leanest = self._fewest_passes(plan, share, batches, ways[-1])
+    others = ways[:-1] if leanest and leanest.memory.peak <= self.limit else []
+    yield from filter(None, [*(self._fewest_passes(plan, share, batches, keys) for keys in others), leanest])
+
+  def _is_hopeless(self, seconds: float) -> bool:
+    """For the list, whose meshes so far are all faster."""
+    times = self._best_times
+    return len(times) >= self._wanted and seconds > max(times[int(self._wanted) - 1], NEARLY * times[0])
+
   def _on_mesh(self, mesh: Mesh) -> Iterator[Candidate]:
-    """For each policy, the fewest passes that fit, or else the leanest. The optimizer's state moves only if it must."""
+    """For each policy, the fewest passes that fit. The optimizer's state moves only if it must."""
     plan = self._laid_out(mesh)
     refuse_unusable_axes(plan)
-    if not choices.is_accepted(plan) or not (batches := self.choices.batches(plan)):
+    if not choices.is_accepted(plan):
       return
-    share = Share(plan)
-    for state in self.choices.states(plan):
-      fits_at_once = False
-      for policy in self.choices.policies():
-        tries = []
-        for batch in batches:
-          varied = replace(plan, config=choices.changed(self.config, overrides := batch | policy | state))
-          with contextlib.suppress(Refusal):  # by the pipeline
-            tries.append((varied, overrides, memory := footprint(varied, share)))
-            if self._fits(memory) or memory.state > self.limit:
-              fits_at_once |= self._fits(memory) and len(tries) == 1
-              break
-        if tries:
-          varied, overrides, memory = tries[-1] if self._fits(memory) else min(tries, key=lambda one: one[2].peak)
-          yield self.estimate(mesh, varied, share, overrides, memory)
-      if fits_at_once:
-        return
+    share, policies = Share(plan), self.choices.policies()
+    for batches in self.choices.batches(plan):
+      fastest = self._fewest_passes(plan, share, batches[:1], policies[0])
+      if fastest and self._is_hopeless((bound := self.estimate(mesh, share, fastest)).step_seconds):
+        yield bound
+        continue
+      fewest = fastest and fastest.plan.config.run.gradient_accumulation_steps
+      for state in self.choices.states(plan):
+        trials = list(self._by_policy(plan, share, batches, [policy | state for policy in policies]))
+        yield from (self.estimate(mesh, share, trial) for trial in trials)
+        if any(
+          self._fits(memory) and one.config.run.gradient_accumulation_steps == fewest for one, _, memory in trials
+        ):
+          break
 
   def try_mesh(self, mesh: Mesh) -> None:
-    if mesh not in self.tried:
-      self.tried[mesh] = []
-      try:
-        self.tried[mesh] += self._on_mesh(mesh) if self.choices.suits_model(mesh, self.base) else ()
-      except Refusal as refusal:
-        self._refusal = self._refusal or f"\n{refusal}"
+    if mesh in self.tried:
+      return
+    self.tried[mesh] = []
+    try:
+      self.tried[mesh] += self._on_mesh(mesh) if self.choices.suits_model(mesh, self.base) else ()
+    except Refusal as refusal:
+      self._refusal = self._refusal or f"\n{refusal}"
+    if times := [candidate.step_seconds for candidate in self.tried[mesh] if candidate.fits]:
+      bisect.insort(self._best_times, min(times))
 
   @property
   def candidates(self) -> list[Candidate]:
@@ -143,7 +185,8 @@ class Search:
       leaders = [one.mesh for one in best_of_each_mesh(self.candidates)[:beam]] or list(self.tried)[:300]
       frontier = [mesh for mesh in leaders if mesh not in expanded]
     if not (found := self.candidates):
-      fixed = some(map(self.config.cite, self.choices.fixed), 8)
+      rings = ["custom_mesh"] if self.config.mesh.custom_mesh else []
+      fixed = some(map(self.config.cite, (*rings, *self.choices.fixed)), 8)
       raise Refusal(
         f"No layout of this model on {self.target.name} can share out {self.choices.global_batch:,} rows"
         f"{f' with {fixed}' if fixed else ''}. Leave more keys to the planner, or raise per_device_batch_size."

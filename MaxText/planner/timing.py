@@ -33,7 +33,8 @@ def _matmul_seconds(plan: Plan, part: Part, tokens: float, reads: float) -> floa
   return max(padded * tokens / (MATMUL_EFFICIENCY * chip.peak_flops), reading)
 
 
-def _pass_seconds(plan: Plan, share: Share) -> float:
+def pass_seconds(plan: Plan, share: Share) -> float:
+  """The compute of one forward and backward pass."""
   config, chip, pipeline, remat = plan.config, network.chip_for(plan), plan.pipeline, plan.remat
   tokens, length = share.tokens(plan) / share.stages, config.data.max_target_length
   total = 3 * sum(_matmul_seconds(plan, part, tokens, 1) for part in share.ends if part.flops)
@@ -55,7 +56,7 @@ def _pass_seconds(plan: Plan, share: Share) -> float:
 
 def timing(plan: Plan, share: Share, memory: Footprint) -> Timing:
   config, chip, passes = plan.config, network.chip_for(plan), plan.config.run.gradient_accumulation_steps
-  compute, shards = passes * _pass_seconds(plan, share), sum(part.shard for part in share.parts)
+  compute, shards = passes * pass_seconds(plan, share), sum(part.shard for part in share.parts)
   # The update reads and writes the state; each further pass reads and writes the sum of the gradients.
   updated = 2 * memory.state + shards * (4 + 10 * passes * (passes > 1))
   waits = defaultdict[str, float](float, compute=compute + updated / chip.memory_bytes_per_second)

@@ -59,6 +59,11 @@ def _layer_flows(plan: Plan, share: Share, layers: Layers) -> Iterator[Flow]:
   yield flow(GATHER, attends, "activations", emb, 1 if widths.get("mla_q") else 3)
   yield flow(SCATTER, attends, "activations", emb, (1 if widths.get("mla_q") else 2) + resums)
   yield flow(SUM, attends, "activations", latent, 2 + remat.recomputes("mla_kv"))
+  # The sequence axis trades a row's tokens for heads before attention, and back after it.
+  traded = sum(widths.get(name, 0) for name in ("query_proj", "key_proj", "value_proj", "context"))
+  yield flow(
+    EXCHANGE, within(plan.layout.wanted(QUERIES)[2], share.token_axes), "activations", traded, 2 + remat.enabled
+  )
   mlp = next((part.parallel for part in layers.parts if part.result == "mlpwo"), ())
   yield flow(GATHER, mlp, "activations", emb, 3)
   yield flow(SCATTER, mlp, "activations", emb, 2)

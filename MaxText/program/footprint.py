@@ -28,6 +28,7 @@ class Alive(NamedTuple):
 # By least squares against the TPU compiler: python -m end_to_end.fit_planner
 ALIVE = Alive(hidden=3.8, routed_hidden=1.2, routed_rows=5.5, attention=0, residual=4.1, weights=1, expert_weights=1.5)
 _WITHOUT_REMAT = 2.5  # times the named tensors, for what norms, rotations and activations leave
+_SCORE_BYTES = 6  # of plain attention: each score in float32, and its probability in bfloat16
 
 
 class Footprint(NamedTuple):
@@ -92,6 +93,10 @@ def footprint(plan: Plan, share: Share, alive: Alive | None = None) -> Footprint
       wide * stacked * (pipeline.repeats > 1),
     )
   layer = narrow * max(np.dot(alive or ALIVE, _layer_arrays(plan, share, run, in_layer)) for run in share.stacks)
+  if config.compute.attention == "dot_product":
+    heads = max((one.count / plan.layout.size(run.head_axes) for run in share.stacks for one in run.heads), default=0)
+    held = 1 if plan.remat.enabled else config.model.num_layers
+    layer += _SCORE_BYTES * held * heads * in_layer * config.data.max_target_length
 
   table = max(share.ends, key=lambda part: part.gathered)
   pieces = max(config.compute.num_vocab_tiling, tokens / share.stages / LOSS_PIECE_TOKENS)

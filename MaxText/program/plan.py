@@ -152,6 +152,13 @@ def abstract_model(config: Config) -> Transformer:
   return jax.eval_shape(lambda: build_model(config, env))
 
 
+def _refuse_idle_masks(plan: Plan) -> None:
+  for pattern in plan.config.optimizer.adamw_mask:
+    if not any(pattern.search(weight.path) for weight in plan.weights):
+      cited = plan.config.cite("adamw_mask")
+      raise Refusal(f"{pattern.pattern!r} in {cited} matches no weight. debug_sharding=true lists their paths.")
+
+
 def lay_out(config: Config, target: Target, ici: dict[str, int], dcn: dict[str, int], of: Transformer | Plan) -> Plan:
   """`of` is the model, or a plan of it on one device."""
   layout = Layout(tuple((axis, ici[axis] * dcn[axis]) for axis in ici), _rules(config))
@@ -159,6 +166,7 @@ def lay_out(config: Config, target: Target, ici: dict[str, int], dcn: dict[str, 
     plan = Plan(config, target, ici, dcn, layout, of.model, of.weights, of.heads_by_stack)
   else:
     plan = Plan(config, target, ici, dcn, layout, of, describe(of), of.decoder.heads_by_stack())
+    _refuse_idle_masks(plan)
   if config.model.is_custom:
     validation.check_rule_names(config, {name for weight in plan.weights for name in weight.logical_axes if name})
   if not (layout.devices > 1 and plan.leaves_dimensions_open):
@@ -172,13 +180,7 @@ def lay_out(config: Config, target: Target, ici: dict[str, int], dcn: dict[str, 
 def make_plan(config: Config, target: Target, like: Plan | None = None) -> Plan:
   """`like` is a plan of the same model, which saves tracing it."""
   ici, dcn = axis_sizes(config, "ici", target), axis_sizes(config, "dcn", target)
-  plan = lay_out(config, target, ici, dcn, like.model if like else abstract_model(config))
-  for pattern in config.optimizer.adamw_mask:
-    if not any(pattern.search(weight.path) for weight in plan.weights):
-      raise Refusal(
-        f"{pattern.pattern!r} in {config.cite('adamw_mask')} matches no weight. debug_sharding=true lists their paths."
-      )
-  return plan
+  return lay_out(config, target, ici, dcn, like.model if like else abstract_model(config))
 
 
 def refuse_unusable_axes(plan: Plan) -> None:

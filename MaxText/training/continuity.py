@@ -8,7 +8,7 @@ from MaxText.checkpoint.record import Record
 from MaxText.config import Config, validation
 from MaxText.config.datasets import HF_FORMATS, SOURCE_KEYS
 from MaxText.config.idle import idle_keys
-from MaxText.config.loader import RECORDED, with_settings
+from MaxText.config.loader import PLANNED, RECORDED, with_settings
 from MaxText.config.model_keys import Attention, Experts, Model
 from MaxText.data.rows import Rows
 from MaxText.data.sources import split_mixture
@@ -151,7 +151,8 @@ def first_row(plan: Plan, record: Record, rows: Rows, is_own: bool) -> int:
   row = 0 if differences else record.rows_consumed
   if record.global_batch not in (None, plan.global_batch):
     assert record.global_batch
-    same = record.global_batch / plan.target.devices / config.run.gradient_accumulation_steps
+    is_planned = config.settings["gradient_accumulation_steps"].origin == PLANNED  # from the user's single pass
+    same = record.global_batch / plan.target.devices / (1 if is_planned else config.run.gradient_accumulation_steps)
     differences.append(
       f"the global batch is {plan.global_batch} rows, where the checkpoint has {record.global_batch}; "
       f"per_device_batch_size={same:.10g} gives that"

@@ -18,6 +18,8 @@ from MaxText.training.start import run_folder
 
 VERSION = 1
 _SIZING_KEYS = ("per_device_batch_size", "max_target_length", "dtype", "weight_dtype", "mu_dtype", "opt_type")
+_MESH_KEYS = ("mesh_axes", "logical_axis_rules")
+_EVALUATION_KEYS = ("eval_interval", "eval_steps", "eval_per_device_batch_size")
 
 
 def _question(config: Config, target: Target) -> dict[str, Any]:
@@ -26,7 +28,7 @@ def _question(config: Config, target: Target) -> dict[str, Any]:
   return {
     "hardware": [target.chip.name if target.chip else target.platform, target.devices_per_slice, target.num_slices],
     "fixed": {key: values[key] for key in choices.fixed_keys(config)},
-    "sizes": {key: values[key] for key in (*_SIZING_KEYS, *MODEL_KEYS, "mesh_axes", "logical_axis_rules")},
+    "sizes": {key: values[key] for key in (*_SIZING_KEYS, *_EVALUATION_KEYS, *MODEL_KEYS, *_MESH_KEYS)},
   }
 
 

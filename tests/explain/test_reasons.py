@@ -62,11 +62,7 @@ def test_train_leaves_a_report_that_agrees_with_its_arrays(train):
   assert step["peak_bytes"] >= step["argument_bytes"] + step["temp_bytes"] and step["weights_not_as_planned"] == []
   assert all(item["axes"] and item["crosses_slices"] == ("data" in item["axes"]) for item in step["collectives"])
   exchanges = [item for item in step["collectives"] if item["kind"] == "all-to-all" and item["axes"] == ["expert"]]
-  assert {item["phase"] for item in exchanges if item["layer"] == "layers/MoeBlock_0"} == {
-    "forward",
-    "recompute",
-    "backward",
-  }
+  assert {item["phase"] for item in exchanges if item["layer"] == "layers/MoeBlock_0"} == {"forward", "backward"}
 
 
 @pytest.mark.parametrize(

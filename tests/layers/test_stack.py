@@ -3,12 +3,14 @@
 import functools
 import re
 import typing
+from dataclasses import replace
 
 import jax
 import numpy as np
 import pytest
 
 from MaxText.config.model_keys import RematPolicy
+from MaxText.program.step import Steps
 from tests.helpers import DEEPSEEK, DENSE, make_steps, packed_batch
 
 CUSTOM = "custom decoder_layer_input=offload mla_kv=device mlpwi=offload context=device"
@@ -38,6 +40,7 @@ def test_same_loss_and_gradients(arguments):
 def kept_for_backward(policy):
   """Elements for each token and layer that the forward scan hands to the backward pass: on the device, on the host."""
   steps = make_steps(DENSE, f"remat_policy={policy} per_device_batch_size=5")
+  steps = Steps(steps.plan, replace(steps.env, backends=replace(steps.env.backends, unrolls_up_to=0)))
   jaxpr = jax.make_jaxpr(steps.gradients)(steps.abstract_state["params"], packed_batch(rows=5))
   forward = next(equation for equation in jaxpr.eqns if equation.primitive.name == "scan")
   kept = [var.aval for var in forward.outvars if var.aval.shape[:3] == (2, 5, 16)]

@@ -17,7 +17,8 @@ from MaxText.runtime.topology import topology_target
 from tests.helpers import words
 
 LLAMA = "model_name=llama2-7b compile_topology=v5p-128 per_device_batch_size=2 max_target_length=4096"
-LAYER, TABLE, TOKENS = 4 * 4096**2 + 3 * 4096 * 11008, 32000 * 4096, 2 * 4096
+NORM, TOKENS = 4096, 2 * 4096
+LAYER, ENDS = 4 * 4096**2 + 3 * 4096 * 11008 + 2 * NORM, 2 * 32000 * 4096 + NORM
 
 
 def planned(*keys):
@@ -31,12 +32,14 @@ def moved(*keys):
 
 def test_traffic_is_what_the_docs_derive():
   fsdp = moved(LLAMA)
-  assert fsdp["all-gather", "weights", "fsdp"] == 2 * (2 * 32 * LAYER + 2 * TABLE)
-  assert fsdp["reduce-scatter", "gradients", "fsdp"] == 2 * (32 * LAYER + 2 * TABLE)
+  assert fsdp["all-gather", "weights", "fsdp"] == 2 * (2 * 32 * LAYER + ENDS)
+  assert fsdp["reduce-scatter", "gradients", "fsdp"] == 2 * (32 * LAYER + ENDS)
   context = moved(LLAMA, "ici_context_parallelism=4")
   assert context["all-gather", "keys", "context"] == 2 * 32 * (4 * TOKENS) * 2 * 4096 * 2
   tensor = moved(LLAMA, "ici_tensor_parallelism=4")
   assert tensor["all-gather", "activations", "tensor"] == (6 * 32 + 2) * (4 * TOKENS) * 4096 * 2
+  sequence = moved(LLAMA, "ici_sequence_parallelism=4")
+  assert sequence["all-to-all", "activations", "sequence"] == 3 * 32 * TOKENS * 4 * 4096 * 2
   experts = moved(LLAMA, "model_name=mixtral-8x7b ici_expert_parallelism=8")
   assert experts["all-to-all", "tokens", "expert"] == 5 * 32 * TOKENS * 2 * 4096 * 2
 
@@ -46,8 +49,9 @@ def test_a_policy_adds_what_it_keeps():
     return footprint(plan := planned(LLAMA, keys), Share(plan))
 
   full = memory("")
-  assert full.state == pytest.approx(12 * (32 * LAYER + 2 * TABLE) / 64, rel=0.01)
+  assert full.state == pytest.approx(12 * (32 * LAYER + ENDS) / 64, rel=0.01)
   assert memory("remat_policy=save_qkv_proj").peak - full.peak == pytest.approx(32 * TOKENS * 3 * 4096 * 2)
+  assert memory("attention=dot_product").peak - full.peak == pytest.approx(6 * 32 * TOKENS * 4096)
   offloaded = memory("remat_policy=custom decoder_layer_input=offload")
   assert full.peak - offloaded.peak == pytest.approx(offloaded.on_host) == 32 * TOKENS * 4096 * 2
 
@@ -84,6 +88,7 @@ def test_the_search_finds_the_best_of_all_meshes(keys):
   config = load_config(words(keys), "plan")
   search = Search(config, target := topology_target(config))
   found, axes = search.run()[0], ("data", "fsdp", "expert", "context", "stage")
+  search = Search(config, target, prunes=False)
   for mesh in itertools.product(splits(target.devices_per_slice, (*axes, "tensor")), splits(target.num_slices, axes)):
     search.try_mesh(mesh)
   assert found.fits and found.step_seconds <= 1.01 * search.candidates[0].step_seconds

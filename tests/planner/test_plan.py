@@ -52,9 +52,22 @@ def test_keys_that_are_set_stay(plan):
 
 
 def test_the_batch_is_traded_against_accumulation(plan):
-  best = settings(listed(plan, LLAMA, "per_device_batch_size=64 remat_policy=full")[0])
+  best = settings(listed(plan, LLAMA, "per_device_batch_size=64 remat_policy=full eval_interval=9 eval_steps=3")[0])
+  assert float(best["per_device_batch_size"]) * int(best["eval_steps"]) == 64 * 3
   assert float(best["per_device_batch_size"]) * int(best["gradient_accumulation_steps"]) == 64
   assert float(best["per_device_batch_size"]) <= 8
+
+
+def test_an_axis_set_to_minus_one_is_searched_beside_the_others(plan, train_compile):
+  plans = listed(plan, keys := f"{LLAMA} ici_sequence_parallelism=-1", "plan_count=40")
+  assert "sequence" not in plans[0]["mesh"]
+  for one in (plans[0], next(one for one in plans if "sequence" in one["mesh"])):
+    train_compile(keys, *one["overrides"], "skip_compile=true")
+
+
+def test_the_first_plan_gets_no_finding(plan, train_compile):
+  keys = "model_name=llama3.1-8b compile_topology=v5e-64"
+  assert "Findings: none" in train_compile(keys, *listed(plan, keys)[0]["overrides"], "skip_compile=true").out
 
 
 def test_if_nothing_fits_the_smallest_topology_that_does_is_named(plan):
@@ -73,6 +86,8 @@ def test_if_nothing_fits_the_smallest_topology_that_does_is_named(plan):
     ("per_device_batch_size=0.3", "19.2 rows"),
     ("per_device_batch_size=0.25 ici_fsdp_parallelism=64", "can share out 16 rows"),
     ("compile_topology=h100-64 verify=1", "needs a compiler"),
+    ("plan_file=r.json sharding_report=r.json", "the same file"),
+    ("adamw_mask=[nothing]", "matches no weight"),
     ("plan_file=/dev/null/plans.json", "Cannot write"),
   ],
 )
