@@ -28,6 +28,7 @@ HELD_OUT = [
   ("qwen3-8b", "v5p-32", 2, 4096, "remat_policy=save_qkv_proj ici_tensor_parallelism=2"),
   ("gemma2-9b", "v5p-64", 2, 8192, ""),
   ("gemma2-27b", "v5p-128", 4, 8192, "remat_policy=full"),
+  ("gemma2-27b", "v6e-128", 2, 4096, ONE_PASS),
   ("qwen3-32b", "v5e-256", 1, 4096, ""),
   ("qwen3-32b", "v5p-128", 2, 8192, "remat_policy=save_dot_except_mlp"),
   ("llama3.1-70b", "v5p-256", 2, 8192, ""),

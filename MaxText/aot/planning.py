@@ -22,14 +22,14 @@ def _verified(plan: Plan, proposal: Proposal) -> Proposal:
   steps = Steps(plan, make_env(plan))
   compiling.use_cache(plan.config, plan.target.platform, is_absent=bool(plan.config.compile.compile_topology))
   try:
-    compiled = compiling.compile_train_step(steps).compiled
-    memory.refuse_oversized(compiled, plan)
+    executable = compiling.compile_train_step(steps)
+    memory.refuse_oversized(compiled := executable.compiled, plan)
   except memory.OutOfMemory as error:
     log(f"Dropped. {first_line(error)}")
     return proposal.model_copy(update={"fits": False, "compiled_peak_bytes": error.needed})
   return proposal.model_copy(
     update={
-      "compiled_peak_bytes": memory.peak_bytes(compiled, plan.target.platform),
+      "compiled_peak_bytes": executable.peak_bytes(plan.target.platform),
       "compiled_collective_bytes": sum(item.bytes * item.count for item in collectives_of(compiled, steps)),
     }
   )

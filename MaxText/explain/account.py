@@ -100,7 +100,7 @@ class Account:
   def add_step(self, executable: Executable, steps: Steps) -> None:
     if jax.process_index() == 0:
       collectives = collectives_of(executable.compiled, steps)
-      self.compiled = compiled_facts(executable.compiled, steps, collectives)
+      self.compiled = compiled_facts(executable, steps, collectives)
       self._ranked = [pair for pair in self._ranked if pair[1].kind != "does_not_fit"]  # the compiler knows better
       self._find(
         findings.of_program(self.plan, collectives, executable.rematerialized, self.compiled.weights_not_as_planned)

@@ -7,7 +7,7 @@ import jax
 
 from MaxText.checkpoint.checksums import by_path
 from MaxText.hlo.collectives import Collective, find_collectives
-from MaxText.program import memory
+from MaxText.program.compiling import Executable
 from MaxText.program.step import Steps
 from MaxText.report.schema import Compiled, Traffic
 
@@ -41,15 +41,15 @@ def _traffic(collectives: list[Collective]) -> list[Traffic]:
   return sorted(items, key=lambda item: -item.bytes * item.count)
 
 
-def compiled_facts(compiled: jax.stages.Compiled, steps: Steps, collectives: list[Collective]) -> Compiled:
-  sizes = compiled.memory_analysis()
+def compiled_facts(executable: Executable, steps: Steps, collectives: list[Collective]) -> Compiled:
+  sizes = executable.compiled.memory_analysis()
   assert sizes is not None
   return Compiled(
     argument_bytes=sizes.argument_size_in_bytes,
     temp_bytes=sizes.temp_size_in_bytes,
-    peak_bytes=memory.peak_bytes(compiled, steps.plan.target.platform),
+    peak_bytes=executable.peak_bytes(steps.plan.target.platform),
     host_bytes=sizes.host_temp_size_in_bytes + sizes.host_argument_size_in_bytes,
     program_bytes=sizes.generated_code_size_in_bytes,
     collectives=_traffic(collectives),
-    weights_not_as_planned=_not_as_planned(compiled, steps),
+    weights_not_as_planned=_not_as_planned(executable.compiled, steps),
   )

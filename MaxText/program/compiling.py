@@ -32,6 +32,10 @@ from MaxText.runtime import job
 class Executable(NamedTuple):
   compiled: jax.stages.Compiled
   rematerialized: list[str]  # the operations that the partitioner could only reshard by replicating them
+  assigned_bytes: int | None = None  # on a device, by the compiler's dump
+
+  def peak_bytes(self, platform: str) -> int:
+    return self.assigned_bytes or memory.peak_bytes(self.compiled, platform)
 
 
 def use_cache(config: Config, platform: str, is_absent: bool = False) -> None:
@@ -121,10 +125,21 @@ def _dumping(config: Config, copy_to: str) -> Iterator[Path]:
   log(f"Dumped the step in {folder}{f' and {copy_to}' if copy_to else ''}.")
 
 
+def _with_assigned_bytes(lowered: jax.stages.Lowered, plan: Plan) -> Executable:
+  """Only a dump tells a TPU's peak apart from its host's."""
+  with tempfile.TemporaryDirectory() as folder:
+    executable = compile_to_fit(lowered, plan, {"xla_dump_to": folder})
+    usage = "".join(path.read_text() for path in Path(folder).glob("*train_step*memory-usage-report.txt"))
+  total = re.search(r"Memory Space: default.*\nTotal bytes: (\d+)", usage)
+  return executable._replace(assigned_bytes=int(total[1]) if total else None)
+
+
 def _compile(steps: Steps, run_folder: str) -> Executable:
   plan, keys = steps.plan, steps.config.compile
   with signs_of_life("Still tracing"):
     lowered = steps.lower_train_step()
+  if not keys.dump_hlo and keys.compile_topology and plan.target.platform == "tpu" and plan.remat.on_host:
+    return _with_assigned_bytes(lowered, plan)
   if not keys.dump_hlo or jax.process_index():
     return compile_to_fit(lowered, plan)
   with _dumping(plan.config, keys.dump_hlo_gcs_dir or (run_folder and f"{run_folder}/xla_dump")) as folder:

@@ -50,8 +50,9 @@ def _layer_arrays(plan: Plan, share: Share, layers: Layers, tokens: float) -> Al
     sum(part.gathered for part in layers.parts if part.stored and ("exp" in part.weight.logical_axes) == are) / depth
     for are in (False, True)
   )
+  blocks = max(len(layers.heads), 1)  # in a layer that has several, their backward passes come one after another
   return Alive(
-    hidden=tokens * (widths.get("mlpwi_0", 0) + widths.get("mlpwi_1", 0) - layers.routed),
+    hidden=tokens * (widths.get("mlpwi_0", 0) + widths.get("mlpwi_1", 0) - layers.routed) / blocks,
     routed_hidden=tokens * layers.routed * slack,
     routed_rows=tokens * rows,
     attention=tokens * (widths.get("query_proj", 0) + widths.get("context", 0) + keys_and_values),

@@ -84,13 +84,15 @@ def compilers_verdict(message: str, plan: Plan) -> OutOfMemory:
 
 
 def peak_bytes(compiled: jax.stages.Compiled, platform: str) -> int:
-  """Only the TPU compiler's own peak can be trusted: the CPU's may be below its temporaries."""
+  """The compiler's own peak may be below its temporaries on a CPU. On a TPU it counts the arguments on the host, and
+  the host's temporaries in place of the device's if they are larger; the sum is then the only bound there is.
+  """
   sizes = compiled.memory_analysis()
   assert sizes is not None
   new_outputs = sizes.output_size_in_bytes - sizes.alias_size_in_bytes
   total = sizes.argument_size_in_bytes + sizes.temp_size_in_bytes + new_outputs
-  if platform == "tpu":  # which counts the arguments that lie on the host too
-    return sizes.peak_memory_in_bytes - sizes.host_argument_size_in_bytes
+  if platform == "tpu":
+    return min(sizes.peak_memory_in_bytes - sizes.host_argument_size_in_bytes, total)
   return max(sizes.peak_memory_in_bytes, total)
 
 

@@ -51,13 +51,25 @@ def test_a_pipeline_with_a_split_row_and_an_offloaded_optimizer_compiles():
   steps = steps_for(
     keys, "decoder_block=mixtral num_experts=4 optimizer_memory_host_offload=true sa_use_fused_bwd_kernel=true"
   )
-  compiled, rematerialized = compile_train_step(steps)
+  compiled, rematerialized, _ = compile_train_step(steps)
   assert (
     all(name in compiled.as_text() for name in ("splash_mha_dkv", "tgmm")) and "splash_mha_dq" not in compiled.as_text()
   )
   sizes = compiled.memory_analysis()
   assert sizes.host_argument_size_in_bytes > 0 and not rematerialized
   assert peak_bytes(compiled, "tpu") < sizes.peak_memory_in_bytes
+
+
+@needs_libtpu
+def test_offloaded_activations_are_not_in_the_peak():
+  steps = steps_for(
+    "compile_topology=v5e-16 attention=dot_product base_num_decoder_layers=64 per_device_batch_size=8",
+    "remat_policy=custom decoder_layer_input=offload opt_type=sgd",
+  )
+  executable = compile_train_step(steps)
+  sizes = executable.compiled.memory_analysis()
+  bound = peak_bytes(executable.compiled, "tpu")
+  assert sizes.argument_size_in_bytes < executable.peak_bytes("tpu") < bound < sizes.host_temp_size_in_bytes
 
 
 @needs_libtpu
