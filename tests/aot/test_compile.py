@@ -2,8 +2,11 @@
 
 import re
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.ad_checkpoint import checkpoint_name
 
 from MaxText.config import load_config
 from MaxText.explain.compiled import collectives_of
@@ -62,14 +65,18 @@ def test_a_pipeline_with_a_split_row_and_an_offloaded_optimizer_compiles():
 
 @needs_libtpu
 def test_offloaded_activations_are_not_in_the_peak():
-  steps = steps_for(
-    "compile_topology=v5e-16 attention=dot_product base_num_decoder_layers=64 per_device_batch_size=8",
-    "remat_policy=custom decoder_layer_input=offload opt_type=sgd",
-  )
+  steps = steps_for("compile_topology=v5e-1 remat_policy=custom decoder_layer_input=offload")
+  layer = steps.plan.remat(lambda x, _: (jnp.sin(checkpoint_name(x, "decoder_layer_input")), None), in_loop=True)
+
+  def train_step(x):  # compiles far faster than a model
+    return jax.grad(lambda x: jax.lax.scan(layer, x, length=64)[0].sum())(x)
+
+  x = jax.ShapeDtypeStruct((1024, 1024), "float32", sharding=steps.env.layout.sharding())
+  steps.lower_train_step = lambda: jax.jit(train_step).lower(x)
   executable = compile_train_step(steps)
   sizes = executable.compiled.memory_analysis()
-  bound = peak_bytes(executable.compiled, "tpu")
-  assert sizes.argument_size_in_bytes < executable.peak_bytes("tpu") < bound < sizes.host_temp_size_in_bytes
+  assert sizes.argument_size_in_bytes < executable.assigned_bytes < sizes.host_temp_size_in_bytes == 64 * 2**22
+  assert peak_bytes(executable.compiled, "tpu") < sizes.host_temp_size_in_bytes
 
 
 @needs_libtpu
