@@ -33,7 +33,14 @@ install() {
   # An environment that is only out of date keeps what its user added to it.
   if ! { [ -x "$venv/bin/python" ] && grep -qsF "$root gpu=" "$venv/stamp"; }; then "$python" -m venv --clear "$venv"; fi
   local pip=("$venv/bin/python" -m pip install --quiet --disable-pip-version-check)
-  "${pip[@]}" --no-deps --requirement "$root/requirements.txt"
+  grep -v '^libtpu==' "$root/requirements.txt" >"$venv/required.txt"
+  grep '^libtpu==' "$root/requirements.txt" >"$venv/tpu.txt"
+  "${pip[@]}" --no-deps --requirement "$venv/required.txt"
+  # Only TPUs need it, so an index that lacks it must not stop the rest.
+  if ! "${pip[@]}" --no-deps --requirement "$venv/tpu.txt"; then
+    echo "warning: libtpu was not installed. All works but running on TPUs and compiling for them, whose tests skip."
+    echo "To add it later: $venv/bin/pip install --requirement $venv/tpu.txt"
+  fi
   if [ $has_gpu = yes ]; then "${pip[@]}" --constraint "$root/requirements.txt" 'jax[cuda]'; fi
   "${pip[@]}" --no-deps --editable "$root"
   "$venv/bin/python" -m compileall -q "$root/MaxText"
