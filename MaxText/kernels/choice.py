@@ -23,6 +23,7 @@ class Backends:
   exchange: str = "padded"
   loss_piece_tokens: int = 512
   flat_matmuls: bool = False  # XLA's CPU backend transposes operands of more than two dimensions by copying them
+  transposes_by_copy: bool = False  # in `kernels.cpu_matmul`; on several devices that adds traffic
   unrolls_up_to: int = 0  # layers, if none is recomputed: a loop copies all that they keep, in and out
   rotates_by_matmul: bool = False  # only a GPU moves elements within the last dimension fast
   scatters_gradients: bool = False  # by hand, in `kernels.projection`

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.ad_checkpoint import checkpoint_name
 
+from MaxText.kernels import cpu_matmul
 from MaxText.kernels.projection import project
 from MaxText.layers.env import Dims, Draw, Env, truncated_normal
 from MaxText.sharding.layout import HIDDEN, RESIDUAL
@@ -53,7 +54,8 @@ class Linear(nnx.Module):
     if self.env.layout.is_intricate or not self.env.backends.flat_matmuls:
       return jnp.tensordot(x, kernel, split, precision=self.env.precision)
     width = math.prod(kernel.shape[:split])
-    product = jnp.dot(x.reshape(-1, width), kernel.reshape(width, -1), precision=self.env.precision)
+    dot: Callable[..., jax.Array] = cpu_matmul.matmul if self.env.backends.transposes_by_copy else jnp.dot
+    product = dot(x.reshape(-1, width), kernel.reshape(width, -1), precision=self.env.precision)
     return product.reshape(*x.shape[:-split], *kernel.shape[split:])
 
 

@@ -206,7 +206,8 @@ def _tuned(backends: Backends, plan: Plan) -> Backends:
   )
   # Merging two dimensions that are both split would gather one of them.
   is_flat = backends.flat_matmuls and not any(plan.layout.wanted(names)[1] for names in ACTIVATIONS)
-  backends = replace(backends, unrolls_up_to=8 if plan.target.platform == "cpu" and plan.target.devices == 1 else 0)
+  if plan.target.platform == "cpu" and plan.target.devices == 1:
+    backends = replace(backends, unrolls_up_to=8, transposes_by_copy=True)
   return replace(backends, attention_blocks=blocks, expert_tiles=(wi, wo), flat_matmuls=is_flat)  # type: ignore[arg-type]
 
 
