@@ -37,11 +37,12 @@ def covering_triples() -> list[tuple[str, ...]]:
 
 def losses(keys: str) -> tuple[np.ndarray, int]:
   steps = make_steps(MODEL, keys)
-  state, (step, rematerialized), history = steps.initial_state(steps.initial_params()), compile_train_step(steps), []
+  state, executable, history = steps.initial_state(steps.initial_params()), compile_train_step(steps), []
   for seed in range(10):
-    (state, metrics), _ = step(state, jax.device_put(packed_batch(seed=seed), steps.abstract_field().sharding))
+    batch = jax.device_put(packed_batch(seed=seed), steps.abstract_field().sharding)
+    (state, metrics), _ = executable.compiled(state, batch)
     history.append([metrics["loss"], metrics["raw_grad_norm"]])
-  return np.array(history), len(rematerialized)
+  return np.array(history), len(executable.rematerialized)
 
 
 def flops(keys: str) -> float:
