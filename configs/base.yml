@@ -211,6 +211,7 @@ use_sft: false
 sft_train_on_completion_only: false
 chat_template: ""
 chat_template_path: ""
+chat_template_date: "2024-07-26"
 hf_path: ""
 hf_name: ""
 hf_data_dir: ""
@@ -229,6 +230,8 @@ tokenizer_type: ""
 tokenizer_path: ""
 hf_access_token: ""
 token_cache_dir: ""
+token_file_dtype: uint16
+show_examples: 1
 prepare_num_workers: 1
 prepare_worker: 0
 add_bos: true

@@ -1,12 +1,14 @@
 """The keys that name text, and say how it becomes rows."""
 
+import datetime
 from typing import Annotated, Literal
 
-from pydantic import Field, SecretStr
+from pydantic import AfterValidator, Field, SecretStr
 
 from MaxText.config.values import Count, Names, Section, Seed, Size, SizeOrAuto, key
 
-Column = Annotated[Names, Field(min_length=1, max_length=2)]
+Column = Annotated[Names, Field(min_length=1, max_length=3)]
+Date = Annotated[str, AfterValidator(lambda text: datetime.date.fromisoformat(text).isoformat())]
 
 
 class Data(Section):
@@ -21,15 +23,17 @@ class Data(Section):
   )
   eval_dataset_path: str = key("`text`: the same, for evaluation.")
   train_data_columns: Column = key(
-    "The field that holds a record's text or token ids; with `use_sft`, its messages, or its prompt and completion."
+    "The field that holds a record's text or token ids; with `use_sft`, its messages, or its prompt and completion, "
+    "and its tools if it has any."
   )
   eval_data_columns: Column = key("The same, for evaluation. Unless you set it, it is `train_data_columns`.")
   tokenize_train_data: bool = key("False insists that the column holds token ids. True takes text or ids.")
   tokenize_eval_data: bool = key("The same, for evaluation.")
-  use_sft: bool = key("Records are conversations: `messages`, or `prompt` and `completion`.")
+  use_sft: bool = key("Records are conversations: `messages`, `prompt` and `completion`, ShareGPT or Alpaca.")
   sft_train_on_completion_only: bool = key("Counts the loss on the assistant's turns only.")
   chat_template: str = key("A Jinja template in place of the tokenizer's.")
   chat_template_path: str = key("A file with one: Jinja, or JSON with `chat_template`.")
+  chat_template_date: Date = key("The day that a template takes for today, as YYYY-MM-DD.")
   hf_path: str = key("`hf`: a hub data set or a folder like one; or `parquet`, `json` or `text` with `hf_train_files`.")
   hf_name: str = key("`hf`: one of the configurations in the data set's card.")
   hf_data_dir: str = key("`hf`: a folder within the data set.")
@@ -52,11 +56,13 @@ class Data(Section):
   tokenizer_path: str = key("A tokenizer's file, a folder with one, or a Hugging Face name.")
   hf_access_token: SecretStr = key("For a gated tokenizer or data set. It is never logged or saved.")
   token_cache_dir: str = key("Holds tokenized text. Empty is `token_cache` in `base_output_directory`.")
+  token_file_dtype: Literal["uint16", "uint32"] = key("The type of the ids in a `.bin` file without a `.idx`.")
+  show_examples: Count = key("Examples to print as the model will see them, before training and in `prepare_data`.")
   prepare_num_workers: Size = key("`prepare_data`: how many machines share the work.")
   prepare_worker: Count = key("`prepare_data`: which of them this is, from 0.")
   add_bos: bool = key("Starts each document with the tokenizer's beginning token, if it has one.")
   add_eos: bool = key("Ends each document with its end token, if it has one.")
-  max_target_length: Size = key("Tokens in a row. A longer document is cut into rows.")
+  max_target_length: Size = key("Tokens in a row. A longer document is split; a longer conversation is cut short.")
   packing: bool = key("Puts several documents in a row; they never attend to each other.")
   max_segments_per_seq: SizeOrAuto = key("The most documents in a row; -1 is as many as fit.")
   num_epoch: Size = key("Passes over the data. The run ends when they do.")

@@ -42,7 +42,7 @@ def _source_problems(config: Config, command: str) -> Iterator[str]:
     yield f"{cite('dataset_type')} is not supported. dataset_type=tfds reads the same files."
   for key in ("train_data_columns", "eval_data_columns"):
     if len(config[key]) > 1 and not data.use_sft:
-      yield f"{cite(key)} names two fields, which only use_sft=true reads, as prompt and completion. Name one."
+      yield f"{cite(key)} names several fields, which only use_sft=true reads, as a conversation. Name one."
   if data.chat_template and data.chat_template_path:
     yield f"{cite('chat_template_path')} and chat_template are both set. Keep one."
   if command == "evaluate" and data.names_held_out:
@@ -87,7 +87,7 @@ def idle_cases(config: Config) -> Iterator[tuple[bool, str, str]]:
   data = config.data
   others = "|".join(name for name in SOURCE_KEYS if not re.fullmatch(_KEYS_OF_KIND.get(data.kind, ""), name))
   if data.kind == "synthetic":
-    yield True, f"{others}|token.*|num_epoch", "on synthetic data"
+    yield True, f"{others}|token.*|num_epoch|show_examples", "on synthetic data"
     return
   yield True, others, f"on {data.kind} data"
   if data.kind == "hf":

@@ -34,6 +34,7 @@ class File:
   version: str  # changes whenever the content does
   format: str
   system: Any = field(default=None, compare=False)  # fsspec's, for a remote file
+  index: "File | None" = None  # Megatron's .idx
 
   def __str__(self) -> str:
     return self.url

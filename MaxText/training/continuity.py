@@ -23,10 +23,19 @@ _DATA_KEYS = (
   "eval_data_columns",
   "tokenize_train_data",
   "tokenize_eval_data",
+  "token_file_dtype",
   "use_sft",
   "sft_train_on_completion_only",
 )
-TOKENIZER_KEYS = ("tokenizer_type", "tokenizer_path", "add_bos", "add_eos", "chat_template", "chat_template_path")
+TOKENIZER_KEYS = (
+  "tokenizer_type",
+  "tokenizer_path",
+  "add_bos",
+  "add_eos",
+  "chat_template",
+  "chat_template_path",
+  "chat_template_date",
+)
 _ORDER_KEYS = ("max_target_length", "data_shuffle_seed", "packing", "max_segments_per_seq", "enable_data_shuffling")
 STACKING_KEYS = ("scan_layers", "param_scan_axis")
 _NOT_ARCHITECTURE = (
@@ -73,7 +82,7 @@ def _inherit(config: Config, source: str, recorded: dict[str, Any], keys: Iterab
   known = (key for key in keys if recorded.get(key) is not None)
   inherited = {key: recorded[key] for key in known if config[key] == "" or not config.is_set(key)}
   if config.data.chat_template or config.data.chat_template_path:
-    inherited = {key: value for key, value in inherited.items() if not key.startswith("chat_template")}
+    inherited = {key: value for key, value in inherited.items() if key not in ("chat_template", "chat_template_path")}
   return with_settings(config, inherited, f"{RECORDED} {source}")
 
 
