@@ -22,6 +22,11 @@ class Source:
   weight: float = 1.0
 
 
+def cache_folder(config: Config) -> str:
+  """The token cache's folder, as a path that holds from any working folder."""
+  return storage.absolute(config.data.token_cache_dir or os.path.join(config.run.base_output_directory, "token_cache"))
+
+
 def _weight(value: object, cited: str) -> float:
   try:
     weight = float(str(value))
