@@ -2,14 +2,29 @@
 
 import contextlib
 import os
+import re
 import secrets
 import shutil
+import socket
 import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import IO, Any
 
 from etils import epath
+
+from MaxText.messages import first_line
+
+DOWN = "the server is down or cannot be reached"
+SLOW = "the server is too slow to answer"
+RATE_LIMITED = "the server is limiting its rate"
+
+# The errors of httpx, requests, aiohttp and google-auth, by the names of their classes, which need no imports.
+_TIMEOUTS = {"TimeoutError", "TimeoutException", "Timeout"}
+_OUTAGES = {
+  *("ConnectionError", "NetworkError", "RemoteProtocolError", "ProxyError", "ChunkedEncodingError"),
+  *("ClientConnectionError", "ClientPayloadError"),
+}
 
 
 def is_remote(path: object) -> bool:
@@ -30,6 +45,54 @@ def file_system(url: str, **options: Any) -> Any:
 
   # Listings are not remembered, since other machines write to the same folders.
   return fsspec.filesystem(url.partition("://")[0] if is_remote(url) else "file", use_listings_cache=False, **options)
+
+
+def causes(error: BaseException) -> list[BaseException]:
+  """The error, and then those that led to it."""
+  chain = [error]
+  while (earlier := chain[-1].__cause__ or chain[-1].__context__) and earlier not in chain:
+    chain.append(earlier)
+  return chain
+
+
+def http_status(error: BaseException) -> int | None:
+  """The status of the response that an error reports, wherever its client keeps it."""
+  candidates = [
+    getattr(getattr(error, "response", None), "status_code", None),  # httpx and requests
+    getattr(error, "status", None),  # aiohttp
+    getattr(error, "code", None),  # gcsfs and Google's clients
+    *re.findall(r"http_response_code='(\d+)'", str(error)),  # TensorStore
+  ]
+  return next((int(value) for value in candidates if re.fullmatch(r"[1-5]\d\d", str(value))), None)
+
+
+def _own_trouble(error: BaseException) -> str | None:
+  status = http_status(error)
+  if status == 429:
+    return RATE_LIMITED
+  if status in (408, 504):
+    return SLOW
+  if status is not None:
+    return DOWN if status >= 500 else None
+
+  kinds = {kind.__name__ for kind in type(error).__mro__}
+  if "OfflineModeIsEnabled" in kinds:
+    return "HF_HUB_OFFLINE forbids asking the server"
+  if kinds & _TIMEOUTS or "curl_code='28'" in str(error):
+    return SLOW
+  if isinstance(error, BrokenPipeError):  # a ConnectionError, but most often of a pipe
+    return None
+  return DOWN if kinds & _OUTAGES or isinstance(error, socket.gaierror) or "curl_code=" in str(error) else None
+
+
+def remote_trouble(error: BaseException) -> str | None:
+  """A phrase for the outage, timeout or rate limit in an error or its causes. None for any other error."""
+  return next(filter(None, map(_own_trouble, causes(error))), None)
+
+
+def reason(error: BaseException) -> str:
+  """Why a file could not be read or written, as a phrase."""
+  return remote_trouble(error) or first_line(error).rstrip(".")
 
 
 def read_ranges(url: str, ranges: Sequence[tuple[int, int]]) -> list[bytes]:

@@ -5,9 +5,12 @@ import os
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from MaxText.messages import Refusal, first_line
+
+if TYPE_CHECKING:
+  from MaxText.hf.hub import HubModel
 
 
 def is_hub_name(name: str) -> bool:
@@ -20,27 +23,29 @@ class Repository:
   cited: str
   token: str = field(default="", repr=False)
 
+  def _folder(self) -> Path:
+    if not (folder := Path(os.path.expanduser(self.name))).is_dir():
+      raise Refusal(f"{self.cited} is no local folder. Name one, or a model on the hub as ORG/NAME.")
+    return folder
+
+  def _on_hub(self) -> "HubModel":
+    from MaxText.hf.hub import HubModel  # the hub's library is slow to load
+
+    return HubModel(self.name, self.cited, self.token.strip() or None)
+
   def find(self, file: str, essential: bool = False) -> Path | None:
     """Downloads the file if need be. None if the model has none, or if it is not essential and cannot be had."""
-    if not is_hub_name(self.name):
-      if not (folder := Path(os.path.expanduser(self.name))).is_dir():
-        raise Refusal(f"{self.cited} is no local folder. Name one, or a model on the hub as ORG/NAME.")
-      return folder / file if (folder / file).is_file() else None
-    import huggingface_hub as hub
+    if is_hub_name(self.name):
+      return self._on_hub().find(file, essential)
+    path = self._folder() / file
+    return path if path.is_file() else None
 
-    try:
-      return Path(hub.hf_hub_download(self.name, file, token=self.token or None))
-    except Exception as error:  # the library passes on those of its HTTP clients
-      # A mirror's "not found" is reported as a miss in the local cache, and so is a hub that cannot be reached.
-      status = getattr(getattr(error.__cause__, "response", None), "status_code", None)
-      is_unknown = isinstance(error, hub.errors.LocalEntryNotFoundError) and status not in (403, 404)
-      if isinstance(error, hub.errors.EntryNotFoundError) and not (is_unknown and essential):
-        return None
-      cause = first_line(error).replace(self.token.strip(), "***") if self.token.strip() else first_line(error)
-      raise Refusal(
-        f"Cannot get {file} of {self.cited}: {cause.rstrip('.')}.\n"
-        "It is no local folder either. Check the name; a gated model needs HF_TOKEN to be set."
-      ) from None
+  def names(self) -> list[str]:
+    """The paths of the model's files within it, sorted. If the hub cannot be reached, of those that are on disk."""
+    if is_hub_name(self.name):
+      return self._on_hub().names()
+    folder = self._folder()
+    return sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
 
   def json(self, file: str) -> dict[str, Any] | None:
     if (path := self.find(file, essential=file == "config.json")) is None:
