@@ -9,12 +9,46 @@ import threading
 import time
 from collections.abc import Iterable, Iterator, Mapping
 
+_TOKEN_VARIABLES = ("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN", "M_HF_ACCESS_TOKEN")
+# The hub's tokens have 34 characters after their prefix. The last form is a mistyped hf_access_token=VALUE.
+_TOKEN = re.compile(
+  r"(?<![A-Za-z0-9])(?:(?:hf|api_org)_(?P<body>[A-Za-z0-9]{30,})|hf_(?:oauth|jwt)_[\w.-]{30,})|(?<=hf_access_token:)\S+"
+)
+
 _muted = False
+_secrets: set[str] = set()
+
+
+def keep_secret(value: str) -> None:
+  """Masks a value in all later messages, whatever it looks like."""
+  _secrets.add(value)
+
+
+@contextlib.contextmanager
+def own_secrets() -> Iterator[None]:
+  """Forgets the secrets of a command once it has ended."""
+  try:
+    yield
+  finally:
+    _secrets.clear()
+
+
+def _masked(match: re.Match[str]) -> str:
+  body = match["body"] or ""
+  is_words = re.fullmatch(r"[a-z]*\d*([A-Z][a-z]{2,}\d*){3,}", body)  # as in a long name for a run
+  has_tokens_form = len(body) == 34 and body.isalpha()
+  return match[0] if is_words and not has_tokens_form else "***"
 
 
 def without_tokens(text: str) -> str:
-  """A mistyped command line can put an access token anywhere."""
-  return re.sub(r"\bhf_[A-Za-z0-9]{12,}\b", "***", text)
+  """Masks the access tokens in use, and all that has the form of one: a mistyped command can put it anywhere."""
+  values = {value.strip() for value in (*_secrets, *(os.environ.get(name, "") for name in _TOKEN_VARIABLES))}
+  for value in sorted(values, key=len, reverse=True):
+    if len(value) >= 8:
+      text = text.replace(value, "***")
+    elif len(value) >= 4:  # it may be part of other words; one that is shorter still would hide the figures
+      text = re.sub(rf"(?<![A-Za-z0-9]){re.escape(value)}(?![A-Za-z0-9])", "***", text)
+  return _TOKEN.sub(_masked, text)
 
 
 class Refusal(ValueError):
@@ -68,7 +102,8 @@ def is_muted() -> bool:
 
 
 def print_error(error: object) -> None:
-  sys.stdout.flush()
+  with contextlib.suppress(OSError, Failure):  # the error may be that it cannot be written
+    sys.stdout.flush()
   print("error: " + str(error).replace("\n", "\n       "), file=sys.stderr, flush=True)
 
 
@@ -88,7 +123,7 @@ def signs_of_life(what: str, period: float = 15) -> Iterator[None]:
   is_over, began = threading.Event(), time.monotonic()
 
   def speak() -> None:
-    with contextlib.suppress(OSError):
+    with contextlib.suppress(OSError, Failure):
       while not is_over.wait(period):
         log(f"{what}: {time.monotonic() - began:.0f} s so far.")
 

@@ -1,6 +1,6 @@
 """Shows what changed in specs, memory and traffic between two files from sharding_report=PATH.json.
 
-The exit status is 0 if nothing did, 1 if something did, and 2 if a file cannot be read.
+The exit status is 0 if nothing did, 1 if something did, and 2 if a file cannot be read or the result written.
 """
 
 import argparse
@@ -26,4 +26,4 @@ def _compare(arguments: Sequence[str]) -> int:
 
 
 if __name__ == "__main__":
-  sys.exit(cli.without_tracebacks(lambda: _compare(sys.argv[1:])))
+  sys.exit(cli.without_tracebacks(lambda: _compare(sys.argv[1:]), failure_status=2))

@@ -1,11 +1,13 @@
 """Files that may be local or in a bucket."""
 
 import contextlib
+import io
 import os
 import re
 import secrets
 import shutil
 import socket
+import stat
 import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -18,6 +20,8 @@ from MaxText.messages import first_line
 DOWN = "the server is down or cannot be reached"
 SLOW = "the server is too slow to answer"
 RATE_LIMITED = "the server is limiting its rate"
+
+_MOST_LINKS = 40  # in a chain, as for the kernel
 
 # The errors of httpx, requests, aiohttp and google-auth, by the names of their classes, which need no imports.
 _TIMEOUTS = {"TimeoutError", "TimeoutException", "Timeout"}
@@ -38,6 +42,46 @@ def absolute(text: str) -> str:
 def locate(text: str) -> epath.Path:
   """A path of Orbax's own path layer, which holds from any working folder."""
   return epath.Path(text if is_remote(text) else os.path.realpath(os.path.expanduser(text)))
+
+
+def obstacle_to_checkpoints(folder: str) -> str | None:
+  """Why Orbax and TensorStore could not keep checkpoints in a folder, if so."""
+  path = folder if is_remote(folder) else os.path.realpath(folder)
+  if is_remote(path) and re.search(r"[][*?#]", path):
+    return "the clients of a bucket take * ? [ ] and # for a pattern or the end of the name"
+  if re.search("[\ud800-\udfff]", path):
+    return "the name is not valid UTF-8 in this locale"
+  if not is_remote(path) and (taken := re.search(r"^/(gs|s3|az|hf)(/|$)|gs:(/|$)", path)):
+    return f"Orbax takes {taken[0]} for the start of a URL"
+  if re.search(r"\.__lock(/|$)", path):
+    return "TensorStore keeps names that end in .__lock for itself"
+  return None
+
+
+def _descriptor(path: str) -> int | None:
+  """The open file that a path such as /dev/stdout stands for."""
+  for _ in range(_MOST_LINKS):
+    folder, name = os.path.split(path)
+    if name.isdecimal() and os.path.realpath(folder) == os.path.realpath("/dev/fd"):
+      return int(name)
+    if not os.path.islink(path):
+      break
+    path = os.path.join(folder, os.readlink(path))
+  return None
+
+
+def is_stream(path: str) -> bool:
+  """Whether this is a terminal, a pipe or the like, which is written to and never replaced."""
+  try:
+    return _descriptor(path) is not None or stat.S_IFMT(os.stat(path).st_mode) in (stat.S_IFCHR, stat.S_IFIFO)
+  except OSError:
+    return False
+
+
+def open_for_appending(path: str) -> io.FileIO:
+  """Unbuffered. /dev/stdout is not opened anew: if it leads to a file, the log would then overwrite this."""
+  descriptor = _descriptor(path)
+  return io.FileIO(path, "a") if descriptor is None else io.FileIO(os.dup(descriptor), "w")
 
 
 def file_system(url: str, **options: Any) -> Any:
@@ -90,9 +134,22 @@ def remote_trouble(error: BaseException) -> str | None:
   return next(filter(None, map(_own_trouble, causes(error))), None)
 
 
+def system_code(error: BaseException) -> int | None:
+  """The errno in an error or its causes. TensorStore has it only in its text, after long paths."""
+  for cause in causes(error):
+    if isinstance(cause, OSError) and cause.errno:
+      return cause.errno
+    if code := re.search(r"os_error_code='(\d+)'|OS error (\d+)", str(cause)):
+      return int(code[1] or code[2])
+  return None
+
+
 def reason(error: BaseException) -> str:
   """Why a file could not be read or written, as a phrase."""
-  return remote_trouble(error) or first_line(error).rstrip(".")
+  if trouble := remote_trouble(error):
+    return trouble
+  code = system_code(error)
+  return os.strerror(code) if code else first_line(error).rstrip(".")
 
 
 def read_ranges(url: str, ranges: Sequence[tuple[int, int]]) -> list[bytes]:
@@ -101,7 +158,7 @@ def read_ranges(url: str, ranges: Sequence[tuple[int, int]]) -> list[bytes]:
     starts, ends = [start for start, _ in ranges], [start + size for start, size in ranges]
     parts = file_system(url).cat_ranges([url] * len(ranges), starts, ends)
     for error in (part for part in parts if isinstance(part, Exception)):
-      raise OSError(str(error)) from error
+      raise OSError(reason(error)) from error
   else:
     with open(url, "rb", buffering=0) as file:
       parts = [os.pread(file.fileno(), size, start) for start, size in ranges]
@@ -119,13 +176,14 @@ def replacing(url: str) -> Iterator[IO[bytes]]:
       staged.flush()
       file_system(url).put_file(staged.name, url)
     return
-  path = Path(url)
-  path.parent.mkdir(parents=True, exist_ok=True)
-  if path.exists() and not path.is_file():  # such as /dev/stdout, which must not be replaced
-    with path.open("wb") as device:
-      yield device
+  if is_stream(url):
+    with io.BufferedWriter(open_for_appending(url)) as stream:
+      yield stream
     return
-  partial = path.with_name(f"{path.name}.{secrets.token_hex(6)}.partial")
+
+  path = Path(os.path.realpath(url))  # a link stays, and leads to the new file
+  path.parent.mkdir(parents=True, exist_ok=True)
+  partial = path.with_name(f"{path.name[:56]}.{secrets.token_hex(6)}.partial")
   try:
     with partial.open("wb") as file:
       yield file

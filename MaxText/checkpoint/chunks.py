@@ -7,6 +7,7 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 import numpy as np
 import orbax.checkpoint as ocp
@@ -14,9 +15,10 @@ import tensorstore as ts
 from etils import epath
 
 from MaxText import storage
+from MaxText.checkpoint import literal_paths
 from MaxText.checkpoint.checksums import partial_checksum
 from MaxText.checkpoint.record import Damaged, Record
-from MaxText.messages import first_line
+from MaxText.checkpoint.restore import reading
 from MaxText.sharding.weights import Weight, as_tree
 
 Index = tuple[slice, ...]
@@ -29,37 +31,31 @@ def _grid(shape: Sequence[int], chunk: Sequence[int]) -> Iterator[Index]:
 
 
 def _open(items: epath.Path, path: str) -> Any:
-  base, name = (
-    f"{items}/" if storage.is_remote(items) else {"driver": "file", "path": f"{items}/"},
-    path.replace("/", "."),
-  )
+  # TensorStore decodes a URL, but takes a file's path as it is.
+  base = quote(f"{items}/", safe="/:") if storage.is_remote(items) else {"driver": "file", "path": f"{items}/"}
   stated = json.loads((items / "_METADATA").read_bytes())
   spec = {
     "driver": "zarr3" if stated.get("use_zarr3") else "zarr",
     "kvstore": {"driver": "ocdbt", "base": base} if (items / "manifest.ocdbt").exists() else base,
-    "path": name,
+    "path": path.replace("/", "."),
     "fill_missing_data_reads": not stated.get("store_array_data_equal_to_fill_value"),
   }
   return ts.open(spec, read=True).result()
 
 
 def stored_dtype(items: epath.Path, path: str) -> str:
-  try:
+  with reading(items):
     return _open(items, path).dtype.name
-  except ValueError as error:
-    raise Damaged(items, first_line(error)) from None
 
 
 def read_chunks(items: epath.Path, path: str, checksums: Mapping[str, str]) -> Iterator[tuple[Index, np.ndarray]]:
   """After the last chunk, raises if they are not what was saved."""
-  try:
+  with reading(items):
     array, total = _open(items, path), 0
     for index in _grid(array.shape, array.chunk_layout.read_chunk.shape):
       block = array[index].read().result()
       total += partial_checksum(block, [part.start for part in index]) if path in checksums else 0
       yield index, block
-  except ValueError as error:
-    raise Damaged(items, first_line(error)) from None
   if path in checksums and checksums[path] != f"{array.dtype.name}:{total % 2**32:08x}":
     raise Damaged(items, f"{path} is not as it was saved")
 
@@ -83,6 +79,7 @@ def write_weights(
 ) -> None:
   """Orbax writes the tree with an element for each weight, and each is then replaced by the real array."""
   tree = {"params": {"params": as_tree(weights, lambda weight: np.zeros((1,) * len(weight.shape), weight.dtype))}}
+  literal_paths.install()
   logging.getLogger("absl").addFilter(lambda record: "Skipping merge of OCDBT" not in str(record.msg))
   with ocp.Checkpointer(ocp.PyTreeCheckpointHandler(use_ocdbt=False, use_zarr3=True)) as checkpointer:
     checkpointer.save(step / "items", tree)
@@ -102,4 +99,4 @@ def write_weights(
     for index in _grid(weight.shape, chunk):
       array[index].write(read(weight, index)).result()
   (step / "run").mkdir()
-  (step / "run" / "metadata").write_text(record.model_dump_json())
+  (step / "run" / "metadata").write_bytes(record.model_dump_json().encode())

@@ -1,7 +1,10 @@
 """Reads an `items` folder onto the devices, after checking that it holds exactly what the model needs."""
 
+import contextlib
+import errno
 import functools
 import sys
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -9,9 +12,28 @@ import orbax.checkpoint as ocp
 from etils import epath
 
 from MaxText import storage
+from MaxText.checkpoint import literal_paths
 from MaxText.checkpoint.checksums import by_path, checksums
 from MaxText.checkpoint.record import Damaged
-from MaxText.messages import Refusal, first_line, shape_differences, some
+from MaxText.messages import Failure, Refusal, first_line, shape_differences, some
+
+_NOT_DAMAGE = (errno.EACCES, errno.EPERM, errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ESTALE)
+
+
+@contextlib.contextmanager
+def reading(items: epath.Path) -> Iterator[None]:
+  """Tells damage, after which a run goes back to an earlier checkpoint, from trouble that will pass."""
+  try:
+    yield
+  except (Refusal, Failure, MemoryError, jax.errors.JaxRuntimeError):  # a signal raises a Failure
+    raise
+  except Exception as error:  # Orbax passes on whatever its parsers raise, and wraps TensorStore's in an Exception
+    if storage.remote_trouble(error) or storage.system_code(error) in _NOT_DAMAGE:
+      raise Failure(
+        f"Cannot read the checkpoint {items}: {storage.reason(error)}.\n"
+        "Nothing was changed. Run the same command once that is mended."
+      ) from None
+    raise Damaged(items, first_line(error)) from None
 
 
 def saved_steps(folder: epath.Path) -> list[int]:
@@ -23,6 +45,9 @@ def saved_steps(folder: epath.Path) -> list[int]:
 
 def find_items(path: str, cited: str) -> epath.Path:
   """The `items` folder at a path or in a step's folder; or the newest step's in a folder of steps or of a run."""
+  if not storage.is_remote(path) and (obstacle := storage.obstacle_to_checkpoints(storage.absolute(path))):
+    raise Refusal(f"{cited} cannot be read, since {obstacle}. Move or rename it.")
+
   folder = storage.locate(path)
   for candidate in (folder, folder / "items"):
     if (candidate / "_METADATA").exists():
@@ -43,10 +68,10 @@ def _shapes(tree: Any) -> dict[str, tuple[int, ...]]:
 
 
 def stored_tree(items: epath.Path) -> dict[str, Any]:
-  try:
+  literal_paths.install()
+  with reading(items):
+    literal_paths.finish_save(items)
     return ocp.PyTreeCheckpointHandler().metadata(items).tree
-  except Exception as error:  # Orbax passes on whatever its parsers raise
-    raise Damaged(items, first_line(error)) from None
 
 
 def check_fits(items: epath.Path, wanted: dict[str, Any]) -> None:
@@ -70,13 +95,10 @@ def restore(items: epath.Path, wanted: dict[str, Any]) -> dict[str, Any]:
   """Each device reads its own shards, in the shardings and types of the abstract arrays in `wanted`."""
   how = jax.tree.map(lambda leaf: ocp.ArrayRestoreArgs(sharding=leaf.sharding, dtype=leaf.dtype), wanted)
   ignore_abandoned_tasks()
-  try:
+  literal_paths.install()
+  with reading(items):
     # The handler, unlike a Checkpointer, does not wait for other processes, which may have failed.
     return ocp.PyTreeCheckpointHandler().restore(items, args=ocp.args.PyTreeRestore(wanted, how, partial_restore=True))
-  except (MemoryError, jax.errors.JaxRuntimeError):
-    raise
-  except Exception as error:  # Orbax wraps TensorStore's errors in a bare Exception
-    raise Damaged(items, first_line(error)) from None
 
 
 def verify(items: epath.Path, restored: dict[str, Any], recorded: dict[str, str]) -> None:

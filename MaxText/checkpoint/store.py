@@ -3,8 +3,6 @@
 import contextlib
 import itertools
 import logging
-import os
-import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -12,10 +10,12 @@ import jax
 import orbax.checkpoint as ocp
 from etils import epath
 
+from MaxText import storage
+from MaxText.checkpoint import literal_paths
 from MaxText.checkpoint.checksums import checksums
 from MaxText.checkpoint.record import Record
 from MaxText.checkpoint.restore import ignore_abandoned_tasks
-from MaxText.messages import Failure, first_line, warn
+from MaxText.messages import Failure, warn
 
 
 def set_aside(folder: epath.Path, step: int, reason: str) -> None:
@@ -28,11 +28,10 @@ def set_aside(folder: epath.Path, step: int, reason: str) -> None:
 
 
 def _cannot_save(folder: epath.Path, error: BaseException) -> Failure:
-  code = re.search(r"os_error_code='(\d+)'|OS error (\d+)", str(error))  # TensorStore says it last, after long paths
-  cause = os.strerror(int(code[1] or code[2])) if code else first_line(error)[:400]
+  remedy = "Once it answers again, run" if storage.remote_trouble(error) else "Make room or mend the folder, then run"
   return Failure(
-    f"Cannot save a checkpoint in {folder}: {cause}.\n"
-    "Earlier ones are whole. Make room or mend the folder, then run again with the same run_name."
+    f"Cannot save a checkpoint in {folder}: {storage.reason(error)[:400]}.\n"
+    f"Earlier ones are whole. {remedy} again with the same run_name."
   )
 
 
@@ -40,7 +39,9 @@ def _cannot_save(folder: epath.Path, error: BaseException) -> Failure:
 def _reporting_errors(folder: epath.Path) -> Iterator[None]:
   try:
     yield
-  except (OSError, ValueError) as error:
+  except Exception as error:  # a bucket's errors have many types
+    if not (isinstance(error, OSError | ValueError) or storage.remote_trouble(error)):
+      raise
     raise _cannot_save(folder, error) from error
 
 
@@ -90,6 +91,7 @@ class Saver:
       return [_WatchedWrite(write, tell) for write in await begin_saving(*arguments, **keywords) or ()]
 
     items.async_save = begin_and_watch  # a subclass would put its own name in the checkpoint
+    literal_paths.install()
     ignore_abandoned_tasks()  # now, as they may complain before the failure is told
     for name in ("absl", "asyncio"):
       logging.getLogger(name).addFilter(_has_no_traceback)

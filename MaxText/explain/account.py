@@ -12,7 +12,7 @@ from MaxText.explain import arrays, findings, preflight
 from MaxText.explain.compiled import collectives_of, compiled_facts
 from MaxText.explain.findings import Ranked
 from MaxText.explain.table import sharding_table
-from MaxText.messages import Refusal, first_line, log, suggest, without_tokens
+from MaxText.messages import Refusal, log, suggest, without_tokens
 from MaxText.planner import traffic
 from MaxText.program.compiling import Executable
 from MaxText.program.memory import OutOfMemory, state_bytes
@@ -145,7 +145,7 @@ class Account:
         with storage.replacing(storage.absolute(path)) as file:
           file.write((page(report) if path.lower().endswith(".html") else report.to_json()).encode())
       except Exception as error:  # a bucket's errors have many types
-        raise Refusal(f"Cannot write the report {path}: {first_line(error)}. Name another file.") from None
+        raise Refusal(f"Cannot write the report {path}: {storage.reason(error)}. Name another file.") from None
 
   @contextlib.contextmanager
   def reporting(self) -> Iterator[None]:

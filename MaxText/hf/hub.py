@@ -20,7 +20,7 @@ _ALTERNATIVES = (
   ("model.safetensors", "model.safetensors.index.json"),
   ("tokenizer.json", "tokenizer.model", "vocab.json"),
 )
-_PATIENCE = 6  # times the timeout, for a file that a run cannot do without
+_PATIENCE = 6  # times a short timeout, for a file that a run cannot do without
 
 _given_up: set[Path] = set()  # the cache folders of the models that the hub is no longer asked for
 
@@ -89,7 +89,10 @@ class HubModel:
   def _newest(self, file: str, kept: Path | None, is_needed: bool) -> Path:
     """Raises the library's errors. Only a file that is needed is worth its retries."""
     url = library.hf_hub_url(self.name, file)
-    timeout = constants.HF_HUB_ETAG_TIMEOUT * (_PATIENCE if is_needed else 1)
+    timeout = constants.HF_HUB_ETAG_TIMEOUT
+    if is_needed and timeout <= constants.DEFAULT_ETAG_TIMEOUT:
+      timeout *= _PATIENCE
+
     try:
       revision = library.get_hf_file_metadata(url, token=self.token, timeout=timeout).commit_hash
       if kept and revision in kept.parts:

@@ -144,7 +144,7 @@ def read_report(path: str) -> Report:
     if stored["version"] <= VERSION:
       return Report.model_validate(stored)
   except OSError as error:
-    raise Refusal(f"Cannot read {path}: {first_line(error)}. {remedy}") from None
+    raise Refusal(f"Cannot read {path}: {storage.reason(error)}. {remedy}") from None
   except ValidationError as errors:
     place, problem = ".".join(map(str, errors.errors()[0]["loc"])), errors.errors()[0]["msg"]
     raise Refusal(f"{path} is no sharding report: {place}: {problem}. {remedy}") from None

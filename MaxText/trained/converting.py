@@ -10,12 +10,13 @@ from pathlib import Path
 
 import jax
 
+from MaxText import storage
 from MaxText.checkpoint import chunks, restore
 from MaxText.checkpoint.record import Record
 from MaxText.config import Config
 from MaxText.conversion import exporting, matching
 from MaxText.conversion.importing import Importer
-from MaxText.messages import Failure, Refusal, first_line, log, signs_of_life
+from MaxText.messages import Failure, Refusal, log, signs_of_life
 from MaxText.program.plan import abstract_model
 from MaxText.runtime.devices import use_platform
 from MaxText.sharding.weights import as_tree, describe
@@ -25,11 +26,9 @@ from MaxText.training import continuity, start
 
 @contextlib.contextmanager
 def _new_folder(config: Config) -> Iterator[Path]:
-  """It appears under its name whole or not at all, and never in place of anything."""
+  """It appears under its name whole or not at all, and never in place of anything but an empty folder."""
   output = Path(os.path.realpath(os.path.expanduser(config.convert.convert_output)))
-  if output.exists() and (output.is_file() or any(output.iterdir())):
-    raise Refusal(f"{config.cite('convert_output')} is not empty. Name a new folder.")
-  partial = output.with_name(f"{output.name}.{secrets.token_hex(4)}.partial")
+  partial = output.with_name(f"{output.name[:56]}.{secrets.token_hex(4)}.partial")
   try:
     partial.mkdir(parents=True)
     with signs_of_life("Still converting"):
@@ -39,7 +38,8 @@ def _new_folder(config: Config) -> Iterator[Path]:
   except (OSError, ValueError) as error:  # TensorStore raises the latter
     if isinstance(error, Refusal):
       raise
-    raise Failure(f"Cannot write {output}: {first_line(error)[:400]}. Make room, or name another folder.") from None
+    cause = storage.reason(error)[:400]
+    raise Failure(f"Cannot write {output}: {cause}. Make room, or name another folder.") from None
   finally:
     shutil.rmtree(partial, ignore_errors=True)
 

@@ -1,27 +1,27 @@
-"""TensorBoard's file of events.
+"""TensorBoard's events, as the bytes of their file.
 
 tensorboardX's own writer works in a thread whose queue blocks for ever once a write has failed, as on a full disk.
 """
 
+import struct
 import time
-from pathlib import Path
 from typing import Any
 
 
-class EventFile:
-  def __init__(self, path: Path, first_step: int) -> None:
-    from tensorboardX.proto import event_pb2
-    from tensorboardX.record_writer import RecordWriter
+def _record(**fields: Any) -> bytes:
+  """One event in TFRecord's frame: its length and then itself, each with a checksum."""
+  from tensorboardX.proto.event_pb2 import Event
+  from tensorboardX.record_writer import masked_crc32c
 
-    path.parent.mkdir(parents=True, exist_ok=True)
-    self._event, self._records = event_pb2.Event, RecordWriter(str(path))
-    self.flush, self.close = self._records.flush, self._records.close
-    self._write(file_version="brain.Event:2")
-    # This makes TensorBoard drop what an earlier start wrote about the steps that are now repeated.
-    self._write(step=first_step, session_log={"status": event_pb2.SessionLog.START})
+  event = Event(wall_time=time.time(), **fields).SerializeToString()
+  length = struct.pack("<Q", len(event))
+  return b"".join(part + struct.pack("<I", masked_crc32c(part)) for part in (length, event))
 
-  def _write(self, **fields: Any) -> None:
-    self._records.write(self._event(wall_time=time.time(), **fields).SerializeToString())
 
-  def add(self, step: int, figures: dict[str, float]) -> None:
-    self._write(step=step, summary={"value": [{"tag": tag, "simple_value": value} for tag, value in figures.items()]})
+def opening(first_step: int) -> bytes:
+  """Its second event makes TensorBoard drop what an earlier start wrote about the steps that are now repeated."""
+  return _record(file_version="brain.Event:2") + _record(step=first_step, session_log={"status": "START"})
+
+
+def scalars(step: int, figures: dict[str, float]) -> bytes:
+  return _record(step=step, summary={"value": [{"tag": tag, "simple_value": value} for tag, value in figures.items()]})

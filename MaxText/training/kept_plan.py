@@ -8,7 +8,7 @@ import jax
 from MaxText import storage
 from MaxText.config import Config
 from MaxText.config.loader import words
-from MaxText.messages import Refusal, first_line, log, warn
+from MaxText.messages import Refusal, log, warn
 from MaxText.planner import choices, offers
 from MaxText.report import terminal
 from MaxText.runtime import job
@@ -45,7 +45,7 @@ def _kept(config: Config, question: dict[str, Any]) -> choices.Overrides | None:
       log(f"auto_parallelism keeps the plan in {path}: {terminal.pasteable(words(stored['overrides']))}\n")
       return dict(stored["overrides"])
   except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
-    warn(f"cannot read {path}, so the run is planned anew: {first_line(error)}")
+    warn(f"cannot read {path}, so the run is planned anew: {storage.reason(error)}")
     return None
   log(f"The hardware or the keys are not those in {path}, so the run is planned anew.")
   return None
@@ -67,4 +67,4 @@ class KeptPlan:
       with storage.replacing(path) as file:
         file.write(json.dumps({"version": VERSION, "overrides": self._overrides, **self._question}, indent=1).encode())
     except Exception as error:  # a bucket's errors have many types
-      warn(f"cannot write {path}, so a resume will plan anew: {first_line(error)}")
+      warn(f"cannot write {path}, so a resume will plan anew: {storage.reason(error)}")

@@ -11,7 +11,7 @@ import jax
 
 from MaxText.config import Config
 from MaxText.data.rows import Batch
-from MaxText.messages import Diverged, log
+from MaxText.messages import Diverged, first_line, log, warn
 from MaxText.program.guard import BAD_TOKEN
 from MaxText.program.step import Metrics, State
 from MaxText.sharding.weights import Params
@@ -31,6 +31,7 @@ class Loop:
   profile_folder: str
   skipped: int = 0
   _skipped_in_a_row: int = field(default=0, init=False)
+  _has_profile: bool = field(default=False, init=False)
   _clock: float = field(default=0.0, init=False)
 
   def _diverged(self, what: str, remedy: str = "") -> Diverged:
@@ -68,6 +69,20 @@ class Loop:
     log(f"eval metrics after step: {step}, loss={loss:.3f}, total_weights={tokens}")
     return {"eval/avg_loss": loss, "eval/total_weights": tokens}
 
+  @contextlib.contextmanager
+  def _profiling(self) -> Iterator[None]:
+    """A profile that cannot be written must not cost a checkpoint."""
+    jax.profiler.start_trace(self.profile_folder)
+    try:
+      yield
+    finally:
+      try:
+        jax.profiler.stop_trace()
+      except (OSError, RuntimeError) as error:
+        warn(f"cannot write the profile under {self.profile_folder}: {first_line(error)}. The run goes on.")
+      else:
+        self._has_profile = True
+
   def run(self, state: State, batches: Iterator[Batch], steps: range) -> tuple[State, str | None]:
     """The last state, and why, if a signal stopped it before its end."""
     keys, logging = self.config.run, self.config.logging
@@ -80,7 +95,7 @@ class Loop:
     with contextlib.ExitStack() as profile:
       for step, batch in zip(steps, batches):
         if step in profiled[:1]:
-          profile.enter_context(jax.profiler.trace(self.profile_folder))
+          profile.enter_context(self._profiling())
           self._clock = time.perf_counter()
         with jax.profiler.StepTraceAnnotation("train", step_num=step):
           (state, metrics), failures = self.train_step(state, batch)
@@ -97,7 +112,8 @@ class Loop:
         self.watchdog.beat(slow_work_follows=True)
         if step in profiled[-1:]:
           profile.close()
-          log(f"Wrote a profile of steps {profiled[0]} to {step} under {self.profile_folder}.")
+          if self._has_profile:
+            log(f"Wrote a profile of steps {profiled[0]} to {step} under {self.profile_folder}.")
         # After a signal, the time that is left goes to the checkpoint.
         figures |= self._evaluation(step, state) if evaluates and (is_last or not signal) else {}
         self.writer.write(step, figures)

@@ -1,28 +1,28 @@
 """Writes each step's figures to the log, the metrics file and TensorBoard."""
 
-import contextlib
+import concurrent.futures
 import datetime
+import functools
 import json
 import socket
 import statistics
-import tempfile
 import time
 from collections import deque
-from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable
 from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 
 from MaxText import storage
-from MaxText.hardware.host import expand
-from MaxText.messages import Failure, first_line, log
+from MaxText.messages import Interrupted, log, warn
 from MaxText.program.plan import Plan
-from MaxText.training.event_file import EventFile
-from MaxText.training.metrics_file import open_metrics_file
+from MaxText.training import event_file
+from MaxText.training.journal import Journal
+from MaxText.training.metrics_file import keep_earlier_steps
 
 _SECONDS_BETWEEN_UPLOADS = 60
+_SECONDS_FOR_UPLOADS = 10  # that a checkpoint waits for them
 
 
 def peak_flops(plan: Plan) -> float:
@@ -46,41 +46,40 @@ def peak_flops(plan: Plan) -> float:
   return peak
 
 
+def _open_journal(url: str, cited: str, prepare: Callable[[Path], None] = lambda _: None) -> Journal | None:
+  try:
+    return Journal(url, cited, prepare)
+  except Interrupted:
+    raise
+  except Exception as error:  # a bucket's errors have many types
+    warn(f"cannot write {cited}: {storage.reason(error)}. The run goes on without it.")
+    return None
+
+
 class MetricsWriter:
-  """A bucket cannot be appended to, so its files are written here and uploaded at each flush."""
+  """Trouble with its files is a warning, so that it never costs a checkpoint."""
 
   def __init__(self, plan: Plan, tensorboard_folder: str, first_step: int, end_step: int) -> None:
-    self._config, self._end_step = plan.config, end_step
-    self._flops, self._tokens, self._peak = plan.flops, plan.tokens_per_device, peak_flops(plan)
+    self._config = plan.config
+    self._end_step = end_step
+    self._flops = plan.flops
+    self._tokens = plan.tokens_per_device
+    self._peak = peak_flops(plan)
     self._recent_seconds: deque[float] = deque(maxlen=21)
-    self._closing, self._uploads, self._last_upload = contextlib.ExitStack(), dict[Path, str](), time.monotonic()
-    self._uploader = self._closing.enter_context(ThreadPoolExecutor(1, "upload"))
-    keys, writes = plan.config.logging, jax.process_index() == 0
+    self._last_upload = time.monotonic()
+
+    keys = plan.config.logging
     self._file = self._board = None
-    if writes and keys.metrics_file:
-      path = self._local(keys.metrics_file)
-      self._file = self._closing.enter_context(open_metrics_file(plan.config, path, first_step))
-    if writes and keys.enable_tensorboard:
-      path = self._local(f"{tensorboard_folder}/events.out.tfevents.{time.time():.6f}.{socket.gethostname()}")
-      with self._reporting_errors():
-        self._board = self._closing.enter_context(contextlib.closing(EventFile(path, first_step)))
-
-  def _local(self, url: str) -> Path:
-    if not storage.is_remote(url):
-      return expand(url)
-    path = Path(self._closing.enter_context(tempfile.TemporaryDirectory()), "copy")
-    self._uploads[path] = url
-    return path
-
-  @contextlib.contextmanager
-  def _reporting_errors(self) -> Iterator[None]:
-    try:
-      yield
-    except OSError as error:
-      raise Failure(
-        f"Cannot write the metrics: {first_line(error)}. Make room or mend the folder, "
-        "then run again with the same run_name."
-      ) from None
+    if keys.metrics_file and jax.process_index() == 0:
+      url = storage.absolute(keys.metrics_file)
+      prepare = functools.partial(keep_earlier_steps, url, first_step)
+      self._file = _open_journal(url, plan.config.cite("metrics_file"), prepare)
+    if keys.enable_tensorboard and jax.process_index() == 0:
+      url = f"{tensorboard_folder}/events.out.tfevents.{time.time():.6f}.{socket.gethostname()}"
+      self._board = _open_journal(url, f"TensorBoard's file in {tensorboard_folder}")
+    if self._board:
+      self._board.add(event_file.opening(first_step))
+    self._journals = [journal for journal in (self._file, self._board) if journal]
 
   def log_step(self, step: int, seconds: float, learning: dict[str, float]) -> dict[str, float]:
     """Prints the step's line, and returns its figures by their tags."""
@@ -99,25 +98,24 @@ class MetricsWriter:
     }
 
   def write(self, step: int, figures: dict[str, float]) -> None:
-    with self._reporting_errors():
-      if self._file:
-        self._file.write(json.dumps({"step": step, "run_name": self._config.run.run_name, **figures}) + "\n")
-      if self._board:
-        self._board.add(step, figures)
+    if self._file:
+      self._file.add(json.dumps({"step": step, "run_name": self._config.run.run_name, **figures}).encode() + b"\n")
+      self._file.flush()
+    if self._board:
+      self._board.add(event_file.scalars(step, figures))
     if step % self._config.logging.log_period == 0:
       self.flush(wait=False)
 
   def flush(self, wait: bool = True) -> None:
-    """With `wait`, all steps so far are stored when it returns, as they must be before their checkpoint is."""
-    with self._reporting_errors():
-      if self._board:
-        self._board.flush()
-      if wait or time.monotonic() - self._last_upload > _SECONDS_BETWEEN_UPLOADS:
-        self._last_upload = time.monotonic()
-        uploads = [self._uploader.submit(storage.upload, path, url) for path, url in self._uploads.items()]
-        for upload in uploads if wait else ():
-          upload.result()
+    """With `wait`, all steps so far are stored when it returns, ahead of their checkpoint, unless a bucket is slow."""
+    for journal in self._journals:
+      journal.flush()
+
+    if wait or time.monotonic() - self._last_upload > _SECONDS_BETWEEN_UPLOADS:
+      self._last_upload = time.monotonic()
+      uploads = [upload for journal in self._journals for upload in journal.upload()]
+      concurrent.futures.wait(uploads, _SECONDS_FOR_UPLOADS if wait else 0)
 
   def close(self) -> None:
-    with self._reporting_errors(), self._closing:
-      self.flush()
+    for journal in self._journals:
+      journal.close()

@@ -11,11 +11,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from MaxText import streams
 from MaxText.config import Config
 from MaxText.messages import Interrupted
 from MaxText.runtime import job
 
-_STOPPING = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)  # the last is Slurm's usual warning of a time limit
+# SIGUSR1 is Slurm's usual warning of a time limit, and SIGHUP comes when the terminal closes.
+_STOPPING = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP)
 _SLOW_WORK = 6  # times the timeout, for a save and for the first step
 
 
@@ -34,12 +36,15 @@ class Signals:
       name = signal.Signals(number).name
       raise Interrupted(f"Stopped by {name} before the first step. The same command starts again.")
     self._received = number
+    streams.abandon_stalled()
 
   @contextlib.contextmanager
   def caught(self) -> Iterator["Signals"]:
     numbers = _STOPPING if threading.current_thread() is threading.main_thread() else ()
     with contextlib.ExitStack() as restoring:
       for number in numbers:
+        if number == signal.SIGHUP and signal.getsignal(number) == signal.SIG_IGN:  # under nohup
+          continue
         restoring.callback(signal.signal, number, signal.signal(number, self._handle) or signal.SIG_DFL)
       yield self
 

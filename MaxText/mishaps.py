@@ -1,0 +1,51 @@
+"""Messages for what can go wrong at any point of any command: a disk, a permission, memory or a server."""
+
+import errno
+import os
+import re
+
+from MaxText import storage
+from MaxText.messages import Failure, first_line
+
+_LESS_MEMORY = "Close other programs, or lower per_device_batch_size or max_target_length."
+_REMEDIES = {
+  errno.ENOSPC: "Make room on that disk, or on the one for temporary files, which TMPDIR names.",
+  errno.EDQUOT: "Make room within your quota.",
+  errno.EFBIG: "Raise the limit on a file's size (ulimit -f).",
+  errno.EACCES: "Change its permissions, or name another path.",
+  errno.EPERM: "Change its permissions, or name another path.",
+  errno.EROFS: "Name a path on a disk that can be written.",
+  errno.EISDIR: "Name a file.",
+  errno.EMFILE: "Raise the limit on open files (ulimit -n).",
+  errno.ENOMEM: _LESS_MEMORY,
+}
+_OUT_OF_MEMORY = re.compile(r"RESOURCE_EXHAUSTED|[Oo]ut of memory|bad_alloc|can't start new thread")
+
+
+def has_working_folder() -> bool:
+  try:
+    os.getcwd()
+  except FileNotFoundError:
+    return False
+  return True
+
+
+def _of_system(error: OSError) -> str:
+  if isinstance(error, FileNotFoundError) and not has_working_folder():
+    return "The working folder no longer exists. Change to one that does."
+  place = f"Cannot use {error.filename}: " if error.filename else ""
+  remedy = _REMEDIES.get(error.errno or 0, "Check the paths that the command names, and their disks.")
+  return f"{place}{storage.reason(error)}. {remedy}"
+
+
+def as_failure(error: BaseException) -> Failure | None:
+  """The message for an error that the surroundings caused. None for any other, which is a bug and needs a traceback."""
+  if trouble := storage.remote_trouble(error):
+    return Failure(f"Cannot use a bucket or the hub: {trouble}. Run the same command again later.")
+  if isinstance(error, OSError):
+    return Failure(_of_system(error))
+  if isinstance(error, MemoryError) or (isinstance(error, RuntimeError) and _OUT_OF_MEMORY.search(str(error))):
+    return Failure(f"Ran out of memory: {first_line(error)[:300].rstrip('.')}.\n{_LESS_MEMORY}")
+  if type(error).__module__.startswith(("gcsfs", "google.auth", "google.api_core")):
+    return Failure(f"Cannot use a bucket: {storage.reason(error)}. Check its name and your credentials.")
+  return as_failure(error.__cause__) if error.__cause__ else None

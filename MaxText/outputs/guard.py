@@ -1,0 +1,167 @@
+"""Refuses, before a command does any work, an output that would replace something else or cannot be written."""
+
+import errno
+import fnmatch
+import itertools
+import os
+import stat
+import tempfile
+from pathlib import Path, PurePosixPath
+
+from MaxText import storage
+from MaxText.config import Config
+from MaxText.hardware.cluster import find_cluster
+from MaxText.messages import Refusal
+from MaxText.outputs import kinds, listing
+from MaxText.outputs.listing import Output
+
+_DATA_SUFFIXES = (".txt", ".json", ".jsonl", ".ndjson", ".csv", ".tsv")  # of files that a folder of data gives
+_RUNS_OWN = ("checkpoints", "lock")
+
+
+def _real(path: str) -> PurePosixPath:
+  """One spelling for all that lead to the same place."""
+  return PurePosixPath(path if storage.is_remote(path) else os.path.realpath(storage.absolute(path)))
+
+
+def _is_same(path: str, other: str) -> bool:
+  try:
+    return os.path.samefile(_real(path), _real(other))
+  except OSError:
+    return _real(path) == _real(other)
+
+
+def _remedy(output: Output) -> str:
+  return "Name another file." if output.is_named else "Move that file, or choose another folder."
+
+
+def _matches(parts: tuple[str, ...], patterns: tuple[str, ...]) -> bool:
+  """Whether a glob names the file, or a folder that would give it as data."""
+  if not patterns:
+    is_hidden = any(part.startswith(".") for part in parts)
+    return not parts or (parts[-1].lower().endswith(_DATA_SUFFIXES) and not is_hidden)
+  if not parts:
+    return False
+  if patterns[0] == "**":
+    return _matches(parts, patterns[1:]) or _matches(parts[1:], patterns)
+  is_match = parts[0] == patterns[0] or fnmatch.fnmatchcase(parts[0], patterns[0])
+  return is_match and _matches(parts[1:], patterns[1:])
+
+
+def _check_inputs(config: Config, output: Output) -> None:
+  data = list(listing.data_patterns(config))
+  for source in (*listing.input_files(config), *data):
+    if _is_same(output.path, source.path):
+      raise Refusal(f"{output.cited} would replace an input, {source.cited}. {_remedy(output)}")
+
+  # A file that is written among the data is there to be read when the run resumes.
+  resumes = config.command == "train" and config.checkpoints.enable_checkpointing
+  is_read = config.command in ("train", "evaluate") and os.path.exists(_real(output.path))
+  if output.kind in (kinds.METRICS, kinds.EVALUATION) and (resumes or is_read):
+    for source in data:
+      if _matches(_real(output.path).parts, _real(source.path).parts):
+        raise Refusal(f"{output.cited} would be read as data of {source.cited}. Name a file outside of the data.")
+
+
+def _check_content(output: Output) -> None:
+  """An empty file and an earlier output of the same kind may be replaced."""
+  url = storage.absolute(output.path)
+  system = storage.file_system(url)
+  try:
+    found = system.info(url) if storage.is_remote(url) else system.info(os.path.realpath(url))
+  except (FileNotFoundError, NotADirectoryError):
+    return
+
+  if found["type"] == "directory":
+    raise Refusal(f"Cannot write {output.kind.written} to {output.cited}: it is a folder. {_remedy(output)}")
+  if found["size"]:
+    with system.open(url, "rb") as file:
+      if not output.kind.recognizes(file):
+        raise Refusal(f"{output.cited} holds something other than {output.kind.held}. {_remedy(output)}")
+
+
+def _check_writable(path: Path) -> None:
+  """Raises the error that writing would meet, and leaves nothing behind."""
+  if path.is_file():
+    path.open("ab").close()
+  else:
+    nearest = next(folder for folder in path.parents if folder.exists())
+    tempfile.TemporaryFile(dir=nearest).close()
+
+
+def _is_the_log(path: str) -> bool:
+  """Whether the shell has sent standard output or error to this file."""
+  try:
+    status = os.stat(storage.absolute(path))
+  except OSError:
+    return False
+  return stat.S_ISREG(status.st_mode) and any(os.path.samestat(status, os.fstat(stream)) for stream in (1, 2))
+
+
+def _check_file(config: Config, output: Output, writes: bool) -> None:
+  try:
+    _check_content(output)
+    _check_inputs(config, output)
+    if writes and output.is_named and not storage.is_remote(output.path):
+      _check_writable(Path(_real(output.path)))
+  except Refusal:
+    raise
+  except Exception as error:  # a bucket's errors have many types
+    if output.is_named:  # of a folder, its writer says more
+      remedy = "Try again later." if storage.remote_trouble(error) else _remedy(output)
+      raise Refusal(
+        f"Cannot write {output.kind.written} to {output.cited}: {storage.reason(error)}. {remedy}"
+      ) from None
+
+  if _is_the_log(output.path):
+    raise Refusal(f"{output.cited} and the command's own output name the same file. Rename one.")
+
+
+def _check_apart(first: Output, second: Output) -> None:
+  if _is_same(first.path, second.path) and first.kind != second.kind:
+    raise Refusal(f"{first.cited} and {second.cited} name the same file. Rename one.")
+  if _real(first.path) in _real(second.path).parents:
+    raise Refusal(f"{first.cited} names a file, but {second.cited} needs a folder there. Rename one.")
+
+
+def _check_run_folder(config: Config, files: list[Output]) -> None:
+  folder = listing.run_folder(config)
+  for output, name in itertools.product(files, _RUNS_OWN):
+    if _real(output.path).is_relative_to(_real(os.path.join(folder, name))):
+      raise Refusal(f"{output.cited} would take the place of the run's own {name}. {_remedy(output)}")
+
+  if config.checkpoints.enable_checkpointing and (obstacle := storage.obstacle_to_checkpoints(folder)):
+    keys = f"{config.cite('base_output_directory')} and {config.cite('run_name')}"
+    raise Refusal(f"A run could not resume from {folder}, since {obstacle}.\nChange one of {keys}.")
+
+
+def _check_new_folder(config: Config) -> None:
+  folder = Path(_real(config.convert.convert_output))
+  cited = config.cite("convert_output")
+  if obstacle := storage.obstacle_to_checkpoints(str(folder)):
+    raise Refusal(f"{cited} cannot be used, since {obstacle}. Name another folder.")
+
+  try:
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+      raise Refusal(f"{cited} is not empty. Name a new folder.")
+    if folder.is_mount():  # the finished folder is renamed into its place
+      raise OSError(errno.EBUSY, "a mount point cannot be replaced")
+    _check_writable(folder)
+  except OSError as error:
+    raise Refusal(f"Cannot write {cited}: {error.strerror}. Name a new folder that you may write.") from None
+
+
+def check_outputs(config: Config) -> None:
+  """Raises a Refusal unless each output replaces nothing but an earlier one of its kind. Devices and pipes pass."""
+  files = [output for output in listing.outputs(config) if not storage.is_stream(storage.absolute(output.path))]
+  for first, second in itertools.permutations(files, 2):
+    _check_apart(first, second)
+  if config.command == "train":
+    _check_run_folder(config, files)
+  if config.command == "convert":
+    _check_new_folder(config)
+
+  # The other processes of a job write none of these, and their hosts need not have the folders.
+  writes = not (find_cluster("tpu") or {}).get("process_id")
+  for output in files:
+    _check_file(config, output, writes)

@@ -1,0 +1,78 @@
+"""The kinds of file that commands write, and how each is told from anything else by its content."""
+
+import json
+from collections.abc import Callable
+from typing import IO, Any, NamedTuple
+
+_MOST_BYTES = 2**26  # that are read to tell a file's kind
+
+
+class Kind(NamedTuple):
+  written: str  # as in "Cannot write ..."
+  held: str  # as in "holds something other than ..."
+  recognizes: Callable[[IO[bytes]], bool]
+
+
+def _parsed(text: bytes) -> Any:
+  """None if it is not JSON."""
+  try:
+    return json.loads(text)
+  except (ValueError, RecursionError):
+    return None
+
+
+def _fields(value: Any) -> set[str]:
+  return set(value) if isinstance(value, dict) else set()
+
+
+def _starts_with(*starts: bytes) -> Callable[[IO[bytes]], bool]:
+  return lambda file: file.read(max(map(len, starts))).startswith(starts)
+
+
+def _is_metrics(file: IO[bytes]) -> bool:
+  line = file.readline(_MOST_BYTES)
+  if fields := _fields(_parsed(line)):
+    return {name for name in fields if "/" not in name} == {"step", "run_name"}  # the others are tags
+
+  # A run may have been killed within its first line.
+  start = b'{"step": '
+  return not line.endswith(b"\n") and start.startswith(line[: len(start)])
+
+
+def _is_completions(file: IO[bytes]) -> bool:
+  """Data for fine-tuning has the first two fields too, and may have been added below."""
+  lines = iter(lambda: file.readline(_MOST_BYTES), b"")
+  return all(_fields(_parsed(line)) == {"prompt", "completion", "tokens"} for line in lines if line.strip())
+
+
+def _is_report(file: IO[bytes]) -> bool:
+  return {"version", "mesh", "params"} <= _fields(_parsed(file.read(_MOST_BYTES)))
+
+
+def _is_page(file: IO[bytes]) -> bool:
+  head = file.read(4096)
+  return head.startswith(b"<!doctype html>") and b"<title>Sharding report</title>" in head
+
+
+def _is_plan_list(file: IO[bytes]) -> bool:
+  plans = _parsed(file.read(_MOST_BYTES))
+  return isinstance(plans, list) and all({"overrides", "step_seconds"} <= _fields(plan) for plan in plans)
+
+
+def _is_kept_plan(file: IO[bytes]) -> bool:
+  """One that is damaged must not keep its run from resuming."""
+  text = file.read(_MOST_BYTES)
+  if (plan := _parsed(text)) is None:
+    return text.startswith((b"{", b"[", b"\0"))
+  return {"version", "overrides"} <= _fields(plan)
+
+
+METRICS = Kind("the metrics", "metrics", _is_metrics)
+EVALUATION = Kind("the evaluation", "an evaluation", _starts_with(b'{"eval/avg_loss":'))
+COMPLETIONS = Kind("the completions", "completions", _is_completions)
+REPORT = Kind("the report", "a sharding report", _is_report)
+PAGE = Kind("the report", "a sharding report", _is_page)
+PLAN_LIST = Kind("the plans", "a list of plans", _is_plan_list)
+KEPT_PLAN = Kind("the plan", "a run's plan", _is_kept_plan)
+COMPILED_STEP = Kind("the step", "a compiled step", _starts_with(b'{"format": "shardwright compiled step'))
+DUMP = Kind("the dumps", "a dump of the step", _starts_with(b"#loc", b"module @", b"HloModule"))
