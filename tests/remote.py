@@ -13,12 +13,14 @@ class Remote(fsspec.AbstractFileSystem):
   root: Path
   opened: ClassVar[list[str]] = []
   tokens: ClassVar[set[str]] = set()
+  before_request = staticmethod(lambda path: None)  # tests put an outage here
 
   def __init__(self, token=None, **options):
     super().__init__(**options)
     self.tokens.add(token)
 
   def _local(self, path):
+    self.before_request(self._strip_protocol(path))
     return self.root / self._strip_protocol(path)
 
   def info(self, path, **_):

@@ -3,6 +3,7 @@
 import dataclasses
 import os
 import re
+from collections.abc import Collection
 from typing import Any
 
 import yaml
@@ -10,18 +11,17 @@ import yaml
 from MaxText import storage
 from MaxText.config import Config
 from MaxText.config.datasets import HF_FORMATS
-from MaxText.data.files import File, find_files, reading
+from MaxText.data import listings, splits
+from MaxText.data.files import File, reading
+from MaxText.data.search import Search
+from MaxText.data.trees import Tree
 from MaxText.messages import Refusal, some
 
-# The words by which the hub tells a file's split from its path.
-_SPLIT_WORDS = {"train": "train|training", "validation": "validation|valid|dev|val", "test": "test|testing|eval"}
 
-
-def _configurations(root: str, options: dict[str, Any]) -> list[dict[str, Any]]:
+def _configurations(tree: Tree, root: str) -> list[dict[str, Any]]:
   """What the YAML header of the data set's card says about its files."""
-  card = storage.absolute(f"{root}/README.md")
-  system = storage.file_system(card, **options)
-  text = system.cat_file(card).decode("utf-8-sig") if system.exists(card) else ""
+  card = tree.node(f"{root}/README.md")
+  text = tree.read(card).decode("utf-8-sig") if card else ""
   header = re.match(r"---\s*\n(.*?)\n---", text, re.S)
   return (yaml.safe_load(header[1]) or {}).get("configs", []) if header else []
 
@@ -50,50 +50,61 @@ def _stated_patterns(entry: dict[str, Any]) -> dict[str, list[str]]:
   return patterns
 
 
-def _by_name(files: list[File], root: str, split: str) -> list[File]:
-  def named(words: str) -> list[File]:
-    return [file for file in files if re.search(rf"(^|[-._ /\d])({words})[-._ /\d]", file.url.removeprefix(root))]
-
-  if not named("|".join(_SPLIT_WORDS.values())) and split == "train":
-    return files
-  return named(_SPLIT_WORDS.get(split, re.escape(split)))
-
-
-def _split_files(config: Config, root: str, split_key: str, options: dict[str, Any]) -> list[File]:
-  cited, split = config.cite("hf_path"), config[split_key]
-  with reading(cited, "Check the name; a gated data set needs HF_TOKEN to be set."):
-    entry = (
-      {} if config.data.hf_data_dir and not config.data.hf_name else _chosen(_configurations(root, options), config)
-    )
+def _split_files(config: Config, search: Search, root: str, split_key: str) -> list[File]:
+  data = config.data
+  split = config[split_key]
+  with reading(search.cited, "Check the name; a gated data set needs HF_TOKEN to be set."):
+    entry = {} if data.hf_data_dir and not data.hf_name else _chosen(_configurations(search.tree, root), config)
     stated = _stated_patterns(entry)
-  folder = "/".join(filter(None, [root, config.data.hf_data_dir.strip("/") or entry.get("data_dir")]))
+
+  folder = "/".join(filter(None, [root, data.hf_data_dir.strip("/") or entry.get("data_dir")]))
   if stated:
-    files = [file for path in stated.get(split, []) for file in find_files(f"{folder}/{path}", cited, **options)]
+    files = [file for path in stated.get(split, []) for file in search.find(f"{folder}/{path}")]
   else:
-    files = _by_name(find_files(folder, cited, **options), folder, split)
+    files = splits.of_hub_split(search, search.find(folder), folder, split)
+
   if not files:
     remedy = f"Its splits: {some(stated)}." if stated else "Name files with hf_train_files and hf_eval_files."
-    raise Refusal(f"{cited} has no files for {config.cite(split_key)}. {remedy}")
+    raise Refusal(f"{search.cited} has no files for {config.cite(split_key)}. {remedy}")
   return files
 
 
-def hub_files(config: Config, for_evaluation: bool) -> tuple[str, list[File]]:
-  """How to cite the source, and its files."""
-  data, key = config.data, "hf_eval_files" if for_evaluation else "hf_train_files"
-  if data.hf_path in ("", *HF_FORMATS):
-    root = ""
-  elif storage.is_remote(data.hf_path) or data.hf_path.startswith(("/", ".", "~")) or os.path.exists(data.hf_path):
-    root = storage.absolute(data.hf_path).rstrip("/")
-  else:
-    root = f"hf://datasets/{data.hf_path}"
+def _root(path: str) -> str:
+  """Where `hf_path` leads. Empty if it only names a format."""
+  if path in ("", *HF_FORMATS):
+    return ""
+  if storage.is_remote(path) or path.startswith(("/", ".", "~")) or os.path.exists(path):
+    return storage.absolute(path).rstrip("/")
+  return f"hf://datasets/{path}"
+
+
+def hub_files(config: Config, for_evaluation: bool, cache: str, outputs: Collection[str]) -> tuple[str, list[File]]:
+  """How to cite the source, and its files. `cache` is the token cache's folder, and `outputs` are as for `Search`."""
+  data = config.data
+  key = "hf_eval_files" if for_evaluation else "hf_train_files"
+  split_key = ("hf_eval_split" if data.hf_eval_split else "eval_split") if for_evaluation else "train_split"
+  cited = config.cite(key if config[key] else "hf_path")
+
+  root = _root(data.hf_path)
   pattern = config[key]
   if not (storage.is_remote(pattern) or pattern.startswith(("/", "~"))):
     pattern = "/".join(filter(None, [root, data.hf_data_dir, pattern]))
   options = {"token": data.hf_access_token.get_secret_value().strip() or None} if pattern.startswith("hf://") else {}
+  fallback = HF_FORMATS.get(data.hf_path, "")
+
+  def find_named() -> list[File]:
+    search = Search(pattern, cited, outputs, splits.HELD_OUT if for_evaluation else splits.TRAINING, **options)
+    return search.finish(splits.of_one_use(search, search.find(pattern, fallback), for_evaluation))
+
+  def find_split() -> list[File]:
+    search = Search(pattern, cited, outputs, splits.words_for(config[split_key]), **options)
+    return search.finish(_split_files(config, search, root, split_key))
+
   if config[key]:
-    cited, files = config.cite(key), find_files(pattern, config.cite(key), HF_FORMATS.get(data.hf_path, ""), **options)
+    files = listings.remembered_files(cache, pattern, [fallback, for_evaluation], cited, find_named, **options)
   else:
-    split_key = ("hf_eval_split" if data.hf_eval_split else "eval_split") if for_evaluation else "train_split"
-    cited, files = config.cite("hf_path"), _split_files(config, root, split_key, options)
+    question = {"root": root, "name": data.hf_name, "split": config[split_key]}
+    files = listings.remembered_files(cache, pattern, question, cited, find_split, **options)
+
   # In a Hugging Face data set, each line of a text file is a record.
   return cited, [dataclasses.replace(file, format="lines") if file.format == "txt" else file for file in files]

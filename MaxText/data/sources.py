@@ -4,14 +4,21 @@ import json
 import math
 import os
 import re
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from MaxText import storage
 from MaxText.config import Config
-from MaxText.data.files import File, builtin_files, find_files, reading
+from MaxText.data import listings, names, splits
+from MaxText.data.files import File, builtin_files, reading
 from MaxText.data.hub import hub_files
-from MaxText.messages import Refusal, some
+from MaxText.data.left_out import Why
+from MaxText.data.search import Search
+from MaxText.messages import Refusal, some, warn
 
+_OUTPUT_KEYS = ("metrics_file", "completions_file", "plan_file", "compiled_trainstep_file", "jax_cache_dir")
+_TFDS_FILE = re.compile(r"/(\d+)\.(\d+)\.(\d+)/[^/-]+-([^/]+)\.(tfrecord|array_record|parquet)-\d+-of-\d+$")
 _WEIGHTED = re.compile(r"(.+)[,:]\s*([-+]?[\d.]+(?:[eE][-+]?\d+)?)\s*")
 
 
@@ -27,6 +34,25 @@ def cache_folder(config: Config) -> str:
   return storage.absolute(config.data.token_cache_dir or os.path.join(config.run.base_output_directory, "token_cache"))
 
 
+def _outputs(config: Config) -> set[str]:
+  """The real paths of what the command writes, which may lie in a folder of data."""
+  paths = [cache_folder(config), *config.mesh.sharding_report, *(config[key] for key in _OUTPUT_KEYS)]
+  absolute = (storage.absolute(path) for path in paths if path)
+  return {path.rstrip("/") if storage.is_remote(path) else os.path.realpath(path) for path in absolute}
+
+
+def _files(config: Config, pattern: str, cited: str, fallback: str, for_evaluation: bool) -> list[File]:
+  def find() -> list[File]:
+    search = Search(pattern, cited, _outputs(config), splits.HELD_OUT if for_evaluation else splits.TRAINING)
+    files = search.find(pattern, fallback)
+    tfds_splits = {match[1] for file in files if (match := re.search(r"-(train|validation|test)\.tfr", file.url))}
+    if len(tfds_splits) > 1 and config.data.kind == "text":
+      raise Refusal(f"{cited} holds several splits of a TFDS data set. Add dataset_type=tfds dataset_name=NAME.")
+    return search.finish(splits.of_one_use(search, files, for_evaluation))
+
+  return listings.remembered_files(cache_folder(config), pattern, [fallback, for_evaluation], cited, find)
+
+
 def _weight(value: object, cited: str) -> float:
   try:
     weight = float(str(value))
@@ -37,69 +63,133 @@ def _weight(value: object, cited: str) -> float:
   return weight
 
 
+def _parts(text: str) -> Iterator[str]:
+  """The text between semicolons, except those in the name of a folder that exists."""
+  while text := text.lstrip():
+    folders = (slash.end() for slash in re.finditer("/", text))
+    start = max((end for end in folders if os.path.isdir(os.path.expanduser(text[:end]))), default=0)
+    tail, _, rest = text[start:].partition(";")
+    if part := (text[:start] + tail).strip():
+      yield part
+    text = rest
+
+
 def split_mixture(text: str) -> list[tuple[str, str | None]]:
   """The patterns of `a,0.7;b,0.3`, and their weights as written. A path that exists is never split."""
   if os.path.exists(os.path.expanduser(text)):
     return [(text, None)]
-  parts = [part.strip() for part in text.split(";") if part.strip()]
-  return [(match[1], match[2]) if (match := _WEIGHTED.fullmatch(part)) else (part, None) for part in parts]
+  return [(match[1], match[2]) if (match := _WEIGHTED.fullmatch(part)) else (part, None) for part in _parts(text)]
 
 
-def _mixture(config: Config, key: str, fallback: str = "") -> list[Source]:
-  parts, cited = split_mixture(config[key]), config.cite(key)
+def _mixture(config: Config, key: str, for_evaluation: bool, fallback: str = "") -> list[Source]:
+  parts = split_mixture(config[key])
+  cited = config.cite(key)
   if len(parts) <= 1:
-    return [Source(cited, find_files(parts[0][0] if parts else config[key], cited, fallback))]
+    return [Source(cited, _files(config, parts[0][0] if parts else config[key], cited, fallback, for_evaluation))]
   if any(weight is None for _, weight in parts):
     raise Refusal(f"{cited} is a mixture, and each part needs a weight, as in 'web/*.jsonl,0.7;code,0.3'.")
+
   named = [(f"{pattern} in {key}", pattern, weight) for pattern, weight in parts]
-  return [Source(name, find_files(pattern, name, fallback), _weight(weight, name)) for name, pattern, weight in named]
+  return _weighted(config, named, fallback, for_evaluation)
+
+
+def _weighted(config: Config, parts: Sequence[Sequence[Any]], fallback: str, for_evaluation: bool) -> list[Source]:
+  """The sources of a mixture, from how to cite each, its pattern and its weight."""
+  return [
+    Source(cited, _files(config, pattern, cited, fallback, for_evaluation), _weight(weight, cited))
+    for cited, pattern, weight in parts
+  ]
 
 
 def _mixture_file(config: Config) -> list[Source]:
-  path, cited = storage.absolute(config.data.grain_train_mixture_config_path), "grain_train_mixture_config_path"
-  with reading(config.cite(cited), 'It holds {"NAME": {"path": GLOB, "weight": NUMBER}, ...}.'):
-    stated = json.loads(storage.file_system(path).cat_file(path))
-    parts = [(f"{name} in {path}", str(part["path"]), part["weight"]) for name, part in stated.items()]
-    if not parts:
-      raise ValueError("it is empty")
-  fallback = config.data.grain_file_type
-  return [Source(name, find_files(pattern, name, fallback), _weight(weight, name)) for name, pattern, weight in parts]
+  path = storage.absolute(config.data.grain_train_mixture_config_path)
+  cited = config.cite("grain_train_mixture_config_path")
+
+  def read() -> list[list[Any]]:
+    with reading(cited, 'It holds {"NAME": {"path": GLOB, "weight": NUMBER}, ...}.'):
+      stated = json.loads(storage.file_system(path).cat_file(path))
+      if not stated:
+        raise ValueError("it is empty")
+      return [[f"{name} in {path}", str(part["path"]), part["weight"]] for name, part in stated.items()]
+
+  parts = listings.remembered(cache_folder(config), path, cited, read) if storage.is_remote(path) else read()
+  return _weighted(config, parts, config.data.grain_file_type, for_evaluation=False)
+
+
+def _tfds_split(config: Config, search: Search, pattern: str, split_key: str) -> list[File]:
+  """The split's files in the newest version that the pattern matches."""
+  versions: dict[tuple[int, ...], dict[str, list[File]]] = {}
+  for file in search.find(pattern):
+    match = _TFDS_FILE.search(file.url)
+    search.leave_out([file], Why.NOT_ASKED if match else Why.DOUBTFUL)
+    if match:
+      versions.setdefault(tuple(map(int, match.groups()[:3])), {}).setdefault(match[4], []).append(file)
+
+  newest = versions[max(versions)] if versions else {}
+  if config[split_key] not in newest:
+    raise Refusal(f"{search.cited} has no {config.cite(split_key)}. Its splits: {some(sorted(newest)) or 'none'}.")
+
+  files = newest[config[split_key]]
+  if len(files) != (expected := int(files[0].url.rpartition("-")[2])):
+    raise Refusal(
+      f"{search.cited} has {len(files)} of the {expected} files of its split. Finish preparing or copying it."
+    )
+  return files
 
 
 def _tfds(config: Config, name_key: str, split_key: str) -> Source:
   """TFDS keeps NAME/CONFIG:VERSION as NAME/CONFIG/VERSION/NAME-SPLIT.tfrecord-00000-of-00008."""
   name, _, version = config[name_key].partition(":")
   cited = f"{config.cite(name_key)} under {config.cite('dataset_path')}"
-  found: dict[tuple[int, ...], dict[str, list[File]]] = {}
-  for file in find_files(f"{config.data.dataset_path.rstrip('/')}/{name}/{version or '*.*.*'}", cited):
-    if match := re.search(
-      r"/(\d+)\.(\d+)\.(\d+)/[^/-]+-([^/]+)\.(tfrecord|array_record|parquet)-\d+-of-\d+$", file.url
-    ):
-      found.setdefault(tuple(map(int, match.groups()[:3])), {}).setdefault(match[4], []).append(file)
-  splits = found[max(found)] if found else {}
-  if config[split_key] not in splits:
-    raise Refusal(f"{cited} has no {config.cite(split_key)}. Its splits: {some(sorted(splits)) or 'none'}.")
-  files = splits[config[split_key]]
-  if len(files) != (expected := int(files[0].url.rpartition("-")[2])):
-    raise Refusal(f"{cited} has {len(files)} of the {expected} files of its split. Finish preparing or copying it.")
-  return Source(cited, files)
+  pattern = f"{config.data.dataset_path.rstrip('/')}/{name}/{version or '*.*.*'}"
+
+  def find() -> list[File]:
+    search = Search(pattern, cited, _outputs(config), [config[split_key]])
+    return search.finish(_tfds_split(config, search, pattern, split_key))
+
+  return Source(cited, listings.remembered_files(cache_folder(config), pattern, config[split_key], cited, find))
 
 
-def find_sources(config: Config, for_evaluation: bool) -> list[Source]:
+def _warn_of_repeats(sources: Sequence[Source]) -> None:
+  """Copies and shared files may be meant, so they are read."""
+  for source in sources:
+    by_stem: dict[str, list[str]] = {}
+    for file in source.files:
+      by_stem.setdefault(names.without_format(file.url), []).append(file.url)
+    if twins := [" and ".join(urls) for urls in by_stem.values() if len(urls) > 1]:
+      warn(
+        f"{source.cited} reads files whose names differ only in format or compression: {some(twins, 3)}. "
+        "If they are copies, their documents count twice: remove one, or narrow the pattern."
+      )
+
+  owners: dict[object, Source] = {}
+  for source in sources:
+    if shared := [file for file in source.files if owners.setdefault(file.identity, source) is not source]:
+      warn(
+        f"{source.cited} has files that {owners[shared[0].identity].cited} has too: {some(shared, 3)}. "
+        "They are read for each part; to read them once, narrow a pattern."
+      )
+
+
+def _sources(config: Config, for_evaluation: bool) -> list[Source]:
   data = config.data
   if data.kind == "built-in":
     return [Source("the built-in text", builtin_files(for_evaluation))]
   if data.kind == "hf":
-    return [Source(*hub_files(config, for_evaluation))]
+    return [Source(*hub_files(config, for_evaluation, cache_folder(config), _outputs(config)))]
   if data.kind == "tfds":
     keys = ("eval_dataset_name", "eval_split") if for_evaluation else ("dataset_name", "train_split")
     return [_tfds(config, *keys)]
   if data.kind == "grain":
     if data.grain_train_mixture_config_path and not for_evaluation:
       return _mixture_file(config)
-    return _mixture(config, "grain_eval_files" if for_evaluation else "grain_train_files", data.grain_file_type)
-  sources = _mixture(config, "eval_dataset_path" if for_evaluation else "dataset_path")
-  for source in sources:
-    if len({match[1] for file in source.files if (match := re.search(r"-(train|validation|test)\.tfr", file.url))}) > 1:
-      raise Refusal(f"{source.cited} holds several splits of a TFDS data set. Add dataset_type=tfds dataset_name=NAME.")
+    key = "grain_eval_files" if for_evaluation else "grain_train_files"
+    return _mixture(config, key, for_evaluation, data.grain_file_type)
+  return _mixture(config, "eval_dataset_path" if for_evaluation else "dataset_path", for_evaluation)
+
+
+def find_sources(config: Config, for_evaluation: bool) -> list[Source]:
+  """The parts of the training or the evaluation data. The log names what is left out or read twice."""
+  sources = _sources(config, for_evaluation)
+  _warn_of_repeats(sources)
   return sources

@@ -2,7 +2,6 @@
 
 import codecs
 import io
-import itertools
 import json
 import re
 from collections.abc import Iterator
@@ -26,9 +25,9 @@ def too_large(where: str) -> Refusal:
 
 
 class Text:
-  """A file's characters, with `\\n` for every kind of line end."""
+  """A file's characters, with `\\n` for every kind of line end unless it keeps them."""
 
-  def __init__(self, raw: IO[bytes], name: str) -> None:
+  def __init__(self, raw: IO[bytes], name: str, keeps_line_ends: bool = False) -> None:
     head = raw.read(4)
     raw.seek(0)
     self.name, self._line, self._encoding = name, 1, "UTF-8"
@@ -38,7 +37,9 @@ class Text:
       self._encoding = "UTF-16"
     elif b"\0" in head[:2]:
       raise Refusal(f"{name}:1: this looks like UTF-16 without a byte-order mark. Save the file as UTF-8.")
-    self._file = io.TextIOWrapper(raw, self._encoding.replace("UTF-8", "utf-8-sig"), "mark_undecodable")
+
+    codec = self._encoding.replace("UTF-8", "utf-8-sig")
+    self._file = io.TextIOWrapper(raw, codec, "mark_undecodable", newline="" if keeps_line_ends else None)
 
   def _checked(self, text: str) -> str:
     if (at := text.find("\udfff")) >= 0:
@@ -50,13 +51,17 @@ class Text:
   def read(self, count: int = CHUNK) -> str:
     return self._checked(self._file.read(count))
 
+  def line(self) -> str:
+    """The next line with its end; empty at the end of the file."""
+    number = self._line
+    line = self._checked(self._file.readline(RECORD_LIMIT + 1))
+    if len(line) > RECORD_LIMIT:
+      raise too_large(f"{self.name}:{number}")
+    return line
+
   def lines(self) -> Iterator[tuple[str, str]]:
     """Each line that is not blank, and where it is."""
-    for number in itertools.count(1):
-      if not (line := self._checked(self._file.readline(RECORD_LIMIT + 1))):
-        return
-      if len(line) > RECORD_LIMIT:
-        raise too_large(f"{self.name}:{number}")
+    for number, line in enumerate(iter(self.line, ""), 1):
       if not line.isspace():
         yield line.removesuffix("\n"), f"{self.name}:{number}"
 

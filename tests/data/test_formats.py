@@ -102,7 +102,7 @@ def test_files_as_people_save_them(encoding):
     ("a.parquet", b"not that", "Cannot read a.parquet"),
     ("a.array_record", b"not that", "Cannot read a.array_record"),
     ("a.tfrecord", b"not that at all", "a.tfrecord, record 1: .*damaged"),
-    ("a.csv", b"a", "not .txt, .jsonl"),
+    ("a.xlsx", b"a", "not .txt, .jsonl"),
     ("b.txt", b"a", "matches no"),
   ],
   ids=lambda value: value if isinstance(value, str) else "",

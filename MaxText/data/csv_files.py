@@ -1,0 +1,59 @@
+"""Reads CSV and TSV files, whose first row names the columns. Every cell stays text."""
+
+import csv
+import itertools
+from collections.abc import Callable, Iterator
+from typing import IO, Any
+
+from MaxText.data import text_files
+from MaxText.messages import Refusal
+
+# The usual one first. Spreadsheets write semicolons where the comma is the decimal mark.
+DELIMITERS = {"csv": ",;\t", "tsv": "\t"}
+_QUOTING = "Put double quotes around each cell that holds a separator, a quote or a line end, and double its quotes."
+
+
+def _cells(text: text_files.Text, delimiters: str) -> Iterator[tuple[list[str], str]]:
+  """The cells of each row that is not blank, and where the row begins."""
+  lines = iter(text.line, "")
+  opening = []
+  for line in lines:
+    opening.append(line)
+    if line.strip():
+      break
+  delimiter = next((mark for mark in delimiters if mark in "".join(opening[-1:])), delimiters[0])
+
+  csv.field_size_limit(text_files.RECORD_LIMIT)
+  reader = csv.reader(itertools.chain(opening, lines), delimiter=delimiter, strict=True)
+  where = f"{text.name}:1"
+  try:
+    for cells in reader:
+      if any(map(str.strip, cells)):
+        yield cells, where
+      where = f"{text.name}:{reader.line_num + 1}"
+  except csv.Error as error:
+    if "field limit" in str(error):
+      raise text_files.too_large(where) from None
+    raise Refusal(f"{where}: a quoted cell of this row does not end where it should. {_QUOTING}") from None
+
+
+def rows(raw: IO[bytes], name: str, kind: str, is_wanted: Callable[[str], bool]) -> Iterator[tuple[Any, str]]:
+  """Each row, and where it is. An empty cell is None."""
+  table = _cells(text_files.Text(raw, name, keeps_line_ends=True), DELIMITERS[kind])
+  header, header_at = next(table, ([], name))
+  names = [cell.strip() for cell in header]
+  while names and not names[-1]:  # spreadsheets also save empty columns that were once in use
+    names.pop()
+
+  wanted = [column for column in names if column and is_wanted(column)]
+  if len(set(wanted)) < len(wanted):
+    raise Refusal(f"{header_at}: several columns are named {max(wanted, key=wanted.count)!r}. Rename all but one.")
+
+  for cells, where in table:
+    # A stray separator or line end would otherwise cut a text short.
+    if len(cells) < len(names) or any(cells[len(names) :]):
+      raise Refusal(
+        f"{where}: this row has {len(cells)} cell(s), but the first row names {len(names)} column(s). "
+        f"The file must begin with the columns' names. {_QUOTING}"
+      )
+    yield {column: cell or None for column, cell in zip(names, cells) if column}, where
