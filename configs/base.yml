@@ -1,5 +1,6 @@
 # Every key that works, at its default. Each run starts from this file.
 # `python -m MaxText.train --help KEY` and docs/config.md say what a key means.
+# An edited copy counts only for the values that differ.
 
 # Model
 model_name: default
@@ -20,7 +21,7 @@ use_post_ffw_norm: false
 logits_via_embedding: false
 normalize_embedding_logits: true
 final_logits_soft_cap: 0.0
-scan_layers: true
+scan_layers: auto  # true, except in decode
 param_scan_axis: 1
 
 # Attention
@@ -56,7 +57,7 @@ mscale: 1.0
 # Mixture of experts
 num_experts: 1
 num_experts_per_tok: 1
-base_moe_mlp_dim: 7168
+base_moe_mlp_dim: auto  # base_mlp_dim in mixtral and qwen3_moe, and otherwise 7168
 load_balance_loss_weight: 0.01
 capacity_factor: -1.0
 norm_topk_prob: false
@@ -70,8 +71,8 @@ n_routing_groups: -1
 topk_routing_group: -1
 
 # Precision and kernels
-dtype: bfloat16
-weight_dtype: float32
+dtype: auto  # bfloat16; a CPU decodes in float32
+weight_dtype: auto  # float32; dtype in decode
 matmul_precision: default
 logits_dot_in_fp32: false
 attention: autoselected
@@ -82,33 +83,33 @@ expert_exchange: autoselected
 num_vocab_tiling: 1
 
 # Tiles of the TPU kernels
-sa_block_q: 512
-sa_block_kv: 512
-sa_block_kv_compute: 512
-sa_block_q_dkv: 512
-sa_block_kv_dkv: 512
-sa_block_kv_dkv_compute: 512
-sa_block_q_dq: 512
-sa_block_kv_dq: 512
+sa_block_q: auto
+sa_block_kv: auto
+sa_block_kv_compute: auto
+sa_block_q_dkv: auto
+sa_block_kv_dkv: auto
+sa_block_kv_dkv_compute: auto
+sa_block_q_dq: auto
+sa_block_kv_dq: auto
 sa_use_fused_bwd_kernel: false
-wi_tile_fwd_batch_seq: 512
-wi_tile_fwd_embed_dim: 1024
-wi_tile_fwd_mlp_dim: 1024
-wi_tile_dlhs_batch_seq: 512
-wi_tile_dlhs_embed_dim: 1024
-wi_tile_dlhs_mlp_dim: 1024
-wi_tile_drhs_batch_seq: 512
-wi_tile_drhs_embed_dim: 1024
-wi_tile_drhs_mlp_dim: 1024
-wo_tile_fwd_batch_seq: 512
-wo_tile_fwd_embed_dim: 1024
-wo_tile_fwd_mlp_dim: 1024
-wo_tile_dlhs_batch_seq: 512
-wo_tile_dlhs_embed_dim: 1024
-wo_tile_dlhs_mlp_dim: 1024
-wo_tile_drhs_batch_seq: 512
-wo_tile_drhs_embed_dim: 1024
-wo_tile_drhs_mlp_dim: 1024
+wi_tile_fwd_batch_seq: auto
+wi_tile_fwd_embed_dim: auto
+wi_tile_fwd_mlp_dim: auto
+wi_tile_dlhs_batch_seq: auto
+wi_tile_dlhs_embed_dim: auto
+wi_tile_dlhs_mlp_dim: auto
+wi_tile_drhs_batch_seq: auto
+wi_tile_drhs_embed_dim: auto
+wi_tile_drhs_mlp_dim: auto
+wo_tile_fwd_batch_seq: auto
+wo_tile_fwd_embed_dim: auto
+wo_tile_fwd_mlp_dim: auto
+wo_tile_dlhs_batch_seq: auto
+wo_tile_dlhs_embed_dim: auto
+wo_tile_dlhs_mlp_dim: auto
+wo_tile_drhs_batch_seq: auto
+wo_tile_drhs_embed_dim: auto
+wo_tile_drhs_mlp_dim: auto
 
 # Recomputation
 remat_policy: full
@@ -127,7 +128,7 @@ mlpwi: remat
 mlpwo: remat
 
 # Devices and sharding
-hardware: tpu
+hardware: auto  # the best there is
 cpu_devices: 0
 num_slices: -1
 skip_jax_distributed_system: false
@@ -142,7 +143,7 @@ context_parallel_strategy: all_gather
 optimizer_memory_host_offload: false
 shard_optimizer_over_data: false
 sharding_tolerance: 0.02
-debug_sharding: false
+debug_sharding: auto  # true in train_compile
 explain_sharding: ""
 sharding_report: ""
 
@@ -173,7 +174,7 @@ dcn_expert_parallelism: 1
 dcn_autoregressive_parallelism: 1
 
 # Pipeline
-num_layers_per_pipeline_stage: 1
+num_layers_per_pipeline_stage: auto  # follows the repeats
 num_pipeline_repeats: -1
 pipeline_parallel_layers: -1
 num_pipeline_microbatches: -1
@@ -204,7 +205,7 @@ dataset_type: ""
 dataset_path: ""
 eval_dataset_path: ""
 train_data_columns: [text]
-eval_data_columns: [text]
+eval_data_columns: auto  # train_data_columns
 tokenize_train_data: true
 tokenize_eval_data: true
 use_sft: false
@@ -223,9 +224,9 @@ grain_eval_files: ""
 grain_train_mixture_config_path: ""
 grain_file_type: arrayrecord
 dataset_name: "c4/en:3.0.1"
-eval_dataset_name: "c4/en:3.0.1"
+eval_dataset_name: auto  # dataset_name
 train_split: train
-eval_split: validation
+eval_split: auto  # validation
 tokenizer_type: ""
 tokenizer_path: ""
 hf_access_token: ""
@@ -234,7 +235,7 @@ token_file_dtype: uint16
 show_examples: 1
 prepare_num_workers: 1
 prepare_worker: 0
-add_bos: true
+add_bos: auto  # true; the tokenizer of an hf: model decides
 add_eos: true
 max_target_length: 2048
 packing: true
@@ -248,7 +249,7 @@ reuse_example_batch: false
 quickstart: null
 run_name: ""
 base_output_directory: maxtext_output
-steps: 150001
+steps: auto  # as many as the data lasts, up to 150001
 per_device_batch_size: 12.0
 gradient_accumulation_steps: 1
 init_weights_seed: 0
@@ -258,7 +259,7 @@ eval_per_device_batch_size: 0.0
 target_eval_loss: 0.0
 
 # Bad steps and lost hosts
-abort_on_nan_loss: true
+abort_on_nan_loss: auto  # true, except with skip_step_on_spikes
 abort_on_inf_loss: true
 skip_step_on_spikes: false
 skip_step_interval: 128
@@ -274,12 +275,12 @@ save_checkpoint_on_start: true
 save_checkpoint_on_completion: true
 max_num_checkpoints_to_keep: null
 load_parameters_path: ""
-hf_model_path: ""
+hf_model_path: auto  # NAME with model_name=hf:NAME
 load_full_state_path: ""
 allow_data_change: false
 
 # Logs and profiles
-log_config: true
+log_config: auto  # true in train and train_compile
 metrics_file: ""
 enable_tensorboard: true
 log_period: 100
@@ -293,7 +294,7 @@ compile_topology_num_slices: 1
 skip_compile: false
 require_compiler: false
 compiled_trainstep_file: ""
-jax_cache_dir: "~/jax_cache"
+jax_cache_dir: auto  # ~/jax_cache on accelerators
 dump_hlo: false
 dump_hlo_local_dir: xla_dump/
 dump_hlo_gcs_dir: ""
@@ -310,8 +311,8 @@ prompts_file: ""
 completions_file: ""
 use_chat_template: false
 max_new_tokens: 0
-decode_sampling_strategy: greedy
-decode_sampling_temperature: 1.0
+decode_sampling_strategy: auto  # greedy, unless a key below asks for sampling
+decode_sampling_temperature: auto  # 1
 decode_sampling_top_k: 0
 decode_sampling_nucleus_p: -1
 decode_seed: 0

@@ -16,7 +16,7 @@ remat_policy: auto
 
 max_target_length: 64
 per_device_batch_size: 2
-steps: 200
+steps: auto  # in the first run, up to 200
 learning_rate: 1.0e-2
 log_config: false
 

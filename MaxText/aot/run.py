@@ -106,7 +106,7 @@ def compile_ahead(config: Config) -> None:
   plan = make_plan(config, target)
   account = Account(plan)
   with account.reporting():
-    account.review(show_table=config.mesh.debug_sharding or not config.is_set("debug_sharding"))
+    account.review(show_table=config.mesh.debug_sharding)
     if config.compile.skip_compile:
       _skip(plan, account)
   if not config.compile.skip_compile:

@@ -26,7 +26,7 @@ class Data(Section):
     "The field that holds a record's text or token ids; with `use_sft`, its messages, or its prompt and completion, "
     "and its tools if it has any."
   )
-  eval_data_columns: Column = key("The same, for evaluation. Unless you set it, it is `train_data_columns`.")
+  eval_data_columns: Column = key("The same, for evaluation. `auto` is `train_data_columns`.")
   tokenize_train_data: bool = key("False insists that the column holds token ids. True takes text or ids.")
   tokenize_eval_data: bool = key("The same, for evaluation.")
   use_sft: bool = key("Records are conversations: `messages`, `prompt` and `completion`, ShareGPT or Alpaca.")
@@ -47,9 +47,9 @@ class Data(Section):
     "`grain`: the format of files whose names do not say."
   )
   dataset_name: str = key("`tfds`: `NAME[/CONFIG][:VERSION]`, prepared under `dataset_path`.")
-  eval_dataset_name: str = key("`tfds`: the same, for evaluation. Unless you set it, it is `dataset_name`.")
+  eval_dataset_name: str = key("`tfds`: the same, for evaluation. `auto` is `dataset_name`.")
   train_split: str = key("`tfds` and `hf`: the split to train on.")
-  eval_split: str = key("`tfds` and `hf`: the split to evaluate on.")
+  eval_split: str = key("`tfds` and `hf`: the split to evaluate on. `auto` is `validation`.")
   tokenizer_type: Literal["", "bytes", "huggingface", "sentencepiece", "tiktoken"] = key(
     "Empty follows the content of `tokenizer_path`, and is `bytes` without one."
   )
@@ -60,7 +60,10 @@ class Data(Section):
   show_examples: Count = key("Examples to print as the model will see them, before training and in `prepare_data`.")
   prepare_num_workers: Size = key("`prepare_data`: how many machines share the work.")
   prepare_worker: Count = key("`prepare_data`: which of them this is, from 0.")
-  add_bos: bool = key("Starts each document with the tokenizer's beginning token, if it has one.")
+  add_bos: bool = key(
+    "Starts each document with the tokenizer's beginning token, if it has one. "
+    "`auto` is true, except that an `hf:` model's tokenizer decides, as in transformers."
+  )
   add_eos: bool = key("Ends each document with its end token, if it has one.")
   max_target_length: Size = key("Tokens in a row. A longer document is split; a longer conversation is cut short.")
   packing: bool = key("Puts several documents in a row; they never attend to each other.")

@@ -8,11 +8,13 @@ from typing import Any, Literal
 
 import yaml
 
+from MaxText.config.bounded_yaml import YamlLoader, check_bounds
 from MaxText.config.schema import SECTION_OF
-from MaxText.config.sources import Layer, Setting, YamlLoader
-from MaxText.config.values import as_list, is_nothing
+from MaxText.config.sources import Layer, Setting
+from MaxText.config.values import is_nothing
 from MaxText.messages import Refusal, suggest, warn
 
+MOST_PROBLEMS = 50  # in one refusal: finding a hint for each takes time
 _TRUTH = {"true": 1.0, "yes": 1.0, "on": 1.0, "false": 0.0, "no": 0.0, "off": 0.0}
 
 
@@ -34,17 +36,18 @@ def keys() -> dict[str, Group]:
   return {name: group for group in groups() for name in group.defaults}
 
 
-def _comparable(value: Any) -> Any:
+def _comparable(value: Any, is_item: bool = False) -> Any:
   """The same result for every spelling of a value, typed or as text."""
-  if isinstance(value, str) and value.startswith(("[", "{")):
+  if isinstance(value, str) and value.startswith(("[", "{")) and not is_item:
     try:
-      value = as_list(value) if value[0] == "[" else yaml.load(value, yaml.BaseLoader)
+      check_bounds(value)
+      value = yaml.load(value, yaml.BaseLoader)
     except (ValueError, yaml.YAMLError):
       return value
   if isinstance(value, dict):
-    return {name: _comparable(item) for name, item in value.items()} or None
+    return {name: _comparable(item, is_item=True) for name, item in value.items()} or None
   if isinstance(value, list):
-    return [_comparable(item) for item in value] or None
+    return [_comparable(item, is_item=True) for item in value] or None
   if is_nothing(value):
     return None
   try:
@@ -54,10 +57,10 @@ def _comparable(value: Any) -> Any:
 
 
 def refuse_unknown(settings: Layer) -> None:
+  unknown = [setting for name, setting in settings.items() if name not in SECTION_OF and name not in keys()]
   lines = [
-    f"{setting} is not a known key.{suggest(name, [*SECTION_OF, *keys()]) or ' See --help for the keys.'}"
-    for name, setting in settings.items()
-    if name not in SECTION_OF and name not in keys()
+    f"{setting} is not a known key.{suggest(setting.key, [*SECTION_OF, *keys()]) or ' See --help for the keys.'}"
+    for setting in unknown[:MOST_PROBLEMS]
   ]
   if lines:
     raise Refusal("\n".join(lines))

@@ -8,8 +8,6 @@ from MaxText.config.model_keys import MOE_FAMILIES, Experts, Remat
 from MaxText.config.schema import SECTION_OF, Config, Optimizer, Pipeline
 from MaxText.messages import warn
 
-_SAMPLING = [f"decode_sampling_{name}" for name in ("strategy", "temperature", "top_k", "nucleus_p")]
-
 
 def _cases(config: Config) -> list[tuple[bool, str, str]]:
   """Whether each applies, the keys that it leaves unread, and why."""
@@ -20,9 +18,9 @@ def _cases(config: Config) -> list[tuple[bool, str, str]]:
   for_deepseek = "|".join(name for name in Experts.model_fields if not re.fullmatch(f"{for_all_experts}|norm_.*", name))
   tensors = "|".join(name for name in Remat.model_fields if name != "remat_policy")
   other_width = block in ("mixtral", "qwen3_moe") and config.model.base_mlp_dim != config.experts.base_moe_mlp_dim
-  exports = any(map(config.is_set, ("load_parameters_path", "load_full_state_path", "run_name")))
+  exports = bool(config["load_parameters_path"] or config["load_full_state_path"]) or not config.is_auto("run_name")
   command, keys = config.command, config.decode
-  strategy = keys.decode_sampling_strategy if config.is_set("decode_sampling_strategy") else "composite"
+  strategy = keys.decode_sampling_strategy
 
   def is_open(key: str) -> bool:
     return config.is_planned and (not config.is_set(key) or config[key] in (-1, "auto"))
@@ -68,7 +66,6 @@ def _cases(config: Config) -> list[tuple[bool, str, str]]:
       "chat_template.*",
       "without use_chat_template",
     ),
-    (command == "decode" and not any(map(config.is_set, _SAMPLING)), "decode_seed", "with greedy sampling"),
     (
       command in ("decode", "convert"),
       "|".join((*datasets.SOURCE_KEYS, "metrics_file", "dataset_type")),

@@ -48,7 +48,7 @@ class Model(Section):
   base_num_query_heads: Size = key("Query heads.")
   base_num_kv_heads: Size = key("Key and value heads; fewer than query heads gives grouped-query attention.")
   base_mlp_dim: Size = key(
-    "Width of a dense MLP. In `mixtral` and `qwen3_moe` it sizes the experts unless `base_moe_mlp_dim` is set too."
+    "Width of a dense MLP. In `mixtral` and `qwen3_moe` it sizes the experts unless you give `base_moe_mlp_dim` too."
   )
   base_num_decoder_layers: Size = key("Layers. One of `gemma2` is a sliding-window block and a global one.")
   head_dim: Size = key("Width of an attention head.")
@@ -62,7 +62,10 @@ class Model(Section):
   logits_via_embedding: bool = key("Ties the output projection to the embedding table.")
   normalize_embedding_logits: bool = key("Divides tied logits by the square root of the embedding width.")
   final_logits_soft_cap: NonNegative = key("Caps logits softly at this size; 0 is off.")
-  scan_layers: bool = key("Stacks the layers' weights and loops over them, so that depth does not slow compilation.")
+  scan_layers: bool = key(
+    "Stacks the layers' weights and loops over them, so that depth does not slow compilation. "
+    "`auto` is true, except in `decode`."
+  )
   param_scan_axis: Annotated[Count, Field(le=1)] = key("The dimension, 0 or 1, on which scanned layers are stacked.")
 
   @property
@@ -131,7 +134,9 @@ class Experts(Section):
 
   num_experts: Size = key("Routed experts in an MoE layer.")
   num_experts_per_tok: Size = key("Experts that each token visits.")
-  base_moe_mlp_dim: Size = key("Width of one expert.")
+  base_moe_mlp_dim: Size = key(
+    "Width of one expert. `auto` is `base_mlp_dim` in `mixtral` and `qwen3_moe`, and otherwise 7168."
+  )
   load_balance_loss_weight: NonNegative = key(
     "Weight of the balance loss, which is part of the reported training loss."
   )
@@ -154,8 +159,10 @@ class Experts(Section):
 class Compute(Section):
   """Precision and kernels"""
 
-  dtype: DType = key("Type of activations and matmul operands.")
-  weight_dtype: DType = key("Type in which weights are stored.")
+  dtype: DType = key(
+    "Type of activations and matmul operands. `auto` is bfloat16, except that a CPU decodes in float32."
+  )
+  weight_dtype: DType = key("Type in which weights are stored. `auto` is float32, and in `decode` it is `dtype`.")
   matmul_precision: Literal["default", "high", "highest", "bfloat16", "float32"] = key("Precision of XLA's matmuls.")
   logits_dot_in_fp32: bool = key("Gives the output projection float32 operands.")
   attention: AttentionKernel = key(
@@ -179,12 +186,15 @@ _Tile = Annotated[Size, Field(multiple_of=128)]
 _USES = {"fwd": "the forward pass", "dlhs": "the input's gradient", "drhs": "the weight's gradient"}
 _TILES: dict[str, Any] = {
   **{
-    f"sa_block_{name}": (_Tile, key(f"Splash attention's `block_{name}`."))
+    f"sa_block_{name}": (_Tile, key(f"Splash attention's `block_{name}`; `auto` is 512."))
     for name in ("q", "kv", "kv_compute", "q_dkv", "kv_dkv", "kv_dkv_compute", "q_dq", "kv_dq")
   },
   "sa_use_fused_bwd_kernel": (bool, key("Splash works out all its gradients in one kernel, which takes more memory.")),
   **{
-    f"{name}_tile_{use}_{side}": (_Tile, key(f"Megablox's tile for `{name}` in {_USES[use]}, if you set it."))
+    f"{name}_tile_{use}_{side}": (
+      _Tile,
+      key(f"Megablox's tile for `{name}` in {_USES[use]}; `auto` follows the array."),
+    )
     for name in ("wi", "wo")
     for use in _USES
     for side in ("batch_seq", "embed_dim", "mlp_dim")

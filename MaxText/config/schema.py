@@ -9,7 +9,7 @@ from pydantic import Field, create_model
 
 from MaxText.config.data_keys import Data
 from MaxText.config.model_keys import Attention, Compute, DType, Experts, Model, Remat, Tiles
-from MaxText.config.sources import SECRET_KEYS, Setting
+from MaxText.config.sources import SECRET_KEYS, Origin, Setting
 from MaxText.config.values import (
   AsList,
   Count,
@@ -56,7 +56,8 @@ class Mesh(Section):
   """Devices and sharding"""
 
   hardware: Literal["tpu", "gpu", "gpu_multiprocess", "cpu"] = key(
-    "`cpu` and `gpu` insist on that platform; `tpu` takes the best there is. `gpu_multiprocess` means `gpu`."
+    "`cpu` and `gpu` insist on that platform; `auto` takes the best there is, and so does `tpu`, with a warning "
+    "if that is no TPU. `gpu_multiprocess` means `gpu`."
   )
   cpu_devices: Annotated[Count, nothing_means(0)] = key(
     "Devices for each process to simulate on a CPU; 0 is as many as the sizes need."
@@ -85,7 +86,7 @@ class Mesh(Section):
   shard_optimizer_over_data: bool = key("Splits the optimizer's state over the `data` axis too (ZeRO-1).")
   optimizer_memory_host_offload: bool = key("Keeps the optimizer's state in the host's memory between updates.")
   sharding_tolerance: NonNegative = key("Replicated weight allowed, as a fraction of an even split.")
-  debug_sharding: bool = key("Prints the sharding table. `train_compile` does so unless this is set to false.")
+  debug_sharding: bool = key("Prints the sharding table. `auto` does so in `train_compile`.")
   explain_sharding: str = key("Prints why the weights and activations that match this glob are split as they are.")
   sharding_report: Annotated[tuple[str, ...], AsList] = key("A `.json` or `.html` file for the report, or a list.")
 
@@ -105,7 +106,7 @@ class Pipeline(Section):
     "Parts of a pass that go through the stages in turn; -1 is one for each stage."
   )
   num_layers_per_pipeline_stage: Size = key(
-    "Layers that a stage runs before it hands on. Unless you set it, it follows the repeats."
+    "Layers that a stage runs before it hands on. `auto` follows the repeats, and is otherwise 1."
   )
   num_pipeline_repeats: SizeOrAuto = key(
     "How often a microbatch goes round the stages; -1 is as often as the layers allow."
@@ -123,7 +124,9 @@ class Optimizer(Section):
 
   opt_type: Literal["adamw", "adam_pax", "sgd"] = key("`adam_pax` is AdamW that stores its moments bias-corrected.")
   learning_rate: NonNegative = key("The peak learning rate.")
-  learning_rate_schedule_steps: SizeOrAuto = key("Length of the schedule, after which the rate is 0; -1 is `steps`.")
+  learning_rate_schedule_steps: SizeOrAuto = key(
+    "Length of the schedule, after which the rate is 0; -1 is `steps`. With `steps=auto`, -1 keeps a resumed run's."
+  )
   warmup_steps_fraction: Fraction = key("The part of the schedule in which the rate rises from 0.")
   cosine_learning_rate_final_fraction: Fraction = key("Where the cosine ends, as a fraction of the peak.")
   gradient_clipping_threshold: NonNegative = key("The largest global gradient norm; 0 is off.")
@@ -149,7 +152,10 @@ class Run(Section):
   )
   run_name: str = key("Names the run's folder. A run resumes from checkpoints under its name; empty makes a new name.")
   base_output_directory: str = key("Holds the runs' folders.")
-  steps: SizeOrAuto = key("Steps to train, those before a resume included; -1 is `learning_rate_schedule_steps`.")
+  steps: SizeOrAuto = key(
+    "Steps to train, those before a resume included. `auto` is as many as the data lasts, up to 150,001 (200 in the "
+    "first run); -1 is `learning_rate_schedule_steps`."
+  )
   per_device_batch_size: Positive = key("Rows for each device in one forward pass. May be a fraction.")
   gradient_accumulation_steps: Size = key("Forward passes in one step.")
   init_weights_seed: Seed = key("Seed of the initial weights, which do not depend on the mesh.")
@@ -162,12 +168,12 @@ class Run(Section):
 class Failures(Section):
   """Bad steps and lost hosts"""
 
-  abort_on_nan_loss: bool = key("Ends the run at a loss or gradient that is not finite. False skips that update.")
-  abort_on_inf_loss: bool = key("False skips the update if the loss is infinite, and still ends the run at a NaN.")
-  skip_step_on_spikes: bool = key(
-    "Skips the update if the loss or gradient norm is far above those of recent steps; also if it is not finite, "
-    "unless you set `abort_on_nan_loss`."
+  abort_on_nan_loss: bool = key(
+    "Ends the run at a loss or gradient that is not finite. False skips that update. "
+    "`auto` is true, except with `skip_step_on_spikes`."
   )
+  abort_on_inf_loss: bool = key("False skips the update if the loss is infinite, and still ends the run at a NaN.")
+  skip_step_on_spikes: bool = key("Skips the update if the loss or gradient norm is far above those of recent steps.")
   skip_step_interval: Annotated[Size, Field(ge=4)] = key(
     "How many steps are recent. So many skipped steps in a row end the run."
   )
@@ -190,7 +196,9 @@ class Checkpoints(Section):
   load_parameters_path: str = key(
     "A checkpoint's `items` folder, or a run's folder for its newest: the weights to use."
   )
-  hf_model_path: str = key("Takes the weights from this Hugging Face folder or name. `model_name=hf:NAME` implies it.")
+  hf_model_path: str = key(
+    "Takes the weights from this Hugging Face folder or name. `auto` is NAME with `model_name=hf:NAME`."
+  )
   load_full_state_path: str = key(
     "A checkpoint with its optimizer state and step. One of the run's own takes the run back to that step."
   )
@@ -201,7 +209,7 @@ class Logging(Section):
   """Logs and profiles"""
 
   log_config: bool = key(
-    "Prints every key and its value on standard error: in `train` and `train_compile`, or if you set it."
+    "Prints every key and its value on standard error. `auto` does so in `train` and `train_compile`."
   )
   metrics_file: str = key("A file that gets one JSON object for each step.")
   enable_tensorboard: bool = key("Writes metrics under `tensorboard/` in the run's folder.")
@@ -222,7 +230,9 @@ class Compile(Section):
   skip_compile: bool = key("`train_compile`: stops after the table.")
   require_compiler: bool = key("`train_compile`: without the target's compiler, refuses instead of estimating.")
   compiled_trainstep_file: str = key("`train_compile` saves the compiled step in this file, and `train` loads it.")
-  jax_cache_dir: str = key("Where compiled programs are cached; empty is off. On a CPU, only when you set it.")
+  jax_cache_dir: str = key(
+    "Where compiled programs are cached; empty is off. `auto` is `~/jax_cache` on accelerators, and off on a CPU."
+  )
   dump_hlo: bool = key("Writes the training step as JAX lowered it and as XLA compiled it, with XLA's own dumps.")
   dump_hlo_local_dir: str = key("The folder for them.")
   dump_hlo_gcs_dir: str = key("A folder or bucket that gets a copy. Empty is `xla_dump` in a `train` run's folder.")
@@ -248,9 +258,12 @@ class Decode(Section):
   use_chat_template: bool = key("`decode`: makes each prompt a user's turn in the chat template.")
   max_new_tokens: Count = key("The most tokens to add to a prompt; 0 goes on to `max_target_length`.")
   decode_sampling_strategy: Literal["greedy", "weighted", "topk", "nucleus", "composite"] = key(
-    "`weighted` uses the temperature alone, and `composite` all three keys below. Unless you set it, it follows them."
+    "`weighted` uses the temperature alone, and `composite` all three keys below. "
+    "`auto` is `composite` if any of them has a value, and otherwise `greedy`."
   )
-  decode_sampling_temperature: NonNegative = key("Divides the logits; 0 is greedy.")
+  decode_sampling_temperature: NonNegative = key(
+    "Divides the logits; 0 is greedy. `auto` is 1 where anything else asks for sampling."
+  )
   decode_sampling_top_k: Count = key("Samples among so many likeliest tokens; 0 is off.")
   decode_sampling_nucleus_p: Annotated[float, Field(ge=-1, le=1)] = key(
     "Samples among the fewest likeliest tokens that hold this probability; -1 is off."
@@ -308,39 +321,59 @@ class Config:
     """Whether the planner chooses what the user has left open."""
     return self.command == "plan" or (self.planning.auto_parallelism and self.command in ("train", "train_compile"))
 
-  def rule_origin(self, rule: tuple[str, tuple[str, ...]]) -> str | None:
+  def rule_origin(self, rule: tuple[str, tuple[str, ...]]) -> Origin | None:
     rules = self.mesh.logical_axis_rules
     return self.settings["logical_axis_rules"].item_origins[rules.index(rule)] if rule in rules else None
 
+  def origin(self, name: str) -> Origin:
+    return self.settings[name].origin
+
+  def is_auto(self, name: str) -> bool:
+    """Whether the key's value is `auto`, or `run_name` empty. Its section holds what that came to."""
+    return self.settings[name].is_auto
+
   def is_set(self, name: str) -> bool:
-    """Whether the user gave this key, as opposed to a packaged file."""
-    return self.settings[name].by_user
+    """Whether the user gave this key a value. Outside `config`, only the planner and checkpoint inheritance ask."""
+    return self.origin(name).is_users and not self.is_auto(name)
 
   def to_dict(self) -> dict[str, Any]:
     """All keys as plain JSON values, without secrets."""
     sections: list[Section] = [getattr(self, name) for name in SECTIONS]
-    return {
+    values = {
       name: value
       for section in sections
       for name, value in section.model_dump(mode="json", exclude=set(SECRET_KEYS)).items()
     }
+    return values | {"steps": "auto"} if self.is_auto("steps") else values
 
   @property
   def leaves_bos_to_tokenizer(self) -> bool:
-    """A Hugging Face model gets text as transformers would give it, unless the user or a checkpoint says otherwise."""
-    return self.model.model_name.startswith("hf:") and self.settings["add_bos"].origin.startswith("configs/")
+    """With add_bos=auto, a Hugging Face model gets text as transformers would give it."""
+    return self.model.model_name.startswith("hf:") and self.is_auto("add_bos")
 
   @property
-  def aborts_on_nan(self) -> bool:
-    keys = self.failures
-    return keys.abort_on_nan_loss and (self.is_set("abort_on_nan_loss") or not keys.skip_step_on_spikes)
+  def names_eval_split(self) -> bool:
+    """Whether `eval_split` names a split, which `evaluate` then reads in place of the training data."""
+    return not self.is_auto("eval_split")
+
+  @property
+  def own_tiles(self) -> dict[str, int]:
+    """The keys of the TPU kernels' tiles that are not left to the kernels."""
+    return {key: int(self[key]) for key in Tiles.model_fields if self[key] and not self.is_auto(key)}
 
   @property
   def steps(self) -> int:
+    """The step at which the run ends, unless its data ends before."""
     return self.run.steps if self.run.steps > 0 else self.optimizer.learning_rate_schedule_steps
 
   @property
+  def leaves_schedule_open(self) -> bool:
+    """Whether the schedule's length follows the data, or the checkpoint that the run resumes from."""
+    return self.is_auto("steps") and self.optimizer.learning_rate_schedule_steps < 0
+
+  @property
   def schedule_steps(self) -> int:
+    """The schedule's length, as far as the keys tell it."""
     length = self.optimizer.learning_rate_schedule_steps
     return length if length > 0 else self.steps
 

@@ -1,5 +1,6 @@
 """Reads settings, still as text, from YAML files, the command line and the environment."""
 
+import enum
 import os
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -8,11 +9,12 @@ from typing import Any
 
 import yaml
 
+from MaxText.config.bounded_yaml import MOST_CHARACTERS, Unbounded, YamlLoader, check_bounds
 from MaxText.hardware.host import expand
 from MaxText.messages import Refusal, first_line
 
-YamlLoader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 SECRET_KEYS = ("hf_access_token",)
+MOST_FILES_IN_A_CHAIN = 100
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 # A checkout made without symbolic links has the configs only beside the package.
@@ -20,13 +22,43 @@ CONFIGS = (_PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE
 _PACKAGED_PREFIXES = ("configs/", "MaxText/configs/", "src/MaxText/configs/")
 
 
+class OriginKind(enum.Enum):
+  DEFAULT = enum.auto()  # configs/base.yml or configs/quickstart.yml
+  PRESET = enum.auto()  # or a Hugging Face model's config.json
+  FILE = enum.auto()
+  ENVIRONMENT = enum.auto()
+  COMMAND_LINE = enum.auto()
+  PLANNER = enum.auto()
+  CHECKPOINT = enum.auto()
+  DERIVED = enum.auto()  # from other keys
+
+
+@dataclass(frozen=True)
+class Origin:
+  """Where a setting came from."""
+
+  kind: OriginKind
+  place: str  # for messages only
+
+  def __str__(self) -> str:
+    return self.place
+
+  @property
+  def is_users(self) -> bool:
+    """The planner's choices count too, since they stand for words on the command line."""
+    return self.kind in (OriginKind.FILE, OriginKind.ENVIRONMENT, OriginKind.COMMAND_LINE, OriginKind.PLANNER)
+
+
+COMMAND_LINE = Origin(OriginKind.COMMAND_LINE, "command line")
+
+
 @dataclass(frozen=True)
 class Setting:
   key: str
   value: Any  # text, or lists and dicts of text
-  origin: str
-  by_user: bool = True
-  item_origins: tuple[str, ...] = ()  # of a list in a file
+  origin: Origin
+  item_origins: tuple[Origin, ...] = ()  # of a list in a file
+  is_auto: bool = False  # it was left to us, and `value` is what that came to
 
   def __str__(self) -> str:
     # The value of a misspelt secret key is still a secret.
@@ -39,54 +71,64 @@ Layer = dict[str, Setting]
 
 def find_config(name: str) -> Path:
   path = expand(name)
-  if path.is_file():
+  if os.path.isfile(path):
     return path
   for prefix in _PACKAGED_PREFIXES:
     relative = path.as_posix().removeprefix(prefix)
-    if relative != path.as_posix() and (CONFIGS / relative).is_file():
+    if relative != path.as_posix() and os.path.isfile(CONFIGS / relative):
       return CONFIGS / relative
   raise Refusal(f"The config file {name} does not exist. Name a YAML file, or leave it out to use configs/base.yml.")
 
 
-def _packaged_name(path: Path) -> str | None:
-  """The name of the packaged config that this file is, or is an exact copy of."""
+def _file_origin(path: Path, content: bytes) -> Origin:
+  """An exact copy of a packaged config, under its name, is that config."""
   if path.resolve().parent == CONFIGS / "models":
-    return f"configs/models/{path.name}"
-  twin = CONFIGS / path.name
-  is_twin = path.name in ("base.yml", "quickstart.yml") and path.read_bytes() == twin.read_bytes()
-  return f"configs/{path.name}" if is_twin else None
+    return Origin(OriginKind.PRESET, f"configs/models/{path.name}")
+  if path.name in ("base.yml", "quickstart.yml") and content == (CONFIGS / path.name).read_bytes():
+    return Origin(OriginKind.DEFAULT, f"configs/{path.name}")
+  return Origin(OriginKind.FILE, str(path))
 
 
-def _plain(node: yaml.Node, depth: int = 0) -> Any:
-  if depth > 8:
-    raise yaml.MarkedYAMLError(problem="this value is nested too deeply", problem_mark=node.start_mark)
+def _plain(node: yaml.Node) -> Any:
   if isinstance(node, yaml.SequenceNode):
-    return [_plain(item, depth + 1) for item in node.value]
+    return [_plain(item) for item in node.value]
   if isinstance(node, yaml.MappingNode):
-    return {str(name.value): _plain(item, depth + 1) for name, item in node.value}
+    return {str(_plain(name)): _plain(item) for name, item in node.value}
   return "" if node.tag.endswith(":null") else node.value
 
 
-def read_yaml(path: Path) -> Layer:
+def _compose(path: Path) -> tuple[yaml.Node | None, Origin]:
   try:
-    packaged = _packaged_name(path)
-    root = yaml.compose(path.read_bytes(), YamlLoader)
-    if root is not None and not isinstance(root, yaml.MappingNode):
-      raise Refusal(f"{path}:{root.start_mark.line + 1}: a config is made of `key: value` lines.")
-    layer: Layer = {}
-    for name, value in root.value if root else ():
-      items = value.value if isinstance(value, yaml.SequenceNode) else ()
-      origin, *item_origins = (f"{packaged or path}:{node.start_mark.line + 1}" for node in (name, *items))
-      setting = Setting(str(name.value), _plain(value), origin, not packaged, tuple(item_origins))
-      if setting.key in layer:
-        raise Refusal(f"{setting} is a duplicate of {layer[setting.key]}. Keep one of them.")
-      layer[setting.key] = setting
-    return layer
+    if path.stat().st_size > MOST_CHARACTERS:
+      raise Refusal(f"{path} has more than {MOST_CHARACTERS:,} bytes, so it is no config. Name a YAML file of keys.")
+    content = path.read_bytes()
+    check_bounds(content)
+    return yaml.compose(content, YamlLoader), _file_origin(path, content)
+  except Unbounded as error:
+    raise Refusal(f"{path}:{error.line}: {error}.") from None
   except yaml.MarkedYAMLError as error:
     line = error.problem_mark.line + 1 if error.problem_mark else 1
     raise Refusal(f"{path}:{line}: not valid YAML: {error.problem}.") from None
   except (yaml.YAMLError, OSError) as error:
     raise Refusal(f"Cannot read {path} as UTF-8 YAML: {first_line(error)}.") from None
+
+
+def read_yaml(path: Path) -> Layer:
+  root, file = _compose(path)
+  if root is not None and not isinstance(root, yaml.MappingNode):
+    raise Refusal(f"{path}:{root.start_mark.line + 1}: a config is made of `key: value` lines.")
+
+  def origin(node: yaml.Node) -> Origin:
+    return Origin(file.kind, f"{file.place}:{node.start_mark.line + 1}")
+
+  layer: Layer = {}
+  for name, value in root.value if root else ():
+    items = value.value if isinstance(value, yaml.SequenceNode) else ()
+    setting = Setting(str(_plain(name)), _plain(value), origin(name), tuple(map(origin, items)))
+    if setting.key in layer:
+      raise Refusal(f"{setting} is a duplicate of {layer[setting.key]}. Keep one of them.")
+    layer[setting.key] = setting
+  return layer
 
 
 def read_yaml_chain(path: Path, children: tuple[Path, ...] = ()) -> list[Layer]:
@@ -95,16 +137,20 @@ def read_yaml_chain(path: Path, children: tuple[Path, ...] = ()) -> list[Layer]:
   parent = layer.pop("base_config", None)
   if parent is None or not parent.value:
     return [layer]
+
   name = str(parent.value)
   packaged = [name.removeprefix(prefix) for prefix in _PACKAGED_PREFIXES]
   places = [path.parent / expand(name), *(CONFIGS / relative for relative in packaged)]
-  found = next((place for place in places if place.is_file()), None)
+  found = next(filter(os.path.isfile, places), None)
   if found is None:
     raise Refusal(f"{parent} is neither beside that file nor among the packaged configs. Correct the path.")
+
   children = (*children, path.resolve())
   if found.resolve() in children:
     cycle = " -> ".join(file.name for file in (*children, found))
     raise Refusal(f"{parent} makes a cycle: {cycle}. Remove one base_config.")
+  if len(children) == MOST_FILES_IN_A_CHAIN:
+    raise Refusal(f"{parent} makes a chain of more than {MOST_FILES_IN_A_CHAIN} files. Merge some of them.")
   return [*read_yaml_chain(found, children), layer]
 
 
@@ -121,14 +167,14 @@ def read_arguments(arguments: Sequence[str]) -> tuple[str | None, Layer]:
         "without dashes or spaces around the =."
       )
     # Scripts pass key='""' for an empty value, and repeat a key to override it: the last one wins.
-    layer[name] = Setting(name, "" if value in ('""', "''") else value, "command line")
+    layer[name] = Setting(name, "" if value in ('""', "''") else value, COMMAND_LINE)
   return (arguments[0] if has_path else None), layer
 
 
 def read_environment(keys: Collection[str]) -> Layer:
   """`M_<KEY>` variables. Other programs use the prefix too, so only names of keys count."""
   return {
-    name[2:].lower(): Setting(name[2:].lower(), value, f"environment variable {name}")
+    name[2:].lower(): Setting(name[2:].lower(), value, Origin(OriginKind.ENVIRONMENT, f"environment variable {name}"))
     for name, value in os.environ.items()
     if name.startswith("M_") and name[2:].lower() in keys
   }

@@ -1,10 +1,12 @@
 """Checks that span several keys."""
 
+import itertools
 import re
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 
-from MaxText.config import datasets
+from MaxText.config import datasets, limits
+from MaxText.config.foreign import MOST_PROBLEMS
 from MaxText.config.model_keys import FAMILIES, MOE_FAMILIES
 from MaxText.config.schema import AUTO, MESH_AXES, Config, parallelism_key
 from MaxText.config.sources import CONFIGS, Setting, read_yaml
@@ -15,7 +17,7 @@ Rule = tuple[str, tuple[str, ...]]
 
 
 def _refuse(problems: Iterator[str]) -> None:
-  if lines := list(dict.fromkeys(problems)):
+  if lines := list(dict.fromkeys(itertools.islice(problems, MOST_PROBLEMS))):
     raise Refusal("\n".join(lines))
 
 
@@ -42,7 +44,7 @@ def check_rule_axes(config: Config, given: Sequence[tuple[Setting, Sequence[Rule
 def check_rule_names(config: Config, own_names: Collection[str] = ()) -> None:
   """`own_names` are those of a user's block, which are known only once it is built."""
   rules = config.settings["logical_axis_rules"]
-  if not rules.by_user:
+  if not rules.origin.is_users:
     return
   names = [*(name for name, _ in read_yaml(CONFIGS / "base.yml")[rules.key].value), *sorted(own_names)]
   _refuse(
@@ -149,7 +151,7 @@ def _run_problems(config: Config, command: str) -> Iterator[str]:
   if config.checkpoints.load_parameters_path and config.checkpoints.load_full_state_path:
     yield f"{cite('load_parameters_path')} and {cite('load_full_state_path')} are both set. Keep one."
   for key in ("load_parameters_path", "load_full_state_path"):
-    if config[key] and config.is_set("hf_model_path") and config.checkpoints.hf_model_path:
+    if config[key] and not config.is_auto("hf_model_path") and config.checkpoints.hf_model_path:
       yield f"{cite(key)} and {cite('hf_model_path')} both name weights. Keep one."
   if command == "evaluate" and config.data.kind == "synthetic" and config.run.eval_steps <= 0:
     yield f"{cite('dataset_type')} never ends, so it needs eval_steps, such as eval_steps=4."
@@ -203,4 +205,5 @@ def check(config: Config, command: str, reads_text: bool) -> None:
     if reads_text:
       yield from datasets.problems(config, command)
 
+  _refuse(limits.problems(config))
   _refuse(problems())

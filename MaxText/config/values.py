@@ -7,6 +7,8 @@ from typing import Annotated, Any
 import yaml
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
+from MaxText.config.bounded_yaml import check_bounds
+
 _NOTHING = ("", "none", "null")
 
 
@@ -29,6 +31,7 @@ def as_list(value: Any) -> Any:
   if not value.lstrip().startswith("["):
     return [value] if value else []
   try:
+    check_bounds(value)
     return yaml.load(value, yaml.BaseLoader)
   except yaml.YAMLError:
     raise ValueError("write a list, such as [a, b] or [[a, [b, c]]], and quote it for the shell") from None

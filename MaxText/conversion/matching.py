@@ -13,6 +13,7 @@ from MaxText.messages import Refusal
 # The mapping of the weights makes up for these.
 _FOLDED = ("mscale", "max_position_embeddings", "normalize_embedding_logits", "decoder_block")
 _ALIKE = ("llama2", "mistral", "qwen3")  # the same layers
+_DEFAULT_YARN_LENGTH = 163840  # base.yml's max_position_embeddings, which says nothing of a model without YaRN
 
 
 def _plain_keys(config: Config) -> dict[str, Any]:
@@ -47,7 +48,7 @@ def differences(config: Config, stated: Mapping[str, Any], cited: str) -> list[s
 def stated_for(config: Config) -> dict[str, Any]:
   """The config.json of an export."""
   keys, block = _plain_keys(config), config.model.decoder_block
-  if keys["rope_type"] != "yarn" and config.settings["max_position_embeddings"].origin.startswith("configs/base.yml"):
+  if keys["rope_type"] != "yarn" and keys["max_position_embeddings"] == _DEFAULT_YARN_LENGTH:
     keys["max_position_embeddings"] = (
       131072 if keys["rope_type"] == "llama3.1" else max(keys["max_target_length"], 8192)
     )

@@ -3,8 +3,9 @@
 from collections.abc import Callable, Iterator
 
 from MaxText.config import load_config
-from MaxText.config.loader import PLANNED, RECORDED, default_rules, with_settings, words
+from MaxText.config.loader import default_rules, with_settings, words
 from MaxText.config.schema import parallelism_key
+from MaxText.config.sources import OriginKind
 from MaxText.messages import Refusal, silence
 from MaxText.program.plan import Plan, make_plan
 from MaxText.runtime.topology import topology_target
@@ -18,11 +19,14 @@ Move = tuple[str, str, int]  # the axis that shrinks, the one that grows, and by
 def replanned(plan: Plan, overrides: Overrides) -> Plan | None:
   """The plan of the same command with these words at its end; None if that would be refused."""
   settings = plan.config.settings.items()
-  recorded = {key: setting.value for key, setting in settings if setting.origin.startswith((RECORDED, PLANNED))}
+  added_later = (OriginKind.CHECKPOINT, OriginKind.PLANNER)  # which the command line does not give again
+  kept = {
+    key: setting.value for key, setting in settings if setting.origin.kind in added_later and key not in overrides
+  }
   try:
     with silence():
       config = load_config([*plan.config.arguments, *words(overrides)], plan.config.command)
-      config = with_settings(config, {key: value for key, value in recorded.items() if key not in overrides}, RECORDED)
+      config = with_settings(config, kept, "as before", OriginKind.CHECKPOINT)
       target = topology_target(config) if "compile_topology" in overrides else plan.target
       same_model = (config.model, config.experts) == (plan.config.model, plan.config.experts)
       new = make_plan(config, target, like=plan if same_model else None)
@@ -63,8 +67,9 @@ def restored_rules(plan: Plan, is_suspect: Callable[[str], bool] = lambda _: Tru
   """Takes the user's rules back to the defaults: one name at a time, then all."""
   config, defaults = plan.config, default_rules()
   rules = config.mesh.logical_axis_rules
-  typed = [rule for rule in rules if config.rule_origin(rule) == "command line"]
-  from_preset = {rule[0] for rule in rules if (config.rule_origin(rule) or "").startswith("configs/models/")}
+  kinds = {rule: origin.kind for rule in rules if (origin := config.rule_origin(rule))}
+  typed = [rule for rule in rules if kinds[rule] is OriginKind.COMMAND_LINE]
+  from_preset = {rule[0] for rule in rules if kinds[rule] is OriginKind.PRESET}
   in_use = {name for names in (*ACTIVATIONS, *(weight.logical_axes for weight in plan.weights)) for name in names}
   suspects = [
     name

@@ -1,6 +1,5 @@
 """What both commands say about a plan before the heavy work, and the plans that they refuse."""
 
-from MaxText.config.model_keys import Tiles
 from MaxText.kernels.attention.choice import workspace
 from MaxText.layers.env import Env
 from MaxText.messages import Refusal, human_bytes, log, some, warn
@@ -89,7 +88,7 @@ def _log_cudnn_form(plan: Plan, env: Env) -> None:
 def log_backends(plan: Plan, env: Env, compiles: bool = True) -> None:
   backends = env.backends
   chosen = [f"{backends.attention} attention", f"loss in pieces of at most {backends.loss_piece_tokens} tokens"]
-  for_tpus = [plan.config.cite(key) for key in (*Tiles.model_fields, "custom_mesh") if plan.config.is_set(key)]
+  for_tpus = [plan.config.cite(key) for key in (*plan.config.own_tiles, "custom_mesh") if plan.config[key]]
   if for_tpus and plan.target.platform != "tpu":
     warn(f"no effect without TPUs: {some(for_tpus)}.")
   experts = [weight for weight in plan.weights if "exp" in weight.logical_axes]

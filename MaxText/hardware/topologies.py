@@ -9,6 +9,9 @@ from typing import Any
 from MaxText.hardware.chips import CHIPS, Chip
 from MaxText.messages import Refusal
 
+MOST_DEVICES = 2**18
+MOST_CPU_DEVICES = 4096  # in one process, which starts threads for each
+
 _PLANES = {1: (1, 1), 4: (2, 2), 8: (2, 4), 16: (4, 4), 32: (4, 8), 64: (8, 8), 128: (8, 16), 256: (16, 16)}
 _PARTS_OF_A_CUBE = {4: (2, 2, 1), 8: (2, 2, 2), 16: (2, 2, 4), 32: (2, 4, 4)}
 _CUBE = 64
@@ -86,8 +89,8 @@ def _gpu_cluster(name: str, chip: Chip, size: int, slices: int) -> Topology:
   return Topology(name, "gpu", chip, (joined,), max(nodes, slices))
 
 
-def find_topology(name: str, slices: int = 1) -> Topology:
-  match = re.fullmatch(r"(.+)-([1-9]\d{0,5})", _MACHINES.get(name, name))
+def _named_topology(name: str, slices: int) -> Topology:
+  match = re.fullmatch(r"(.+)-([1-9]\d{0,17})", _MACHINES.get(name, name))
   if not match or not (match[1] == "cpu" or match[1] in CHIPS or match[1].lower() in _GPUS):
     raise Refusal(
       "names no TPU slice or cluster. Write v4-N, v5e-N, v5p-N, v6e-N or tpu7x-N, such as v5p-1024; "
@@ -102,6 +105,17 @@ def find_topology(name: str, slices: int = 1) -> Topology:
     nearest = sorted(sorted(_sizes(chip), key=lambda other: abs(other - size))[:2])
     raise Refusal(f"is not a size that {chip} comes in. The nearest are {chip}-{nearest[0]} and {chip}-{nearest[1]}.")
   return Topology(name, "tpu", CHIPS[chip], _torus(size // 2) if chip in _CHIPS_IN_A_POD else _PLANES[size], slices)
+
+
+def find_topology(name: str, slices: int = 1) -> Topology:
+  """A refusal's message reads on from the topology's name."""
+  topology = _named_topology(name, slices)
+  devices = topology.devices * topology.slices
+  limit = MOST_CPU_DEVICES if topology.platform == "cpu" else MOST_DEVICES
+  if devices > limit:
+    remedy = "Name a smaller one" + (", or lower compile_topology_num_slices" if slices > 1 else "")
+    raise Refusal(f"makes {devices:,} devices, above the limit of {limit:,} {topology.platform.upper()}s. {remedy}.")
+  return topology
 
 
 def doubled(name: str) -> str | None:
@@ -133,7 +147,7 @@ def larger_topologies(chip: Chip, devices: int, slices: int) -> Iterator[Topolog
     counts = (2**power for power in range(15) if 2**power > devices * slices)
     yield from (find_topology(slice_of(chip, count)) for count in counts)
     return
-  sizes = [find_topology(f"{chip.name}-{size}", slices) for size in _sizes(chip.name)]
-  yield from (topology for topology in sizes if topology.devices > devices)
+  sizes = [_named_topology(f"{chip.name}-{size}", slices) for size in _sizes(chip.name)]
+  yield from (topology for topology in sizes if devices < topology.devices <= MOST_DEVICES // slices)
   while (slices := 2 * slices) * sizes[-1].devices <= 2**14:
     yield find_topology(sizes[-1].name, slices)

@@ -1,7 +1,8 @@
 """Candidates as the user gets them: as records, as words to paste, and as a config."""
 
 from MaxText.config import Config
-from MaxText.config.loader import PLANNED, with_settings, words
+from MaxText.config.loader import with_settings, words
+from MaxText.config.sources import OriginKind
 from MaxText.messages import Refusal, human_bytes, log, some
 from MaxText.planner.advice import smallest_that_fits
 from MaxText.planner.choices import Overrides
@@ -27,7 +28,7 @@ def proposal(candidate: Candidate) -> Proposal:
 
 
 def configured(config: Config, overrides: Overrides) -> Config:
-  return with_settings(config, overrides, PLANNED, by_user=True)
+  return with_settings(config, overrides, "chosen by the planner", OriginKind.PLANNER)
 
 
 def log_search(search: Search) -> None:

@@ -18,7 +18,6 @@ import jax
 
 from MaxText import storage
 from MaxText.config import Config
-from MaxText.config.model_keys import Tiles
 from MaxText.hardware import host
 from MaxText.hardware.compiler_options import compiler_options
 from MaxText.hardware.gpu_options import WITHOUT_A_GPU
@@ -41,12 +40,13 @@ class Executable(NamedTuple):
 
 def use_cache(config: Config, platform: str, is_absent: bool = False) -> None:
   """XLA's cached CPU programs hold for one processor model only, and take seconds to compile anew."""
-  if config.compile.jax_cache_dir and (not (platform == "cpu" or is_absent) or config.is_set("jax_cache_dir")):
+  is_named = not config.is_auto("jax_cache_dir")
+  if config.compile.jax_cache_dir and (is_named or not (platform == "cpu" or is_absent)):
     jax.config.update("jax_compilation_cache_dir", storage.absolute(config.compile.jax_cache_dir))
     if is_absent:
       warnings.filterwarnings("ignore", "Error reading persistent compilation cache")
       log("Without the devices, the cache can be written but not read, so the step is compiled anew.")
-    if config.is_set("jax_cache_dir"):
+    if is_named:
       jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 
@@ -94,7 +94,7 @@ def _rematerialized(heard: list[str]) -> list[str]:
 def tuned_options(plan: Plan) -> dict[str, Any]:
   chip = plan.target.chip
   has_experts = any("exp" in weight.logical_axes for weight in plan.weights)
-  has_own_tiles = any(map(plan.config.is_set, Tiles.model_fields))
+  has_own_tiles = bool(plan.config.own_tiles)
   accumulates = plan.config.run.gradient_accumulation_steps > 1
   return compiler_options(plan.target.platform, chip.name if chip else "", has_experts, has_own_tiles, accumulates)
 

@@ -34,7 +34,7 @@ def judge(
   outside = jnp.stack([((ids < 0) | (ids >= config.model.vocab_size)).any() for ids in (batch.inputs, batch.targets)])
   error_if(None, outside, BAD_TOKEN, on_error="raise")
 
-  if config.aborts_on_nan:
+  if keys.abort_on_nan_loss:
     aborts = keys.abort_on_inf_loss | ~jnp.isinf(loss)
     error_if(None, aborts & ~is_finite[0], "the loss is not finite", on_error="raise")
     # If only the sum overflows, this names the largest.

@@ -1,7 +1,8 @@
 """The learning-rate schedule and the optimizers, with the state trees of MaxText's checkpoints."""
 
 import functools
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,14 +12,41 @@ from MaxText.config import Config
 from MaxText.config.schema import Optimizer
 
 
-def learning_rate_schedule(config: Config) -> optax.Schedule:
-  keys, length = config.optimizer, config.schedule_steps
-  warmup = int(length * keys.warmup_steps_fraction)
-  rise = optax.linear_schedule(0, keys.learning_rate, max(warmup, 1))
-  fall = optax.cosine_decay_schedule(
-    keys.learning_rate, max(length - warmup, 1), keys.cosine_learning_rate_final_fraction
-  )
-  return optax.join_schedules([rise, fall, optax.constant_schedule(0.0)], [warmup, length])
+class Phases(NamedTuple):
+  """The steps in each phase: integers, or scalars of a compiled step that learns them only when it runs."""
+
+  warmup: Any
+  cosine: Any
+
+
+def phases(config: Config, length: int) -> Phases:
+  warmup = int(length * config.optimizer.warmup_steps_fraction)
+  return Phases(warmup, length - warmup)
+
+
+def final_rate(config: Config) -> float:
+  """The rate after the schedule. A run that outlasts one whose length nobody chose must still learn."""
+  keys = config.optimizer
+  return keys.learning_rate * keys.cosine_learning_rate_final_fraction if config.leaves_schedule_open else 0.0
+
+
+def learning_rate_schedule(config: Config, lengths: Phases | None = None) -> Callable[[Any], jax.Array]:
+  """A linear warm-up, then a cosine. The arithmetic is that of optax, whose schedules cannot take traced lengths."""
+  warmup, cosine = lengths or phases(config, config.schedule_steps)
+  peak = config.optimizer.learning_rate
+  floor = config.optimizer.cosine_learning_rate_final_fraction
+
+  def schedule(step: Any) -> jax.Array:
+    rising = peak - peak * (1 - jnp.minimum(step, warmup) / warmup)
+    elapsed = jnp.minimum(step - warmup, 1.0 * cosine)
+    height = 0.5 * (1 + jnp.cos(jnp.pi * elapsed / cosine))
+    falling = peak * ((1 - floor) * height + floor)
+
+    # A phase of no steps has divided by zero above, and is never chosen.
+    rate = jnp.where(step < warmup, rising, falling)
+    return jnp.where(step < warmup + cosine, rate, final_rate(config))
+
+  return schedule
 
 
 def _adam_pax(keys: Optimizer, schedule: optax.Schedule) -> optax.GradientTransformation:

@@ -18,10 +18,10 @@ def plan_pipeline(config: Config, stages: int, depth: int, rows: int, ways: int)
     keys.num_layers_per_pipeline_stage,
   )
   repeats = keys.num_pipeline_repeats
-  if repeats > 0 and not config.is_set("num_layers_per_pipeline_stage"):
+  if repeats > 0 and config.is_auto("num_layers_per_pipeline_stage"):
     per_stage = max(layers // (stages * repeats), 1)
   microbatches = stages if keys.num_pipeline_microbatches < 0 else keys.num_pipeline_microbatches
-  if repeats < 0 and microbatches % stages and not config.is_set("num_layers_per_pipeline_stage"):
+  if repeats < 0 and microbatches % stages and config.is_auto("num_layers_per_pipeline_stage"):
     per_stage = max(layers // stages, 1)
   repeats = repeats if repeats > 0 else max(layers // (stages * per_stage), 1)
   if layers > depth:

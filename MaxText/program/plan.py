@@ -8,7 +8,6 @@ import jax
 from jax.sharding import Mesh
 
 from MaxText.config import Config, validation
-from MaxText.config.model_keys import Tiles
 from MaxText.config.schema import AUTO, parallelism_key
 from MaxText.kernels.choice import AttentionShape, Backends, choose_backends
 from MaxText.layers.attention import Heads
@@ -19,6 +18,7 @@ from MaxText.messages import Refusal, some, warn
 from MaxText.models import Transformer, build_model
 from MaxText.program.attention_kernel import attention_kernel, attention_shape, balances_context
 from MaxText.program.expert_kernels import with_expert_kernels
+from MaxText.program.optimizer import Phases, phases
 from MaxText.program.pipelining import plan_pipeline, stored_over_stages
 from MaxText.runtime.devices import Target, axis_sizes
 from MaxText.sharding.layout import ACTIVATIONS, LOGITS, RESIDUAL, Layout
@@ -41,6 +41,7 @@ class Plan:
   weights: list[Weight]
   heads_by_stack: list[list[Heads]]
   filling_notes: Sequence[str] = ()
+  fitted_schedule_steps: int = 0  # where the keys leave that to the data or a checkpoint, once those are open
 
   def cite_axis(self, axis: str) -> str:
     """The keys that make an axis larger than 1."""
@@ -76,6 +77,19 @@ class Plan:
     """For the auto-sharder."""
     names = {name for weight in self.weights for name in weight.logical_axes}
     return self.config.mesh.auto_shard and not names <= {name for name, _ in self.layout.rules}
+
+  @property
+  def schedule_steps(self) -> int:
+    return self.fitted_schedule_steps or self.config.schedule_steps
+
+  @property
+  def schedule(self) -> Phases:
+    return phases(self.config, self.schedule_steps)
+
+  @property
+  def takes_schedule_as_input(self) -> bool:
+    """A step is saved before the data is read, so it cannot hold a schedule that follows the data."""
+    return self.config.leaves_schedule_open and bool(self.config.compile.compiled_trainstep_file)
 
   @property
   def offloads_optimizer(self) -> bool:
@@ -202,8 +216,7 @@ def refuse_unusable_axes(plan: Plan) -> None:
 
 
 def _tuned(backends: Backends, plan: Plan) -> Backends:
-  config = plan.config
-  given = {key: int(config[key]) for key in Tiles.model_fields if config.is_set(key)}
+  given = plan.config.own_tiles
   blocks = tuple((key.removeprefix("sa_"), size) for key, size in given.items() if key.startswith("sa_"))
   wi, wo = (
     tuple(

@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from flax import nnx
 
@@ -15,7 +16,7 @@ from MaxText.data.rows import Batch
 from MaxText.layers.env import Env, Statistics
 from MaxText.models import Transformer, build_model
 from MaxText.program import balancing, guard
-from MaxText.program.optimizer import learning_rate_schedule, make_optimizer
+from MaxText.program.optimizer import Phases, learning_rate_schedule, make_optimizer
 from MaxText.program.plan import Plan
 from MaxText.sharding.activations import scope
 from MaxText.sharding.host_memory import on_host
@@ -23,7 +24,7 @@ from MaxText.sharding.layout import RESIDUAL, over_axis
 from MaxText.sharding.rules import Axes, dividing_axes, within
 from MaxText.sharding.weights import Params, Weight, as_tree
 
-State = dict[str, Any]  # step, params and opt_state; and `recent` if spikes are skipped
+State = dict[str, Any]  # step, params and opt_state; `recent` if spikes are skipped; `schedule` if that is an input
 Metrics = dict[str, jax.Array]
 
 
@@ -112,10 +113,21 @@ class Steps:
 
   def _start(self, params: Params) -> State:
     state = {"step": jnp.zeros((), jnp.int32), "params": params, "opt_state": self.optimizer.init(params)}
-    return state | ({"recent": guard.no_recent_steps(self.config)} if self.config.failures.skip_step_on_spikes else {})
+    if self.config.failures.skip_step_on_spikes:
+      state["recent"] = guard.no_recent_steps(self.config)
+    if self.plan.takes_schedule_as_input:
+      state["schedule"] = jnp.array(self.plan.schedule, jnp.int32)
+    return state
 
   def initial_state(self, params: Params) -> State:
     return jax.jit(self._start, out_shardings=self._state_shardings, donate_argnums=0)(params)
+
+  def with_schedule(self, state: State) -> State:
+    """The state with this plan's schedule, if the step takes that as an input."""
+    if not self.plan.takes_schedule_as_input:
+      return state
+    lengths = np.array(self.plan.schedule, np.int32)
+    return state | {"schedule": jax.make_array_from_callback(lengths.shape, self._replicated, lengths.__getitem__)}
 
   def _objective(
     self, graph: Any, totals: Sequence[jax.Array], params: Params, rows: Batch
@@ -176,7 +188,8 @@ class Steps:
     norm = jnp.sqrt(optax.tree.sum(squares))
     applies, recent = guard.judge(self.config, batch, metrics["loss"], squares, state.get("recent"))
     shrink = jnp.minimum(1, keys.gradient_clipping_threshold / norm) if keys.gradient_clipping_threshold else 1.0
-    rate = jnp.asarray(learning_rate_schedule(self.config)(state["step"]))
+    lengths = Phases(*state.get("schedule", self.plan.schedule))
+    rate = learning_rate_schedule(self.config, lengths)(state["step"])
     picks, moments = metrics.pop("picks", None), state["opt_state"]
     if self.plan.offloads_optimizer:
       moments = jax.device_put(moments, jax.memory.Space.Device)
@@ -203,7 +216,7 @@ class Steps:
       "skipped": ~applies,
     }
     error_if(None, ~jnp.isfinite(metrics["param_norm"]), "the weights' norm is not finite", on_error="raise")
-    return new | {"step": state["step"] + 1} | ({} if recent is None else {"recent": recent}), metrics
+    return state | new | {"step": state["step"] + 1} | ({} if recent is None else {"recent": recent}), metrics
 
   def eval_step(self, params: Params, batch: Batch) -> tuple[jax.Array, jax.Array]:
     """The sum of the cross-entropies, and their number."""

@@ -46,8 +46,8 @@ def _made_for(steps: Steps) -> dict[str, Any]:
   assert mesh is not None
   facts = {key: value for key, value in config.to_dict().items() if SECTION_OF[key] in _SECTIONS or key in _KEYS}
   del facts["override_model_config"]
-  facts["learning_rate_schedule_steps"] = config.schedule_steps
-  facts["abort_on_nan_loss"] = config.aborts_on_nan
+  facts["learning_rate_schedule_steps"] = "auto" if plan.takes_schedule_as_input else plan.schedule_steps
+  facts["the tiles that are not auto"] = list(config.own_tiles)
   for package in ("jax", "jaxlib", "libtpu")[: 3 if plan.target.platform == "tpu" else 2]:
     with contextlib.suppress(importlib.metadata.PackageNotFoundError):
       facts[f"the {package} version"] = importlib.metadata.version(package)

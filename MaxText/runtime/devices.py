@@ -10,15 +10,15 @@ import jax
 
 from MaxText import messages
 from MaxText.config import Config
+from MaxText.config.resolve import QUICKSTART_DEVICES, asked_axis_sizes
 from MaxText.config.schema import parallelism_key
 from MaxText.hardware import gpu_compiler, gpu_environment, host
 from MaxText.hardware.chips import STAND_INS, Chip, chip_of
 from MaxText.hardware.gpus import Gpu
+from MaxText.hardware.topologies import MOST_CPU_DEVICES
 from MaxText.messages import Refusal, first_line, human_bytes, some, warn
 from MaxText.runtime import job
 from MaxText.sharding.mesh import slices_of
-
-QUICKSTART_DEVICES = 8
 
 
 @dataclass(frozen=True)
@@ -67,12 +67,28 @@ def simulated_target(name: str, count: int, slices: int) -> Target:
   return Target("cpu", name, size, slices, None, host.memory_bytes() // count, lambda: groups)
 
 
+def _refuse_too_many(config: Config, count: int, asked_of_jax: int) -> None:
+  if count <= MOST_CPU_DEVICES:
+    return
+  sizes = [parallelism_key(network, axis) for network in ("ici", "dcn") for axis in config.mesh.mesh_axes]
+  cause = " x ".join(config.cite(key) for key in ("num_slices", *sizes) if config[key] > 1)
+  if config.mesh.cpu_devices:
+    cause = config.cite("cpu_devices")
+  elif asked_of_jax:
+    cause = "JAX_NUM_CPU_DEVICES or XLA_FLAGS"
+  raise Refusal(
+    f"{cause} asks for {count:,} simulated devices, above the limit of {MOST_CPU_DEVICES:,}. Lower it. "
+    "train_compile with compile_topology=NAME tries a larger cluster from here."
+  )
+
+
 def _simulated(config: Config, processes: int) -> Target:
   slices = config.mesh.num_slices if config.mesh.num_slices > 0 else _fixed_product(config, "dcn")
   in_all = slices * (QUICKSTART_DEVICES if config.run.quickstart else _fixed_product(config, "ici"))
   needed = math.lcm(in_all, processes) // processes
   asked_of_jax = max(jax.config.values["jax_num_cpu_devices"], 0) or host.cpu_devices_in_environment()
   count = config.mesh.cpu_devices or asked_of_jax or needed
+  _refuse_too_many(config, count, asked_of_jax)
   return simulated_target("this CPU (cpu_devices=N simulates another number)", count, slices)
 
 
@@ -130,7 +146,7 @@ def _platform(config: Config) -> str:
       f"{config.cite('hardware')}, but JAX can use no NVIDIA GPU here{missing and f': it lacks {missing}'}. "
       "Install the `cuda` extra on a host that has one, or remove the key."
     )
-  if hardware == "tpu" and config.is_set("hardware") and platform != "tpu":
+  if hardware == "tpu" and not config.is_auto("hardware") and platform != "tpu":
     warn(f"{config.cite('hardware')}, but this host has no TPU, so its {platform.upper()} is used.")
   if missing:
     warn(
@@ -161,10 +177,8 @@ def _divisors(number: int) -> list[int]:
 def axis_sizes(config: Config, network: str, target: Target) -> dict[str, int]:
   """The `ici` or `dcn` size of each mesh axis, with -1 taking what is left."""
   keys = {axis: parallelism_key(network, axis) for axis in config.mesh.mesh_axes}
-  sizes = {axis: config[key] for axis, key in keys.items()}
   total = target.devices_per_slice if network == "ici" else target.num_slices
-  if total % QUICKSTART_DEVICES and config.run.quickstart and not any(map(config.is_set, keys.values())):
-    sizes = {axis: min(size, 1) for axis, size in sizes.items()}
+  sizes = asked_axis_sizes(config, network, total)
   fixed = {axis: size for axis, size in sizes.items() if size > 1}
   product, has_open = math.prod(fixed.values()), -1 in sizes.values()
   if total % product == 0 if has_open else total == product:

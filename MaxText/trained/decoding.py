@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple, TextIO
 
 from MaxText import storage
-from MaxText.config import Config
+from MaxText.config import Config, resolve
 from MaxText.config.loader import with_settings
 from MaxText.data import text_files
 from MaxText.data.chat import Chat
@@ -79,23 +79,12 @@ def _sampler(config: Config, tokenizer: Tokenizer) -> Sampler:
     keys.decode_sampling_top_k,
     keys.decode_sampling_nucleus_p,
   )
-  if not config.is_set("decode_sampling_strategy") and (
-    config.is_set("decode_sampling_temperature") or top_k or nucleus_p > 0
-  ):
-    strategy = "composite"
   return Sampler(
     0 if strategy == "greedy" else temperature,
     top_k if strategy in ("topk", "composite") else 0,
     nucleus_p if strategy in ("nucleus", "composite") and nucleus_p > 0 else 1,
     tokenizer.size,
   )
-
-
-def _for_decoding(config: Config, target: Target) -> Config:
-  """Layers are kept apart and in the type that they compute in, so that no token copies a weight."""
-  dtype = "float32" if target.platform == "cpu" and not config.is_set("dtype") else config.compute.dtype
-  wanted = {"dtype": dtype, "weight_dtype": dtype, "scan_layers": False}
-  return with_settings(config, {key: value for key, value in wanted.items() if not config.is_set(key)}, "for decoding")
 
 
 @contextlib.contextmanager
@@ -117,9 +106,10 @@ def _completions_file(config: Config) -> Iterator[list[dict[str, Any]]]:
       file.write("".join(json.dumps(record) + "\n" for record in records).encode())
 
 
-def _decode(config: Config, target: Target, records: list[dict[str, Any]], out: TextIO) -> None:
-  config, origin = opening.find_weights(config)
-  config = _for_decoding(continuity.inherit_tokenizer(config, origin.source, origin.record), target)
+def _decode(asked: Config, target: Target, records: list[dict[str, Any]], out: TextIO) -> None:
+  config, origin = opening.find_weights(asked)
+  config = continuity.inherit_tokenizer(config, origin.source, origin.record)
+  config = with_settings(config, resolve.for_decoding(asked, config.compute.dtype, target.platform), "for decoding")
   if origin.source and not (config.data.tokenizer_path or config.data.tokenizer_type):
     raise Refusal(f"{origin.source} does not record its tokenizer. Add tokenizer_path=NAME, or tokenizer_type=bytes.")
   tokenizer = open_tokenizer(config)

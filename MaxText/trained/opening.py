@@ -13,7 +13,7 @@ from MaxText.training import continuity, start
 
 def find_weights(config: Config) -> tuple[Config, start.Start]:
   """The config gets what it leaves open from the checkpoint. `run_name` alone names that run's newest."""
-  if config.is_set("run_name") and not (
+  if not config.is_auto("run_name") and not (
     config.checkpoints.load_parameters_path or config.checkpoints.load_full_state_path
   ):
     if (folder := start.run_folder(config) / "checkpoints").exists():

@@ -8,8 +8,10 @@ from MaxText.checkpoint.record import Record
 from MaxText.config import Config, validation
 from MaxText.config.datasets import HF_FORMATS, SOURCE_KEYS
 from MaxText.config.idle import idle_keys
-from MaxText.config.loader import PLANNED, RECORDED, with_settings
+from MaxText.config.loader import with_settings
 from MaxText.config.model_keys import Attention, Experts, Model
+from MaxText.config.sources import OriginKind
+from MaxText.data.corpus import ROWS_VERSION
 from MaxText.data.rows import Rows
 from MaxText.data.sources import split_mixture
 from MaxText.hardware.host import expand
@@ -47,11 +49,14 @@ _NOT_ARCHITECTURE = (
   *STACKING_KEYS,
 )
 MODEL_KEYS = [key for part in (Model, Attention, Experts) for key in part.model_fields if key not in _NOT_ARCHITECTURE]
+# A checkpoint has None for these if they were `auto`. Before rows of version 3, it had these values instead.
+_FORMERLY_AUTO = {"eval_data_columns": ["text"], "eval_split": "validation"}
 
 
 def recorded_config(config: Config) -> dict[str, Any]:
   """The config as a checkpoint keeps it, with paths that still hold from another working folder."""
   values: dict[str, Any] = config.to_dict() | ({"add_bos": None} if config.leaves_bos_to_tokenizer else {})
+  values |= {key: None for key in _FORMERLY_AUTO if config.is_auto(key)}
   for key in ("dataset_path", "eval_dataset_path", "grain_train_files", "grain_eval_files"):
     parts = split_mixture(values[key])
     values[key] = ";".join(storage.absolute(path) + (f",{weight}" if weight else "") for path, weight in parts)
@@ -83,7 +88,7 @@ def _inherit(config: Config, source: str, recorded: dict[str, Any], keys: Iterab
   inherited = {key: recorded[key] for key in known if config[key] == "" or not config.is_set(key)}
   if config.data.chat_template or config.data.chat_template_path:
     inherited = {key: value for key, value in inherited.items() if key not in ("chat_template", "chat_template_path")}
-  return with_settings(config, inherited, f"{RECORDED} {source}")
+  return with_settings(config, inherited, f"recorded in {source}", OriginKind.CHECKPOINT)
 
 
 def names_no_model(config: Config) -> bool:
@@ -122,12 +127,18 @@ def inherit_tokenizer(config: Config, source: str, record: Record | None) -> Con
   return _inherit(config, source, record.config | {"tokenizer_type": kind}, TOKENIZER_KEYS)
 
 
+def _recorded_data_keys(record: Record) -> dict[str, Any]:
+  if (record.rows_version or 0) >= 3:
+    return record.config
+  return record.config | {key: None for key, value in _FORMERLY_AUTO.items() if record.config.get(key) == value}
+
+
 def inherit_data(config: Config, source: str, record: Record | None) -> Config:
   """Trained weights never meet the default text or tokenizer by accident: these are named, or as recorded."""
   data = config.data
   if not source or data.kind == "synthetic":
     return config
-  recorded = record.config if record else {}
+  recorded = _recorded_data_keys(record) if record else {}
   names_data, names_tokenizer = data.kind != "built-in", _names_tokenizer(config, recorded)
   names_data |= config.command == "evaluate" and data.names_held_out
   missing = [] if names_data or "dataset_type" in recorded else ["data (dataset_path=GLOB, or dataset_type=synthetic)"]
@@ -144,31 +155,64 @@ def inherit_data(config: Config, source: str, record: Record | None) -> Config:
   return config
 
 
+def _order_changes(config: Config, record: Record, rows: Rows) -> list[str]:
+  return changes(config, record, _ORDER_KEYS[:2] if rows.count is None else _ORDER_KEYS)
+
+
+def _token_key_changes(config: Config, record: Record) -> list[str]:
+  return changes(config, record, (key for key in (*_DATA_KEYS, *TOKENIZER_KEYS) if "eval" not in key))
+
+
 def row_changes(config: Config, record: Record, rows: Rows) -> list[str]:
   """Why row i would not be what it was before the checkpoint."""
-  found = changes(config, record, _ORDER_KEYS[:2] if rows.count is None else _ORDER_KEYS)
+  found = _order_changes(config, record, rows)
   if record.data_fingerprint != rows.fingerprint:
-    causes = changes(config, record, (key for key in (*_DATA_KEYS, *TOKENIZER_KEYS) if "eval" not in key))
+    causes = _token_key_changes(config, record)
     found += ["the tokens are not the same" + ("" if causes else ", though their keys are"), *causes]
   return found
 
 
+def _may_be_read_differently(config: Config, record: Record, rows: Rows) -> bool:
+  """Whether the same keys give other tokens than they gave an earlier release."""
+  is_earlier = record.rows_version is not None and record.rows_version < ROWS_VERSION
+  return is_earlier and record.data_fingerprint != rows.fingerprint and not _token_key_changes(config, record)
+
+
+def _batch_changes(plan: Plan, record: Record) -> list[str]:
+  config = plan.config
+  if not record.global_batch or record.global_batch == plan.global_batch:
+    return []
+  is_planned = config.origin("gradient_accumulation_steps").kind is OriginKind.PLANNER  # from the user's single pass
+  same = record.global_batch / plan.target.devices / (1 if is_planned else config.run.gradient_accumulation_steps)
+  return [
+    f"the global batch is {plan.global_batch} rows, where the checkpoint has {record.global_batch}; "
+    f"per_device_batch_size={same:.10g} gives that"
+  ]
+
+
 def first_row(plan: Plan, record: Record, rows: Rows, is_own: bool) -> int:
-  """Where the data goes on. Other rows start from their first."""
+  """Where the data goes on. Other rows start from their first, unless only this release's reading has changed them."""
   config = plan.config
   differences = row_changes(config, record, rows)
-  row = 0 if differences else record.rows_consumed
-  if record.global_batch not in (None, plan.global_batch):
-    assert record.global_batch
-    is_planned = config.settings["gradient_accumulation_steps"].origin == PLANNED  # from the user's single pass
-    same = record.global_batch / plan.target.devices / (1 if is_planned else config.run.gradient_accumulation_steps)
+  is_reread = _may_be_read_differently(config, record, rows)
+  goes_on = is_reread and not _order_changes(config, record, rows) and record.rows_consumed < (rows.count or 0)
+  row = record.rows_consumed if goes_on or not differences else 0
+
+  remedy = "Give the data it was trained with, or add allow_data_change=true if you mean it."
+  caveat = " If the rows have moved, some are repeated or left out in this epoch." if goes_on else ""
+  if is_reread:
     differences.append(
-      f"the global batch is {plan.global_batch} rows, where the checkpoint has {record.global_batch}; "
-      f"per_device_batch_size={same:.10g} gives that"
+      'an earlier release began this run, and this one may read the data differently (see "Upgrading" in '
+      "docs/architecture.md)"
     )
-  if differences and is_own:
-    if not config.checkpoints.allow_data_change:
-      remedy = "Give the data it was trained with, or add allow_data_change=true if you mean it."
-      raise Refusal("\n".join([f"{config.cite('run_name')} would resume with other data:", *differences, remedy]))
-    warn(f"resuming with other data, from its row {row:,}: {'; '.join(differences)}.")
+    remedy = (
+      "Finish with the release that began the run, or add allow_data_change=true to go on with the new tokens, "
+      f"from their row {row:,}.{caveat}"
+    )
+  differences += _batch_changes(plan, record)
+
+  if differences and is_own and not config.checkpoints.allow_data_change:
+    raise Refusal("\n".join([f"{config.cite('run_name')} would resume with other data:", *differences, remedy]))
+  if differences and (is_own or is_reread):
+    warn(f"resuming with other data, from its row {row:,}: {'; '.join(differences)}.{caveat}")
   return row

@@ -17,7 +17,7 @@ from MaxText import storage
 from MaxText.checkpoint.lock import RunLock
 from MaxText.checkpoint.record import Record
 from MaxText.checkpoint.store import Saver
-from MaxText.config import Config
+from MaxText.config import Config, limits
 from MaxText.config.sources import SECRET_KEYS
 from MaxText.data.batches import batches
 from MaxText.data.corpus import ROWS_VERSION, open_rows
@@ -31,12 +31,13 @@ from MaxText.program.plan import Plan, make_env, make_plan, refuse_unusable_axes
 from MaxText.program.step import State, Steps, stored_part
 from MaxText.runtime import job
 from MaxText.runtime.devices import Target, local_target
-from MaxText.training import continuity, start
+from MaxText.training import continuity, length, start
 from MaxText.training.evaluation import evaluator
 from MaxText.training.kept_plan import KeptPlan
 from MaxText.training.loop import Loop
 from MaxText.training.metrics import MetricsWriter
 from MaxText.training.metrics_file import check_metrics_file
+from MaxText.training.rounding import warn_of_lost_updates
 from MaxText.training.sample import log_sample
 from MaxText.training.stopping import Signals, Watchdog
 
@@ -51,7 +52,7 @@ def _command(module: str, config: Config, **changes: str) -> str:
 
 
 def _explain_quickstart(config: Config) -> None:
-  reason = "As asked," if config.is_set("quickstart") else "No model and no data were named, so"
+  reason = "As asked," if config.origin("quickstart").is_users else "No model and no data were named, so"
   log(f"{reason} this run layers configs/quickstart.yml under your overrides; quickstart=false turns that off.")
   same_table = _command("train_compile", config, quickstart="true", debug_sharding="true", skip_compile="true")
   log(f"The same table, without training: {same_table}\n")
@@ -121,20 +122,6 @@ def _train_step(steps: Steps, account: Account) -> jax.stages.Compiled:
   return executable.compiled
 
 
-def _steps_to_run(plan: Plan, rows: Rows, first_step: int, first_row: int) -> tuple[range, str | None]:
-  """The steps that the data allows, and why they are fewer than asked if so."""
-  config = plan.config
-  if rows.count is None or config.data.reuse_example_batch:
-    return range(first_step, config.steps), None
-  end = first_step + -(-max(rows.count - first_row, 0) // plan.global_batch)
-  if end >= config.steps:
-    return range(first_step, config.steps), None
-  return range(first_step, end), (
-    f"The data ends after {end:,} of the {config.steps:,} steps, with {config.cite('num_epoch')}. "
-    "Raise num_epoch or add text to train for longer."
-  )
-
-
 def _open_data(plan: Plan, origin: start.Start) -> Data:
   config, head_start = plan.config, jax.process_index() / jax.process_count()
   record = origin.record if origin.whole else None
@@ -156,25 +143,31 @@ def _first_row(plan: Plan, origin: start.Start, rows: Rows) -> int:
   )
 
 
-def _train(steps: Steps, origin: start.Start, data: Data, account: Account, lock: RunLock, signals: Signals) -> None:
-  plan, config, keys = steps.plan, steps.config, steps.config.checkpoints
-  folder, watchdog = start.run_folder(config), Watchdog(config)
+def _train(unfitted: Steps, origin: start.Start, data: Data, account: Account, lock: RunLock, signals: Signals) -> None:
   rows, eval_rows = data
+  plan = length.with_fitted_schedule(unfitted.plan, rows, origin)
+  steps = Steps(plan, unfitted.env)
+  config, keys = plan.config, plan.config.checkpoints
+  folder, watchdog = start.run_folder(config), Watchdog(config)
   first_row = _first_row(plan, origin, rows)
   began = time.perf_counter()
   train_step, evaluate = _train_step(steps, account), evaluator(steps, eval_rows, watchdog.beat) if eval_rows else None
   log(f"{'Ready' if config.compile.compiled_trainstep_file else 'Compiled'} in {time.perf_counter() - began:.1f} s.")
   job.gather()
-  state, sound = start.load_state(steps, origin)
+
+  state, sound = start.load_state(unfitted, origin)  # whose importer, if any, is open already
+  state = steps.with_schedule(state)
   first_step, first_row = int(state["step"]), first_row if sound is origin else _first_row(plan, sound, rows)
   if sound.whole:
     log(f"Resuming at step {first_step} from {sound.items}.")
-  to_run, shortage = _steps_to_run(plan, rows, first_step, first_row)
+
+  to_run = length.steps_to_run(plan, rows, first_step, first_row)
+  shortage = length.shortage(config, to_run)
   if not to_run:
     log(f"Nothing to train. {shortage or f'{first_step} steps are done already; raise steps to go on.'}")
     return
-  if shortage:
-    log(shortage)
+  length.review(plan, to_run, sound)
+  warn_of_lost_updates(plan, state["params"])
   start.clear_the_way(config, sound)
 
   reuse, like = config.data.reuse_example_batch, steps.abstract_field()
@@ -195,8 +188,9 @@ def _train(steps: Steps, origin: start.Start, data: Data, account: Account, lock
         return
       consumed = first_row + (0 if reuse else (step + 1 - first_step) * plan.global_batch)
       recent = jax.device_get(state["recent"]).tolist() if "recent" in state else None
+      lengths = {"steps": config.steps, "learning_rate_schedule_steps": plan.schedule_steps}
       record = Record(
-        config=continuity.recorded_config(config),
+        config=continuity.recorded_config(config) | lengths,
         rows_consumed=min(consumed, rows.count or consumed),
         global_batch=plan.global_batch,
         data_fingerprint=rows.fingerprint,
@@ -223,7 +217,7 @@ def _train(steps: Steps, origin: start.Start, data: Data, account: Account, lock
   if stopped:
     resumes = f"It is saved, and the same command with run_name={shlex.quote(config.run.run_name)} resumes it."
     raise Interrupted(f"{stopped} {resumes if saver else 'With enable_checkpointing=false, nothing is saved.'}")
-  if shortage:
+  if shortage and not config.is_auto("steps"):
     log(shortage)
   if config.run.quickstart and config.data.kind != "synthetic" and jax.process_count() == 1:
     log_sample(steps, state["params"])
@@ -231,7 +225,7 @@ def _train(steps: Steps, origin: start.Start, data: Data, account: Account, lock
 
 
 def _reviewed_plan(config: Config, target: Target) -> Account:
-  if jax.process_count() > 1 and not config.is_set("run_name"):
+  if jax.process_count() > 1 and config.is_auto("run_name"):
     raise Refusal("A job of several processes needs a run_name, so that they all use one folder.")
   if config.run.quickstart:
     _explain_quickstart(config)
@@ -248,6 +242,7 @@ def train(config: Config) -> None:
   with Signals().caught() as signals:
     target = local_target(config, joins_job=True)
     if target.platform == "cpu":
+      limits.refuse_beyond_a_cpu(config)
       host.keep_freed_memory()
     compiling.use_cache(config, target.platform)
     with job.ending_together():

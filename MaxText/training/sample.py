@@ -25,7 +25,7 @@ def log_sample(steps: Steps, params: Params) -> None:
   model = nnx.merge(graph, jax.device_put(jax.device_get(params["params"])))
   with silence():
     tokenizer = open_tokenizer(config)
-  opening = config.decode.prompt if config.is_set("prompt") else "def " if config.data.kind == "built-in" else "The "
+  opening = config.decode.prompt
   prompts = [tokenizer.prompt(opening)] * 3
   reader = reader_for(model, config.model.is_custom, steps.plan.target.platform)
   limits, sampler = Limits(config.data.max_target_length, tokenizer.stops, 128), Sampler(0.7, 20, 1, tokenizer.size)

@@ -9,7 +9,7 @@ import yaml
 
 from MaxText.config import foreign, load_config, reference
 from MaxText.config.schema import SECTION_OF
-from MaxText.config.sources import CONFIGS, Setting
+from MaxText.config.sources import COMMAND_LINE, CONFIGS, Setting
 from MaxText.messages import Refusal
 from tests.helpers import ROOT, needs_recordings, recorded
 
@@ -49,9 +49,9 @@ def test_every_other_key_warns_or_is_refused_as_the_page_says(capsys):
   for key, status in statuses().items():
     if status == "refused":
       with pytest.raises(Refusal, match=f"{key}=77"):
-        foreign.screen([Setting(key, "77", "test")], reads_text=True)
+        foreign.screen([Setting(key, "77", COMMAND_LINE)], reads_text=True)
     elif status == "no effect":
-      foreign.screen([Setting(key, "77", "test")], reads_text=True)
+      foreign.screen([Setting(key, "77", COMMAND_LINE)], reads_text=True)
       assert f"{key}=77" in capsys.readouterr().err
 
 
@@ -77,7 +77,9 @@ def test_maxtexts_defaults_are_ours_and_pass_silently(source, capsys):
   assert capsys.readouterr().err == ""
   if source == "yaml":
     assert ours["logical_axis_rules"] == [*theirs["logical_axis_rules"], ["router_exp", []]]
-  assert {key for key in ours if ours[key] != theirs[key]} == {"run_name", "quickstart", "logical_axis_rules"}
+  differing = {key for key in ours if ours[key] != theirs[key]}
+  assert differing - {"steps"} == {"run_name", "quickstart", "logical_axis_rules"}
+  assert theirs["steps"] == ("auto" if source == "yaml" else 150001)
 
 
 def test_help(train):

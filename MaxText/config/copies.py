@@ -1,0 +1,42 @@
+"""A user's copy of base.yml counts only for the values that differ."""
+
+from collections.abc import Sequence
+
+from MaxText.config.parsing import parse
+from MaxText.config.resolve import USUAL
+from MaxText.config.sources import Layer, Setting
+from MaxText.messages import Refusal
+
+# A file that repeats fewer defaults means each of them, as with a size of 1 that the planner is to keep.
+DEFAULTS_IN_A_COPY = 30
+
+
+def _has_value(setting: Setting, value: object) -> bool:
+  """However it is spelt."""
+  if setting.value == value:
+    return True
+  if "auto" in (setting.value, value):
+    return False
+  try:
+    return bool(parse(setting) == parse(Setting(setting.key, value, setting.origin)))
+  except Refusal:  # reported later, with the other keys' problems
+    return False
+
+
+def _unchanged_keys(layer: Layer, base: Layer) -> set[str]:
+  unchanged = {key for key in layer if key in base and _has_value(layer[key], base[key].value)}
+  # MaxText's base.yml, and that of earlier releases, have the usual values where ours has `auto`.
+  usual = {key for key in layer if key in USUAL and _has_value(layer[key], USUAL[key])}
+  return unchanged | usual if len(usual) > len(USUAL) / 2 else unchanged
+
+
+def without_copied_defaults(files: Sequence[Layer], base: Layer) -> list[Layer]:
+  """The user's files, oldest first, without what a copy leaves unchanged, unless that undoes a parent's value."""
+  layers: list[Layer] = []
+  for layer in files:
+    unchanged = _unchanged_keys(layer, base)
+    if len(unchanged) >= DEFAULTS_IN_A_COPY:
+      unchanged -= {key for parent in layers for key in parent}
+      layer = {key: setting for key, setting in layer.items() if key not in unchanged}
+    layers.append(layer)
+  return layers

@@ -1,0 +1,46 @@
+"""From settings, which are text, to typed values."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from pydantic import TypeAdapter, ValidationError
+
+from MaxText.config.resolve import USUAL, without_auto
+from MaxText.config.schema import SECTION_OF, SECTIONS
+from MaxText.config.sources import Layer, Setting
+from MaxText.messages import Refusal, suggest
+
+
+def _explain(setting: Setting, error: Mapping[str, Any]) -> str:
+  if setting.key == "logical_axis_rules" and error["type"] != "value_error":
+    return f"{setting}: each rule is a logical name and its mesh axes, as in [[embed, [fsdp]], [mlp, tensor]]."
+  problem = error["msg"].removeprefix("Value error, ").replace("Input should be", "it should be")
+  choices = re.findall(r"'([^']+)'", error.get("ctx", {}).get("expected", ""))
+  choices += ["auto"] if setting.key in USUAL else []
+  return f"{setting}: {problem}.{suggest(str(error['input'])[:200], choices)}"
+
+
+def parse(setting: Setting) -> Any:
+  """One setting's typed value, for the few decisions that come before the whole config exists."""
+  field = SECTIONS[SECTION_OF[setting.key]].model_fields[setting.key]
+  try:
+    return TypeAdapter(field.rebuild_annotation()).validate_python(without_auto(setting).value)
+  except ValidationError as error:
+    raise Refusal(_explain(setting, error.errors()[0])) from None
+
+
+def parse_sections(settings: Layer) -> dict[str, Any]:
+  """Each section by its name. A refusal names every bad key."""
+  sections: dict[str, Any] = {}
+  problems: dict[str, str] = {}
+  for name, section in SECTIONS.items():
+    try:
+      sections[name] = section(**{key: settings[key].value for key in section.model_fields})
+    except ValidationError as errors:
+      for error in errors.errors():
+        if (key := str(error["loc"][0])) not in problems:
+          problems[key] = _explain(settings[key], error)
+  if problems:
+    raise Refusal("\n".join(problems.values()))
+  return sections
