@@ -2,6 +2,7 @@
 
 import csv
 import itertools
+import re
 from collections.abc import Callable, Iterator
 from typing import IO, Any
 
@@ -13,18 +14,26 @@ DELIMITERS = {"csv": ",;\t", "tsv": "\t"}
 _QUOTING = "Put double quotes around each cell that holds a separator, a quote or a line end, and double its quotes."
 
 
+def _opening(lines: Iterator[str]) -> list[str]:
+  """The lines up to the one that names the columns. Excel's `sep=;` becomes a blank one."""
+  opening = []
+  for line in lines:
+    opening.append("\n" if re.fullmatch(r"sep=.\s*", line) else line)
+    if opening[-1].strip():
+      break
+  return opening
+
+
 def _cells(text: text_files.Text, delimiters: str) -> Iterator[tuple[list[str], str]]:
   """The cells of each row that is not blank, and where the row begins."""
   lines = iter(text.line, "")
-  opening = []
-  for line in lines:
-    opening.append(line)
-    if line.strip():
-      break
-  delimiter = next((mark for mark in delimiters if mark in "".join(opening[-1:])), delimiters[0])
+  opening = _opening(lines)
+  header = opening[-1] if opening else ""
+  delimiter = next((mark for mark in delimiters if mark in header), delimiters[0])
+  is_spaced = f"{delimiter} " in header  # as in `id, text`. Otherwise a space belongs to its cell
 
   csv.field_size_limit(text_files.RECORD_LIMIT)
-  reader = csv.reader(itertools.chain(opening, lines), delimiter=delimiter, strict=True)
+  reader = csv.reader(itertools.chain(opening, lines), delimiter=delimiter, skipinitialspace=is_spaced, strict=True)
   where = f"{text.name}:1"
   try:
     for cells in reader:
@@ -51,7 +60,7 @@ def rows(raw: IO[bytes], name: str, kind: str, is_wanted: Callable[[str], bool])
 
   for cells, where in table:
     # A stray separator or line end would otherwise cut a text short.
-    if len(cells) < len(names) or any(cells[len(names) :]):
+    if not len(names) <= len(cells) <= len(header) or any(cells[len(names) :]):
       raise Refusal(
         f"{where}: this row has {len(cells)} cell(s), but the first row names {len(names)} column(s). "
         f"The file must begin with the columns' names. {_QUOTING}"

@@ -34,10 +34,6 @@ class File:
     return self.url.rpartition("/")[2]
 
   @property
-  def is_gzipped(self) -> bool:
-    return self.compression == "gzip"
-
-  @property
   def compression(self) -> str:
     return names.compression_of(self.name)
 

@@ -6,7 +6,7 @@ import re
 from collections.abc import Collection, Sequence
 
 from MaxText.data import names
-from MaxText.data.files import reading
+from MaxText.data.files import File, reading
 from MaxText.data.trees import Node, Tree
 from MaxText.messages import Refusal, log, some, warn
 
@@ -47,9 +47,14 @@ def describe(left_out: dict[str, Why]) -> dict[Why, str]:
   return sentences
 
 
-def report(cited: str, left_out: dict[str, Why]) -> None:
-  for why, sentence in describe(left_out).items():
+def report(cited: str, left_out: dict[str, Why], read: Sequence[File]) -> None:
+  """Names what is left out. After a warning, also what remains, by which the user can judge it."""
+  sentences = describe(left_out)
+  for why, sentence in sentences.items():
     (warn if why.remedy else log)(f"{cited} {sentence}")
+
+  if any(why.remedy for why in sentences):
+    log(f"{cited} reads {some(read, 3)}.")
 
 
 def _other_splits(tree: Tree, card: Node, wanted: Sequence[str]) -> list[str]:
@@ -76,7 +81,7 @@ def _stale_arrow_files(tree: Tree, children: dict[str, Node]) -> list[str]:
 
 def _of_data_set_libraries(tree: Tree, children: dict[str, Node], splits: Sequence[str]) -> dict[str, Why]:
   """What `datasets` and TFDS keep beside the data that is wanted."""
-  found = {}
+  found: dict[str, Why] = {}
   if "dataset_dict.json" in children:
     found |= dict.fromkeys(_other_splits(tree, children["dataset_dict.json"], splits), Why.SPLIT)
 
@@ -105,4 +110,6 @@ def not_data(tree: Tree, folder: Node, outputs: Collection[str], splits: Sequenc
       found[name] = Why.SIDE
     elif names.is_doubtful(name) and not node.is_folder:
       found.setdefault(name, Why.DOUBTFUL)
+    elif node.is_folder and f"{real}/".startswith(tree.real(node.url).rstrip("/") + "/"):  # a link that leads back up
+      found[name] = Why.AGAIN
   return found

@@ -1,4 +1,4 @@
-"""Reads Parquet, TFRecord and ArrayRecord files, without TensorFlow."""
+"""Reads TFRecord and ArrayRecord files, without TensorFlow."""
 
 import contextlib
 import functools
@@ -87,21 +87,3 @@ def array_records(file: File) -> Iterator[tuple[Any, str]]:
     for number in range(1, reader.num_records() + 1):
       where = f"{file}, record {number}"
       yield parse_record(reader.read(), where), where
-
-
-def parquet_rows(raw: IO[bytes], name: str, column: str | None) -> Iterator[tuple[Any, str]]:
-  """Without a column, all of them."""
-  import pyarrow.parquet
-
-  table = pyarrow.parquet.ParquetFile(raw, buffer_size=2**20, pre_buffer=False)
-  if column is None:
-    rows = (row for batch in table.iter_batches(256, use_threads=False) for row in batch.to_pylist())
-    yield from ((row, f"{name}, row {number}") for number, row in enumerate(rows, 1))
-    return
-  if column not in table.schema_arrow.names:
-    yield dict.fromkeys(table.schema_arrow.names), name  # for the message about a missing column
-  batches = table.iter_batches(256, columns=[column], use_threads=False)
-  for number, value in enumerate((value for batch in batches for value in batch.column(0).to_pylist()), 1):
-    if isinstance(value, str | bytes) and len(value) > text_files.RECORD_LIMIT:
-      raise text_files.too_large(f"{name}, row {number}")
-    yield {column: "" if value is None else value}, f"{name}, row {number}"

@@ -16,6 +16,7 @@ from MaxText.data.trees import Node, Tree, tree_of
 from MaxText.messages import Refusal, some
 
 _WILDCARD = re.compile(r"[*?[]")
+_MAY_BE_MEANT = (Why.SIDE, Why.DOUBTFUL, Why.SPLIT)
 
 
 def _in_order(url: str) -> list[str]:
@@ -87,8 +88,6 @@ class Search:
     for node, why in self._children(folder):
       if not node.is_folder:
         continue
-      if not why and f"{real}/".startswith(f"{self.tree.real(node.url).rstrip('/')}/"):  # a link that leads back up
-        why = Why.AGAIN
       if why:
         self.leave_out([node], why)
       else:
@@ -137,7 +136,7 @@ class Search:
 
     self._left_out |= {node.url: why for node, why in passed.items()}
     # A pattern that matches nothing else, such as `saved/te*` or `repos/*/README.t?t`, is meant for these.
-    return found or [node for node, why in passed.items() if why is not Why.OUTPUT and not node.name.startswith(".")]
+    return found or [node for node, why in passed.items() if why in _MAY_BE_MEANT and not node.name.startswith(".")]
 
   def _matches(self, pattern: str) -> list[Node]:
     if node := self.tree.node(pattern):
@@ -215,10 +214,11 @@ class Search:
       if once.setdefault(file.identity, file) is not file:
         self.leave_out([file], Why.AGAIN)
 
-    for file in once.values():
+    chosen = list(once.values())
+    for file in chosen:
       self._left_out.pop(file.url, None)
       self._left_out.pop(file.index.url if file.index else "", None)
       for folder in re.finditer("/", file.url):
         self._left_out.pop(file.url[: folder.start()], None)
-    left_out.report(self.cited, self._left_out)
-    return list(once.values())
+    left_out.report(self.cited, self._left_out, chosen)
+    return chosen

@@ -89,6 +89,8 @@ def json_lines(text: Text) -> Iterator[tuple[Any, str]]:
     try:
       yield json.loads(line.removeprefix("\ufeff")), where  # files that were joined keep their marks
     except (ValueError, RecursionError) as error:
+      if line.strip() in ("[", "{"):
+        raise Refusal(f"{where}: this value spans several lines. Name such a file .json, not .jsonl.") from None
       raise _not_json(where, error) from None
 
 

@@ -1,11 +1,13 @@
 """Every format and dataset_type gives the same documents, and bad files are named."""
 
+import csv
 import gzip
 import json
 import shutil
 from pathlib import Path
 
 import pyarrow
+import pyarrow.feather
 import pyarrow.parquet
 import pytest
 
@@ -25,12 +27,18 @@ def write_array(path, values, **style):
   made(path).write_text(json.dumps([{"text": value} for value in values], **style))
 
 
+def write_csv(path, values, delimiter=","):
+  with made(path).open("w", encoding="utf-8-sig", newline="") as file:
+    csv.writer(file, delimiter=delimiter).writerows([("id", "text"), *enumerate(values)])
+
+
 WRITERS = {
   "a.jsonl": write_lines,
   "lines.JSON": write_lines,
   "a.json": write_array,
   "pretty.json": lambda path, values: write_array(path, values, indent=2, ensure_ascii=False),
   "a.parquet": write_parquet,
+  "a.feather": lambda path, values: pyarrow.feather.write_feather(pyarrow.table({"text": values}), path),
   "a.array_record-00000-of-00001": lambda path, values: write_records(path, values, "array"),
   "a.tfrecord": lambda path, values: write_records(path, values, "tf"),
 }
@@ -52,13 +60,25 @@ def test_each_format_holds_text_or_ids(name):
     rows_of(f"dataset_path={name} tokenize_train_data=false")
   if "array_record" not in name:
     Path(f"{name}.GZ").write_bytes(gzip.compress(Path(name).read_bytes()))
-    assert documents_of(f"dataset_path={name}.GZ") == KEPT
+    Path(f"{name}.zst").write_bytes(pyarrow.compress(Path(name).read_bytes(), "zstd", asbytes=True))
+    assert documents_of(f"dataset_path={name}.GZ") == documents_of(f"dataset_path={name}.zst") == KEPT
   WRITERS[name](name, IDS)
   assert tokens_of(f"dataset_path={name} vocab_size=301 tokenize_train_data=false") == [IDS[0], IDS[2]]
   with pytest.raises(Refusal, match=f"id 300 for {name}, but vocab_size=256"):
     rows_of(f"dataset_path={name}")
   WRITERS[name](name, ["fine", "x" * 3000])
   with pytest.raises(Refusal, match="over the limit"):
+    rows_of(f"dataset_path={name}")
+
+
+@pytest.mark.parametrize(("name", "delimiter"), [("a.csv", ","), ("a.tsv", "\t")])
+def test_tables_of_text(name, delimiter):
+  texts = ["NA", "007", "null", "[1, 2]"]
+  write_csv(name, [*TEXTS, *texts], delimiter)
+  assert documents_of(f"dataset_path={name}") == [*KEPT, *texts]
+
+  write_csv(name, ["fine", "x\n" * 3000], delimiter)
+  with pytest.raises(Refusal, match=f"{name}:3: .*over the limit"):
     rows_of(f"dataset_path={name}")
 
 
@@ -92,10 +112,11 @@ def test_files_as_people_save_them(encoding):
     ("a.json", b'{"text": "a"}\n\n{"text": \n' + b'{"text": "a"}\n' * 500, "a.json:3: not valid JSON"),
     ("a.json", b'[{"text": "a"},\n {"text": "b"}', "a.json:2: not valid JSON"),
     ("a.jsonl", b'{"body": "a"}', "a.jsonl:1: there is no field 'text', only: body"),
-    ("a.jsonl", b'{"text": null}', "a.jsonl:1: .* must be a string"),
+    ("a.jsonl", b'{"text": 0.5}', "a.jsonl:1: .* must be a string"),
     ("a.jsonl", b'{"text": [1, true]}', "a.jsonl:1: .* list of token ids"),
     ("a.jsonl", b'{"text": [1, -100]}', "a.jsonl:1: .* span -100 to 1"),
     ("a.jsonl", b'{"text": [1, 2]}\n{"text": "a"}', "text and token ids are mixed"),
+    ("a.jsonl", b'[\n{"text": "a"}\n]', "a.jsonl:1: .*Name such a file .json"),
     ("a.jsonl", b'["a"]', "a.jsonl:1: each record must be an object"),
     ("a.jsonl", b'{"text": "\\ud83d"}', "a.jsonl:1: .*surrogate"),
     ("a.jsonl.gz", gzip.compress(b'{"text": "a"}\n')[:-6], "Cannot read a.jsonl.gz"),
