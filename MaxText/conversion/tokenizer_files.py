@@ -1,19 +1,31 @@
 """The tokenizer and the generation config of an export."""
 
-import importlib
 import json
+import re
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import tokenizers as library
-from tokenizers import decoders, models, normalizers, processors
+from tokenizers import decoders, models, processors
 
 from MaxText.config import Config
-from MaxText.data import tokenizers
-from MaxText.data.chat import own_template
-from MaxText.messages import warn
+from MaxText.data import backends, tokenizers
+from MaxText.data.chat import stopping_at_turns
+from MaxText.data.templates import own_template
+from MaxText.data.tokenizer_folder import TEMPLATES_FOLDER, Folder, open_folder
+from MaxText.messages import Refusal, warn
 
-_BESIDE = ("special_tokens_map.json", "added_tokens.json", "vocab.json", "merges.txt")
+_BESIDE = (
+  "special_tokens_map.json",
+  "added_tokens.json",
+  "vocab.json",
+  "merges.txt",
+  "tokenizer.model",
+  "tekken.json",
+  "generation_config.json",
+)
+_PLAIN_CLASS = {"tokenizer_class": "PreTrainedTokenizerFast"}  # reads tokenizer.json as it stands
 
 
 def _of_bytes() -> library.Tokenizer:
@@ -23,82 +35,97 @@ def _of_bytes() -> library.Tokenizer:
   return built
 
 
-def _of_sentencepiece(model: bytes) -> library.Tokenizer:
-  """transformers would read the file as Llama's, whatever it says."""
-  proto = importlib.import_module("sentencepiece.sentencepiece_model_pb2").ModelProto.FromString(model)
-  pieces, training, spec = proto.pieces, proto.trainer_spec, proto.normalizer_spec
-  ids = {piece.piece: index for index, piece in enumerate(pieces)}
-  if training.model_type == training.BPE:
-    best_first = [piece.piece for piece in sorted(pieces, key=lambda piece: -piece.score) if piece.type == piece.NORMAL]
-    cuts = ((text[:at], text[at:]) for text in best_first for at in range(1, len(text)))
-    merges, unknown = [pair for pair in cuts if pair[0] in ids and pair[1] in ids], pieces[training.unk_id].piece
-    built = library.Tokenizer(
-      models.BPE(ids, merges, unk_token=unknown, fuse_unk=True, byte_fallback=training.byte_fallback)
-    )
-  else:
-    built = library.Tokenizer(
-      models.Unigram([(p.piece, p.score) for p in pieces], training.unk_id, training.byte_fallback)
-    )
-  steps: list[Any] = [normalizers.Precompiled(spec.precompiled_charsmap)] if spec.precompiled_charsmap else []
-  steps += [normalizers.Replace(library.Regex(r"\A +| +\z| +(?= )"), "")] * spec.remove_extra_whitespaces
-  steps += [normalizers.Prepend(" ")] * spec.add_dummy_prefix
-  built.normalizer = normalizers.Sequence([*steps, normalizers.Replace(" ", "\u2581")])
-  undoing = [decoders.Replace("\u2581", " "), decoders.ByteFallback(), decoders.Fuse()]
-  built.decoder = decoders.Sequence([*undoing, *[decoders.Strip(" ", 1)] * spec.add_dummy_prefix])
-  built.add_special_tokens([piece.piece for piece in pieces if piece.type == piece.CONTROL])
-  built.add_tokens(
-    [
-      library.AddedToken(p.piece, normalized=True)
-      for p in pieces
-      if p.type == p.USER_DEFINED and not spec.add_dummy_prefix
-    ]
-  )
-  return built
-
-
 def _with_bos(built: library.Tokenizer, bos: int | None) -> bytes:
   mark = None if bos is None else built.id_to_token(bos)
   built.post_processor = processors.TemplateProcessing([mark, "$A"], special_tokens=[(mark, bos)]) if mark else None
   return built.to_str().encode()
 
 
-def _files(config: Config, tokenizer: tokenizers.Tokenizer) -> dict[str, bytes]:
+def _json(value: dict[str, Any]) -> bytes:
+  return json.dumps(value, indent=2).encode()
+
+
+def _vocabulary_files(folder: Folder, tokenizer: tokenizers.Tokenizer) -> dict[str, bytes]:
   """transformers then gives text the tokens that training gave it, BOS included."""
-  adds_bos, files = tokenizer.bos is not None, dict[str, bytes]()
-  settings: dict[str, Any] = {"tokenizer_class": "PreTrainedTokenizerFast", "bos_token": "<s>", "eos_token": "</s>"}
+  name, model = folder.vocabulary
+  if tokenizer.kind == "tiktoken":
+    return {"tokenizer.model": model}
+  if tokenizer.kind == "sentencepiece":
+    converted = backends.from_sentencepiece(model, folder)
+    return {"tokenizer.model": model, "tokenizer.json": _with_bos(converted, tokenizer.bos)}
+  if (tokenizer.bos is not None) == tokenizer.usually_adds_bos and name != "vocab.json":
+    return {"tokenizer.json": model}
+
+  backend = tokenizers.hugging_face_backend(folder)
+  backends.add_folders_tokens(backend, folder)
+  return {"tokenizer.json": _with_bos(backend, tokenizer.bos)}
+
+
+def _settings(folder: Folder, tokenizer: tokenizers.Tokenizer) -> dict[str, Any]:
+  """The class is stated outright, since the source's may have followed from a config.json that is left behind."""
+  stated = folder.json("tokenizer_config.json")
+  has_own_rules = folder.class_name in backends.CLASS_TOKENS
+  named_class = {"tokenizer_class": f"{folder.class_name}Tokenizer"} if has_own_rules else _PLAIN_CLASS
+  settings = named_class | tokenizer.special_texts | stated
+  if tokenizer.kind == "sentencepiece" and "added_tokens_decoder" in stated:
+    # Beside a tokenizer.json, this list must also hold the pieces that SentencePiece itself keeps whole.
+    settings["added_tokens_decoder"] = backends.added_tokens(backends.from_sentencepiece(folder.vocabulary[1], folder))
+  return settings
+
+
+def _template_files(templates: dict[str, str]) -> dict[str, bytes]:
+  if odd := [name for name in templates if not re.fullmatch(r"\w[\w .-]*", name)]:
+    raise Refusal(f"The chat template {odd[0]!r} cannot be a file's name. Rename it in tokenizer_config.json.")
+  paths = {name: f"{TEMPLATES_FOLDER}/{name}.jinja" for name in templates} | {"default": "chat_template.jinja"}
+  return {paths[name]: source.encode() for name, source in templates.items()}
+
+
+def _files(config: Config, tokenizer: tokenizers.Tokenizer) -> dict[str, bytes]:
   if tokenizer.kind == "bytes":
-    files["tokenizer.json"] = _with_bos(_of_bytes(), tokenizer.bos)
+    files = {"tokenizer.json": _with_bos(_of_bytes(), tokenizer.bos)}
+    settings: dict[str, Any] = _PLAIN_CLASS | {"bos_token": "<s>", "eos_token": "</s>"}
   else:
-    read, names = tokenizers.file_reader(config)
-    model, beside = next(filter(None, map(read, names))), _BESIDE if tokenizer.kind == "huggingface" else ()
-    files = {name: content for name in (*beside, "generation_config.json") if (content := read(name))}
-    own = {"tokenizer_class": settings["tokenizer_class"]} | tokenizer.special_texts
-    if tokenizer.kind == "tiktoken":
-      files["tokenizer.model"] = model
-    elif tokenizer.kind == "sentencepiece":
-      files["tokenizer.json"], settings = _with_bos(_of_sentencepiece(model), tokenizer.bos), own
-    else:
-      is_as_it_was = adds_bos == tokenizer.usually_adds_bos
-      files["tokenizer.json"] = (
-        model if is_as_it_was else _with_bos(library.Tokenizer.from_str(model.decode("utf-8-sig")), tokenizer.bos)
-      )
-      settings = json.loads(read("tokenizer_config.json") or "{}") or own
-  if template := own_template(config) or tokenizer.chat_template:
-    files["chat_template.jinja"] = template.encode()
-  return files | {"tokenizer_config.json": json.dumps(settings | {"add_bos_token": adds_bos}, indent=2).encode()}
+    folder = open_folder(config)
+    files = {name: content for name in _BESIDE if (content := folder.read(name))}
+    files |= _vocabulary_files(folder, tokenizer)
+    settings = _settings(folder, tokenizer)
+
+  templates = tokenizer.templates
+  if own := own_template(config):
+    # It wrote the conversations with tools too, for which transformers would prefer `tool_use`.
+    templates = {name: source for name, source in templates.items() if name != "tool_use"} | {"default": own}
+    settings.pop("chat_template", None)
+  files |= _template_files(templates)
+  return files | {"tokenizer_config.json": _json(settings | {"add_bos_token": tokenizer.bos is not None})}
 
 
-def write_tokenizer(config: Config, folder: Path) -> dict[str, Any]:
-  """Returns the special tokens' entries for config.json."""
+def _stopping_at(stated: bytes, stops: tuple[int, ...]) -> bytes:
+  """A generation config with these among its end tokens."""
+  settings = json.loads(stated)
+  own = settings.get("eos_token_id")
+  listed = [] if own is None else np.ravel(own).tolist()
+  return (
+    stated if set(stops) <= set(listed) else _json(settings | {"eos_token_id": list(dict.fromkeys([*listed, *stops]))})
+  )
+
+
+def write_tokenizer(config: Config, folder: Path, is_tuned: bool = True) -> dict[str, Any]:
+  """Returns the special tokens' entries for config.json. A model that is tuned on conversations stops after a turn."""
   files: dict[str, bytes] = {}
   ids: dict[str, Any] = dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id"))
   if config.data.tokenizer_path or config.data.tokenizer_type:
     tokenizer = tokenizers.open_tokenizer(config)
     files = _files(config, tokenizer)
     ids |= {"bos_token_id": tokenizer.bos, "eos_token_id": next(iter(tokenizer.stops), None)}
+    if is_tuned or own_template(config):
+      stops = stopping_at_turns(config, tokenizer).stops
+      ids |= {"eos_token_id": list(stops)} if stops != tokenizer.stops else {}
+      files["generation_config.json"] = _stopping_at(files.get("generation_config.json", _json(ids)), stops)
   else:
     warn("the checkpoint records no tokenizer, so the export has none. tokenizer_path=NAME adds one.")
-  files.setdefault("generation_config.json", json.dumps(ids, indent=2).encode())
+
+  files.setdefault("generation_config.json", _json(ids))
   for name, content in files.items():
+    (folder / name).parent.mkdir(exist_ok=True)
     (folder / name).write_bytes(content)
   return ids

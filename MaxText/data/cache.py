@@ -7,21 +7,24 @@ import os
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 
 from MaxText import storage
 from MaxText.data import files as data_files
-from MaxText.data.entries import FORMAT_VERSION, Entry, read_entry
+from MaxText.data import unchecked
+from MaxText.data.checksums import Damaged
+from MaxText.data.entries import FORMAT_VERSION, Entry, add_checksums, read_entry
 from MaxText.data.files import File
 from MaxText.data.progress import progress
 from MaxText.data.readers import Reading
 from MaxText.data.shards import RowShape, Shard, write_rows
 from MaxText.data.tokenizers import Tokenizer
 from MaxText.data.tokenizing import tokenize
-from MaxText.messages import Refusal, first_line, human_bytes, log
+from MaxText.messages import Failure, Refusal, first_line, human_bytes, log, warn
 
 SHARD_BYTES = 2**25
+_CHECKED_AT_ONCE = 2**30  # bytes of local cache that a run checks before it starts; it checks the rest as it reads
 _SETTLED_SECONDS = 2  # a file changed more lately could change again within one tick of its clock
 _ABANDONED_SECONDS = 24 * 3600
 _TAIL_BYTES = 4096
@@ -53,6 +56,36 @@ def _identity_without_inode(file: File) -> tuple[str, int, int, int, str]:
   return storage.absolute(file.url), status.st_size, status.st_mtime_ns, status.st_ctime_ns, tail_digest
 
 
+def _is_whole(entry: Entry) -> bool:
+  """Reads all of it, and raises Damaged if it is not."""
+  return sum(map(len, entry.all_bytes())) == entry.size
+
+
+def _sound_entry(url: str, is_right: Callable[[Entry], bool]) -> Entry | None:
+  """None if it has to be made. `is_right` judges one without checksums."""
+  try:
+    entry = read_entry(url)
+    if entry is None or entry.checked:
+      return entry if entry and _is_whole(entry) else None
+    if not is_right(entry):
+      log(f"{url} is damaged or out of date, and is made anew.")
+      return None
+  except (Damaged, KeyError, TypeError, ValueError) as error:
+    warn(f"{error if isinstance(error, Damaged) else f'{url} is damaged'}. It is made anew.")
+    return None
+
+  with contextlib.suppress(OSError):  # a read-only cache is judged again at each start
+    return add_checksums(entry)
+  return entry
+
+
+def _made(url: str, write: Callable[[], None]) -> Entry:
+  write()
+  if not (entry := read_entry(url)):
+    raise OSError(f"{url} was written, and cannot be read back")
+  return entry
+
+
 @dataclass(frozen=True)
 class Cache:
   folder: str
@@ -60,6 +93,7 @@ class Cache:
   tokenizer: Tokenizer
   reading: Reading
   shape: RowShape
+  checks_all: bool = False  # before it is used, whatever its size
 
   def _url(self, name: str) -> str:
     return f"{self.folder.rstrip('/')}/v{FORMAT_VERSION}/{name}"
@@ -101,24 +135,50 @@ class Cache:
   def _urls(self, files: Sequence[File]) -> tuple[str, str]:
     """Of a shard's tokens, and of its rows."""
     tokenizer = self.tokenizer.digest, self.tokenizer.bos, self.tokenizer.eos
-    key = _digest(self._content_key(files), [file.format for file in files], self.reading.facts, tokenizer)
-    return self._url(f"{key}.tokens"), self._url(f"{key}-{_digest(astuple(self.shape))[:12]}.rows")
+    content = self._content_key([part for file in files for part in (file, file.index) if part])
+    key = _digest(content, [file.format for file in files], self.reading.facts(files), tokenizer)
+    return self._url(f"{key}.tokens"), self._url(f"{key}-{_digest(self.shape.facts)[:12]}.rows")
 
   def _find(self, files: Sequence[File], urls: tuple[str, str]) -> Shard | None:
-    tokens, rows = map(read_entry, urls)
-    return Shard(files, self.reading, tokens, rows) if tokens and rows else None
+    with contextlib.suppress(Damaged):
+      tokens, rows = map(read_entry, urls)
+      if tokens and rows and tokens.checked and rows.checked:
+        return Shard(files, self.reading, tokens, rows, self._mend)
+    return None
+
+  def _if_whole(self, shard: Shard | None) -> Shard | None:
+    with contextlib.suppress(Damaged):
+      return shard if shard is not None and _is_whole(shard.tokens) and _is_whole(shard.rows) else None
+    return None
 
   def _build(self, files: Sequence[File], urls: tuple[str, str], advance: Callable[[int], None]) -> Shard:
-    def entry(url: str, write: Callable[[], None]) -> Entry:
-      if not read_entry(url):  # another host may have made it since
-        write()
-      if not (found := read_entry(url)):
-        raise OSError(f"{url} was written, and cannot be read back")
-      return found
-
+    """Makes what is missing or damaged. Another host may have made it since it was looked for."""
+    tokens_url, rows_url = urls
+    reading, tokenizer, shape = self.reading, self.tokenizer, self.shape
     advance(0)
-    tokens = entry(urls[0], lambda: tokenize(urls[0], files, self.reading, self.tokenizer, advance))
-    return Shard(files, self.reading, tokens, entry(urls[1], lambda: write_rows(urls[1], tokens, self.shape)))
+
+    tokens = _sound_entry(tokens_url, lambda entry: unchecked.tokens_are_right(entry, files, reading, tokenizer))
+    if tokens:
+      advance(sum(file.size for file in files))
+    else:
+      tokens = _made(tokens_url, lambda: tokenize(tokens_url, files, reading, tokenizer, advance))
+
+    rows = _sound_entry(rows_url, lambda entry: unchecked.rows_are_right(entry, tokens, shape))
+    rows = rows or _made(rows_url, lambda: write_rows(rows_url, tokens, shape))
+    return Shard(files, reading, tokens, rows, self._mend)
+
+  def _mend(self, shard: Shard) -> tuple[Entry, Entry]:
+    """For damage that is met during a run."""
+    mended = self._build(shard.files, (shard.tokens.url, shard.rows.url), lambda count: None)
+    if mended.tokens.footer["digest"] != shard.tokens.footer["digest"]:
+      # They bear the name of the files' earlier content.
+      storage.file_system(self.folder).rm_file(mended.tokens.url)
+      storage.file_system(self.folder).rm_file(mended.rows.url)
+      raise Failure(
+        f"{shard.tokens.url} was lost or damaged, and {shard.files[0]} or a file beside it has changed since the run "
+        "began. Restore the data, then run the same command."
+      )
+    return mended.tokens, mended.rows
 
   def _remove_abandoned(self) -> None:
     """Killed builds leave their partial files. Younger ones may belong to a build that is running."""
@@ -131,6 +191,9 @@ class Cache:
     with ThreadPoolExecutor(16) as pool:
       urls = list(pool.map(self._urls, groups))
       shards = list(pool.map(self._find, groups, urls))
+      held = sum(shard.tokens.size for shard in shards if shard is not None)
+      if self.checks_all or (held <= _CHECKED_AT_ONCE and not storage.is_remote(self.folder)):
+        shards = list(pool.map(self._if_whole, shards))
     if missing := [index for index, shard in enumerate(shards) if shard is None]:
       size = sum(file.size for index in missing for file in groups[index])
       log(f"Preparing {len(missing):,} of {len(groups):,} shard(s), {human_bytes(size)}, in {self.folder}.")
@@ -146,7 +209,11 @@ class Cache:
     """Hosts that share the folder start at different fractions of the work, and then find the rest done."""
     try:
       return self._open(groups, head_start)
-    except OSError as error:
+    except Exception as error:  # a bucket's errors have many types
+      if trouble := storage.remote_trouble(error):
+        raise Refusal(f"Cannot use the token cache in {self.folder}: {trouble}. Try again later.") from None
+      if not isinstance(error, OSError):
+        raise
       raise Refusal(
         f"Cannot use the token cache in {self.folder}: {first_line(error)}. Make room, or change {self.cited}."
       ) from None

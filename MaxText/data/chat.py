@@ -1,152 +1,211 @@
-"""Conversations as token ids, through a chat template that runs in Jinja's sandbox."""
+"""Conversations as token ids, with the tokens that get no loss marked."""
 
-import datetime
+import bisect
+import contextlib
 import hashlib
-import itertools
 import json
-import re
-from collections.abc import Sequence
-from typing import Any, NoReturn
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
-from MaxText import storage
 from MaxText.config import Config
+from MaxText.data import conversations, fitting
+from MaxText.data.answers import Answers, Layout, find_layout
+from MaxText.data.conversations import Conversation, Record
+from MaxText.data.notes import Notes
 from MaxText.data.rows import UNTRAINED
-from MaxText.data.tokenizers import Tokenizer, shared_length
-from MaxText.messages import Refusal, first_line, some
+from MaxText.data.templates import Messages, Template, TemplateError, own_template
+from MaxText.data.tokenizers import TIKTOKEN_MARKS, Spans, Tokenizer, any_of
+from MaxText.messages import Refusal, some, warn
 
-Messages = list[dict[str, Any]]
-_ROLES = {"human": "user", "gpt": "assistant"}  # ShareGPT's
-_STAND_IN = "\ue000"
+_RULES_VERSION = 2  # part of the cache's key: raise it with any change to the ids or the mask of a conversation
+_SAMPLE_CALL = {"id": "call00001", "type": "function", "function": {"name": "look", "arguments": {"at": "sky"}}}
+_SAMPLE_PARAMETERS = {
+  "type": "object",
+  "properties": {"at": {"type": "string", "description": "What."}},
+  "required": [],
+}
+_SAMPLE_TOOL = {
+  "type": "function",
+  "function": {"name": "look", "description": "Looks.", "parameters": _SAMPLE_PARAMETERS},
+}
+_MASK_REMEDY = "Put {% generation %} and {% endgeneration %} around the assistant's text in the template."
 
 
-def own_template(config: Config) -> str:
-  """The one that the config gives in place of the tokenizer's, if any."""
-  if not (path := config.data.chat_template_path):
-    return config.data.chat_template
+@contextlib.contextmanager
+def _refusing(where: str, remedy: str = "Mend the conversation or the template.") -> Iterator[None]:
   try:
-    text = storage.locate(path).read_bytes().decode("utf-8-sig")
-    return str(json.loads(text)["chat_template"]) if path.lower().endswith(".json") else text
-  except (OSError, ValueError, LookupError, TypeError) as error:
-    raise Refusal(
-      f"Cannot read {config.cite('chat_template_path')}: {first_line(error)}. "
-      "It holds a Jinja template, or JSON with the field chat_template."
-    ) from None
-
-
-def _compiled(source: str) -> Any:
-  """With the settings and functions that transformers gives templates."""
-  import jinja2.sandbox
-
-  def refuse(message: str) -> NoReturn:
-    raise jinja2.TemplateError(message)
-
-  sandbox = jinja2.sandbox.ImmutableSandboxedEnvironment(
-    trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-  )
-  sandbox.filters["tojson"] = lambda value, ensure_ascii=False, **options: json.dumps(
-    value, ensure_ascii=ensure_ascii, **options
-  )
-  sandbox.globals.update(raise_exception=refuse, strftime_now=lambda pattern: datetime.datetime.now().strftime(pattern))
-  source = re.sub(r"(\{%-?\s*)(end)?generation\b", lambda tag: tag[1] + ("endif" if tag[2] else "if true"), source)
-  try:
-    return sandbox.from_string(source)
-  except jinja2.TemplateError as error:
-    raise Refusal(
-      f"The chat template is not valid Jinja: {first_line(error)}. Give another with chat_template_path."
-    ) from None
-
-
-def _messages(value: Any, role: str, where: str) -> Messages:
-  if isinstance(value, str) and role:
-    return [{"role": role, "content": value}]
-  if isinstance(value, list) and value and all(isinstance(turn, dict) for turn in value):
-    turns = [
-      {"role": _ROLES.get(str(t["from"]), t["from"]), "content": t.get("value")} if "from" in t else t for t in value
-    ]
-    if all(
-      isinstance(t.get("role"), str) and (isinstance(t.get("content"), str) or t.get("tool_calls")) for t in turns
-    ):
-      return turns
-  raise Refusal(
-    f'{where}: a conversation is a list such as [{{"role": "user", "content": "..."}}], but this is {value!r:.60}.'
-  )
+    yield
+  except TemplateError as error:
+    raise Refusal(f"{where}: {error}. {remedy}") from None
+  except UnicodeError:
+    raise Refusal(f"{where}: the text has half of a surrogate pair. Mend or remove the record.") from None
 
 
 class Chat:
   def __init__(self, config: Config, tokenizer: Tokenizer, columns: Sequence[str] = ()) -> None:
-    self._tokenizer, self._answers_only = tokenizer, config.data.sft_train_on_completion_only
-    self._columns = () if tuple(columns) == ("text",) else tuple(columns)  # the default names no conversation
-    source = own_template(config) or tokenizer.chat_template
-    if source and tokenizer.kind == "tiktoken":
-      raise Refusal(f"{tokenizer.name} lacks the special tokens of a chat template. Name the model's tokenizer.json.")
-    self._template = _compiled(source) if source else None
-    facts = source, self._answers_only, self._columns, tokenizer.special_texts
-    self.digest = hashlib.sha256(json.dumps(facts).encode()).hexdigest()
+    self._tokenizer = tokenizer
+    self.answers_only = config.data.sft_train_on_completion_only
+    self.columns = () if tuple(columns) == ("text",) else tuple(columns)  # the default names no conversation
+    self._added = any_of(text for text in tokenizer.added if text.strip())
+    self._added_ids = np.array(list(tokenizer.added.values()))
+    self._layouts: dict[str, Layout] = {}
 
-  def _render(self, messages: Messages, where: str, opens_answer: bool = False, tools: Any = None) -> str:
-    if self._template is None:
+    own = own_template(config)
+    sources = {"default": own} if own else tokenizer.templates
+    self._names = list(sources)
+    sources = {name: source for name, source in sources.items() if name in ("default", "tool_use")}
+    if sources and tokenizer.kind == "tiktoken" and tuple(tokenizer.added) == TIKTOKEN_MARKS:
+      raise Refusal(f"{tokenizer.name} lacks the special tokens of a chat template. Name the model's tokenizer.json.")
+    date = config.data.chat_template_date
+    self._templates = {name: Template(source, tokenizer.special_texts, date) for name, source in sources.items()}
+
+    is_dated = any("strftime_now" in source for source in sources.values())
+    facts = sources, is_dated and date, self.answers_only, self.columns, tokenizer.special_texts, tokenizer.chat_digest
+    self.digest = hashlib.sha256(json.dumps([_RULES_VERSION, *facts]).encode()).hexdigest()
+
+  def _template(self, variables: dict[str, Any], where: str) -> Template:
+    name = "tool_use" if "tools" in variables and "tool_use" in self._templates else "default"
+    if name not in self._templates:
+      has = f"no default chat template, only: {some(self._names)}" if self._names else "no chat template"
       raise Refusal(
-        f"{where}: the tokenizer {self._tokenizer.name} has no chat template. "
+        f"{where}: the tokenizer {self._tokenizer.name} has {has}. "
         "Give one with chat_template_path=FILE, or use an instruction-tuned model's tokenizer."
       )
-    try:
-      return self._template.render(
-        messages=messages, add_generation_prompt=opens_answer, tools=tools, **self._tokenizer.special_texts
-      )
-    except Exception as error:  # a template can raise anything
-      raise Refusal(
-        f"{where}: the chat template fails here: {first_line(error)}. Mend the conversation or the template."
-      ) from None
+    return self._templates[name]
 
-  def prompt(self, value: Any, where: str) -> list[int]:
-    return self._tokenizer.encode_marked(self._render(_messages(value, "user", where), where, opens_answer=True), [])[0]
+  def _layout(self, template: Template, variables: dict[str, Any]) -> Layout:
+    """Sample tools and documents stand in for the record's, so that most records share one."""
+    samples = {"tools": [_SAMPLE_TOOL], "documents": [{"title": "Sky", "text": "Blue."}]}
+    variables = {name: samples.get(name, value) for name, value in variables.items()}
+    key = json.dumps(variables, default=str)
+    if key in self._layouts:
+      return self._layouts[key]
 
-  def _answer(self, text: str, messages: Messages, index: int, where: str, tools: Any) -> tuple[int, int]:
-    """Where a turn lies in the text: from the end of the prompt that asks for it, to the end of its closing tokens."""
-    before, through = (
-      self._render(messages[:end], where, end == index, tools) if end else "" for end in (index, index + 1)
-    )
-    if index and text.startswith(before) and text.startswith(through):
-      return len(before), len(through)
-    # Some templates write a turn differently once others follow it. Other content then shows where it is.
-    other = self._render(
-      [*messages[:index], {**messages[index], "content": _STAND_IN}, *messages[index + 1 :]], where, False, tools
-    )
-    start = len(before) if index and text.startswith(before) else shared_length(text, other)
-    end = len(text) - shared_length(text[start:][::-1], other[::-1])
-    closing = re.compile(r"\s*<[^<>\s]+>").match(text, end)
-    return start, closing.end() if closing else end
+    eos = self._tokenizer.special_texts.get("eos_token", "")
+    layout = find_layout(lambda turns, opens: template.render(turns, variables, opens), self._added, eos)
+    if len(self._layouts) < 64:
+      self._layouts[key] = layout
+    return layout
 
-  def _parts(self, record: dict[str, Any], where: str) -> list[Any]:
-    choices = [self._columns] if self._columns else [("messages",), ("prompt", "completion"), ("conversations",)]
-    if not (columns := next((names for names in choices if all(record.get(name) is not None for name in names)), None)):
-      wanted = " or ".join(" and ".join(names) for names in choices[:2])
-      raise Refusal(f"{where}: there is no {wanted}, only: {some(record, 20)}. Name them with train_data_columns.")
-    return [record[name] for name in columns]
+  def _answers(self, template: Template, turns: Messages, variables: dict[str, Any], text: str) -> Answers:
+    layout = self._layout(template, variables)
+    return Answers(lambda some_turns, opens: template.render(some_turns, variables, opens), layout, turns, text)
 
-  def encode(self, record: dict[str, Any], where: str) -> np.ndarray:
-    """Tokens that get no loss have the bit UNTRAINED."""
-    parts, tokenizer = self._parts(record, where), self._tokenizer
-    if self._template is None and len(parts) == 2 and all(isinstance(part, str) for part in parts):
-      marks = [(tokenizer.bos, "bos_token"), (tokenizer.eos, "eos_token")]
-      bos, eos = ("" if token is None else tokenizer.special_texts[name] for token, name in marks)
-      text = bos + parts[0] + parts[1] + eos
-      spans = [(len(bos + parts[0]), len(text))]
-    else:
-      turns = [_messages(part, role, where) for part, role in zip(parts, ("user", "assistant") if parts[1:] else ("",))]
-      messages, first, tools = list(itertools.chain(*turns)), len(turns[0]) if turns[1:] else 0, record.get("tools")
-      answers = [index for index, turn in enumerate(messages) if turn["role"] == "assistant" and index >= first]
-      if self._answers_only and not answers:
-        raise Refusal(f"{where}: this conversation has no turn of the assistant to learn from. Mend or remove it.")
-      text = self._render(messages, where, tools=tools)
-      spans = [self._answer(text, messages, index, where, tools) for index in answers if self._answers_only]
-    try:
+  def prompt(self, value: Any, where: str, record: Record | None = None) -> list[int]:
+    """The ids that ask for an answer. `record` may hold tools."""
+    turns = conversations.turns_of(value, "user", where)
+    variables = conversations.variables_of(record or {}, where)
+    with _refusing(where):
+      _, text = fitting.fit(self._template(variables, where), turns, variables, opens_answer=True)
       text.encode()
-    except UnicodeError:
-      raise Refusal(f"{where}: the text has half of a surrogate pair. Mend or remove the record.") from None
-    ids, is_answer = tokenizer.encode_marked(text, spans)
-    return np.array(ids, np.int32) | np.where(
-      np.array(is_answer, bool) | (not self._answers_only), 0, UNTRAINED
-    ).astype(np.int32)
+    return self._tokenizer.encode_chat(text)[0]
+
+  def closing_tokens(self) -> list[int]:
+    """Those that end a plain answer, and one that calls a tool."""
+    question = {"role": "user", "content": "Rain?"}
+    samples: list[tuple[dict[str, Any], dict[str, Any]]] = [
+      ({"role": "assistant", "content": "No."}, {}),
+      ({"role": "assistant", "tool_calls": [_SAMPLE_CALL]}, {"tools": [_SAMPLE_TOOL]}),
+    ]
+    found = []
+    for answer, variables in samples:
+      with contextlib.suppress(TemplateError, Refusal):
+        template = self._template(variables, "")
+        layout = self._layout(template, variables)
+        found.append(layout.final_token(layout.closing))
+        turns, text = fitting.fit(template, [question, answer], variables, opens_answer=False)
+        start, end = self._answers(template, turns, variables, text).span(1)
+        found.append(layout.final_token(text[start:end]))
+    return [self._tokenizer.added[text] for text in dict.fromkeys(found) if text]
+
+  def _marked_spans(self, template: Template, talk: Conversation, text: str, wanted: list[int], notes: Notes) -> Spans:
+    """The template's own generation blocks, in the wanted turns."""
+    marks = template.marks(talk.turns, talk.variables, text)
+    spoken = [index for index, turn in enumerate(talk.turns) if turn["role"] == "assistant"]
+    if len(marks) < len(spoken):
+      notes.warn("have answers outside the chat template's generation blocks, which get no loss")
+    if wanted == spoken:
+      return marks
+
+    answers = self._answers(template, talk.turns, talk.variables, text)
+    starts = [answers.start(index) for index in spoken]
+    owners = [spoken[max(bisect.bisect_left(starts, end) - 1, 0)] for _, end in marks]
+    return [mark for mark, owner in zip(marks, owners) if owner in wanted]
+
+  def _spans(self, template: Template, talk: Conversation, text: str, wanted: list[int], notes: Notes) -> Spans:
+    if not wanted:
+      return []
+    if template.has_marks:
+      return self._marked_spans(template, talk, text, wanted, notes)
+    answers = self._answers(template, talk.turns, talk.variables, text)
+    return [answers.span(index) for index in wanted]
+
+  def _ids_within(self, text: str, spans: Spans) -> tuple[np.ndarray, np.ndarray]:
+    """The ids, and whether each has a character within the spans."""
+    listed, offsets = self._tokenizer.encode_chat(text)
+    ids = np.array(listed, np.int32)  # [tokens]
+    places = np.array(offsets, int).reshape(-1, 2)  # [tokens, 2]
+    # An added token may swallow the white space beside it, which says nothing of whose token it is.
+    for index in np.flatnonzero(np.isin(ids, self._added_ids)):
+      own = text[slice(*places[index])]
+      if own.strip():
+        places[index] += len(own) - len(own.lstrip()), len(own.rstrip()) - len(own)
+
+    is_inside = np.zeros(len(text) + 1, bool)
+    for start, end in spans:
+      is_inside[start + 1 : end + 1] = True
+    inside_before = np.cumsum(is_inside)  # [characters + 1]
+    return ids, inside_before[places[:, 1]] > inside_before[places[:, 0]]
+
+  def _without_template(self, talk: Conversation) -> tuple[str, Spans]:
+    """A plain question and its answer are joined as they are."""
+    tokenizer = self._tokenizer
+    question, answer = (turn["content"] for turn in talk.turns)
+    bos, eos = ("" if token is None else tokenizer.text_of(token) for token in (tokenizer.bos, tokenizer.eos))
+    question = question if question.startswith(bos) else bos + question
+    answer = answer if tokenizer.has_eos(answer) else answer + eos
+    return question + answer, [(len(question), len(question + answer))] * self.answers_only
+
+  def _with_template(self, talk: Conversation, where: str, notes: Notes) -> tuple[str, Spans]:
+    """The text; and the answers in it if only they get a loss, or else the turns that get none."""
+    template = self._template(talk.variables, where)
+    with _refusing(where):
+      turns, text = fitting.fit(template, talk.turns, talk.variables, opens_answer=False)
+    talk = replace(talk, turns=turns)
+    fitting.note_what_is_left_out(template, turns, talk.variables, text, notes)
+
+    muted = [index for index in talk.muted if turns[index]["role"] == "assistant"]
+    if not self.answers_only and muted != talk.muted:
+      notes.warn("give the weight 0 to a turn that is not the assistant's; add sft_train_on_completion_only=true")
+    with _refusing(f"{where}: cannot tell which tokens are the assistant's", _MASK_REMEDY):
+      spans = self._spans(template, talk, text, talk.answers if self.answers_only else muted, notes)
+    if self.answers_only and spans and not self._added.search(text[slice(*spans[-1])].rstrip()[-200:]):
+      notes.warn("end their last answer with no special token that gets a loss, so generation will not learn to stop")
+    return text, spans
+
+  def encode(self, record: Record, where: str, notes: Notes) -> tuple[np.ndarray, set[str]]:
+    """The ids, with the bit UNTRAINED on those that get no loss; and the fields that were read."""
+    talk = conversations.conversation_of(record, self.columns, where)
+    if self.answers_only and not talk.answers and not talk.muted:
+      raise Refusal(f"{where}: this conversation has no turn of the assistant to learn from. Mend or remove it.")
+
+    is_bare = talk.is_plain and not self._names and not talk.variables
+    text, spans = self._without_template(talk) if is_bare else self._with_template(talk, where, notes)
+    with _refusing(where):
+      text.encode()
+    ids, is_within = self._ids_within(text, spans)
+    has_loss = is_within if self.answers_only else ~is_within
+    return np.where(has_loss, ids, ids | UNTRAINED), talk.fields
+
+
+def stopping_at_turns(config: Config, tokenizer: Tokenizer) -> Tokenizer:
+  """Adds the tokens that close the assistant's turns to those that end generated text."""
+  try:
+    closing = Chat(config, tokenizer).closing_tokens()
+  except Refusal as refusal:
+    warn(f"cannot tell which token closes the assistant's turns, so generation may not stop there. {refusal}")
+    closing = []
+  return replace(tokenizer, stops=tuple(dict.fromkeys([*tokenizer.stops, *closing])))

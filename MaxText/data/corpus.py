@@ -2,7 +2,6 @@
 
 import hashlib
 import math
-import os
 import zlib
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -14,54 +13,58 @@ import numpy as np
 from MaxText import storage
 from MaxText.config import Config
 from MaxText.config.loader import with_settings
-from MaxText.data import cache
+from MaxText.data import cache, description
 from MaxText.data.chat import Chat
 from MaxText.data.readers import Reading
 from MaxText.data.rows import Rows, row_of, synthetic_rows
 from MaxText.data.shards import RowShape, Shard
-from MaxText.data.sources import Source, find_sources
+from MaxText.data.sources import Source, cache_folder, find_sources
 from MaxText.data.tokenizers import Tokenizer, open_tokenizer
 from MaxText.messages import Failure, Refusal, first_line, log, some, warn
 
 # How rows are made from files. A run keeps the version that it began with, so that no row repeats or is skipped.
 # Version 1 knew only .txt and .jsonl, kept the ends of a .txt file, and packed everything at once by plain best fit.
-ROWS_VERSION = 2
+# Version 2 split a long conversation like any document, and kept pieces that have no target.
+ROWS_VERSION = 3
+
+
+def _shape(config: Config, version: int) -> RowShape:
+  data, length = config.data, config.data.max_target_length
+  most = 1 if not data.packing else length if data.max_segments_per_seq < 0 else data.max_segments_per_seq
+  if version == 1:
+    return RowShape(length, most, window=2**62, tightly=False)
+  if not data.use_sft:
+    return RowShape(length, most)
+  return RowShape(length, most, if_long="split_all" if version == 2 else "truncate")
 
 
 def _cache(config: Config, tokenizer: Tokenizer, for_evaluation: bool, version: int) -> cache.Cache:
-  data, length = config.data, config.data.max_target_length
-  has_own_columns = config.is_set("eval_data_columns") or data.eval_data_columns != ("text",)
-  columns = data.eval_data_columns if for_evaluation and has_own_columns else data.train_data_columns
+  data = config.data
+  columns = data.eval_data_columns if for_evaluation else data.train_data_columns
   needs_ids = not (data.tokenize_eval_data if for_evaluation else data.tokenize_train_data)
-  reading = Reading(columns[0], needs_ids, version > 1, Chat(config, tokenizer, columns) if data.use_sft else None)
-  most = 1 if not data.packing else length if data.max_segments_per_seq < 0 else data.max_segments_per_seq
-  shape = RowShape(length, most) if version > 1 else RowShape(length, most, window=2**62, tightly=False)
-  folder = data.token_cache_dir or os.path.join(config.run.base_output_directory, "token_cache")
-  return cache.Cache(storage.absolute(folder), config.cite("token_cache_dir"), tokenizer, reading, shape)
+  chat = Chat(config, tokenizer, columns) if data.use_sft else None
+  reading = Reading(columns[0], needs_ids, version > 1, chat, data.token_file_dtype)
+  return cache.Cache(cache_folder(config), config.cite("token_cache_dir"), tokenizer, reading, _shape(config, version))
 
 
-def _check_has_text(source: Source, shards: Sequence[Shard]) -> None:
-  if not sum(map(len, shards)):
-    raise Refusal(f"There is no text to learn from in {source.cited}: its documents are empty. Name other files.")
+def _check_has_text(source: Source, shards: Sequence[Shard], config: Config) -> None:
+  if sum(map(len, shards)):
+    return
+  if any(shard.rows.footer.get("cut_trained") for shard in shards):
+    raise Refusal(f"No answer in {source.cited} starts within {config.cite('max_target_length')}. Raise that.")
+  if any(shard.rows.footer.get("idle_pieces") for shard in shards):
+    raise Refusal(f"No token in {source.cited} gets a loss. Check its weights or labels, and the chat template.")
+  raise Refusal(f"There is no text to learn from in {source.cited}: its documents are empty. Name other files.")
 
 
 def _check(source: Source, shards: Sequence[Shard], config: Config) -> None:
-  _check_has_text(source, shards)
+  _check_has_text(source, shards, config)
   for shard in shards:
     if (largest := shard.tokens.footer["largest"]) >= config.model.vocab_size:
       raise Refusal(
         f"There is a token with the id {largest} for {shard.files[shard.tokens.footer['largest_in']]}, but "
         f"{config.cite('vocab_size')}. Raise vocab_size to the tokenizer's size, or use the model's own tokenizer."
       )
-
-
-def _summary(shards: Sequence[Shard], length: int) -> str:
-  documents, targets = (sum(shard.rows.footer[name] for shard in shards) for name in ("documents", "targets"))
-  files, rows = sum(len(shard.files) for shard in shards), sum(map(len, shards))
-  return (
-    f"{documents:,} document(s) in {files:,} file(s), {targets:,} tokens in {rows:,} rows, "
-    f"{1 - targets / max(rows * length, 1):.1%} padding"
-  )
 
 
 def _crc_of_tokens(shard: Shard) -> int:
@@ -84,9 +87,12 @@ def _shuffled(shards: Sequence[Shard], config: Config, for_evaluation: bool) -> 
     index = int(np.searchsorted(firsts, number, side="right")) - 1
     try:
       return row_of(shards[index][number - int(firsts[index])], data.max_target_length)
+    except Failure:
+      raise
     except (OSError, RuntimeError, ValueError) as error:
+      cause = storage.remote_trouble(error) or first_line(error)
       raise Failure(
-        f"Cannot read a row of {shards[index].files[0]} through {shards[index].tokens.url}: {first_line(error)}.\n"
+        f"Cannot read a row of {shards[index].files[0]} through {shards[index].tokens.url}: {cause}.\n"
         "Run again with the same run_name; if this repeats, delete that file of the cache first."
       ) from None
 
@@ -125,12 +131,16 @@ def _text_rows(
 ) -> Rows:
   held, parts = _cache(config, tokenizer, for_evaluation, version), []
   for source in sources:
-    files = [file for file in source.files if version > 1 or file.format in ("txt", "jsonl")] or source.files
+    known_at_first = [file for file in source.files if file.format in ("txt", "jsonl") and file.compression != "zstd"]
+    files = known_at_first if version == 1 and known_at_first else source.files
     shards = held.open(cache.group_into_shards(files, cache.SHARD_BYTES if version > 1 else math.inf), head_start)
     _check(source, shards, config)
     which = f" from {source.cited}, weight {source.weight:g}" if len(sources) > 1 else ""
-    summary = _summary(shards, config.data.max_target_length)
+    summary = description.summary(shards, config.data.max_target_length)
     log(f"{'Evaluation' if for_evaluation else 'Training'} data{which} ({tokenizer.name}): {summary}.")
+    description.report_losses(shards, held.shape, source.cited, config)
+    if not for_evaluation:
+      description.show_examples(shards, tokenizer, config.data.show_examples)
     parts.append((source, shards))
   rows = replace(_rows(parts, config, for_evaluation), version=version)
   return rows if version > 1 else replace(rows, fingerprint=str(_crc_of_tokens(shards[0])))
@@ -144,11 +154,8 @@ def open_rows(config: Config, version: int = ROWS_VERSION, head_start: float = 0
   if config.data.kind == "built-in":
     log("No data was named, so this run reads built-in text: Python's standard library. dataset_path=GLOB names yours.")
   training, held_out = find_sources(config, False), find_sources(config, True) if evaluates else []
-  trained_on, evaluated_on = (
-    {file.url if file.system else os.path.realpath(file.url) for source in sources for file in source.files}
-    for sources in (training if evaluates else [], held_out)
-  )
-  if both := sorted(trained_on & evaluated_on):
+  trained_on = {file.identity for source in training for file in source.files}
+  if both := [file.url for source in held_out for file in source.files if file.identity in trained_on]:
     warn(f"these files are both trained and evaluated on: {some(both, 3)}.")
   tokenizer = open_tokenizer(config)
   rows = _text_rows(training, config, tokenizer, False, version, head_start)
@@ -163,7 +170,7 @@ def open_evaluation_rows(config: Config) -> Rows:
   if data.kind == "built-in" and data.names_held_out:
     kind = "text" if data.eval_dataset_path else "grain" if data.grain_eval_files else "hf"
     config = with_settings(config, {"dataset_type": kind}, "implied")
-  held_out = data.names_held_out or data.kind in ("built-in", "tfds") or config.is_set("eval_split")
+  held_out = data.names_held_out or data.kind in ("built-in", "tfds") or config.names_eval_split
   return _text_rows(find_sources(config, held_out), config, open_tokenizer(config), True, ROWS_VERSION, 0)
 
 
@@ -171,12 +178,15 @@ def prepare(config: Config) -> None:
   """Builds this worker's share of the cache that a run with the same keys will read."""
   data, tokenizer, earlier = config.data, open_tokenizer(config), 0
   for for_evaluation in (False, True) if config.run.eval_interval > 0 or data.names_held_out else (False,):
-    held = _cache(config, tokenizer, for_evaluation, ROWS_VERSION)
+    held = replace(_cache(config, tokenizer, for_evaluation, ROWS_VERSION), checks_all=True)
     for source in find_sources(config, for_evaluation):
       groups = cache.group_into_shards(source.files, cache.SHARD_BYTES)
       shards = held.open(groups[(data.prepare_worker - earlier) % data.prepare_num_workers :: data.prepare_num_workers])
       earlier += len(groups)
       if len(shards) == len(groups):
-        _check_has_text(source, shards)
-      summary = f": {_summary(shards, data.max_target_length)}" if shards else ""
+        _check_has_text(source, shards, config)
+      summary = f": {description.summary(shards, data.max_target_length)}" if shards else ""
       log(f"{len(shards):,} of the {len(groups):,} shard(s) of {source.cited} are ready in {held.folder}{summary}.")
+      description.report_losses(shards, held.shape, source.cited, config)
+      if not for_evaluation:
+        description.show_examples(shards, tokenizer, data.show_examples)

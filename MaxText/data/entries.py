@@ -2,17 +2,18 @@
 
 import contextlib
 import json
-import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import IO, Any
 
 import numpy as np
 
 from MaxText import storage
+from MaxText.data.checksums import BLOCK, CheckedFile, Damaged, Summing, sums_url
 
 FORMAT_VERSION = 1
+_STRETCH = 2**22  # bytes read at a time when all are wanted
 
 
 @dataclass(frozen=True)
@@ -20,41 +21,82 @@ class Entry:
   """`offsets[i]` to `offsets[i + 1]` of `values` is item i: a document's tokens, or a row's pieces."""
 
   url: str
+  size: int
   footer: dict[str, Any]
+  checked: CheckedFile | None  # None if it has no checksums beside it
+
+  def _read(self, ranges: Sequence[tuple[int, int]]) -> list[bytes]:
+    return self.checked.read(ranges) if self.checked else storage.read_ranges(self.url, ranges)
 
   def offsets(self, first: int, count: int) -> np.ndarray:
-    (data,) = storage.read_ranges(self.url, [(self.footer["offsets_at"] + 8 * first, 8 * count)])
+    (data,) = self._read([(self.footer["offsets_at"] + 8 * first, 8 * count)])
     return np.frombuffer(data, "<i8")
 
-  def values(self, spans: list[tuple[int, int]]) -> list[np.ndarray]:
+  def values(self, spans: Sequence[tuple[int, int]]) -> list[np.ndarray]:
     """The values at each start and count."""
     dtype = np.dtype(self.footer["dtype"])
     ranges = [(start * dtype.itemsize, count * dtype.itemsize) for start, count in spans]
-    return [np.frombuffer(data, dtype) for data in storage.read_ranges(self.url, ranges)]
+    return [np.frombuffer(data, dtype) for data in self._read(ranges)]
+
+  def stretches(self, start: int, end: int) -> Iterator[tuple[int, np.ndarray]]:
+    """The values in a range, a bounded number at a time, each time with the index of the first."""
+    for first in range(start, end, _STRETCH // 4):
+      yield first, self.values([(first, min(_STRETCH // 4, end - first))])[0]
+
+  def all_bytes(self) -> Iterator[bytes]:
+    for start in range(0, self.size, _STRETCH):
+      yield self._read([(start, min(_STRETCH, self.size - start))])[0]
+
+
+def _size(url: str) -> int | None:
+  try:
+    return storage.file_system(url).size(url)
+  except FileNotFoundError:
+    return None
 
 
 def read_entry(url: str) -> Entry | None:
-  """None if the file is missing or not whole, so that it is made anew."""
-  try:
-    size = storage.file_system(url).size(url)
-    (tail,) = storage.read_ranges(url, [(max(size - 1024, 0), min(size, 1024))])
-    length = int.from_bytes(tail[-8:], "little")
-    if length + 8 > size:
-      return None
-    text = (
-      tail[-8 - length : -8] if length + 8 <= len(tail) else storage.read_ranges(url, [(size - 8 - length, length)])[0]
-    )
-    footer = json.loads(text)
-    return Entry(url, footer) if footer["offsets_at"] + 8 * (footer["items"] + 1) + length + 8 == size else None
-  except (FileNotFoundError, ValueError, KeyError, TypeError):
+  """None if there is no such file. Raises Damaged if it is not whole."""
+  if (size := _size(url)) is None:
     return None
+  sums_size = _size(sums_url(url))
+  if size < 8 or sums_size not in (None, 4 * -(-size // BLOCK)):
+    raise Damaged(f"{url} has the wrong size")
+
+  checked = None if sums_size is None else CheckedFile(url, size)
+  read = Entry(url, size, {}, checked)._read
+  (tail,) = read([(max(size - 1024, 0), min(size, 1024))])
+  length = int.from_bytes(tail[-8:], "little")
+  with contextlib.suppress(ValueError, KeyError, TypeError):
+    if length + 8 <= size:
+      text = tail[-8 - length : -8] if length + 8 <= len(tail) else read([(size - 8 - length, length)])[0]
+      footer = json.loads(text)
+      if footer["offsets_at"] + 8 * (footer["items"] + 1) + length + 8 == size:
+        return Entry(url, size, footer, checked)
+  raise Damaged(f"{url} has no valid footer")
+
+
+def add_checksums(entry: Entry) -> Entry:
+  """For an entry that was found sound by other means."""
+  summing = Summing()
+  with storage.replacing(sums_url(entry.url)) as sums:
+    for data in entry.all_bytes():
+      sums.write(summing.add(data))
+    sums.write(summing.finish())
+  return Entry(entry.url, entry.size, entry.footer, CheckedFile(entry.url, entry.size))
 
 
 @dataclass
 class EntryWriter:
-  values: IO[bytes]
+  file: IO[bytes]
+  sums: IO[bytes]
   offsets: IO[bytes]
   footer: dict[str, Any] = field(default_factory=dict)
+  summing: Summing = field(default_factory=Summing)
+
+  def write(self, data: bytes) -> None:
+    self.file.write(data)
+    self.sums.write(self.summing.add(data))
 
   def end_items(self, ends: Any) -> None:
     self.offsets.write(np.asarray(ends, "<i8").tobytes())
@@ -62,12 +104,16 @@ class EntryWriter:
 
 @contextlib.contextmanager
 def writing_entry(url: str) -> Iterator[EntryWriter]:
-  with storage.replacing(url) as file, tempfile.TemporaryFile() as offsets:
-    writer = EntryWriter(file, offsets)
+  """The checksums appear first, so that no reader takes a new entry for one without them."""
+  with storage.replacing(url) as file, storage.replacing(sums_url(url)) as sums, tempfile.TemporaryFile() as offsets:
+    writer = EntryWriter(file, sums, offsets)
     writer.end_items([0])
     yield writer
+
     layout = {"format_version": FORMAT_VERSION, "offsets_at": file.tell(), "items": offsets.tell() // 8 - 1}
     offsets.seek(0)
-    shutil.copyfileobj(offsets, file)
+    while data := offsets.read(_STRETCH):
+      writer.write(data)
     footer = json.dumps(layout | writer.footer).encode()
-    file.write(footer + len(footer).to_bytes(8, "little"))
+    writer.write(footer + len(footer).to_bytes(8, "little"))
+    sums.write(writer.summing.finish())

@@ -2,18 +2,24 @@
 
 import bisect
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
+
+
+class Pieces(NamedTuple):
+  documents: np.ndarray
+  skips: np.ndarray  # tokens of the document before the piece
+  lengths: np.ndarray  # in targets: a piece reads one token more, the first of the next piece
 
 
 class Packing(NamedTuple):
   """Pieces in the order of their rows."""
 
   documents: np.ndarray
-  skips: np.ndarray  # tokens of the document before the piece
-  lengths: np.ndarray  # in targets: a piece reads one token more, the first of the next piece
+  skips: np.ndarray
+  lengths: np.ndarray
   row_sizes: np.ndarray  # in pieces
 
 
@@ -50,15 +56,30 @@ def _rows(lengths: np.ndarray, row_length: int, most_per_row: int, tightly: bool
   return best
 
 
-def pack(sizes: np.ndarray, row_length: int, most_per_row: int, window: int, tightly: bool) -> Iterator[Packing]:
-  """Packs `window` pieces at a time. Every token but a document's first is a target exactly once."""
+def _cut(sizes: np.ndarray, row_length: int, window: int) -> Iterator[Pieces]:
+  """Gives `window` pieces at a time, in order. Every token but a document's first is a target exactly once."""
   targets = np.maximum(sizes - 1, 0)
   first_pieces = np.concatenate([[0], np.cumsum(-(-targets // row_length))])
   for first in range(0, first_pieces[-1], window):
     pieces = np.arange(first, min(first + window, first_pieces[-1]))
     documents = np.searchsorted(first_pieces, pieces, side="right") - 1
     skips = (pieces - first_pieces[documents]) * row_length
-    lengths = np.minimum(targets[documents] - skips, row_length)
-    rows = _rows(lengths, row_length, most_per_row, tightly)
-    order = np.argsort(rows, kind="stable")
-    yield Packing(documents[order], skips[order], lengths[order], np.bincount(rows))
+    yield Pieces(documents, skips, np.minimum(targets[documents] - skips, row_length))
+
+
+def pack(
+  sizes: np.ndarray,
+  row_length: int,
+  most_per_row: int,
+  window: int,
+  tightly: bool,
+  is_kept: Callable[[Pieces], np.ndarray] | None = None,
+) -> Iterator[Packing]:
+  """Packs `window` pieces at a time: all of them, or those that `is_kept` picks."""
+  for pieces in _cut(sizes, row_length, window):
+    kept = is_kept(pieces) if is_kept else slice(None)
+    documents, skips, lengths = (values[kept] for values in pieces)
+    if len(lengths):
+      rows = _rows(lengths, row_length, most_per_row, tightly)
+      order = np.argsort(rows, kind="stable")
+      yield Packing(documents[order], skips[order], lengths[order], np.bincount(rows))

@@ -8,11 +8,10 @@ from typing import IO
 import numpy as np
 
 from MaxText.data import megatron_index
-from MaxText.data.files import TOKEN_FORMATS, File
+from MaxText.data.files import File
 from MaxText.data.names import is_model_file
 from MaxText.messages import Refusal
 
-FORMATS = TOKEN_FORMATS
 STRETCH = 2**18  # ids
 
 _LARGEST_VOCABULARY = 2**21

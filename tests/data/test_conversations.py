@@ -52,10 +52,10 @@ def first_row(*keys):
 @pytest.mark.parametrize(
   ("template", "record", "keys", "trained"),
   [
-    (CHATML, {"messages": MESSAGES}, "", "first<|im_end|>\nsecond<|im_end|>\n"),
-    (THINKING, {"messages": MESSAGES}, "", "first<|im_end|>hm second<|im_end|>\n"),
-    (CHATML, {"prompt": MESSAGES[:4], "completion": MESSAGES[4:]}, "", "second<|im_end|>\n"),
-    (CHATML, {"q": "one", "a": "caf\u00e9"}, "train_data_columns=[q,a]", "caf\u00e9<|im_end|>\n"),
+    (CHATML, {"messages": MESSAGES}, "", "first<|im_end|>second<|im_end|>"),
+    (THINKING, {"messages": MESSAGES}, "", "first<|im_end|>hm second<|im_end|>"),
+    (CHATML, {"prompt": MESSAGES[:4], "completion": MESSAGES[4:]}, "", "second<|im_end|>"),
+    (CHATML, {"q": "one", "a": "caf\u00e9"}, "train_data_columns=[q,a]", "caf\u00e9<|im_end|>"),
     (
       CHATML,
       {"messages": MESSAGES[1:3]},
@@ -139,7 +139,7 @@ def test_fine_tuning_teaches_the_answers(sft_trainer, decode):
   write_chats(*[{"prompt": "one", "completion": "first"}, {"prompt": "two", "completion": "second"}] * 8)
   keys = "max_target_length=64 tokenizer_path=tokenizer vocab_size=300 dataset_path=chats.jsonl num_epoch=999 steps=100"
   metrics = sft_trainer.metrics("configs/sft.yml", DENSE, keys, "run_name=r")
-  assert column(metrics, "learning/total_weights")[0] == 8 * (len("first") + len("second") + 4)
+  assert column(metrics, "learning/total_weights")[0] == 8 * (len("first") + len("second") + 2)
   assert decode("run_name=r use_chat_template=true prompt=two").out == "second\n"
 
 

@@ -1,0 +1,112 @@
+"""Tells the user what a source's rows hold: the counts, what was left out, and examples as the model will see them."""
+
+import itertools
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from MaxText.config import Config
+from MaxText.data.rows import UNTRAINED
+from MaxText.data.shards import RowShape, Shard
+from MaxText.data.tokenizers import Tokenizer
+from MaxText.messages import log, some, warn
+
+_OPENS, _CLOSES = "\u27e6", "\u27e7"
+_BRIEF_CHARACTERS = 240  # of each stretch with or without a loss
+_BRIEF_STRETCHES = 8
+
+
+def _counts(shards: Sequence[Shard]) -> Counter[str]:
+  counts: Counter[str] = Counter()
+  for shard in shards:
+    footer = {"trained": shard.rows.footer["targets"]} | shard.rows.footer
+    counts.update({name: value for name, value in footer.items() if isinstance(value, int)})
+    counts["records"] += shard.tokens.footer["items"]
+    counts["files"] += len(shard.files)
+  return counts
+
+
+def summary(shards: Sequence[Shard], length: int) -> str:
+  counts = _counts(shards)
+  targets, rows = counts["targets"], counts["items"]
+  padding = 1 - targets / max(rows * length, 1)
+  trained = counts["trained"] / max(targets, 1)
+  return (
+    f"{counts['documents']:,} document(s) in {counts['files']:,} file(s), {targets:,} tokens in {rows:,} rows, "
+    f"{padding:.1%} padding; {trained:.1%} of the tokens get a loss"
+  )
+
+
+def _report_lengths(counts: Counter[str], shape: RowShape, cited: str, config: Config) -> None:
+  limit = config.cite("max_target_length")
+  if counts["long"] and shape.if_long == "truncate":
+    warn(
+      f"{counts['long']:,} of the {counts['documents']:,} conversation(s) of {cited} are longer than {limit} and are "
+      f"cut there. That drops {counts['cut']:,} tokens, {counts['cut_trained']:,} of them with a loss."
+    )
+  elif counts["long"]:
+    log(f"  {counts['long']:,} document(s) are longer than {limit} and are split over rows; no token is cut.")
+
+  if counts["idle_pieces"]:
+    what = "conversation(s)" if shape.if_long == "truncate" else "document(s) or pieces"
+    warn(f"{counts['idle_pieces']:,} {what} of {cited} have no token with a loss within {limit}, and are left out.")
+  if empty := counts["records"] - counts["documents"] + counts["single"]:
+    log(f"  {empty:,} record(s) are empty or of one token, and are passed over.")
+
+
+def report_losses(shards: Sequence[Shard], shape: RowShape, cited: str, config: Config) -> None:
+  """Names all that the files hold and the rows do not."""
+  _report_lengths(_counts(shards), shape, cited, config)
+
+  warnings: Counter[str] = Counter()
+  unread: set[str] = set()
+  for shard in shards:
+    warnings.update(shard.tokens.footer.get("warnings", {}))
+    unread.update(shard.tokens.footer.get("unread", ()))
+  for text, count in warnings.most_common():
+    warn(f"{count:,} record(s) of {cited} {text}.")
+  if unread:
+    log(f"  Fields that are not used: {some(sorted(unread), 12)}.")
+
+
+def _on_one_line(text: str) -> str:
+  """Line ends and terminal codes are shown, not obeyed."""
+  return "".join(one if one.isprintable() and one not in (_OPENS, _CLOSES) else ascii(one)[1:-1] for one in text)
+
+
+def _stretches(piece: np.ndarray, spell: Tokenizer | None) -> Iterator[tuple[str, bool]]:
+  """The text of each stretch, and whether it gets a loss. The first token is only read."""
+  marked = piece.astype(np.int32)
+  ids = (marked & ~UNTRAINED).tolist()
+  has_loss = marked >= 0
+  has_loss[0] = False
+
+  start, spelt = 0, ""
+  for end in [*(np.flatnonzero(np.diff(has_loss)) + 1), len(ids)]:
+    so_far = spell.spell(ids[:end]) if spell else " ".join(map(str, ids[:end]))
+    so_far = so_far if end == len(ids) else so_far.removesuffix("\ufffd")  # the next token completes that character
+    yield so_far[len(spelt) :], bool(has_loss[start])
+    start, spelt = end, so_far
+
+
+def _shown(piece: np.ndarray, spell: Tokenizer | None, is_brief: bool) -> str:
+  shown = []
+  for text, has_loss in _stretches(piece, spell):
+    if is_brief and len(text) > _BRIEF_CHARACTERS:
+      text = f"{text[: _BRIEF_CHARACTERS // 2]} [...] {text[-_BRIEF_CHARACTERS // 2 :]}"
+    shown.append(f"{_OPENS}{_on_one_line(text)}{_CLOSES}" if has_loss else _on_one_line(text))
+  if is_brief and len(shown) > _BRIEF_STRETCHES:
+    shown[_BRIEF_STRETCHES - 2 : -2] = [" [...] "]
+  return "".join(shown)
+
+
+def show_examples(shards: Sequence[Shard], tokenizer: Tokenizer, count: int) -> None:
+  """The first pieces of the first rows. A single one is shortened."""
+  pieces = ((shard, piece) for shard in shards for row in range(len(shard)) for piece in shard[row])
+  for number, (shard, piece) in enumerate(itertools.islice(pieces, count), 1):
+    footer = shard.tokens.footer
+    came_as_ids = footer["dtype"] == "<u4" and not shard.reading.chat
+    is_readable = footer["largest"] < tokenizer.size and not (came_as_ids and tokenizer.kind == "bytes")
+    text = _shown(piece, tokenizer if is_readable else None, is_brief=count == 1)
+    log(f"  Example {number}, {len(piece):,} tokens, with a loss on those in {_OPENS} {_CLOSES}: {text}")

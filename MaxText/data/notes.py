@@ -1,0 +1,35 @@
+"""What reading a shard's records left out or found doubtful. It is kept in the cache, so that every run says it."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+_MOST = 40  # of each kind: records whose fields all differ must not fill the memory
+
+# Fields by which other trainers change what is learned.
+_WEIGHTY = {
+  *("weight", "weights", "sample_weight", "loss_weight", "loss_weights", "loss_scale", "loss", "train", "training"),
+  *("train_detail", "mask", "masked", "loss_mask", "completion_mask", "assistant_masks", "attention_mask", "labels"),
+  *("label", "position_ids", "seq_lengths", "input_ids", "chosen", "rejected", "rejected_response", "messages"),
+  *("conversations", "conversation", "system", "system_prompt", "history", "instruction", "input", "context", "output"),
+  *("response", "prompt", "completion", "question", "answer", "tools", "functions", "documents", "tool_calls"),
+  *("content", "reasoning", "reasoning_content", "thinking", "refusal", "image", "images", "audio", "video", "videos"),
+}
+
+
+def is_weighty(name: str) -> bool:
+  return name in _WEIGHTY
+
+
+@dataclass
+class Notes:
+  warnings: Counter[str] = field(default_factory=Counter)  # records, by the end of a sentence that starts "N records"
+  unread: set[str] = field(default_factory=set)  # fields that only describe a record, it seems
+  settled: set[object] = field(default_factory=set)  # what need not be looked into again
+
+  def warn(self, text: str) -> None:
+    if text in self.warnings or len(self.warnings) < _MOST:
+      self.warnings[text] += 1
+
+  def pass_over(self, name: str) -> None:
+    if len(self.unread) < _MOST:
+      self.unread.add(name[:60])
