@@ -37,7 +37,7 @@ def _report(error: BaseException) -> int:
 
 def _finished(work: Callable[[], int]) -> int:
   if not mishaps.has_working_folder():
-    raise Refusal("The working folder no longer exists. Change to one that does.")
+    raise Refusal(mishaps.NO_WORKING_FOLDER)
   if not host.has_gpu():
     gpu_compiler.hide()
   logging.getLogger("gcsfs").addFilter(_has_no_traceback)

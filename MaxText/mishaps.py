@@ -7,6 +7,8 @@ import re
 from MaxText import storage
 from MaxText.messages import Failure, first_line
 
+NO_WORKING_FOLDER = "The working folder no longer exists. Change to one that does."
+
 _LESS_MEMORY = "Close other programs, or lower per_device_batch_size or max_target_length."
 _REMEDIES = {
   errno.ENOSPC: "Make room on that disk, or on the one for temporary files, which TMPDIR names.",
@@ -30,19 +32,19 @@ def has_working_folder() -> bool:
   return True
 
 
-def _of_system(error: OSError) -> str:
+def _of_system(error: BaseException) -> str:
   if isinstance(error, FileNotFoundError) and not has_working_folder():
-    return "The working folder no longer exists. Change to one that does."
-  place = f"Cannot use {error.filename}: " if error.filename else ""
-  remedy = _REMEDIES.get(error.errno or 0, "Check the paths that the command names, and their disks.")
-  return f"{place}{storage.reason(error)}. {remedy}"
+    return NO_WORKING_FOLDER
+  path = getattr(error, "filename", None)
+  remedy = _REMEDIES.get(storage.system_code(error) or 0, "Check the paths that the command names, and their disks.")
+  return f"Cannot use {path or 'a file'}: {storage.reason(error)}. {remedy}"
 
 
 def as_failure(error: BaseException) -> Failure | None:
   """The message for an error that the surroundings caused. None for any other, which is a bug and needs a traceback."""
   if trouble := storage.remote_trouble(error):
     return Failure(f"Cannot use a bucket or the hub: {trouble}. Run the same command again later.")
-  if isinstance(error, OSError):
+  if isinstance(error, OSError) or "os_error_code=" in str(error):  # the latter is TensorStore's
     return Failure(_of_system(error))
   if isinstance(error, MemoryError) or (isinstance(error, RuntimeError) and _OUT_OF_MEMORY.search(str(error))):
     return Failure(f"Ran out of memory: {first_line(error)[:300].rstrip('.')}.\n{_LESS_MEMORY}")

@@ -1,6 +1,7 @@
 """Files that may be local or in a bucket."""
 
 import contextlib
+import errno
 import io
 import os
 import re
@@ -21,6 +22,7 @@ DOWN = "the server is down or cannot be reached"
 SLOW = "the server is too slow to answer"
 RATE_LIMITED = "the server is limiting its rate"
 
+_NO_DAMAGE = (errno.EACCES, errno.EPERM, errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ESTALE)
 _MOST_LINKS = 40  # in a chain, as for the kernel
 
 # The errors of httpx, requests, aiohttp and google-auth, by the names of their classes, which need no imports.
@@ -53,6 +55,8 @@ def obstacle_to_checkpoints(folder: str) -> str | None:
     return "the name is not valid UTF-8 in this locale"
   if not is_remote(path) and (taken := re.search(r"^/(gs|s3|az|hf)(/|$)|gs:(/|$)", path)):
     return f"Orbax takes {taken[0]} for the start of a URL"
+  if "\\" in path:
+    return "TensorStore takes a backslash for a slash"
   if re.search(r"\.__lock(/|$)", path):
     return "TensorStore keeps names that end in .__lock for itself"
   return None
@@ -105,9 +109,9 @@ def http_status(error: BaseException) -> int | None:
     getattr(getattr(error, "response", None), "status_code", None),  # httpx and requests
     getattr(error, "status", None),  # aiohttp
     getattr(error, "code", None),  # gcsfs and Google's clients
-    *re.findall(r"http_response_code='(\d+)'", str(error)),  # TensorStore
+    *re.findall(r"(?:\[HTTP code |http_response_code=')(\d+)", str(error)),  # TensorStore
   ]
-  return next((int(value) for value in candidates if re.fullmatch(r"[1-5]\d\d", str(value))), None)
+  return next((int(text) for text in map(str, candidates) if re.fullmatch(r"[1-5]\d\d", text)), None)
 
 
 def _own_trouble(error: BaseException) -> str | None:
@@ -142,6 +146,11 @@ def system_code(error: BaseException) -> int | None:
     if code := re.search(r"os_error_code='(\d+)'|OS error (\d+)", str(cause)):
       return int(code[1] or code[2])
   return None
+
+
+def is_no_damage(error: BaseException) -> bool:
+  """Whether a read failed for a cause that says nothing about the file."""
+  return bool(remote_trouble(error)) or system_code(error) in _NO_DAMAGE
 
 
 def reason(error: BaseException) -> str:

@@ -102,7 +102,7 @@ class RunLock:
       finally:
         self._is_over.set()
         renewer.join()
-        with contextlib.suppress(OSError):
+        with contextlib.suppress(Exception):  # the next run takes over a lock that is left
           if not self._is_anothers():
             self._path.unlink()
             os.rmdir(self._folder)  # a refused run leaves nothing behind

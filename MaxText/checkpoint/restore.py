@@ -1,7 +1,6 @@
 """Reads an `items` folder onto the devices, after checking that it holds exactly what the model needs."""
 
 import contextlib
-import errno
 import functools
 import sys
 from collections.abc import Iterator
@@ -17,8 +16,6 @@ from MaxText.checkpoint.checksums import by_path, checksums
 from MaxText.checkpoint.record import Damaged
 from MaxText.messages import Failure, Refusal, first_line, shape_differences, some
 
-_NOT_DAMAGE = (errno.EACCES, errno.EPERM, errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ESTALE)
-
 
 @contextlib.contextmanager
 def reading(items: epath.Path) -> Iterator[None]:
@@ -28,7 +25,7 @@ def reading(items: epath.Path) -> Iterator[None]:
   except (Refusal, Failure, MemoryError, jax.errors.JaxRuntimeError):  # a signal raises a Failure
     raise
   except Exception as error:  # Orbax passes on whatever its parsers raise, and wraps TensorStore's in an Exception
-    if storage.remote_trouble(error) or storage.system_code(error) in _NOT_DAMAGE:
+    if storage.is_no_damage(error):
       raise Failure(
         f"Cannot read the checkpoint {items}: {storage.reason(error)}.\n"
         "Nothing was changed. Run the same command once that is mended."

@@ -131,7 +131,7 @@ class HubModel:
       return on_disk
 
     try:
-      listed = library.model_info(self.name, token=self.token, timeout=constants.HF_HUB_ETAG_TIMEOUT)
+      listed = library.HfApi(token=self.token).model_info(self.name, timeout=constants.HF_HUB_ETAG_TIMEOUT)
       return sorted(file.rfilename for file in listed.siblings or ())
     except Failure:
       raise

@@ -107,7 +107,7 @@ def _check_file(config: Config, output: Output, writes: bool) -> None:
   except Refusal:
     raise
   except Exception as error:  # a bucket's errors have many types
-    if output.is_named:  # of a folder, its writer says more
+    if output.is_named:  # trouble with a folder is told by whoever writes to it
       remedy = "Try again later." if storage.remote_trouble(error) else _remedy(output)
       raise Refusal(
         f"Cannot write {output.kind.written} to {output.cited}: {storage.reason(error)}. {remedy}"

@@ -39,6 +39,11 @@ def _is_metrics(file: IO[bytes]) -> bool:
   return not line.endswith(b"\n") and start.startswith(line[: len(start)])
 
 
+def _is_evaluation(file: IO[bytes]) -> bool:
+  fields = _fields(_parsed(file.read(_MOST_BYTES)))
+  return bool(fields) and all(name.startswith("eval/") for name in fields)
+
+
 def _is_completions(file: IO[bytes]) -> bool:
   """Data for fine-tuning has the first two fields too, and may have been added below."""
   lines = iter(lambda: file.readline(_MOST_BYTES), b"")
@@ -68,7 +73,7 @@ def _is_kept_plan(file: IO[bytes]) -> bool:
 
 
 METRICS = Kind("the metrics", "metrics", _is_metrics)
-EVALUATION = Kind("the evaluation", "an evaluation", _starts_with(b'{"eval/avg_loss":'))
+EVALUATION = Kind("the evaluation", "an evaluation", _is_evaluation)
 COMPLETIONS = Kind("the completions", "completions", _is_completions)
 REPORT = Kind("the report", "a sharding report", _is_report)
 PAGE = Kind("the report", "a sharding report", _is_page)

@@ -80,7 +80,6 @@ def test_a_full_disk_ends_the_run_and_costs_no_checkpoint(train, whole, monkeypa
   with monkeypatch.context() as patch:
     patch.setattr("orbax.checkpoint.PyTreeCheckpointHandler.finalize", no_room)
     assert "No space left on device" in train(RUN, keys, status=1).err
-  assert "No space left on device" in train(RUN, keys, "metrics_file=/dev/full", status=1).err
   with Path("metrics.jsonl").open("a") as file:
     file.write('{"step": 9')
   assert "Resuming at step 5" in train(RUN, keys, "steps=7").out

@@ -1,0 +1,127 @@
+"""No command replaces a file that holds something else."""
+
+import json
+import os
+from pathlib import Path
+
+import pytest
+
+from tests.helpers import DENSE, QUIET, python, read_metrics, words, write_corpus
+
+SYNTHETIC = f"{DENSE} dataset_type=synthetic steps=1"
+WRITERS = {
+  "metrics": ("train", f"{SYNTHETIC} {QUIET} metrics_file={{}}", "out.json"),
+  "evaluation": ("evaluate", f"{DENSE} dataset_type=synthetic eval_steps=1 metrics_file={{}}", "out.json"),
+  "completions": ("decode", f"{DENSE} max_new_tokens=1 prompt=a completions_file={{}}", "out.json"),
+  "report": ("train_compile", f"{DENSE} skip_compile=true sharding_report={{}}", "out.json"),
+  "page": ("train_compile", f"{DENSE} skip_compile=true sharding_report={{}}", "out.html"),
+  "plans": ("plan", f"{DENSE} plan_file={{}}", "out.json"),
+  "step": ("train_compile", f"{DENSE} compiled_trainstep_file={{}}", "out.json"),
+  "lowered": ("train_compile", f"{DENSE} dump_hlo=true dump_hlo_local_dir=.", "jit_train_step.stablehlo.txt"),
+  "compiled": ("train_compile", f"{DENSE} dump_hlo=true dump_hlo_gcs_dir=.", "jit_train_step.compiled.txt"),
+}
+FOREIGN = [
+  b"steps: 5\n",
+  b"\n\nnotes below two empty lines\n",
+  b'{"prompt": "a", "completion": "b"}\n',
+  b'{"step": 1, "run_name": "theirs", "text": "a record"}\n',
+  b'{"version": "1.0", "model": {"vocab": {}}}',
+  b'[{"instruction": "a", "output": "b"}]',
+  b"<!doctype html><title>Mine</title>",
+  b"\x80\0\0\0\0\0\0\0\xff",
+]
+
+
+@pytest.mark.parametrize("writer", WRITERS)
+def test_an_output_replaces_its_own_kind_and_no_other(writer, request):
+  name, keys, path = WRITERS[writer]
+  command = request.getfixturevalue(name)
+  for content in FOREIGN:
+    Path(path).write_bytes(content)
+    result = command.refuses(keys.format(path), saying=["holds something other than"])
+    assert Path(path).read_bytes() == content and not result.out
+
+  Path(path).write_bytes(b"")
+  command(keys.format(path))
+  assert Path(path).read_bytes()
+  command(keys.format(path))
+
+
+@pytest.mark.parametrize("link", [os.symlink, os.link])
+def test_an_input_is_kept_even_if_it_looks_like_the_output(link, decode):
+  Path("earlier.jsonl").write_text(json.dumps({"prompt": "a", "completion": "b", "tokens": [98]}) + "\n")
+  Path("empty.yml").touch()
+  link("earlier.jsonl", "first")
+  link("empty.yml", "second")
+
+  decode.refuses(DENSE, "prompts_file=earlier.jsonl completions_file=first", saying=["an input", "prompts_file"])
+  decode.refuses("empty.yml", DENSE, "completions_file=second", saying=["an input", "empty.yml"])
+
+
+@pytest.mark.parametrize("data", ["data", "data/*.jsonl", "**/*.jsonl", "other,0.5;data,0.5"])
+def test_metrics_that_a_resume_would_read_as_data_are_refused(data, train):
+  Path("data").mkdir()
+  write_corpus("data/corpus.jsonl")
+
+  train.refuses(DENSE, f"dataset_path={data} metrics_file=data/metrics.jsonl", saying=["would be read as data"])
+
+
+@pytest.mark.parametrize(
+  ("keys", "saying"),
+  [
+    ("metrics_file=r.json sharding_report=here/r.json", "the same file"),
+    ("metrics_file=maxtext_output/a/sharding_report.json", "the same file"),
+    ("metrics_file=maxtext_output/a", "needs a folder there"),
+    ("metrics_file=maxtext_output/a/lock", "the run's own lock"),
+    ("metrics_file=maxtext_output/a/checkpoints/7", "the run's own checkpoints"),
+    ("metrics_file=folder", "it is a folder"),
+    ("metrics_file=file/metrics", "Not a directory"),
+    ("base_output_directory=. run_name=folder", "other than a sharding report"),
+  ],
+)
+def test_outputs_that_clash_are_refused_before_any_work(keys, saying, train):
+  os.symlink(".", "here")
+  Path("folder").mkdir()
+  Path("folder/sharding_report.html").write_text("mine")
+  Path("file").touch()
+
+  train.refuses(SYNTHETIC, "run_name=a", keys, saying=[saying])
+  assert sorted(os.listdir()) == ["file", "folder", "here"]
+
+
+def test_a_file_in_a_bucket_is_guarded_too(train, bucket):
+  (bucket.root / "b").mkdir()
+  write_corpus(bucket.root / "b/corpus.jsonl")
+
+  train.refuses(SYNTHETIC, "metrics_file=gs://b/corpus.jsonl", saying=["other than metrics"])
+
+
+def test_convert_needs_a_new_folder(convert):
+  Path("model").mkdir()
+  Path("model/notes").touch()
+
+  convert.refuses("load_parameters_path=absent convert_output=model", saying=["is not empty"])
+  convert.refuses("load_parameters_path=absent convert_output=model/notes/new", saying=["Not a directory"])
+
+
+def test_a_link_leads_to_the_new_file(train_compile):
+  os.symlink("elsewhere.json", "r.json")
+  train_compile(DENSE, "skip_compile=true sharding_report=r.json")
+
+  assert Path("r.json").is_symlink() and json.loads(Path("elsewhere.json").read_text())["params"]
+
+
+def test_a_descriptor_that_leads_to_a_file_is_written_on(train, decode):
+  with Path("log").open("w", buffering=1) as log:
+    print('{"before": 1}', file=log)
+    train(SYNTHETIC, QUIET, f"metrics_file=/dev/fd/{log.fileno()}")
+    decode(DENSE, f"max_new_tokens=1 prompt=a completions_file=/dev/fd/{log.fileno()}")
+    print('{"after": 1}', file=log)
+
+  assert [next(iter(line)) for line in read_metrics("log")] == ["before", "step", "prompt", "after"]
+
+
+def test_standard_output_and_the_null_device_take_outputs(train):
+  train(SYNTHETIC, QUIET, "metrics_file=/dev/null")
+
+  assert '"step_seconds"' in python("-m", "MaxText.plan", *words(DENSE, "plan_file=/dev/stdout")).out
