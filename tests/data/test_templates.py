@@ -17,7 +17,8 @@ TEMPLATES = {path.stem: path.read_text() for path in sorted(Path(__file__).with_
 SMOLLM2_TURN = "{{'<|im_start|>' + message['role'] + '\n' + message['content'] + '<|im_end|>' + '\n'}}"
 SMOLLM2_MARKED = (
   "{{ '<|im_start|>' + message.role + '\n' }}{% if message.role == 'assistant' %}{% generation %}"
-  "{{ message.content + '<|im_end|>' }}{% endgeneration %}{% else %}{{ message.content + '<|im_end|>' }}{% endif %}{{ '\n' }}"
+  "{{ message.content + '<|im_end|>' }}{% endgeneration %}"
+  "{% else %}{{ message.content + '<|im_end|>' }}{% endif %}{{ '\n' }}"
 )
 WORDS = [
   "yes",
@@ -121,7 +122,8 @@ LOOP = "{% for m in messages %}BODY{% endfor %}"
     pytest.param(
       LOOP.replace(
         "BODY",
-        "{% if m.role == 'user' %}<{{ m.content }}>{% else %}{% generation %}{{ m.content }}{% endgeneration %}-{% generation %}<end>{% endgeneration %}{% endif %}",
+        "{% if m.role == 'user' %}<{{ m.content }}>{% else %}{% generation %}{{ m.content }}"
+        "{% endgeneration %}-{% generation %}<end>{% endgeneration %}{% endif %}",
       ),
       [user("a"), bot("b", weight=0), user("c"), bot("d")],
       "<a>b-<end><c>{d}-{<end>}",
@@ -148,7 +150,7 @@ def test_the_mask_with_unusual_templates(template, turns, text):
 def test_a_mask_that_cannot_be_found_is_not_guessed(template):
   write_tokenizer(template)
   write_records({"messages": [user("a"), bot("b", tool_calls=[]), user("c"), bot("d")]})
-  with pytest.raises(Refusal, match="chats.jsonl:1: cannot tell which tokens are the assistant's.* generation"):
+  with pytest.raises(Refusal, match=r"chats.jsonl:1: cannot tell which tokens are the assistant's.* generation"):
     seen()
   assert seen("sft_train_on_completion_only=false")
 
