@@ -2,6 +2,7 @@
 
 import errno
 import fnmatch
+import io
 import itertools
 import os
 import stat
@@ -75,7 +76,7 @@ def _check_content(output: Output) -> None:
   if found["type"] == "directory":
     raise Refusal(f"Cannot write {output.kind.written} to {output.cited}: it is a folder. {_remedy(output)}")
   if found["size"]:
-    with system.open(url, "rb") as file:
+    with io.BufferedReader(system.open(url, "rb")) as file:  # a bucket's own readline takes no limit
       if not output.kind.recognizes(file):
         raise Refusal(f"{output.cited} holds something other than {output.kind.held}. {_remedy(output)}")
 

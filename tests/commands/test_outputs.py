@@ -89,10 +89,14 @@ def test_outputs_that_clash_are_refused_before_any_work(keys, saying, train):
   assert sorted(os.listdir()) == ["file", "folder", "here"]
 
 
-def test_a_file_in_a_bucket_is_guarded_too(train, bucket):
+def test_a_file_in_a_bucket_is_guarded_too(train, bucket, monkeypatch):
   (bucket.root / "b").mkdir()
   write_corpus(bucket.root / "b/corpus.jsonl")
+  train(SYNTHETIC, QUIET, "metrics_file=gs://b/m.jsonl")
+  monkeypatch.delattr(bucket, "_open")  # for fsspec's own kind of file, which gcsfs gives
+  monkeypatch.setattr(bucket, "put_file", lambda *_: None)
 
+  train(SYNTHETIC, QUIET, "metrics_file=gs://b/m.jsonl")
   train.refuses(SYNTHETIC, "metrics_file=gs://b/corpus.jsonl", saying=["other than metrics"])
 
 
