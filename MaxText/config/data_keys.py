@@ -34,7 +34,7 @@ class Data(Section):
   chat_template: str = key("A Jinja template in place of the tokenizer's.")
   chat_template_path: str = key("A file with one: Jinja, or JSON with `chat_template`.")
   chat_template_date: Date = key("The day that a template takes for today, as YYYY-MM-DD.")
-  hf_path: str = key("`hf`: a hub data set or a folder like one; or `parquet`, `json` or `text` with `hf_train_files`.")
+  hf_path: str = key("`hf`: a hub data set or folder; or `parquet`, `arrow`, `json`, `csv` or `text` for files.")
   hf_name: str = key("`hf`: one of the configurations in the data set's card.")
   hf_data_dir: str = key("`hf`: a folder within the data set.")
   hf_train_files: str = key("`hf`: a glob of files, in place of `train_split`.")

@@ -15,7 +15,7 @@ _KEYS_OF_KIND = {
   "grain": "grain_.*",
 }
 SOURCE_KEYS = [name for name in Data.model_fields if re.fullmatch("|".join(_KEYS_OF_KIND.values()), name)]
-HF_FORMATS = {"parquet": "parquet", "json": "json", "text": "lines"}
+HF_FORMATS = {"parquet": "parquet", "json": "json", "text": "lines", "csv": "csv", "arrow": "arrow"}
 
 # Tokenizers that MaxText ships and this project does not, and their Hugging Face equivalents.
 _BUNDLED_TOKENIZERS = {

@@ -159,11 +159,12 @@ def read_arguments(arguments: Sequence[str]) -> tuple[str | None, Layer]:
   has_path = bool(arguments) and ("=" not in arguments[0] or os.path.isfile(arguments[0]))
   has_path = has_path and not arguments[0].startswith("-")
   layer: Layer = {}
-  for argument in arguments[has_path:]:
+  for before, argument in zip(["", *arguments[has_path:]], arguments[has_path:]):
     name, equals, value = argument.partition("=")
     if not equals or not name or name.startswith("-"):
+      shown = "***" if before.endswith("_token=") else name  # a secret, after a stray space
       raise Refusal(
-        f"Cannot read the argument {name!r}. Give an optional YAML file first, then key=value pairs, "
+        f"Cannot read the argument {shown!r}. Give an optional YAML file first, then key=value pairs, "
         "without dashes or spaces around the =."
       )
     # Scripts pass key='""' for an empty value, and repeat a key to override it: the last one wins.

@@ -67,14 +67,14 @@ def simulated_target(name: str, count: int, slices: int) -> Target:
   return Target("cpu", name, size, slices, None, host.memory_bytes() // count, lambda: groups)
 
 
-def _refuse_too_many(config: Config, count: int, asked_of_jax: int) -> None:
+def _refuse_too_many(config: Config, count: int, is_asked_of_jax: bool) -> None:
   if count <= MOST_CPU_DEVICES:
     return
   sizes = [parallelism_key(network, axis) for network in ("ici", "dcn") for axis in config.mesh.mesh_axes]
   cause = " x ".join(config.cite(key) for key in ("num_slices", *sizes) if config[key] > 1)
   if config.mesh.cpu_devices:
     cause = config.cite("cpu_devices")
-  elif asked_of_jax:
+  elif is_asked_of_jax:
     cause = "JAX_NUM_CPU_DEVICES or XLA_FLAGS"
   raise Refusal(
     f"{cause} asks for {count:,} simulated devices, above the limit of {MOST_CPU_DEVICES:,}. Lower it. "
@@ -88,7 +88,7 @@ def _simulated(config: Config, processes: int) -> Target:
   needed = math.lcm(in_all, processes) // processes
   asked_of_jax = max(jax.config.values["jax_num_cpu_devices"], 0) or host.cpu_devices_in_environment()
   count = config.mesh.cpu_devices or asked_of_jax or needed
-  _refuse_too_many(config, count, asked_of_jax)
+  _refuse_too_many(config, count, bool(asked_of_jax))
   return simulated_target("this CPU (cpu_devices=N simulates another number)", count, slices)
 
 

@@ -116,7 +116,8 @@ def _decode(asked: Config, target: Target, records: list[dict[str, Any]], out: T
   prompts, steps = _prompts(config, tokenizer), opening.prepared(config, target, origin)
   reader = reader_for(steps.model(start.load_params(steps, origin)), config.model.is_custom, target.platform)
   sampler, keys = _sampler(config, tokenizer), config.decode
-  limits = Limits(config.data.max_target_length, tokenizer.stops, keys.max_new_tokens)
+  length = config.data.max_target_length
+  limits = Limits(length, tokenizer.stops, min(keys.max_new_tokens, length))
   size, began = max(1, round(config.run.per_device_batch_size * target.devices)), time.perf_counter()
   for first in range(0, len(prompts), size):
     batch = prompts[first : first + size]

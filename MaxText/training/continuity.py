@@ -38,6 +38,8 @@ TOKENIZER_KEYS = (
   "chat_template_path",
   "chat_template_date",
 )
+_TOKEN_KEYS = [key for key in (*_DATA_KEYS, *TOKENIZER_KEYS) if "eval" not in key]
+_READING_KEYS = [key for key in _TOKEN_KEYS if not key.endswith(("_path", "_files", "_dir"))]  # files may be moved
 _ORDER_KEYS = ("max_target_length", "data_shuffle_seed", "packing", "max_segments_per_seq", "enable_data_shuffling")
 STACKING_KEYS = ("scan_layers", "param_scan_axis")
 _NOT_ARCHITECTURE = (
@@ -155,27 +157,19 @@ def inherit_data(config: Config, source: str, record: Record | None) -> Config:
   return config
 
 
-def _order_changes(config: Config, record: Record, rows: Rows) -> list[str]:
-  return changes(config, record, _ORDER_KEYS[:2] if rows.count is None else _ORDER_KEYS)
-
-
-def _token_key_changes(config: Config, record: Record) -> list[str]:
-  return changes(config, record, (key for key in (*_DATA_KEYS, *TOKENIZER_KEYS) if "eval" not in key))
-
-
 def row_changes(config: Config, record: Record, rows: Rows) -> list[str]:
   """Why row i would not be what it was before the checkpoint."""
-  found = _order_changes(config, record, rows)
+  found = changes(config, record, _ORDER_KEYS[:2] if rows.count is None else _ORDER_KEYS)
   if record.data_fingerprint != rows.fingerprint:
-    causes = _token_key_changes(config, record)
+    causes = changes(config, record, _TOKEN_KEYS)
     found += ["the tokens are not the same" + ("" if causes else ", though their keys are"), *causes]
   return found
 
 
 def _may_be_read_differently(config: Config, record: Record, rows: Rows) -> bool:
-  """Whether the same keys give other tokens than they gave an earlier release."""
+  """Whether what may be the same files, read by the same keys, gave an earlier release other tokens."""
   is_earlier = record.rows_version is not None and record.rows_version < ROWS_VERSION
-  return is_earlier and record.data_fingerprint != rows.fingerprint and not _token_key_changes(config, record)
+  return is_earlier and record.data_fingerprint != rows.fingerprint and not changes(config, record, _READING_KEYS)
 
 
 def _batch_changes(plan: Plan, record: Record) -> list[str]:
@@ -195,7 +189,8 @@ def first_row(plan: Plan, record: Record, rows: Rows, is_own: bool) -> int:
   config = plan.config
   differences = row_changes(config, record, rows)
   is_reread = _may_be_read_differently(config, record, rows)
-  goes_on = is_reread and not _order_changes(config, record, rows) and record.rows_consumed < (rows.count or 0)
+  has_same_keys = not changes(config, record, (*_TOKEN_KEYS, *_ORDER_KEYS))
+  goes_on = is_reread and has_same_keys and record.rows_consumed < (rows.count or 0)
   row = record.rows_consumed if goes_on or not differences else 0
 
   remedy = "Give the data it was trained with, or add allow_data_change=true if you mean it."
@@ -206,13 +201,13 @@ def first_row(plan: Plan, record: Record, rows: Rows, is_own: bool) -> int:
       "docs/architecture.md)"
     )
     remedy = (
-      "Finish with the release that began the run, or add allow_data_change=true to go on with the new tokens, "
-      f"from their row {row:,}.{caveat}"
+      "Finish with the release that began the run, on its data, or add allow_data_change=true to go on with the new "
+      f"tokens, from their row {row:,}.{caveat}"
     )
   differences += _batch_changes(plan, record)
 
   if differences and is_own and not config.checkpoints.allow_data_change:
     raise Refusal("\n".join([f"{config.cite('run_name')} would resume with other data:", *differences, remedy]))
-  if differences and (is_own or is_reread):
+  if differences and (is_own or goes_on):
     warn(f"resuming with other data, from its row {row:,}: {'; '.join(differences)}.{caveat}")
   return row

@@ -74,7 +74,7 @@ def _mismatch(plan: Plan, to_run: range) -> str | None:
   if to_run.stop == plan.schedule_steps:
     return None
   return (
-    f"the run has {to_run.stop:,} steps, but its learning rate schedule has {plan.schedule_steps:,}, "
+    f"the run has {to_run.stop:,} step(s), but its learning rate schedule has {plan.schedule_steps:,}, "
     f"{_schedule_source(plan.config)}. {_consequence(plan, to_run)}. "
     f"learning_rate_schedule_steps={to_run.stop} fits the schedule to the run."
   )

@@ -156,9 +156,13 @@ def test_other_tokens_from_an_earlier_release_go_on_only_if_allowed_and_from_the
   shutil.copytree(fixture.with_name("text"), "text")
   path = CHECKPOINTS / "2/run/metadata"
   record = json.loads(path.read_text())
-  path.write_text(json.dumps(record | {"data_fingerprint": "as another release read it"}))
-
+  record["data_fingerprint"] = "as another release read it"
+  path.write_text(json.dumps(record))
   keys = (fixture / "arguments.txt").read_text() + " run_name=a steps=4"
+  train.refuses(keys, saying=["dataset_path=text", "may read the data differently", "from their row 0"])
+
+  record["config"]["dataset_path"] = str(Path("text").absolute())
+  path.write_text(json.dumps(record))
   remedies = ["Finish with the release that began the run", "allow_data_change=true", "from their row 6"]
   train.refuses(keys, saying=["may read the data differently", '"Upgrading"', *remedies])
   assert "earlier release" not in train.refuses(keys, "add_eos=false", saying=["add_eos=false"]).err
