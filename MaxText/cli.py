@@ -88,7 +88,7 @@ def run(command: Command, usage: str, work: Callable[[Config], None], arguments:
     messages.keep_secret(config.data.hf_access_token.get_secret_value())
 
     check_outputs(config)
-    if config.logging.log_config and (command in ("train", "train_compile") or config.is_set("log_config")):
+    if config.logging.log_config:
       _log_config(config)
     work(config)
     return 0

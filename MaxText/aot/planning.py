@@ -41,7 +41,7 @@ def _write_list(config: Config, proposals: Sequence[Proposal]) -> None:
       with storage.replacing(storage.absolute(path)) as file:
         file.write(json.dumps([one.model_dump(exclude_none=True) for one in proposals], indent=1).encode())
     except Exception as error:  # a bucket's errors have many types
-      raise Refusal(f"Cannot write {config.cite('plan_file')}: {first_line(error)}. Name another file.") from None
+      raise Refusal(f"Cannot write {config.cite('plan_file')}: {storage.reason(error)}. Name another file.") from None
 
 
 def rank_plans(config: Config) -> None:

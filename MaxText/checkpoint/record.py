@@ -6,6 +6,7 @@ from typing import Any
 from etils import epath
 from pydantic import BaseModel
 
+from MaxText import storage
 from MaxText.messages import Refusal, first_line
 
 FORMAT_VERSION = 2
@@ -45,6 +46,8 @@ def read_record(items: epath.Path) -> Record | None:
     if stored["format_version"] <= FORMAT_VERSION:
       return Record(**(_from_version_1(stored) if stored["format_version"] == 1 else stored))
   except (OSError, ValueError, KeyError, TypeError) as error:
+    if storage.is_no_damage(error):
+      raise
     raise Damaged(items, f"run/metadata beside it is damaged ({first_line(error)})") from None
   raise Refusal(f"{items} has format version {stored['format_version']}, newer than this release reads. Upgrade it.")
 

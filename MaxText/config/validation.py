@@ -87,8 +87,6 @@ def _compile_problems(config: Config, command: str) -> Iterator[str]:
   for key in ("compiled_trainstep_file", "dump_hlo", "require_compiler", *(["verify"] if command == "plan" else [])):
     if config[key] and keys.skip_compile:
       yield f"{cite(key)} needs a compiled step, and {cite('skip_compile')} gives none. Remove one of the two."
-  if command == "plan" and config.planning.plan_file in config.mesh.sharding_report:
-    yield f"{cite('plan_file')} and {cite('sharding_report')} name the same file. Rename one."
   if keys.dump_hlo and (not keys.dump_hlo_local_dir or "://" in keys.dump_hlo_local_dir):
     yield f"{cite('dump_hlo_local_dir')} must be a local folder. dump_hlo_gcs_dir takes a bucket."
   if not all(path.lower().endswith((".json", ".html")) for path in config.mesh.sharding_report):

@@ -23,11 +23,12 @@ def export(
   items: epath.Path,
   checksums: Mapping[str, str],
   folder: Path,
+  is_tuned: bool,
 ) -> None:
-  """`model` is abstract, and stacked as the checkpoint is."""
+  """`model` is abstract, and stacked as the checkpoint is. `is_tuned` says that it was trained on conversations."""
   found, keys = links(config, model, stated), config.convert
   dtype = keys.convert_dtype or stored_dtype(items, f"params/{found[0].weight.path}")
-  special_ids = write_tokenizer(config, folder)
+  special_ids = write_tokenizer(config, folder, is_tuned)
   shapes = {name: link.shape for link in found for name, *_ in link.pieces()}
   biases = [name for link in found if not link.weight.trained for name, *_ in link.pieces()]
   tensors = tensor_files.create(folder, shapes, dtype, keys.convert_shard_bytes, exact=biases)

@@ -109,7 +109,7 @@ def _stopping_at(stated: bytes, stops: tuple[int, ...]) -> bytes:
   )
 
 
-def write_tokenizer(config: Config, folder: Path, is_tuned: bool = True) -> dict[str, Any]:
+def write_tokenizer(config: Config, folder: Path, is_tuned: bool = False) -> dict[str, Any]:
   """Returns the special tokens' entries for config.json. A model that is tuned on conversations stops after a turn."""
   files: dict[str, bytes] = {}
   ids: dict[str, Any] = dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id"))

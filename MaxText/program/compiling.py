@@ -119,11 +119,12 @@ def _dumping(config: Config, copy_to: str) -> Iterator[Path]:
     folder.mkdir(parents=True, exist_ok=True)
     yield folder
     for path in folder.iterdir() if copy_to else ():
-      if path.is_file() and path.stat().st_mtime >= began:
+      if path.name.startswith(("jit_train_step.", "module_")) and path.is_file() and path.stat().st_mtime >= began:
         storage.upload(path, f"{storage.absolute(copy_to).rstrip('/')}/{path.name}")
   except OSError as error:
     raise Refusal(
-      f"Cannot write the dumps: {first_line(error)}. Change {config.cite('dump_hlo_local_dir')} or dump_hlo_gcs_dir."
+      f"Cannot write the dumps: {storage.reason(error)}. "
+      f"Change {config.cite('dump_hlo_local_dir')} or dump_hlo_gcs_dir."
     ) from None
   log(f"Dumped the step in {folder}{f' and {copy_to}' if copy_to else ''}.")
 

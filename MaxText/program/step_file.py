@@ -13,7 +13,7 @@ from jax.experimental import serialize_executable
 
 from MaxText import storage
 from MaxText.config.schema import SECTION_OF
-from MaxText.messages import Refusal, first_line, log
+from MaxText.messages import Refusal, log
 from MaxText.program.compiling import Executable
 from MaxText.program.step import Steps
 
@@ -70,7 +70,7 @@ def save(executable: Executable, steps: Steps) -> None:
     with storage.replacing(storage.absolute(config.compile.compiled_trainstep_file)) as file:
       file.write(json.dumps(header | {"digest": _digest(payload)}).encode() + b"\n" + payload)
   except OSError as error:
-    raise Refusal(f"Cannot write {config.cite('compiled_trainstep_file')}: {first_line(error)}.") from None
+    raise Refusal(f"Cannot write {config.cite('compiled_trainstep_file')}: {storage.reason(error)}.") from None
   log(f"Saved the compiled step in {config.compile.compiled_trainstep_file}.")
 
 
@@ -81,7 +81,7 @@ def _read(steps: Steps) -> tuple[dict[str, Any], bytes]:
     header = json.loads(line)
     made_for, is_whole = dict(header["made_for"]), header["digest"] == _digest(payload)
   except OSError as error:
-    raise Refusal(f"Cannot read {cited}: {first_line(error)}. {remedy}") from None
+    raise Refusal(f"Cannot read {cited}: {storage.reason(error)}. {remedy}") from None
   except (ValueError, LookupError, TypeError):
     raise Refusal(f"{cited} is not a step that this trainer compiled. {remedy}") from None
   if not is_whole:

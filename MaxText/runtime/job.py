@@ -18,6 +18,7 @@ from typing import Any, NoReturn
 import jax
 from jax._src.distributed import global_state
 
+from MaxText import mishaps
 from MaxText.config import Config
 from MaxText.hardware import gpu_environment, host
 from MaxText.hardware.cluster import find_cluster
@@ -178,6 +179,8 @@ def _outcome(error: BaseException) -> tuple[int, str]:
     return 130, "Interrupted."
   if _LOST_PEER.search(str(error)):
     return Interrupted.status, f"Lost another process: {first_line(error)[:300]}\nThe same command resumes the run."
+  if failure := mishaps.as_failure(error):
+    return failure.status, str(failure)
   traceback.print_exception(error)
   return 1, first_line(error)
 

@@ -62,7 +62,8 @@ def _export(config: Config, origin: start.Start, folder: Path) -> None:
   shapes = as_tree(describe(model), lambda weight: jax.ShapeDtypeStruct(weight.shape, weight.dtype))
   restore.check_fits(origin.items, {"params": {"params": shapes}})
   config = continuity.inherit_tokenizer(config, origin.source, origin.record)
-  exporting.export(config, model, stated, origin.items, origin.record.checksums if origin.record else {}, folder)
+  checksums = origin.record.checksums if origin.record else {}
+  exporting.export(config, model, stated, origin.items, checksums, folder, origin.is_tuned)
 
 
 def convert(config: Config) -> None:

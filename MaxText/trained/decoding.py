@@ -11,13 +11,13 @@ from MaxText import storage
 from MaxText.config import Config, resolve
 from MaxText.config.loader import with_settings
 from MaxText.data import text_files
-from MaxText.data.chat import Chat
+from MaxText.data.chat import Chat, stopping_at_turns
 from MaxText.data.tokenizers import Tokenizer, open_tokenizer
 from MaxText.generation.reading import reader_for
 from MaxText.generation.sampling import Sampler
 from MaxText.generation.text import Continuation, streamed
 from MaxText.generation.tokens import Limits, generate
-from MaxText.messages import Refusal, first_line, is_muted, log
+from MaxText.messages import Failure, Refusal, is_muted, log
 from MaxText.program import compiling
 from MaxText.runtime import job
 from MaxText.runtime.devices import Target, local_target
@@ -29,34 +29,36 @@ class Prompt(NamedTuple):
   given: Any  # text or messages
   shown: str
   ids: list[int]
+  is_chat: bool = False
 
 
-def _given_prompts(config: Config) -> Iterator[tuple[Any, str]]:
+def _given_prompts(config: Config) -> Iterator[tuple[Any, str, dict[str, Any]]]:
+  """Each prompt, where it is, and its record if it has one."""
   if not (name := config.decode.prompts_file):
-    yield config.decode.prompt, "the prompt"
+    yield config.decode.prompt, "the prompt", {}
     return
   try:
     with storage.locate(name).open("rb") as raw:
       text = text_files.Text(raw, name)
       if not name.lower().endswith((".jsonl", ".json")):
-        yield from ((line.rstrip("\n"), where) for line, where in text.lines() if line.strip())
+        yield from ((line.rstrip("\n"), where, {}) for line, where in text.lines() if line.strip())
         return
       for record, where in text_files.json_values(text, "prompt"):
         if not isinstance(record, dict) or (given := record.get("prompt", record.get("messages"))) is None:
           raise Refusal(f'{where}: each record must be an object with "prompt" or "messages".')
-        yield given, where
+        yield given, where, record
   except OSError as error:
-    raise Refusal(f"Cannot read {config.cite('prompts_file')}: {first_line(error)}. Name another file.") from None
+    raise Refusal(f"Cannot read {config.cite('prompts_file')}: {storage.reason(error)}. Name another file.") from None
 
 
 def _prompts(config: Config, tokenizer: Tokenizer) -> list[Prompt]:
   prompts, chat = [], None
-  for given, where in _given_prompts(config):
+  for given, where, record in _given_prompts(config):
     if isinstance(given, str) and any("\ud800" <= character <= "\udfff" for character in given):
       raise Refusal(f"{where} is not valid UTF-8. Mend it.")
     if config.decode.use_chat_template or not isinstance(given, str):
       chat = chat or Chat(config, tokenizer)
-      prompts.append(Prompt(given, "", chat.prompt(given, where)))
+      prompts.append(Prompt(given, "", chat.prompt(given, where, record), is_chat=True))
     else:
       prompts.append(Prompt(given, given, tokenizer.prompt(given)))
     if not 0 < len(ids := prompts[-1].ids) < config.data.max_target_length:
@@ -89,21 +91,17 @@ def _sampler(config: Config, tokenizer: Tokenizer) -> Sampler:
 
 @contextlib.contextmanager
 def _completions_file(config: Config) -> Iterator[list[dict[str, Any]]]:
-  """Opened first, so that a bad path costs no work."""
+  """Gives a list for the records, which are written once they are all there."""
   records: list[dict[str, Any]] = []
-  with contextlib.ExitStack() as closing:
+  yield records
+
+  if config.decode.completions_file and not is_muted():
     try:
-      wanted = config.decode.completions_file and not is_muted()
-      file = (
-        closing.enter_context(storage.replacing(storage.absolute(config.decode.completions_file))) if wanted else None
-      )
+      with storage.replacing(storage.absolute(config.decode.completions_file)) as file:
+        file.write("".join(json.dumps(record) + "\n" for record in records).encode())
     except OSError as error:
-      raise Refusal(
-        f"Cannot write {config.cite('completions_file')}: {first_line(error)}. Name another file."
-      ) from None
-    yield records
-    if file:
-      file.write("".join(json.dumps(record) + "\n" for record in records).encode())
+      cited = config.cite("completions_file")
+      raise Failure(f"Cannot write {cited}: {storage.reason(error)}. Make room, or name another file.") from None
 
 
 def _decode(asked: Config, target: Target, records: list[dict[str, Any]], out: TextIO) -> None:
@@ -116,6 +114,8 @@ def _decode(asked: Config, target: Target, records: list[dict[str, Any]], out: T
   prompts, steps = _prompts(config, tokenizer), opening.prepared(config, target, origin)
   reader = reader_for(steps.model(start.load_params(steps, origin)), config.model.is_custom, target.platform)
   sampler, keys = _sampler(config, tokenizer), config.decode
+  if origin.is_tuned or any(prompt.is_chat for prompt in prompts):
+    tokenizer = stopping_at_turns(config, tokenizer)
   length = config.data.max_target_length
   limits = Limits(length, tokenizer.stops, min(keys.max_new_tokens, length))
   size, began = max(1, round(config.run.per_device_batch_size * target.devices)), time.perf_counter()

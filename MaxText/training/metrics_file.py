@@ -6,10 +6,6 @@ from pathlib import Path
 from MaxText import storage
 
 
-def check_metrics_file(_: object) -> None:
-  """`outputs.guard` has done this."""
-
-
 def keep_earlier_steps(url: str, first_step: int, path: Path) -> None:
   """Leaves in `path` the lines of the steps that a run will not repeat. It is the file itself, or a copy to upload."""
 

@@ -36,7 +36,6 @@ from MaxText.training.evaluation import evaluator
 from MaxText.training.kept_plan import KeptPlan
 from MaxText.training.loop import Loop
 from MaxText.training.metrics import MetricsWriter
-from MaxText.training.metrics_file import check_metrics_file
 from MaxText.training.rounding import warn_of_lost_updates
 from MaxText.training.sample import log_sample
 from MaxText.training.stopping import Signals, Watchdog
@@ -90,6 +89,8 @@ def _holding_run_folder(config: Config) -> Iterator[RunLock]:
       except (Refusal, Interrupted):
         raise
       except Exception as error:  # a bucket's errors have many types
+        if trouble := storage.remote_trouble(error):
+          raise Failure(f"Cannot write to {folder}: {trouble}. Run the same command again later.") from None
         if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT):
           raise Failure(
             f"Cannot write to {folder}: {first_line(error)}. Make room, then run the same command."
@@ -250,7 +251,6 @@ def train(config: Config) -> None:
       kept = KeptPlan(config, target) if config.planning.auto_parallelism else None
       account = _reviewed_plan(config := kept.config if kept else config, target)
       with _holding_run_folder(config) as lock:
-        check_metrics_file(config)
         origin = start.find_start(config)
         plan = dataclasses.replace(account.plan, config=continuity.inherit_data(config, origin.source, origin.record))
         data = functools.cache(lambda: _open_data(plan, origin))  # as late as may be, since tokenizing takes long

@@ -44,6 +44,11 @@ class Start:
     """Empty if the weights are to be drawn."""
     return str(self.items or self.hf_model)
 
+  @property
+  def is_tuned(self) -> bool:
+    """Whether the weights were last trained here, on conversations."""
+    return bool(self.record and self.record.config.get("use_sft"))
+
 
 def run_folder(config: Config) -> epath.Path:
   return storage.locate(config.run.base_output_directory) / config.run.run_name

@@ -12,6 +12,7 @@ import MaxText
 from MaxText.config import load_config
 from MaxText.data.corpus import open_rows
 from MaxText.data.rows import Batch
+from tests.data import chats
 from tests.helpers import DENSE, column, read_json, words, write_corpus
 
 CHATML = (
@@ -141,6 +142,17 @@ def test_fine_tuning_teaches_the_answers(sft_trainer, decode):
   metrics = sft_trainer.metrics("configs/sft.yml", DENSE, keys, "run_name=r")
   assert column(metrics, "learning/total_weights")[0] == 8 * (len("first") + len("second") + 2)
   assert decode("run_name=r use_chat_template=true prompt=two").out == "second\n"
+
+
+def test_a_tuned_model_stops_at_the_token_that_closes_its_turns(sft_trainer, decode, convert):
+  chats.write_tokenizer()
+  write_chats(*[{"prompt": "hi", "completion": "yo"}] * 640)
+  sft_trainer(DENSE, chats.SFT, "dataset_path=chats.jsonl max_target_length=32 run_name=r")
+  decode("run_name=r use_chat_template=true prompt=hi completions_file=out.json")
+  tokenizer = tokenizers.Tokenizer.from_file("tok/tokenizer.json")
+  assert read_json("out.json")["tokens"] == tokenizer.encode("yo").ids
+  convert("run_name=r convert_output=out")
+  assert read_json("out/generation_config.json")["eos_token_id"] == tokenizer.encode("</s><end>").ids
 
 
 def test_evaluate_counts_every_token_once(train, evaluate):
