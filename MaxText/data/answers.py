@@ -17,6 +17,7 @@ from MaxText.data.templates import Message, Messages, TemplateError
 Render = Callable[[Messages, bool], str]  # the turns, and whether to open an answer after them
 
 _MARKER = "Qx7Zk3Vw9"  # letters and digits pass through tojson and trim unchanged
+_TAG = re.compile(r"<[^<>\s]+>")
 _SAMPLE = ("Qx1first", "Qx2answer", "Qx3second", "Qx4last")
 
 
@@ -29,6 +30,7 @@ class Layout:
   closing: str  # ends it when it is the last turn
   earlier_closing: str  # and when it is not
   trailer: str  # follows the last turn's closing, and is never generated
+  lacks_prompt: bool  # answers have a header that no generation prompt writes
   added: re.Pattern[str]  # finds the tokenizer's added tokens
 
   def final_token(self, text: str) -> str:
@@ -70,6 +72,17 @@ def _closing(after_last: str, after_earlier: str, added: re.Pattern[str], eos: s
   return after_last[: tokens[0].end()] if tokens else _shared(after_last, after_earlier).rstrip()
 
 
+def _prefill(prompt: str, lead: str, opens_at: int) -> str:
+  """The end of the generation prompt that `lead`, the text before an earlier answer, does not have."""
+  agreed = len(_shared(prompt, lead))
+  if not (prompt[agreed:].strip() and lead[agreed:].strip()):
+    return prompt[agreed:]  # as with DeepSeek-R1's `<think>`
+
+  # After the same header, the prompt may have `<think>` where an earlier answer has `</think>`.
+  tag = next((tag for tag in _TAG.finditer(prompt) if opens_at < tag.start() <= agreed < tag.end()), None)
+  return prompt[tag.start() :] if tag else ""
+
+
 def find_layout(render: Render, added: re.Pattern[str], eos: str) -> Layout:
   question, answer, second_question, _ = _SAMPLE
   turns, first = _sample_turns(render)
@@ -82,21 +95,21 @@ def find_layout(render: Render, added: re.Pattern[str], eos: str) -> Layout:
     long = short
   long = long if answer in long and question in long else short
 
-  lead = _between(long, question, answer)
-  agreed = len(_shared(prompt, lead))
-  is_contradicted = prompt[agreed:].strip() and lead[agreed:].strip()
-  prefill = "" if is_contradicted else prompt[agreed:]
   after_question = asked.rpartition(question)[2]
-  header = prompt.removesuffix(prefill)[len(_shared(prompt, after_question)) :]
+  opens_at = len(_shared(prompt, after_question))
+  lead = _between(long, question, answer)
+  prefill = _prefill(prompt, lead, opens_at)
+  header = prompt.removesuffix(prefill)[opens_at:]
+  lacks_prompt = not header and lead.startswith(prompt) and bool(lead[len(prompt) :].strip())
 
   after_last = short.rpartition(answer)[2]
   after_earlier = _between(long, answer, second_question)
   closing = earlier_closing = _closing(after_last, after_earlier, added, eos)
-  if not after_earlier.startswith(closing):
+  if not after_earlier.startswith(closing):  # as gpt-oss has `<|return|>` last, and `<|end|>` before
     token = added.match(after_earlier)
     opens_question = token and token[0] in asked.partition(question)[0] and token[0] not in after_question
     earlier_closing = token[0] if token and not opens_question else ""
-  return Layout(header, prefill, closing, earlier_closing, after_last[len(closing) :], added)
+  return Layout(header, prefill, closing, earlier_closing, after_last[len(closing) :], lacks_prompt, added)
 
 
 def _with_marker(turn: Message) -> Message:
@@ -166,6 +179,7 @@ class Answers:
     if prompt is not None and (found := self._after_prompt(prompt, 0)) is not None:
       return found
 
+    # Text before the previous turn has changed, as when Mistral moves the tools. Compare from that turn on.
     at, rest = 0, prompt or self.layout.header
     for earlier in reversed(range(index)):
       if (middle := self._middle_of(earlier)) is None:

@@ -24,7 +24,7 @@ def _decoded(decoder: Decoder | None, value: Any) -> Any:
 
 
 def _decoder(kind: Any) -> Decoder | None:
-  """Turns the maps and the JSON within a value of this Arrow type into dicts. None if it holds neither."""
+  """Restores the dicts within a value of this Arrow type. None if it holds none."""
   import pyarrow
 
   if getattr(kind, "extension_name", "") == "arrow.json":
@@ -37,8 +37,8 @@ def _decoder(kind: Any) -> Decoder | None:
 
   if pyarrow.types.is_struct(kind):
     of_field = {field.name: _decoder(field.type) for field in kind}
-    if any(of_field.values()):
-      return lambda fields: {name: _decoded(of_field[name], value) for name, value in fields.items()}
+    # A struct has the fields of all rows, and null for those that its own row lacked.
+    return lambda fields: {name: _decoded(of_field[name], one) for name, one in fields.items() if one is not None}
   return None
 
 
@@ -57,14 +57,15 @@ def _transposed(lists: dict[str, list[Any] | None] | None, kind: Any) -> Any:
   for name, items in filled.items():
     if _is_struct_of_lists(item_kind := kind[name].type.value_type):  # such as each turn's tool calls
       filled[name] = [_transposed(item, item_kind) for item in items]
-  return [dict(zip(filled, values)) for values in zip(*filled.values())]
+  rows = (zip(filled, values) for values in zip(*filled.values()))
+  return [{name: value for name, value in row if value is not None} for row in rows]
 
 
-def _values(column: Any) -> list[Any]:
+def _values(column: Any, name: str) -> list[Any]:
   values = column.to_pylist()
   if decoder := _decoder(column.type):
     values = [_decoded(decoder, value) for value in values]
-  if _is_struct_of_lists(column.type):
+  if _is_struct_of_lists(column.type) and name != "chat_template_kwargs":  # whose values may be lists
     values = [_transposed(value, column.type) for value in values]
   return values
 
@@ -75,7 +76,7 @@ def _rows(batches: Iterable[Any], names: list[str], wanted: list[str], file: str
 
   numbers = itertools.count(1)
   for batch in batches:
-    columns = {name: _values(batch.column(name)) for name in wanted}
+    columns = {name: _values(batch.column(name), name) for name in wanted}
     for index in range(batch.num_rows):
       where = f"{file}, row {next(numbers)}"
       row = dict.fromkeys(names)

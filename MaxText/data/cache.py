@@ -1,6 +1,7 @@
 """The token cache: groups files into shards, names each by its content and tokenizer, and builds what is missing."""
 
 import contextlib
+import functools
 import hashlib
 import json
 import os
@@ -9,6 +10,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from MaxText import storage
 from MaxText.data import files as data_files
@@ -24,6 +26,7 @@ from MaxText.data.tokenizing import tokenize
 from MaxText.messages import Failure, Refusal, first_line, human_bytes, log, warn
 
 SHARD_BYTES = 2**25
+_RULES_VERSION = 2  # part of each key: raise it with any change to the tokens that the same files and keys give
 _CHECKED_AT_ONCE = 2**30  # bytes of local cache that a run checks before it starts; it checks the rest as it reads
 _SETTLED_SECONDS = 2  # a file changed more lately could change again within one tick of its clock
 _ABANDONED_SECONDS = 24 * 3600
@@ -54,6 +57,13 @@ def _identity_without_inode(file: File) -> tuple[str, int, int, int, str]:
     tail = os.pread(raw.fileno(), _TAIL_BYTES, max(status.st_size - _TAIL_BYTES, 0))
   tail_digest = hashlib.sha256(tail).hexdigest()
   return storage.absolute(file.url), status.st_size, status.st_mtime_ns, status.st_ctime_ns, tail_digest
+
+
+class Keys(NamedTuple):
+  """A shard's names in the cache."""
+
+  current: str
+  earlier: str  # by the first rules. Its tokens are used if they hold, and never replaced: a run may still read them
 
 
 def _is_whole(entry: Entry) -> bool:
@@ -99,14 +109,17 @@ class Cache:
     return f"{self.folder.rstrip('/')}/v{FORMAT_VERSION}/{name}"
 
   def _remembered_content(self, identity: str) -> str | None:
+    """A memo is the key, and then a digest by which damage shows."""
     with contextlib.suppress(OSError, ValueError):
-      return storage.read_ranges(self._url(f"{identity}.content"), [(0, len(identity))])[0].decode()
+      memo = storage.read_ranges(self._url(f"{identity}.content"), [(0, 2 * len(identity))])[0].decode()
+      key = memo[: len(identity)]
+      return key if memo == key + _digest(identity, key) else None
     return None
 
   def _remember_content(self, identity: str, key: str) -> None:
     # A read-only cache is only slower.
     with contextlib.suppress(OSError), storage.replacing(self._url(f"{identity}.content")) as memo:
-      memo.write(key.encode())
+      memo.write((key + _digest(identity, key)).encode())
 
   def _content_key(self, files: Sequence[File]) -> str:
     """Remote files are not read for this. Local ones are, and the result is kept until they change."""
@@ -132,18 +145,22 @@ class Cache:
       self._remember_content(on_any_mount, key)
     return key
 
-  def _urls(self, files: Sequence[File]) -> tuple[str, str]:
-    """Of a shard's tokens, and of its rows."""
-    tokenizer = self.tokenizer.digest, self.tokenizer.bos, self.tokenizer.eos
+  def _keys(self, files: Sequence[File]) -> Keys:
     content = self._content_key([part for file in files for part in (file, file.index) if part])
-    key = _digest(content, [file.format for file in files], self.reading.facts(files), tokenizer)
+    tokenizer = self.tokenizer.digest, self.tokenizer.bos, self.tokenizer.eos
+    facts = content, [file.format for file in files], self.reading.facts(files), tokenizer
+    return Keys(_digest(*facts, _RULES_VERSION), _digest(*facts))
+
+  def _urls(self, key: str) -> tuple[str, str]:
+    """Of a shard's tokens, and of its rows."""
     return self._url(f"{key}.tokens"), self._url(f"{key}-{_digest(self.shape.facts)[:12]}.rows")
 
-  def _find(self, files: Sequence[File], urls: tuple[str, str]) -> Shard | None:
-    with contextlib.suppress(Damaged):
-      tokens, rows = map(read_entry, urls)
-      if tokens and rows and tokens.checked and rows.checked:
-        return Shard(files, self.reading, tokens, rows, self._mend)
+  def _find(self, files: Sequence[File], keys: Keys) -> Shard | None:
+    for key in keys:
+      with contextlib.suppress(Damaged):
+        tokens, rows = map(read_entry, self._urls(key))
+        if tokens and rows and tokens.checked and rows.checked:
+          return Shard(files, self.reading, tokens, rows, functools.partial(self._mend, keys))
     return None
 
   def _if_whole(self, shard: Shard | None) -> Shard | None:
@@ -151,25 +168,34 @@ class Cache:
       return shard if shard is not None and _is_whole(shard.tokens) and _is_whole(shard.rows) else None
     return None
 
-  def _build(self, files: Sequence[File], urls: tuple[str, str], advance: Callable[[int], None]) -> Shard:
-    """Makes what is missing or damaged. Another host may have made it since it was looked for."""
-    tokens_url, rows_url = urls
-    reading, tokenizer, shape = self.reading, self.tokenizer, self.shape
+  def _tokens(self, files: Sequence[File], keys: Keys, advance: Callable[[int], None]) -> tuple[str, Entry]:
+    """The key that they are kept under, and their entry. Another host may have made it since it was looked for."""
+    reading, tokenizer = self.reading, self.tokenizer
+    judges: dict[str, Callable[[Entry], bool]] = {
+      keys.current: unchecked.tokens_are_intact,
+      keys.earlier: lambda entry: unchecked.earlier_tokens_hold(entry, files, reading, tokenizer),
+    }
+    for key, is_right in judges.items():
+      if tokens := _sound_entry(self._urls(key)[0], is_right):
+        advance(sum(file.size for file in files))
+        return key, tokens
+
+    url, _ = self._urls(keys.current)
+    return keys.current, _made(url, lambda: tokenize(url, files, reading, tokenizer, advance))
+
+  def _build(self, files: Sequence[File], keys: Keys, advance: Callable[[int], None]) -> Shard:
+    """Makes what is missing or damaged."""
     advance(0)
+    key, tokens = self._tokens(files, keys, advance)
 
-    tokens = _sound_entry(tokens_url, lambda entry: unchecked.tokens_are_right(entry, files, reading, tokenizer))
-    if tokens:
-      advance(sum(file.size for file in files))
-    else:
-      tokens = _made(tokens_url, lambda: tokenize(tokens_url, files, reading, tokenizer, advance))
+    _, url = self._urls(key)
+    rows = _sound_entry(url, lambda entry: unchecked.rows_are_right(entry, tokens, self.shape))
+    rows = rows or _made(url, lambda: write_rows(url, tokens, self.shape))
+    return Shard(files, self.reading, tokens, rows, functools.partial(self._mend, keys))
 
-    rows = _sound_entry(rows_url, lambda entry: unchecked.rows_are_right(entry, tokens, shape))
-    rows = rows or _made(rows_url, lambda: write_rows(rows_url, tokens, shape))
-    return Shard(files, reading, tokens, rows, self._mend)
-
-  def _mend(self, shard: Shard) -> tuple[Entry, Entry]:
+  def _mend(self, keys: Keys, shard: Shard) -> tuple[Entry, Entry]:
     """For damage that is met during a run."""
-    mended = self._build(shard.files, (shard.tokens.url, shard.rows.url), lambda count: None)
+    mended = self._build(shard.files, keys, lambda count: None)
     if mended.tokens.footer["digest"] != shard.tokens.footer["digest"]:
       # They bear the name of the files' earlier content.
       storage.file_system(self.folder).rm_file(mended.tokens.url)
@@ -189,8 +215,8 @@ class Cache:
 
   def _open(self, groups: Sequence[Sequence[File]], head_start: float) -> list[Shard]:
     with ThreadPoolExecutor(16) as pool:
-      urls = list(pool.map(self._urls, groups))
-      shards = list(pool.map(self._find, groups, urls))
+      keys = list(pool.map(self._keys, groups))
+      shards = list(pool.map(self._find, groups, keys))
       held = sum(shard.tokens.size for shard in shards if shard is not None)
       if self.checks_all or (held <= _CHECKED_AT_ONCE and not storage.is_remote(self.folder)):
         shards = list(pool.map(self._if_whole, shards))
@@ -201,7 +227,7 @@ class Cache:
       first = int(head_start * len(missing))
       order = missing[first:] + missing[:first]
       with ThreadPoolExecutor(min(os.cpu_count() or 1, 16)) as pool, progress(size) as advance:
-        for index, shard in zip(order, pool.map(lambda at: self._build(groups[at], urls[at], advance), order)):
+        for index, shard in zip(order, pool.map(lambda at: self._build(groups[at], keys[at], advance), order)):
           shards[index] = shard
     return [shard for shard in shards if shard is not None]
 

@@ -15,12 +15,12 @@ from MaxText.data import conversations, fitting
 from MaxText.data.answers import Answers, Layout, find_layout
 from MaxText.data.conversations import Conversation, Record
 from MaxText.data.notes import Notes
+from MaxText.data.omissions import Rendering, reasoning_and_answer
 from MaxText.data.rows import UNTRAINED
 from MaxText.data.templates import Messages, Template, TemplateError, own_template
 from MaxText.data.tokenizers import TIKTOKEN_MARKS, Spans, Tokenizer, any_of
 from MaxText.messages import Refusal, some, warn
 
-_RULES_VERSION = 2  # part of the cache's key: raise it with any change to the ids or the mask of a conversation
 _SAMPLE_CALL = {"id": "call00001", "type": "function", "function": {"name": "look", "arguments": {"at": "sky"}}}
 _SAMPLE_PARAMETERS = {
   "type": "object",
@@ -44,6 +44,10 @@ def _refusing(where: str, remedy: str = "Mend the conversation or the template."
     raise Refusal(f"{where}: the text has half of a surrogate pair. Mend or remove the record.") from None
 
 
+def _marked(ids: np.ndarray, has_loss: np.ndarray) -> np.ndarray:
+  return np.where(has_loss, ids, ids | UNTRAINED)
+
+
 class Chat:
   def __init__(self, config: Config, tokenizer: Tokenizer, columns: Sequence[str] = ()) -> None:
     self._tokenizer = tokenizer
@@ -64,7 +68,7 @@ class Chat:
 
     is_dated = any("strftime_now" in source for source in sources.values())
     facts = sources, is_dated and date, self.answers_only, self.columns, tokenizer.special_texts, tokenizer.chat_digest
-    self.digest = hashlib.sha256(json.dumps([_RULES_VERSION, *facts]).encode()).hexdigest()
+    self.digest = hashlib.sha256(json.dumps(facts).encode()).hexdigest()
 
   def _template(self, variables: dict[str, Any], where: str) -> Template:
     name = "tool_use" if "tools" in variables and "tool_use" in self._templates else "default"
@@ -95,31 +99,39 @@ class Chat:
     return Answers(lambda some_turns, opens: template.render(some_turns, variables, opens), layout, turns, text)
 
   def prompt(self, value: Any, where: str, record: Record | None = None) -> list[int]:
-    """The ids that ask for an answer. `record` may hold tools."""
+    """The ids that ask for an answer. `record` may hold tools and a system text."""
     turns = conversations.turns_of(value, "user", where)
+    turns = conversations.system_turns(record or {}, turns, where) + turns
     variables = conversations.variables_of(record or {}, where)
     with _refusing(where):
       _, text = fitting.fit(self._template(variables, where), turns, variables, opens_answer=True)
       text.encode()
     return self._tokenizer.encode_chat(text)[0]
 
-  def closing_tokens(self) -> list[int]:
-    """Those that end a plain answer, and one that calls a tool."""
-    question = {"role": "user", "content": "Rain?"}
-    samples: list[tuple[dict[str, Any], dict[str, Any]]] = [
-      ({"role": "assistant", "content": "No."}, {}),
-      ({"role": "assistant", "tool_calls": [_SAMPLE_CALL]}, {"tools": [_SAMPLE_TOOL]}),
+  def _sample_answer(self, count: int) -> tuple[str, Layout]:
+    """The text of a turn that makes this many calls."""
+    variables = {"tools": [_SAMPLE_TOOL]}
+    template = self._template(variables, "")
+    turns: Messages = [
+      {"role": "user", "content": "Rain?"},
+      {"role": "assistant", "tool_calls": [_SAMPLE_CALL] * count},
     ]
-    found = []
-    for answer, variables in samples:
-      with contextlib.suppress(TemplateError, Refusal):
-        template = self._template(variables, "")
-        layout = self._layout(template, variables)
-        found.append(layout.final_token(layout.closing))
-        turns, text = fitting.fit(template, [question, answer], variables, opens_answer=False)
-        start, end = self._answers(template, turns, variables, text).span(1)
-        found.append(layout.final_token(text[start:end]))
-    return [self._tokenizer.added[text] for text in dict.fromkeys(found) if text]
+    turns, text = fitting.fit(template, turns, variables, opens_answer=False)
+    answers = self._answers(template, turns, variables, text)
+    return text[slice(*answers.span(1))], answers.layout
+
+  def closing_tokens(self) -> list[int]:
+    """Those that end a plain answer, and one that calls tools."""
+    after_answer = after_calls = ""
+    with contextlib.suppress(TemplateError, Refusal):
+      layout = self._layout(self._template({}, ""), {})
+      after_answer = layout.final_token(layout.closing)
+    with contextlib.suppress(TemplateError, Refusal):
+      one_call, layout = self._sample_answer(1)
+      after_calls = layout.final_token(one_call)
+      if self._sample_answer(2)[0].count(after_calls) > one_call.count(after_calls):
+        after_calls = ""  # it ends each call, and not the turn
+    return [self._tokenizer.added[text] for text in dict.fromkeys((after_answer, after_calls)) if text]
 
   def _marked_spans(self, template: Template, talk: Conversation, text: str, wanted: list[int], notes: Notes) -> Spans:
     """The template's own generation blocks, in the wanted turns."""
@@ -130,21 +142,31 @@ class Chat:
     if wanted == spoken:
       return marks
 
-    answers = self._answers(template, talk.turns, talk.variables, text)
-    starts = [answers.start(index) for index in spoken]
-    owners = [spoken[max(bisect.bisect_left(starts, end) - 1, 0)] for _, end in marks]
+    try:
+      answers = self._answers(template, talk.turns, talk.variables, text)
+      starts = [answers.start(index) for index in spoken]
+      owners = [spoken[max(bisect.bisect_left(starts, end) - 1, 0)] for _, end in marks]
+    except TemplateError:
+      if len(marks) != len(spoken):
+        raise
+      owners = spoken
     return [mark for mark, owner in zip(marks, owners) if owner in wanted]
 
-  def _spans(self, template: Template, talk: Conversation, text: str, wanted: list[int], notes: Notes) -> Spans:
-    if not wanted:
-      return []
-    if template.has_marks:
-      return self._marked_spans(template, talk, text, wanted, notes)
+  def _found_spans(self, template: Template, talk: Conversation, text: str, wanted: list[int], notes: Notes) -> Spans:
     answers = self._answers(template, talk.turns, talk.variables, text)
-    return [answers.span(index) for index in wanted]
+    spans = [answers.span(index) for index in wanted]
+    if answers.layout.lacks_prompt:
+      notes.warn("get a loss on each answer's header, since the chat template does not act on add_generation_prompt")
 
-  def _ids_within(self, text: str, spans: Spans) -> tuple[np.ndarray, np.ndarray]:
+    said = [reasoning_and_answer(talk.turns[index])[1] for index in wanted]
+    if any(own not in text[start:end] and own in text[end:] for own, (start, end) in zip(said, spans)):
+      notes.warn("have text of the assistant that the chat template writes outside its turn, where it gets no loss")
+    return spans
+
+  def _ids_within(self, text: str, spans: Spans, where: str) -> tuple[np.ndarray, np.ndarray]:
     """The ids, and whether each has a character within the spans."""
+    with _refusing(where):
+      text.encode()
     listed, offsets = self._tokenizer.encode_chat(text)
     ids = np.array(listed, np.int32)  # [tokens]
     places = np.array(offsets, int).reshape(-1, 2)  # [tokens, 2]
@@ -160,31 +182,41 @@ class Chat:
     inside_before = np.cumsum(is_inside)  # [characters + 1]
     return ids, inside_before[places[:, 1]] > inside_before[places[:, 0]]
 
-  def _without_template(self, talk: Conversation) -> tuple[str, Spans]:
-    """A plain question and its answer are joined as they are."""
+  def _without_template(self, talk: Conversation, where: str) -> np.ndarray:
+    """A plain question and its answer are joined as they are, and get a BOS and an EOS as any document does."""
     tokenizer = self._tokenizer
     question, answer = (turn["content"] for turn in talk.turns)
-    bos, eos = ("" if token is None else tokenizer.text_of(token) for token in (tokenizer.bos, tokenizer.eos))
-    question = question if question.startswith(bos) else bos + question
-    answer = answer if tokenizer.has_eos(answer) else answer + eos
-    return question + answer, [(len(question), len(question + answer))] * self.answers_only
+    ids, is_answer = self._ids_within(question + answer, [(len(question), len(question + answer))], where)
+    bos = [] if tokenizer.bos is None or tokenizer.has_bos(ids) else [tokenizer.bos]
+    eos = [] if tokenizer.eos is None or tokenizer.has_eos(answer) else [tokenizer.eos]
 
-  def _with_template(self, talk: Conversation, where: str, notes: Notes) -> tuple[str, Spans]:
-    """The text; and the answers in it if only they get a loss, or else the turns that get none."""
+    has_loss = np.array([*[False] * len(bos), *is_answer, *[True] * len(eos)], bool)
+    return _marked(np.array([*bos, *ids, *eos], np.int32), has_loss | (not self.answers_only))
+
+  def _with_template(self, talk: Conversation, where: str, notes: Notes) -> np.ndarray:
     template = self._template(talk.variables, where)
     with _refusing(where):
       turns, text = fitting.fit(template, talk.turns, talk.variables, opens_answer=False)
     talk = replace(talk, turns=turns)
-    fitting.note_what_is_left_out(template, turns, talk.variables, text, notes)
+    Rendering(template, turns, talk.variables, text).note_omissions(notes)
 
+    # Either only the answers get a loss, or all but those of weight 0.
     muted = [index for index in talk.muted if turns[index]["role"] == "assistant"]
     if not self.answers_only and muted != talk.muted:
       notes.warn("give the weight 0 to a turn that is not the assistant's; add sft_train_on_completion_only=true")
+    wanted = talk.answers if self.answers_only else muted
+    find = self._marked_spans if template.has_marks else self._found_spans
     with _refusing(f"{where}: cannot tell which tokens are the assistant's", _MASK_REMEDY):
-      spans = self._spans(template, talk, text, talk.answers if self.answers_only else muted, notes)
-    if self.answers_only and spans and not self._added.search(text[slice(*spans[-1])].rstrip()[-200:]):
+      spans = find(template, talk, text, wanted, notes) if wanted else []
+
+    ids, is_within = self._ids_within(text, spans, where)
+    if self.answers_only and spans and not self._is_closed(text[slice(*spans[-1])]):
       notes.warn("end their last answer with no special token that gets a loss, so generation will not learn to stop")
-    return text, spans
+    return _marked(ids, is_within if self.answers_only else ~is_within)
+
+  def _is_closed(self, answer: str) -> bool:
+    answer = answer.rstrip()
+    return any(token.end() == len(answer) for token in self._added.finditer(answer))
 
   def encode(self, record: Record, where: str, notes: Notes) -> tuple[np.ndarray, set[str]]:
     """The ids, with the bit UNTRAINED on those that get no loss; and the fields that were read."""
@@ -193,12 +225,8 @@ class Chat:
       raise Refusal(f"{where}: this conversation has no turn of the assistant to learn from. Mend or remove it.")
 
     is_bare = talk.is_plain and not self._names and not talk.variables
-    text, spans = self._without_template(talk) if is_bare else self._with_template(talk, where, notes)
-    with _refusing(where):
-      text.encode()
-    ids, is_within = self._ids_within(text, spans)
-    has_loss = is_within if self.answers_only else ~is_within
-    return np.where(has_loss, ids, ids | UNTRAINED), talk.fields
+    ids = self._without_template(talk, where) if is_bare else self._with_template(talk, where, notes)
+    return ids, talk.fields
 
 
 def stopping_at_turns(config: Config, tokenizer: Tokenizer) -> Tokenizer:

@@ -8,9 +8,8 @@ from typing import IO, Any, cast
 from MaxText.data import arrow_files, csv_files, record_files, text_files
 from MaxText.data.files import File
 
-_LONGEST_WINDOW_LOG = (
-  31  # as `zstd --long=31` writes. The library's default stops at 27, and pyarrow's cannot be raised
-)
+# As `zstd --long=31` writes. The library's default stops at 27, and pyarrow's cannot be raised.
+_LONGEST_WINDOW_LOG = 31
 
 
 def _zstd_file(raw: IO[bytes]) -> Any:

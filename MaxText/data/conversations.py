@@ -93,9 +93,11 @@ def _turn(stated: Any, where: str) -> Message:
     turn = _from_sharegpt(turn, where)
   turn["role"] = _ROLES.get(turn["role"], turn["role"])
 
+  if turn.get("tool_calls") in ([], ""):  # as tables write a turn without calls
+    del turn["tool_calls"]
   if "function_call" in turn and "tool_calls" not in turn:  # OpenAI's older form
     turn["tool_calls"] = _wrapped(_objects(turn.pop("function_call"), "function_call", where))
-  if turn.get("tool_calls"):
+  if "tool_calls" in turn:
     turn["tool_calls"] = _calls(turn["tool_calls"], where)
   if isinstance(turn.get("content"), list) and not (turn["role"] == "tool" and not _are_parts(turn["content"])):
     turn["content"] = _parts(turn["content"], where)
@@ -119,13 +121,28 @@ def has_parts(turn: Message) -> bool:
   return isinstance(content, list) and (turn["role"] != "tool" or _are_parts(content))
 
 
+def text_of(turn: Message) -> str:
+  """Empty if its content is not text."""
+  content = turn.get("content")
+  if has_parts(turn):
+    return "".join(part["text"] for part in turn["content"])
+  return content if isinstance(content, str) else ""
+
+
+def functions_of(turn: Message) -> list[dict[str, Any]]:
+  """The name and the arguments of each of its calls."""
+  functions = (call.get("function", call) for call in turn.get("tool_calls", []))
+  return [function for function in functions if isinstance(function, dict)]
+
+
 def turns_of(value: Any, role: str, where: str) -> Messages:
   """Bare text is one turn of `role`, if that is given."""
   if isinstance(value, str) and role:
     return [{"role": role, "content": value}]
   value = _parsed(value)
-  if isinstance(value, dict) and value and all(isinstance(column, list) for column in value.values()):
-    value = [dict(zip(value, row)) for row in zip(*value.values())]  # `datasets` may turn a list of turns inside out
+  is_inside_out = isinstance(value, dict) and all(isinstance(column, list) for column in value.values())
+  if is_inside_out and len(set(map(len, value.values()))) == 1:  # as `datasets` exports a Sequence of turns
+    value = [dict(zip(value, row)) for row in zip(*value.values())]
   if not isinstance(value, list) or not value:
     raise Refusal(f"{where}: a conversation is a list such as {_EXAMPLE}, but this is {value!r:.60}. Mend it.")
 
@@ -137,8 +154,11 @@ def turns_of(value: Any, role: str, where: str) -> Messages:
 def variables_of(record: Record, where: str) -> dict[str, Any]:
   """What a template reads beside the messages."""
   given = {name: record[name] for name in _BESIDE if record.get(name) not in (None, "")}
-  (variables,) = _objects(given.get("chat_template_kwargs", {}), "chat_template_kwargs", where)[:1] or [{}]
-  variables = dict(_present(variables))
+  own = _parsed(given.get("chat_template_kwargs", {}))
+  if not isinstance(own, dict):
+    raise Refusal(f"{where}: chat_template_kwargs must be an object, but is {own!r:.60}. Mend it.")
+
+  variables = _present(own)
   if "functions" in given:
     variables["tools"] = _wrapped(_objects(given["functions"], "functions", where))
   return variables | {name: _objects(given[name], name, where) for name in ("tools", "documents") if name in given}
@@ -146,7 +166,8 @@ def variables_of(record: Record, where: str) -> dict[str, Any]:
 
 def find_columns(record: Record, named: Sequence[str]) -> tuple[str, ...]:
   """Those that hold the turns: all of them, or the parts of a question and then its answer. Empty if there are none."""
-  own = tuple(name for name in named if name not in _BESIDE)
+  own = tuple(name for name in named if name not in ("tools", "functions"))
+  own = own[1:] if own[:1] == ("system",) and len(own) > 2 else own
   for columns in [own] if own else _SHAPES:
     essential = {columns[0], columns[-1]}
     if all(record.get(name) is not None for name in essential):
@@ -170,19 +191,27 @@ def _holds_turns(value: Any) -> bool:
 
 
 def _question_and_answer(record: Record, columns: tuple[str, ...], where: str) -> tuple[Messages, Messages]:
-  *asked, answer = (record.get(name) for name in columns)
+  values = (record.get(name) for name in columns)
+  *asked, answer = (str(value) if type(value) in (int, float) else value for value in values)  # as CSV gives them
   if len(asked) > 1:
     if not all(isinstance(part, str | None) for part in asked):
       raise Refusal(f"{where}: {' and '.join(columns[:-1])} make one question, so both must be text. Mend the record.")
     asked = ["\n\n".join(filter(None, asked))]
 
   question = asked[0]
-  if all(map(_holds_turns, (question, answer))):  # perhaps as JSON text, as in a CSV file
-    question, answer = _parsed(question), _parsed(answer)
+  if _holds_turns(question):  # perhaps as JSON text, as in a CSV file
+    question = _parsed(question)
+    answer = _parsed(answer) if _holds_turns(answer) else answer
   before = turns_of(question, "user", where)
   if before[-1]["role"] == "assistant" and isinstance(answer, str) and isinstance(_parsed(answer), list):
     raise Refusal(f"{where}: {columns[-1]!r} would be learned as the answer. If it holds tools, rename it to `tools`.")
   return before, turns_of(answer, "assistant", where)
+
+
+def system_turns(record: Record, turns: Messages, where: str) -> Messages:
+  """What the record's field `system` puts before turns that have none of their own."""
+  is_wanted = record.get("system") and turns[0]["role"] != "system"
+  return turns_of(record["system"], "system", where) if is_wanted else []
 
 
 def _has_weight(turn: Message, where: str) -> bool:
@@ -199,23 +228,21 @@ def conversation_of(record: Record, named: Sequence[str], where: str) -> Convers
     present = some((name for name in record if record[name] is not None or name not in (*named, *FIELDS)), 20)
     raise Refusal(f"{where}: there is no {wanted}, only: {present}. Name the fields with train_data_columns.")
 
-  fields = {*columns, *_BESIDE}
+  beside = {name: record.get(name) for name in _BESIDE if name not in columns}
   if len(columns) == 1:
     context, own = [], turns_of(record[columns[0]], "", where)
-    fields.remove("history")
+    beside.pop("history", None)
   else:
     question, own = _question_and_answer(record, columns, where)
-    context = _history(record, where) + question
-  if system := record.get("system"):
-    first = (context + own)[0]
-    if first["role"] != "system":
-      context = [*turns_of(system, "system", where), *context]
-    elif first.get("content") != system:
-      fields.remove("system")
+    context = _history(beside, where) + question
+  opening = system_turns(beside, context + own, where)
+  if not opening and beside.get("system") != (context + own)[0].get("content"):
+    beside.pop("system", None)
+  context = opening + context
 
   turns = context + own
   muted = [index for index, turn in enumerate(turns) if not _has_weight(turn, where)]
   spoken = [index for index in range(len(context), len(turns)) if turns[index]["role"] == "assistant"]
   answers = [index for index in spoken if index not in muted]
-  is_plain = len(turns) == 2 and len(columns) > 1 and all(isinstance(record[columns[at]], str) for at in (0, -1))
-  return Conversation(turns, variables_of(record, where), answers, muted, fields, is_plain)
+  is_plain = len(turns) == 2 and len(columns) > 1 and not any(isinstance(record.get(name), list) for name in columns)
+  return Conversation(turns, variables_of(beside, where), answers, muted, {*columns, *beside}, is_plain)

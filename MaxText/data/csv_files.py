@@ -24,7 +24,24 @@ def _opening(lines: Iterator[str]) -> list[str]:
   return opening
 
 
-def _cells(text: text_files.Text, delimiters: str) -> Iterator[tuple[list[str], str]]:
+def _quotes_are_text(text: text_files.Text) -> bool:
+  """TSV comes with CSV's quoting or with none. It has none if each line is a row, and some line breaks that quoting."""
+  tabs = None
+  breaks_quoting = False
+  for line in filter(str.strip, iter(text.line, "")):
+    tabs = line.count("\t") if tabs is None else tabs
+    if line.count("\t") != tabs:
+      return False
+    try:
+      list(csv.reader([line], delimiter="\t", strict=True))
+    except csv.Error as error:
+      if not tabs and "end of data" in str(error):
+        return False  # with one column, the next line of a quoted cell looks like a row
+      breaks_quoting = True
+  return breaks_quoting
+
+
+def _cells(text: text_files.Text, delimiters: str, is_quoted: bool) -> Iterator[tuple[list[str], str]]:
   """The cells of each row that is not blank, and where the row begins."""
   lines = iter(text.line, "")
   opening = _opening(lines)
@@ -32,8 +49,13 @@ def _cells(text: text_files.Text, delimiters: str) -> Iterator[tuple[list[str], 
   delimiter = next((mark for mark in delimiters if mark in header), delimiters[0])
   is_spaced = f"{delimiter} " in header  # as in `id, text`. Otherwise a space belongs to its cell
 
-  csv.field_size_limit(text_files.RECORD_LIMIT)
-  reader = csv.reader(itertools.chain(opening, lines), delimiter=delimiter, skipinitialspace=is_spaced, strict=True)
+  reader = csv.reader(
+    itertools.chain(opening, lines),
+    delimiter=delimiter,
+    quoting=csv.QUOTE_MINIMAL if is_quoted else csv.QUOTE_NONE,
+    skipinitialspace=is_spaced,
+    strict=True,
+  )
   where = f"{text.name}:1"
   try:
     for cells in reader:
@@ -48,7 +70,14 @@ def _cells(text: text_files.Text, delimiters: str) -> Iterator[tuple[list[str], 
 
 def rows(raw: IO[bytes], name: str, kind: str, is_wanted: Callable[[str], bool]) -> Iterator[tuple[Any, str]]:
   """Each row, and where it is. An empty cell is None."""
-  table = _cells(text_files.Text(raw, name, keeps_line_ends=True), DELIMITERS[kind])
+  csv.field_size_limit(text_files.RECORD_LIMIT)
+  text = text_files.Text(raw, name, keeps_line_ends=True)
+  is_quoted = True
+  if kind == "tsv":
+    is_quoted = not _quotes_are_text(text)
+    text.rewind()
+
+  table = _cells(text, DELIMITERS[kind], is_quoted)
   header, header_at = next(table, ([], name))
   names = [cell.strip() for cell in header]
   while names and not names[-1]:  # spreadsheets also save empty columns that were once in use

@@ -1,4 +1,4 @@
-"""Gives a template the form of a conversation that it can write, and notes what it still leaves out.
+"""Gives a template the form of a conversation that it can write.
 
 Templates differ in whether they take content as parts, a call's arguments as JSON text, and a turn with no content.
 """
@@ -9,21 +9,12 @@ import json
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from MaxText.data.conversations import has_parts
-from MaxText.data.notes import Notes, is_weighty
+from MaxText.data.conversations import functions_of, has_parts, text_of
 from MaxText.data.templates import Message, Messages, Template, TemplateError
-
-_USUAL_ROLES = ("system", "developer", "user", "assistant", "tool", "ipython")
-_REASONING = ("reasoning_content", "thinking", "reasoning")
-
-
-def _functions(turn: Message) -> list[dict[str, Any]]:
-  functions = (call.get("function", call) for call in turn.get("tool_calls") or [])
-  return [function for function in functions if isinstance(function, dict)]
 
 
 def _with_joined_parts(turn: Message) -> Message:
-  return turn | {"content": "".join(part["text"] for part in turn["content"])} if has_parts(turn) else turn
+  return turn | {"content": text_of(turn)} if has_parts(turn) else turn
 
 
 def _with_arguments(turn: Message, convert: Callable[[Any], Any]) -> Message:
@@ -65,7 +56,7 @@ def _flaws(given: Messages, form: Messages, text: str) -> int:
     if has_parts(stated):
       count += sum(part["text"].strip() not in text for part in stated["content"])
       count += any(str(part) in text or json.dumps(part, ensure_ascii=False) in text for part in stated["content"])
-    quoted = (function.get("arguments") for function in _functions(turn))
+    quoted = (function.get("arguments") for function in functions_of(turn))
     count += sum(json.dumps(one, ensure_ascii=False) in text for one in quoted if isinstance(one, str) and one)
   return count
 
@@ -103,41 +94,3 @@ def fit(template: Template, turns: Messages, variables: dict[str, Any], opens_an
     raise errors[0]
   _, form, text = min(written, key=lambda one: one[0])
   return form, text
-
-
-def note_what_is_left_out(
-  template: Template, turns: Messages, variables: dict[str, Any], text: str, notes: Notes
-) -> None:
-  """A field is left out if the text is the same without it."""
-
-  def is_same(other_turns: Messages, other_variables: dict[str, Any]) -> bool:
-    with contextlib.suppress(TemplateError):
-      return template.render(other_turns, other_variables) == text
-    return False
-
-  def note(key: object, name: str, what: str, is_left_out: bool) -> None:
-    if is_left_out and is_weighty(name):
-      notes.warn(f"have {what}, which the chat template does not write")
-      return
-    notes.settled.add(key)
-    if is_left_out:
-      notes.pass_over(what)
-
-  for name in (name for name, value in variables.items() if value and name not in notes.settled):
-    others = {other: value for other, value in variables.items() if other != name}
-    note(name, name, repr(name), is_same(turns, others))
-
-  kinds = [(turn["role"], bool(turn.get("tool_calls"))) for turn in turns]
-  fields = {
-    (kind, name) for kind, turn in zip(kinds, turns) for name, value in turn.items() if value not in ("", [], None)
-  }
-  for kind, name in sorted(fields - notes.settled):
-    if name not in ("role", "weight", *_REASONING):
-      without = [{k: v for k, v in turn.items() if k != name or own != kind} for own, turn in zip(kinds, turns)]
-      what = f"{name!r:.40} in {kind[0]!r:.40} turns{' that call tools' * (kind[1] and name == 'content')}"
-      note((kind, name), name, what, is_same(without, variables))
-
-  if any(str(turn.get("reasoning_content", "")).strip() not in text for turn in turns):
-    notes.warn("have reasoning that the chat template does not write; many keep only that after the last question")
-  for role in sorted({role for role, _ in kinds} - set(_USUAL_ROLES)):
-    notes.warn(f"have turns of the role {role!r:.40}, which is taken for neither the user nor the assistant")

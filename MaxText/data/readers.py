@@ -19,7 +19,6 @@ from MaxText.messages import Refusal, some
 PART_CHARACTERS = 2**18
 # It starts with a set of characters, which lets the search skip all others quickly.
 _BOUNDARY = re.compile(r"[ \n](?:(?<=\w )(?=\w)|(?<=[^\x00-\x7f]\n)(?=\S))")
-_PADDING_FORMATS = ("parquet", "arrow")  # these give every object the fields of all, as null
 _TEXT_TABLES = ("csv", "tsv")
 _IDS = "input_ids"
 
@@ -97,7 +96,7 @@ def _text_of(value: Any, reading: Reading, where: str) -> str:
     raise Refusal(f"{where}: the text {problem}. Mend or remove the record.") from None
 
 
-def ids_column(record: dict[str, Any], reading: Reading) -> str | None:
+def _ids_column(record: dict[str, Any], reading: Reading) -> str | None:
   """The field with the record's token ids, if it is tokenized. `input_ids` stands in where no field was named."""
   value = record.get(reading.column)
   if tokenized.are_ids(value) and (value or not reading.chat):
@@ -110,7 +109,7 @@ def ids_column(record: dict[str, Any], reading: Reading) -> str | None:
 
 def _read(record: dict[str, Any], reading: Reading, where: str, notes: Notes) -> tuple[str | np.ndarray, set[str]]:
   """The content, and the fields that it was made from."""
-  if column := ids_column(record, reading):
+  if column := _ids_column(record, reading):
     masks = tokenized.masks_of(record, column)
     if reading.chat and reading.chat.answers_only and not set(masks) & set(tokenized.LOSS_FIELDS):
       raise Refusal(
@@ -144,14 +143,6 @@ def content_of(record: Any, reading: Reading, where: str, notes: Notes) -> str |
   return content
 
 
-def _without_nulls(value: Any) -> Any:
-  if isinstance(value, dict):
-    return {name: _without_nulls(item) for name, item in value.items() if item is not None}
-  if isinstance(value, list) and value and not isinstance(value[0], int):
-    return list(map(_without_nulls, value))
-  return value
-
-
 def _from_cells(row: dict[str, Any], reading: Reading) -> dict[str, Any]:
   """A CSV file holds only text, so lists of numbers are JSON in it."""
   record = {name: "" if value is None and reading.is_wanted(name) else value for name, value in row.items()}
@@ -161,13 +152,10 @@ def _from_cells(row: dict[str, Any], reading: Reading) -> dict[str, Any]:
   return record
 
 
-def records_of(file: File, raw: IO[bytes], reading: Reading) -> Iterator[tuple[Any, str]]:
+def _records(file: File, raw: IO[bytes], reading: Reading) -> Iterator[tuple[Any, str]]:
   """Each record and where it is, alike from every container."""
   for record, where in containers.records(file, containers.decompressed(file, raw), reading.column, reading.is_wanted):
-    if file.format in _PADDING_FORMATS:
-      yield {name: _without_nulls(value) for name, value in record.items()}, where
-    else:
-      yield _from_cells(record, reading) if file.format in _TEXT_TABLES else record, where
+    yield _from_cells(record, reading) if file.format in _TEXT_TABLES else record, where
 
 
 def _parts_of_token_file(file: File, raw: IO[bytes], reading: Reading) -> Iterator[Part]:
@@ -192,6 +180,6 @@ def read_parts(file: File, raw: IO[bytes], reading: Reading, notes: Notes) -> It
     yield from _in_parts(text.trimmed_chunks() if reading.trims else iter(text.read, ""))
     return
 
-  for record, where in records_of(file, raw, reading):
+  for record, where in _records(file, raw, reading):
     content = content_of(record, reading, where, notes)
     yield from _in_parts([content]) if isinstance(content, str) and len(content) > PART_CHARACTERS else [Part(content)]

@@ -36,7 +36,7 @@ def _format(name: str, fallback: str) -> str:
 
 
 def _nearly_matches(name: str, part: str) -> bool:
-  plain = name.rpartition(".")[0] if names.compression_of(name) else name
+  plain = re.sub(r"\.(gz|zstd?|xz|bz2|lz4|zip)\Z", "", name, flags=re.I)
   return fnmatch.fnmatchcase(plain.lower(), part.lower())
 
 
@@ -125,7 +125,7 @@ class Search:
         if not (is_last or node.is_folder):
           continue
         if not fnmatch.fnmatchcase(node.name, part):
-          if not (why or node.is_folder) and names.format_of(node.name):
+          if not (why or node.is_folder) and (names.format_of(node.name) or _nearly_matches(node.name, part)):
             self._left_out.setdefault(
               node.url, Why.NEARLY_MATCHED if _nearly_matches(node.name, part) else Why.UNMATCHED
             )

@@ -48,6 +48,10 @@ class Text:
     self._line += text.count("\n")
     return text
 
+  def rewind(self) -> None:
+    self._file.seek(0)
+    self._line = 1
+
   def read(self, count: int = CHUNK) -> str:
     return self._checked(self._file.read(count))
 

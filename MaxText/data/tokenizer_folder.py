@@ -15,8 +15,8 @@ ADDED_TOKEN_FIELDS = ("content", "single_word", "lstrip", "rstrip", "normalized"
 _ROLES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
 _CLASS_OF_MODEL = {"gpt2": "GPT2", "qwen2": "Qwen2", "qwen3": "Qwen2", "qwen3_moe": "Qwen2"}
 _CLASS_OF_MODEL |= {"gemma": "Gemma", "gemma2": "Gemma", "gemma3_text": "Gemma"}
-# For these models transformers passes over the class that the folder names.
-_FORCED_CLASS = {"mistral": "", "mixtral": "", "phi3": "", "qwen2": "Qwen2"}
+# With any other model, such as Mistral's, transformers passes over the class that the folder names.
+_MODELS_THAT_KEEP_CLASS = ("", "llama", "deepseek_v2", "deepseek_v3", *_CLASS_OF_MODEL)
 
 AddedToken = dict[str, Any]  # of ADDED_TOKEN_FIELDS
 
@@ -61,7 +61,9 @@ class Folder:
     model = self.json("config.json")
     model_type = model.get("model_type", "")
     stated = self.settings.get("tokenizer_class") or model.get("tokenizer_class") or _CLASS_OF_MODEL.get(model_type, "")
-    name = _FORCED_CLASS.get(model_type, stated.removesuffix("Fast").removesuffix("Tokenizer"))
+    if model_type == "qwen2":
+      return "Qwen2"
+    name = stated.removesuffix("Fast").removesuffix("Tokenizer") if model_type in _MODELS_THAT_KEEP_CLASS else ""
     is_misnamed = name == "Llama" and b'"ByteLevel"' in self.vocabulary[1]  # as DeepSeek's are, and transformers knows
     return "" if is_misnamed else name
 

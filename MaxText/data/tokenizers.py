@@ -65,10 +65,6 @@ class Tokenizer:
     """Templates often write a line end after it."""
     return self._eos_text != "" and text.rstrip().endswith(self._eos_text)
 
-  def text_of(self, token: int) -> str:
-    """Of an added token, as `encode_chat` reads it."""
-    return next((text for text, number in self.added.items() if number == token), "") or self.spell([token])
-
   @functools.cached_property
   def _eos_text(self) -> str:
     return next((text for text, token in self.added.items() if token == self.eos and self.kind != "bytes"), "")

@@ -7,60 +7,62 @@ from collections.abc import Sequence
 import numpy as np
 
 from MaxText.data import files as data_files
-from MaxText.data import readers, tokenized
 from MaxText.data.entries import Entry
 from MaxText.data.files import File
-from MaxText.data.readers import Reading
+from MaxText.data.notes import Notes
+from MaxText.data.readers import Reading, read_parts
 from MaxText.data.shards import RowShape, packed_rows
 from MaxText.data.tokenizers import Tokenizer
 
 _WINDOW = 2**20  # documents looked at together
 
 
-def _digest_of_ends(tokens: Entry) -> bytes:
-  digest, items = hashlib.sha256(), tokens.footer["items"]
-  for first in range(0, items, _WINDOW):
-    offsets = tokens.offsets(first, min(_WINDOW, items - first) + 1)
-    digest.update(offsets[1:][np.diff(offsets) != 0].tobytes())
-  return digest.digest()
-
-
-def _repeats_marks(values: np.ndarray, tokenizer: Tokenizer) -> bool:
-  """Whether a BOS follows another, or an EOS follows another with at most a line end between."""
-  is_bos, is_eos = values == tokenizer.bos, values == tokenizer.eos
-  if tokenizer.bos == tokenizer.eos:  # two stand between any two documents
-    return bool((is_eos[:-3] & is_eos[2:-1] & (is_eos[1:-2] | is_eos[3:])).any())
-  return bool((is_bos[:-1] & is_bos[1:]).any() or (is_eos[:-2] & (is_eos[1:-1] | is_eos[2:])).any())
-
-
-def _has_masks(file: File, reading: Reading) -> bool:
-  """Going by its first record."""
-  if file.format in ("txt", "lines"):
-    return False
-  with data_files.reading(file), file.open() as raw:
-    record, _ = next(readers.records_of(file, raw, reading), ({}, ""))
-  return bool(readers.ids_column(record, reading) and tokenized.masks_of(record, reading.column))
-
-
-def tokens_are_right(tokens: Entry, files: Sequence[File], reading: Reading, tokenizer: Tokenizer) -> bool:
-  """Whether they match their digest, and are what the files give today."""
+def tokens_are_intact(tokens: Entry) -> bool:
+  """Whether they match the digest in their footer."""
   footer = tokens.footer
   if footer["in_place"]:
     return False  # its digest is of tokens that it does not hold, and making it anew costs no more than checking them
-  # A footer without notes was written when labels were not read, and BOS and EOS were added to every text.
-  has_old_rules = "warnings" not in footer
-  if has_old_rules and footer["dtype"] == "<u4" and any(_has_masks(file, reading) for file in files):
-    return False
 
-  digest = hashlib.sha256()
-  overlap = np.zeros(0, np.int32)
+  of_ids, of_ends = hashlib.sha256(), hashlib.sha256()
   for _, values in tokens.stretches(0, footer["tokens"]):
-    ids = values.astype("<i4")
-    digest.update(ids.tobytes())
-    if has_old_rules and _repeats_marks(np.concatenate([overlap, ids]), tokenizer):
-      return False
-    overlap = ids[-3:]
-  return hashlib.sha256(digest.digest() + _digest_of_ends(tokens)).hexdigest() == footer["digest"]
+    of_ids.update(values.astype("<i4").tobytes())
+  for first in range(0, footer["items"], _WINDOW):
+    offsets = tokens.offsets(first, min(_WINDOW, footer["items"] - first) + 1)
+    of_ends.update(offsets[1:][np.diff(offsets) != 0].tobytes())
+  return hashlib.sha256(of_ids.digest() + of_ends.digest()).hexdigest() == footer["digest"]
+
+
+def _repeats_marks(tokens: Entry, tokenizer: Tokenizer) -> bool:
+  """Whether a BOS follows another, or an EOS follows another with at most a line end between."""
+  ids = np.zeros(0, np.int64)
+  for _, values in tokens.stretches(0, tokens.footer["tokens"]):
+    ids = np.concatenate([ids[-3:], values])
+    is_bos, is_eos = ids == tokenizer.bos, ids == tokenizer.eos
+    if tokenizer.bos == tokenizer.eos:  # two stand between any two documents
+      repeats = is_eos[:-3] & is_eos[2:-1] & (is_eos[1:-2] | is_eos[3:])
+    else:
+      repeats = np.concatenate([is_bos[:-1] & is_bos[1:], is_eos[:-2] & (is_eos[1:-1] | is_eos[2:])])
+    if repeats.any():
+      return True
+  return False
+
+
+def _is_plain_text(file: File, reading: Reading) -> bool:
+  """Going by its first document, which must also have no field to warn of."""
+  notes = Notes()
+  with data_files.reading(file), file.open() as raw:
+    first = next((part for part in read_parts(file, raw, reading, notes) if len(part.content)), None)
+  return not notes.warnings and (first is None or isinstance(first.content, str))
+
+
+def earlier_tokens_hold(tokens: Entry, files: Sequence[File], reading: Reading, tokenizer: Tokenizer) -> bool:
+  """Whether tokens that were made by the first rules are surely those that the files give today.
+
+  Those rules read no labels, added BOS and EOS to every text, and spelt out SentencePiece's and tiktoken's.
+  """
+  if tokenizer.kind not in ("bytes", "huggingface") or not all(_is_plain_text(file, reading) for file in files):
+    return False
+  return tokens_are_intact(tokens) and not _repeats_marks(tokens, tokenizer)
 
 
 def rows_are_right(rows: Entry, tokens: Entry, shape: RowShape) -> bool:

@@ -70,9 +70,19 @@ def test_damage_is_noticed_without_checksums_too(suffix):
   np.testing.assert_array_equal(rows_of(keys), rows_of(keys, "token_cache_dir=other"))
 
 
-def test_entries_with_a_second_bos_or_without_their_labels_are_not_used():
+def test_entries_with_a_second_bos_or_without_their_labels_are_neither_used_nor_replaced():
   shutil.copytree(OLD / "v1", CACHE)
-  stored = {path.name for path in CACHE.glob("*.tokens")}
+  stored = contents()
   assert tokens_of(f"dataset_path={OLD}/marked.jsonl tokenizer_path={OLD}/tokenizer.json") == [[0, 2, 1]]
   assert tokens_of(f"dataset_path={OLD}/labelled.jsonl train_data_columns=input_ids") == [[5, 7]]
-  assert {path.name for path in CACHE.glob("*.tokens")} == stored
+  assert stored.items() < contents().items()
+
+
+def test_damaged_memos_do_not_swap_data_sets(monkeypatch):
+  monkeypatch.setattr(cache, "_SETTLED_SECONDS", -1)
+  for name in "ab":
+    write_lines(f"{name}.jsonl", [name])
+    tokens_of(f"dataset_path={name}.jsonl")
+  for path in CACHE.glob("*.content"):
+    path.write_bytes(bytes(path.stat().st_size))
+  assert [tokens_of(f"dataset_path={name}.jsonl") for name in "ab"] == [[[254, 97, 255]], [[254, 98, 255]]]

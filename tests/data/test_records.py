@@ -11,7 +11,7 @@ import pytest
 
 from MaxText.messages import Refusal
 from tests.data.chats import PLAIN, SFT, WITH_TOOLS, bot, call, seen, user, write_records, write_tokenizer
-from tests.data.reading import rows_of, tokens_of
+from tests.data.reading import documents_of, rows_of, tokens_of
 from tests.helpers import DENSE
 
 HI = "<turn>user:hi<end><turn>assistant:{yo<end>}"
@@ -76,6 +76,13 @@ SHAPES = {
     "<turn>user:a<end><turn>assistant:b<end>" + HI.replace("hi", "h\n\ni"),
   ),
   "three columns": ({"q": "h", "c": "i", "a": "yo"}, "train_data_columns=[q,c,a]", HI.replace("hi", "h\n\ni")),
+  "columns with the names of other fields": (
+    {"history": "hi", "system": "yo"},
+    "train_data_columns=[history,system]",
+    HI,
+  ),
+  "a prompt of turns as text": ({"prompt": json.dumps([user("hi")]), "completion": "yo"}, "", HI),
+  "a number for an answer": ({"instruction": "hi", "output": 42}, "", HI.replace("yo", "42")),
   "weight 0": (
     {"messages": [user("a"), bot("b", weight=0), user("hi"), bot("yo", weight=1)]},
     "",
@@ -183,6 +190,24 @@ def test_every_run_names_what_is_not_learned(prepare_data):
     named = ["'content' in 'system'", "'critic'", "'tool_calls'", "reasoning", "'train'", "'tools'", "'sample_weight'"]
     assert len(lines) == len(named) and all(any(name in line for line in lines) for name in named)
     assert "Fields that are not used: 'id' in 'critic' turns, 'source'." in told.out
+
+
+def test_what_a_template_drops_in_some_records_only_is_counted(prepare_data):
+  drops = "{{ m.content.split('</think>')[-1] if m.role != 'system' or messages[-1].role == 'user' }}"
+  write_tokenizer(
+    WITH_TOOLS.replace("{{ m.content }}", drops).replace("m.tool_calls or []", "(m.tool_calls or [])[:1]")
+  )
+  turns = [{"role": "system", "content": "be brief"}, user("a"), bot("<think>why</think>b")]
+  write_records({"messages": [*turns, user("c")]}, {"messages": [*turns[:2], bot("", tool_calls=[call(**ASKING)] * 2)]})
+  told = prepare_data(SFT, "dataset_path=chats.jsonl").err
+  assert told.count("warning: 1 record(s)") == 3
+  assert all(what in told for what in ("'content' in 'system' turns", "reasoning", "a second call"))
+
+
+def test_a_tsv_without_quoting_keeps_its_quotes():
+  texts = ['"To be or not', "second row", "he is 5'11\"", '"Hello," she said']
+  Path("a.tsv").write_text("id\ttext\n" + "".join(f"{number}\t{text}\n" for number, text in enumerate(texts)))
+  assert documents_of("dataset_path=a.tsv") == texts
 
 
 def test_examples_show_the_loss_and_stay_text(prepare_data, sft_trainer):

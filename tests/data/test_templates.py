@@ -9,9 +9,13 @@ from types import SimpleNamespace
 
 import pytest
 
+from MaxText.config import load_config
+from MaxText.data.chat import Chat
+from MaxText.data.tokenizers import open_tokenizer
 from MaxText.messages import Refusal
 from tests.conversion import published
-from tests.data.chats import OPEN, PLAIN, bot, encoder, seen, user, write_records, write_tokenizer
+from tests.data.chats import OPEN, PLAIN, SFT, bot, encoder, seen, user, write_records, write_tokenizer
+from tests.helpers import DENSE, words
 
 TEMPLATES = {path.stem: path.read_text() for path in sorted(Path(__file__).with_name("templates").glob("*.jinja"))}
 SMOLLM2_TURN = "{{'<|im_start|>' + message['role'] + '\n' + message['content'] + '<|im_end|>' + '\n'}}"
@@ -114,6 +118,14 @@ LOOP = "{% for m in messages %}BODY{% endfor %}"
       id="the assistant speaks first",
     ),
     pytest.param(
+      PLAIN.replace("assistant:", "assistant:<think>").replace(
+        "m.content", "('</think>' if m.role != 'user') ~ m.content"
+      ),
+      TURNS[:2],
+      "<turn>user:a<end><turn>assistant:{</think>b<end>}",
+      id="the prompt opens the reasoning that answers only close",
+    ),
+    pytest.param(
       PLAIN.replace("{{ m.content }}", "{{ '~' if loop.last and m.role == 'assistant' }}{{ m.content }}"),
       [user("a"), bot("x<end>y"), bot("z")],
       "<turn>user:a<end><turn>assistant:{x<end>y<end>}<turn>assistant:{~z<end>}",
@@ -160,3 +172,15 @@ def test_the_date_is_that_of_the_key():
   write_records({"messages": TURNS})
   assert seen()[0].startswith("26 Jul 2024 00<turn>")
   assert seen("chat_template_date=2030-01-02")[0].startswith("02 Jan 2030 00<turn>")
+
+
+@pytest.mark.parametrize(
+  ("name", "closing"),
+  [("llama3", ["<|eot_id|>", "<|eom_id|>"]), ("deepseek", ["</s>"]), ("calls that end no turn", ["</s>"])],
+)
+def test_the_tokens_that_stop_generation(name, closing):
+  template = TEMPLATES.get(name) or TEMPLATES["deepseek"].replace("- eos_token -", " eos_token if not turn.tool_calls ")
+  write_tokenizer(template, special=["<|eot_id|>", "<|eom_id|>", "<|call_end|>"])
+  config = load_config(words(DENSE, SFT, "dataset_path=chats.jsonl"))
+  tokenizer = open_tokenizer(config)
+  assert Chat(config, tokenizer).closing_tokens() == [tokenizer.added[text] for text in closing]

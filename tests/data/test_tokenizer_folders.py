@@ -160,3 +160,10 @@ def test_ids_that_the_vocabulary_contradicts_are_warned_of(capsys):
   size = write_json(added_tokens_decoder=numbered(550))
   encoder()
   assert f"'<go>' is {size}, not 550" in capsys.readouterr().err
+
+
+def test_a_prompt_and_completion_without_a_template_are_tokenized_as_text():
+  write_pieces(tokenizer_class="LlamaTokenizer", chat_template=None)
+  write_lines("a.jsonl", ["say hi to the cat"])
+  (ids,) = tokens_of("dataset_path=a.jsonl tokenizer_path=tok vocab_size=600")
+  assert encoder()({"prompt": "say hi to the", "completion": " cat"}) == (ids, [0] * (len(ids) - 2) + [1, 1])
