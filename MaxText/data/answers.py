@@ -11,7 +11,7 @@ import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from MaxText.data.conversations import has_parts
+from MaxText.data.conversations import has_parts, text_of
 from MaxText.data.templates import Message, Messages, TemplateError
 
 Render = Callable[[Messages, bool], str]  # the turns, and whether to open an answer after them
@@ -195,7 +195,12 @@ class Answers:
   def _as_last(self, index: int, prompt: str | None) -> str:
     """The answer as the template writes it when nothing follows."""
     turns = self.turns[: index + 1]
-    text = self.text if len(turns) == len(self.turns) else self.render(turns, False)
+    try:
+      text = self.text if len(turns) == len(self.turns) else self.render(turns, False)
+    except TemplateError:  # a greeting before the first question, on which the template insists
+      if turns[index].get("tool_calls"):
+        raise
+      return text_of(turns[index]) + self.layout.closing
     start = Answers(self.render, self.layout, turns, text).start(index, prompt)
 
     answer = text[start:].removesuffix(self.layout.trailer)

@@ -112,7 +112,7 @@ LOOP = "{% for m in messages %}BODY{% endfor %}"
       id="only the last turn is closed",
     ),
     pytest.param(
-      "{{ messages[0].role[:0] }}" + PLAIN,
+      "{{ (messages | selectattr('role', 'eq', 'user') | first).role[:0] }}" + PLAIN,
       TURNS[1:],
       "<turn>assistant:{b<end>}<turn>user:c<end><turn>assistant:{d<end>}",
       id="the assistant speaks first",
