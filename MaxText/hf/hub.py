@@ -4,7 +4,7 @@ The library falls back on its cache too, but only after a timeout for each file.
 an optional one that the model never had, it retries for minutes. So the hub is first asked once, without retries.
 """
 
-import contextlib
+import collections
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -13,6 +13,7 @@ from huggingface_hub import constants, errors
 from huggingface_hub.file_download import repo_folder_name
 
 from MaxText import storage
+from MaxText.hf.hub_cache import ModelCache
 from MaxText.messages import Failure, Refusal, warn
 
 # Each of these files is optional, but whoever asks for one needs one of its group.
@@ -22,7 +23,19 @@ _ALTERNATIVES = (
 )
 _PATIENCE = 6  # times a short timeout, for a file that a run cannot do without
 
-_given_up: set[Path] = set()  # the cache folders of the models that the hub is no longer asked for
+
+@dataclass
+class _Contact:
+  """What this process has seen of one model on the hub."""
+
+  has_answered: bool = False
+  is_fetching: bool = False  # it has got a file that the cache never had, so the cache may well lack others
+  is_given_up: bool = False
+  absent: set[str] = field(default_factory=set)
+  warned_of: set[str] = field(default_factory=set)
+
+
+_contacts: dict[ModelCache, _Contact] = collections.defaultdict(_Contact)
 
 
 def _status(error: BaseException) -> int | None:
@@ -62,15 +75,12 @@ class HubModel:
   token: str | None = field(repr=False)
 
   @property
-  def _cache(self) -> Path:
-    return Path(constants.HF_HUB_CACHE, repo_folder_name(repo_id=self.name, repo_type="model"))
+  def _cache(self) -> ModelCache:
+    return ModelCache(Path(constants.HF_HUB_CACHE, repo_folder_name(repo_id=self.name, repo_type="model")))
 
-  def _on_disk(self) -> dict[str, Path]:
-    """The files of the revision that was last fetched, by their names."""
-    with contextlib.suppress(OSError):
-      snapshot = self._cache / "snapshots" / (self._cache / "refs" / "main").read_text().strip()
-      return {path.relative_to(snapshot).as_posix(): path for path in snapshot.rglob("*") if path.is_file()}
-    return {}
+  @property
+  def _contact(self) -> _Contact:
+    return _contacts[self._cache]
 
   def _explain(self, error: BaseException) -> tuple[str, str]:
     cause, remedy = _cause_and_remedy(error)
@@ -81,13 +91,43 @@ class HubModel:
     return Refusal(f"Cannot get {what} of {self.cited} from the hub: {cause}.\n{remedy}")
 
   def _give_up(self, error: BaseException) -> None:
-    _given_up.add(self._cache)
-    if not constants.HF_HUB_OFFLINE:
+    if not (constants.HF_HUB_OFFLINE or self._contact.is_given_up):
       cause, _ = self._explain(error)
-      warn(f"cannot get {self.name} from the hub: {cause}. Its files on disk are used, and others count as absent.")
+      warn(f"cannot get {self.name} from the hub: {cause}. Its files on disk are used.")
+    self._contact.is_given_up = True
 
-  def _newest(self, file: str, kept: Path | None, is_needed: bool) -> Path:
-    """Raises the library's errors. Only a file that is needed is worth its retries."""
+  def _warn_once(self, text: str) -> None:
+    if text not in self._contact.warned_of:
+      self._contact.warned_of.add(text)
+      warn(text)
+
+  def _list(self) -> list[str]:
+    listed = library.HfApi(token=self.token).model_info(self.name, timeout=constants.HF_HUB_ETAG_TIMEOUT)
+    files = sorted(file.rfilename for file in listed.siblings or ())
+    if files and self._cache.revision and listed.sha in (None, self._cache.revision):
+      self._cache.keep_list(files)
+    return files
+
+  def _download(self, file: str) -> Path:
+    """The first download of a revision also keeps its list, by which a later outage tells what is missing."""
+    is_new = file not in self._cache.known_files()
+    revision = self._cache.revision
+    path = Path(library.hf_hub_download(self.name, file, token=self.token))
+    self._contact.is_fetching |= is_new
+
+    if (is_new or self._cache.revision != revision) and self._cache.listed() is None:
+      try:
+        self._list()
+      except Failure:  # a signal
+        raise
+      except Exception:  # a mirror may serve only files
+        pass
+    return path
+
+  def _newest(self, file: str, is_needed: bool) -> Path:
+    """Raises the library's errors. Retries are for a file that is needed, and for a hub that has just answered."""
+    kept = self._cache.current().get(file)
+    retries = is_needed or (self._contact.has_answered and not (kept or self._is_absent(file)))
     url = library.hf_hub_url(self.name, file)
     timeout = constants.HF_HUB_ETAG_TIMEOUT
     if is_needed and timeout <= constants.DEFAULT_ETAG_TIMEOUT:
@@ -98,47 +138,74 @@ class HubModel:
       if kept and revision in kept.parts:
         return kept
     except Exception as error:  # the library passes on those of its HTTP client
-      if not is_needed or storage.remote_trouble(error) in (None, storage.SLOW):
+      if not retries or storage.remote_trouble(error) in (None, storage.SLOW):
         raise
 
-    return Path(library.hf_hub_download(self.name, file, token=self.token))
+    return self._download(file)
+
+  def _is_absent(self, file: str) -> bool:
+    return file in self._contact.absent or self._cache.is_absent(file)
+
+  def _is_needed(self, file: str, essential: bool) -> bool:
+    """Whether the cache cannot answer for this file."""
+    if self._cache.newest(file) or self._is_absent(file):
+      return False
+    known = self._cache.known_files()
+    if essential or self._contact.is_fetching or file in known:
+      return True
+
+    # Other programs do not record all that a model lacks, so a cache that they have filled counts as whole.
+    return known.isdisjoint(next((group for group in _ALTERNATIVES if file in group), known))
+
+  def _from_disk(self, file: str) -> Path | None:
+    if file in self._contact.absent:
+      return None
+
+    path = self._cache.newest(file)
+    if path and file not in self._cache.current():
+      self._warn_once(f"the newest revision of {self.name} is partly on disk, so an earlier one supplies the rest.")
+    if not (path or self._is_absent(file)):
+      self._warn_once(f"{file} of {self.name} is not on disk, and is taken as absent since the hub cannot be asked.")
+    return path
 
   def find(self, file: str, essential: bool) -> Path | None:
-    """The file, downloaded if need be. None if the model has none, or can do without it and it cannot be had."""
-    on_disk = self._on_disk()
-    kept = on_disk.get(file)
-    group = [file] if essential else next((group for group in _ALTERNATIVES if file in group), list(on_disk))
-    is_needed = on_disk.keys().isdisjoint(group)
-    if self._cache in _given_up and not is_needed:
-      return kept
+    """The file, downloaded if need be. None if the model has none."""
+    contact = self._contact
+    is_needed = self._is_needed(file, essential)
+    if contact.is_given_up and not is_needed:
+      return self._from_disk(file)
 
     try:
-      return self._newest(file, kept, is_needed)
+      path: Path | None = self._newest(file, is_needed)
     except Failure:  # a signal
       raise
     except Exception as error:
-      if _says_no_such_file(error):
-        return None if isinstance(error, errors.EntryNotFoundError) else kept
-      if is_needed:
-        raise self._refusal(file, error) from None
-      self._give_up(error)
-      return kept
+      if not _says_no_such_file(error):
+        if is_needed:
+          raise self._refusal(file, error) from None
+        self._give_up(error)
+        return self._from_disk(file)
+      path = None if isinstance(error, errors.EntryNotFoundError) else self._cache.current().get(file)
+
+    contact.has_answered = True
+    if path is None:
+      contact.absent.add(file)
+    return path
 
   def names(self) -> list[str]:
-    """The paths of the model's files, or of those on disk if the hub does not list them."""
-    on_disk = sorted(self._on_disk())
-    if self._cache in _given_up and on_disk:
-      return on_disk
+    """The paths of the model's files, or those that the cache knows of if the hub does not list them."""
+    known = sorted(self._cache.known_files())
+    if self._contact.is_given_up and known:
+      return known
 
     try:
-      listed = library.HfApi(token=self.token).model_info(self.name, timeout=constants.HF_HUB_ETAG_TIMEOUT)
-      return sorted(file.rfilename for file in listed.siblings or ())
+      return self._list()
     except Failure:
       raise
     except Exception as error:
       if _says_no_such_file(error):  # a mirror that serves only files
-        return on_disk
-      if not on_disk:
+        return known
+      if not known or (self._contact.is_fetching and self._cache.listed() is None):
         raise self._refusal("the list of files", error) from None
       self._give_up(error)
-      return on_disk
+      return known

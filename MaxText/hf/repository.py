@@ -34,14 +34,14 @@ class Repository:
     return HubModel(self.name, self.cited, self.token.strip() or None)
 
   def find(self, file: str, essential: bool = False) -> Path | None:
-    """Downloads the file if need be. None if the model has none, or if it is not essential and cannot be had."""
+    """Downloads the file if need be. None if the model has none. An essential one is never just taken as absent."""
     if is_hub_name(self.name):
       return self._on_hub().find(file, essential)
     path = self._folder() / file
     return path if path.is_file() else None
 
   def names(self) -> list[str]:
-    """The paths of the model's files within it, sorted. If the hub cannot be reached, of those that are on disk."""
+    """The paths of the model's files within it, sorted. If the hub cannot be reached, those that its cache knows of."""
     if is_hub_name(self.name):
       return self._on_hub().names()
     folder = self._folder()

@@ -9,11 +9,13 @@ from pathlib import Path
 import aiohttp
 import fsspec
 import gcsfs.retry
+import huggingface_hub
 import pytest
 import tensorstore
 from huggingface_hub import constants
 
 from MaxText import storage
+from MaxText.hf import hub as client
 from MaxText.hf.repository import Repository
 from MaxText.messages import Refusal
 
@@ -48,7 +50,10 @@ class Handler(http.server.BaseHTTPRequestHandler):
     content = hub.files.get(self.path.partition("/resolve/main/")[2])
     revision = {"X-Repo-Commit": hashlib.sha1(repr(hub.files).encode()).hexdigest()}
 
-    if hub.state == "slow":
+    if self.path.endswith(tuple(hub.limited_once)):
+      hub.limited_once.clear()
+      self.answer(*ANSWERS["limited"])
+    elif hub.state == "slow":
       hub.is_over.wait()
     elif hub.state in ANSWERS:
       self.answer(*ANSWERS[hub.state])
@@ -73,6 +78,7 @@ def hub(monkeypatch):
   server.state = "up"
   server.files = dict(FILES)
   server.requests = []
+  server.limited_once = []
   server.is_over = threading.Event()
   server.url = f"http://127.0.0.1:{server.server_port}"
   threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
@@ -94,6 +100,7 @@ def hub(monkeypatch):
 def enter(hub, state, monkeypatch):
   hub.state = state
   hub.requests.clear()
+  client._contacts.clear()  # as in a new process
   if state == "slow":
     monkeypatch.setattr(constants, "HF_HUB_ETAG_TIMEOUT", 0.05)
 
@@ -120,7 +127,7 @@ def test_files_on_disk_serve_after_one_request(state, hub, monkeypatch, capsys):
   assert model().find("chat_template.jinja") is None
   assert model().find("tokenizer.model") is None
   assert [model().find(name, essential=True) for name in kept] == paths
-  assert model().names() == kept
+  assert model().names() == sorted(FILES)
   assert len(hub.requests) <= 1
   assert capsys.readouterr().err.count(CAUSES[state]) == 1
 
@@ -142,6 +149,70 @@ def test_a_file_that_is_needed_waits_out_a_rate_limit(hub, monkeypatch):
   monkeypatch.setattr("time.sleep", lambda _: setattr(hub, "state", "up"))
 
   assert model().config() == {}
+
+
+def fill_as_another_program(*files):
+  for file in files:
+    huggingface_hub.hf_hub_download("a/b", file)
+
+
+@pytest.mark.parametrize("is_first_download", [True, False])
+def test_a_passing_rate_limit_makes_no_file_absent(is_first_download, hub):
+  if not is_first_download:
+    fill_as_another_program("tokenizer.json")
+  model().find("tokenizer.json")
+  hub.limited_once.append("tools.jinja")
+
+  assert model().find("templates/tools.jinja").read_text() == "x"
+
+
+def test_an_outage_within_a_first_download_is_refused_even_without_a_list(hub):
+  hub.limited_once.append("/api/models/a/b")
+  model().find("tokenizer.json")
+  hub.state = "down"
+
+  for ask in (model().names, lambda: model().find("tokenizer_config.json")):
+    with pytest.raises(Refusal, match="is down"):
+      ask()
+
+
+def test_a_file_that_the_list_shows_is_never_taken_as_absent(hub, monkeypatch, capsys):
+  model().find("tokenizer.json")
+  enter(hub, "limited", monkeypatch)
+
+  assert model().find("added_tokens.json") is None and "absent" not in capsys.readouterr().err
+  with pytest.raises(Refusal, match="limiting its rate"):
+    model().find("templates/tools.jinja")
+
+
+@pytest.mark.parametrize("is_offline", [True, False])
+def test_another_programs_cache_serves_and_names_what_it_does_not_know(is_offline, hub, monkeypatch, capsys):
+  with pytest.raises(huggingface_hub.errors.EntryNotFoundError):
+    fill_as_another_program("tokenizer.json", "added_tokens.json")
+  enter(hub, "down", monkeypatch)
+  monkeypatch.setattr(constants, "HF_HUB_OFFLINE", is_offline)
+
+  assert model().find("tokenizer.json")
+  assert model().find("added_tokens.json") is None and model().find("chat_template.jinja") is None
+  errors = capsys.readouterr().err
+  assert "chat_template.jinja of a/b is not on disk" in errors and "added_tokens" not in errors
+  assert len(hub.requests) <= 1
+
+
+def test_an_earlier_revision_supplies_what_a_new_one_lacks_but_is_not_mixed_with_it(hub, monkeypatch, capsys):
+  hub.files |= {"1.safetensors": b"1", "2.safetensors": b"2", "deleted.json": b"{}"}
+  for file in hub.files:
+    model().find(file)
+  hub.files |= {"config.json": b'{"new": 1}', "1.safetensors": b"one", "2.safetensors": b"two"}
+  del hub.files["deleted.json"]
+  model().config()
+  model().find("1.safetensors")
+  enter(hub, "limited", monkeypatch)
+
+  assert model().find("tokenizer.json").read_text() == "[]" and "an earlier one" in capsys.readouterr().err
+  assert model().config() == {"new": 1} and model().find("deleted.json") is None
+  with pytest.raises(Refusal, match="limiting its rate"):
+    model().find("2.safetensors", essential=True)
 
 
 def test_offline_mode_is_named(hub, monkeypatch):
