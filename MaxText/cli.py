@@ -13,6 +13,9 @@ from MaxText.hardware import gpu_compiler, host
 from MaxText.messages import Failure, Refusal, print_error, without_tokens
 from MaxText.outputs.guard import check_outputs
 
+# These check their outputs once they have joined their job, so that one process's refusal ends the others too.
+_RUN_AS_JOBS = ("train", "decode", "evaluate")
+
 
 def _has_no_traceback(record: logging.LogRecord) -> bool:
   """gcsfs logs a request that has failed for good with its traceback, and then raises the error too."""
@@ -86,8 +89,10 @@ def run(command: Command, usage: str, work: Callable[[Config], None], arguments:
         messages.keep_secret(value)
     config = load_config(arguments, command)
     messages.keep_secret(config.data.hf_access_token.get_secret_value())
+    messages.show_name(config.run.run_name)
 
-    check_outputs(config)
+    if command not in _RUN_AS_JOBS:
+      check_outputs(config)
     if config.logging.log_config:
       _log_config(config)
     work(config)

@@ -12,16 +12,23 @@ from collections.abc import Iterable, Iterator, Mapping
 _TOKEN_VARIABLES = ("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN", "M_HF_ACCESS_TOKEN")
 # The hub's tokens have 34 characters after their prefix. The last form is a mistyped hf_access_token=VALUE.
 _TOKEN = re.compile(
-  r"(?<![A-Za-z0-9])(?:(?:hf|api_org)_(?P<body>[A-Za-z0-9]{30,})|hf_(?:oauth|jwt)_[\w.-]{30,})|(?<=hf_access_token:)\S+"
+  r"(?<![A-Za-z0-9])(?:(?:hf|api_org)_[A-Za-z0-9]{34}(?![A-Za-z0-9])|hf_(?:oauth|jwt)_[\w.-]{30,})"
+  r"|(?<=hf_access_token:)\S+"
 )
 
 _muted = False
 _secrets: set[str] = set()
+_names: set[str] = set()
 
 
 def keep_secret(value: str) -> None:
   """Masks a value in all later messages, whatever it looks like."""
   _secrets.add(value)
+
+
+def show_name(name: str) -> None:
+  """Leaves a name unmasked even if it has the form of a token, unless it is a known secret."""
+  _names.add(name)
 
 
 @contextlib.contextmanager
@@ -31,13 +38,11 @@ def own_secrets() -> Iterator[None]:
     yield
   finally:
     _secrets.clear()
+    _names.clear()
 
 
 def _masked(match: re.Match[str]) -> str:
-  body = match["body"] or ""
-  is_words = re.fullmatch(r"[a-z]*\d*([A-Z][a-z]{2,}\d*){3,}", body)  # as in a long name for a run
-  has_tokens_form = len(body) == 34 and body.isalpha()
-  return match[0] if is_words and not has_tokens_form else "***"
+  return match[0] if any(match[0] in name for name in _names) else "***"
 
 
 def without_tokens(text: str) -> str:

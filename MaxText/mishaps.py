@@ -42,12 +42,14 @@ def _of_system(error: BaseException) -> str:
 
 def as_failure(error: BaseException) -> Failure | None:
   """The message for an error that the surroundings caused. None for any other, which is a bug and needs a traceback."""
+  if isinstance(error, OSError) and error.filename and not storage.is_remote(error.filename):
+    return Failure(_of_system(error))  # even a timeout, as of a network disk
   if trouble := storage.remote_trouble(error):
     return Failure(f"Cannot use a bucket or the hub: {trouble}. Run the same command again later.")
+  if storage.is_denied(error) or type(error).__module__.startswith(("gcsfs", "google.api_core")):
+    return Failure(f"Cannot use a bucket or the hub: {storage.reason(error)}. Check the name and your credentials.")
   if isinstance(error, OSError) or "os_error_code=" in str(error):  # the latter is TensorStore's
     return Failure(_of_system(error))
   if isinstance(error, MemoryError) or (isinstance(error, RuntimeError) and _OUT_OF_MEMORY.search(str(error))):
     return Failure(f"Ran out of memory: {first_line(error)[:300].rstrip('.')}.\n{_LESS_MEMORY}")
-  if type(error).__module__.startswith(("gcsfs", "google.auth", "google.api_core")):
-    return Failure(f"Cannot use a bucket: {storage.reason(error)}. Check its name and your credentials.")
   return as_failure(error.__cause__) if error.__cause__ else None

@@ -3,7 +3,7 @@
 Usage: python -m MaxText.sft_trainer [CONFIG.yml] [key=value ...]
 
   python -m MaxText.sft_trainer configs/sft.yml model_name=hf:HuggingFaceTB/SmolLM2-135M-Instruct \\
-      dataset_path=chats.jsonl steps=500 run_name=tuned
+      dataset_path=chats.jsonl run_name=tuned
 """
 
 import sys

@@ -22,7 +22,10 @@ DOWN = "the server is down or cannot be reached"
 SLOW = "the server is too slow to answer"
 RATE_LIMITED = "the server is limiting its rate"
 
-_NO_DAMAGE = (errno.EACCES, errno.EPERM, errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ESTALE)
+_NO_DAMAGE = (
+  *(errno.EACCES, errno.EPERM, errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ESTALE),
+  *(errno.EROFS, errno.ENOSPC, errno.EDQUOT),  # for a checkpoint that needs its index written
+)
 _MOST_LINKS = 40  # in a chain, as for the kernel
 
 # The errors of httpx, requests, aiohttp and google-auth, by the names of their classes, which need no imports.
@@ -148,9 +151,19 @@ def system_code(error: BaseException) -> int | None:
   return None
 
 
+def is_denied(error: BaseException) -> bool:
+  """Whether a server refused the credentials, or there were none to be had."""
+  return any(
+    http_status(cause) in (401, 403)
+    or str(cause).startswith(("Forbidden: ", "UNAUTHENTICATED: "))  # gcsfs's 403, and TensorStore without a token
+    or type(cause).__module__.startswith("google.auth")
+    for cause in causes(error)
+  )
+
+
 def is_no_damage(error: BaseException) -> bool:
   """Whether a read failed for a cause that says nothing about the file."""
-  return bool(remote_trouble(error)) or system_code(error) in _NO_DAMAGE
+  return bool(remote_trouble(error)) or is_denied(error) or system_code(error) in _NO_DAMAGE
 
 
 def reason(error: BaseException) -> str:

@@ -5,15 +5,21 @@ The streams themselves are wrapped, so that this holds for all that any library 
 
 import contextlib
 import io
+import itertools
 import os
 import select
 import sys
+import threading
 from collections.abc import Callable, Iterator
 from typing import Any, TextIO, cast
 
 from MaxText.messages import Failure, first_line, warn, without_tokens
 
-_STALL_SECONDS = 1
+_STALL_SECONDS = 1  # that the log's reader may pause once the run is asked to stop
+_PAUSE_SECONDS = 60  # that the reader of metrics may pause
+_PAUSE_SECONDS_IN_A_STOP = 5
+
+_stopping = threading.Event()
 
 
 class LostOutput(Failure):
@@ -44,6 +50,7 @@ class _Stream:
     return getattr(self._stream, name)
 
   def write(self, text: str) -> int:
+    _drop_stalled()
     try:
       self._stream.write(self._clean(text))
     except (OSError, ValueError) as error:  # the latter if it is closed
@@ -51,6 +58,7 @@ class _Stream:
     return len(text)
 
   def flush(self) -> None:
+    _drop_stalled()
     try:
       self._stream.flush()
     except (OSError, ValueError) as error:
@@ -79,13 +87,34 @@ def _drop_unwritten(stream: TextIO) -> None:
       _point_at_nothing(stream.fileno())
 
 
-def abandon_stalled() -> None:
-  """Stops writing to a pipe or terminal that takes no more, such as a pager's, so that a run can go on to save."""
-  for descriptor in (1, 2):
+def has_room(descriptor: int, seconds: float = 0) -> bool:
+  """Whether a write of up to PIPE_BUF bytes would not wait. O_NONBLOCK would change all that share the descriptor."""
+  poller = select.poll()  # select.select takes no descriptor above 1023
+  poller.register(descriptor, select.POLLOUT)
+  return bool(poller.poll(1000 * seconds))
+
+
+def wait_for_room(descriptor: int) -> bool:
+  """False if the reader has stalled."""
+  for waited in itertools.count(1):
+    if has_room(descriptor, 1):
+      return True
+    if waited >= (_PAUSE_SECONDS_IN_A_STOP if _stopping.is_set() else _PAUSE_SECONDS):
+      break
+  return False
+
+
+def _drop_stalled() -> None:
+  for descriptor in (1, 2) if _stopping.is_set() else ():
     with contextlib.suppress(OSError):
-      _, ready, _ = select.select([], [descriptor], [], _STALL_SECONDS)
-      if not ready:
+      if not has_room(descriptor, _STALL_SECONDS):
         _point_at_nothing(descriptor)
+
+
+def abandon_stalled() -> None:
+  """From now on, gives up a pipe or terminal that takes no more, such as a pager's, so that a run can go on to save."""
+  _stopping.set()
+  _drop_stalled()
 
 
 @contextlib.contextmanager
@@ -119,3 +148,4 @@ def guarded(needs_output: bool) -> Iterator[list[LostOutput]]:
     sys.stdout, sys.stderr = out, err
     _drop_unwritten(out)
     _drop_unwritten(err)
+    _stopping.clear()

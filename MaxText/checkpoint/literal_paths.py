@@ -4,14 +4,11 @@ Orbax finds the part that each process has written with `folder.glob(...)`, and 
 of the pattern. Under `lr[1e-3]` it finds none, and under `lr*` also those of other runs.
 """
 
-import asyncio
 import fnmatch
 import functools
 import glob
-import json
 from collections.abc import Iterator
 
-import orbax.checkpoint as ocp
 from etils import epath
 
 
@@ -33,12 +30,3 @@ def install() -> None:
     return _matching(folder, pattern) if is_misread else as_pattern(folder, pattern)
 
   kind.glob = literal_glob
-
-
-def finish_save(items: epath.Path) -> None:
-  """Adds the index of the parts, which an earlier release left out of a checkpoint under such a name."""
-  has_checksums = (items.parent / "run" / "metadata").exists()  # which would tell of a missing part
-  if has_checksums and not (items / "manifest.ocdbt").exists() and any(items.glob("ocdbt.process_*")):
-    use_zarr3 = json.loads((items / "_METADATA").read_bytes())["use_zarr3"]
-    context = ocp.type_handlers.get_ts_context()
-    asyncio.run(ocp.type_handlers.merge_ocdbt_per_process_files(items, context, use_zarr3))

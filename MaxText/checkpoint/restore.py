@@ -1,7 +1,9 @@
 """Reads an `items` folder onto the devices, after checking that it holds exactly what the model needs."""
 
+import asyncio
 import contextlib
 import functools
+import json
 import sys
 from collections.abc import Iterator
 from typing import Any
@@ -14,7 +16,7 @@ from MaxText import storage
 from MaxText.checkpoint import literal_paths
 from MaxText.checkpoint.checksums import by_path, checksums
 from MaxText.checkpoint.record import Damaged
-from MaxText.messages import Failure, Refusal, first_line, shape_differences, some
+from MaxText.messages import Failure, Refusal, first_line, shape_differences, some, warn
 
 
 @contextlib.contextmanager
@@ -64,10 +66,24 @@ def _shapes(tree: Any) -> dict[str, tuple[int, ...]]:
   return {path: tuple(leaf.shape or ()) for path, leaf in by_path(tree).items()}
 
 
+def add_missing_index(items: epath.Path) -> None:
+  """Writes the index of the parts, which an earlier release left out under a name such as `lr[1]`.
+
+  It changes no file that is there, and is one transaction, so a reader sees all of it or none.
+  """
+  literal_paths.install()
+  with reading(items):
+    has_checksums = (items.parent / "run" / "metadata").exists()  # which would tell of a missing part
+    if has_checksums and not (items / "manifest.ocdbt").exists() and any(items.glob("ocdbt.process_*")):
+      warn(f"{items} lacks the index of its parts, which is now written there.")
+      use_zarr3 = json.loads((items / "_METADATA").read_bytes())["use_zarr3"]
+      context = ocp.type_handlers.get_ts_context()
+      asyncio.run(ocp.type_handlers.merge_ocdbt_per_process_files(items, context, use_zarr3))
+
+
 def stored_tree(items: epath.Path) -> dict[str, Any]:
   literal_paths.install()
   with reading(items):
-    literal_paths.finish_save(items)
     return ocp.PyTreeCheckpointHandler().metadata(items).tree
 
 

@@ -2,13 +2,18 @@
 
 from collections.abc import Sequence
 
+from MaxText.config.model_keys import TILE_SIZES
 from MaxText.config.parsing import parse
 from MaxText.config.resolve import USUAL
+from MaxText.config.schema import Config
 from MaxText.config.sources import Layer, Setting
-from MaxText.messages import Refusal
+from MaxText.messages import Refusal, warn
 
 # A file that repeats fewer defaults means each of them, as with a size of 1 that the planner is to keep.
 DEFAULTS_IN_A_COPY = 30
+
+_TELLING_KEYS = USUAL.keys() - set(TILE_SIZES)  # those who have no TPU delete the tiles' lines
+_ONLY_PRINT = ("debug_sharding", "log_config")
 
 
 def _has_value(setting: Setting, value: object) -> bool:
@@ -27,7 +32,7 @@ def _unchanged_keys(layer: Layer, base: Layer) -> set[str]:
   unchanged = {key for key in layer if key in base and _has_value(layer[key], base[key].value)}
   # MaxText's base.yml, and that of earlier releases, have the usual values where ours has `auto`.
   usual = {key for key in layer if key in USUAL and _has_value(layer[key], USUAL[key])}
-  return unchanged | usual if len(usual) > len(USUAL) / 2 else unchanged
+  return unchanged | usual if len(usual & _TELLING_KEYS) > len(_TELLING_KEYS) / 2 else unchanged
 
 
 def without_copied_defaults(files: Sequence[Layer], base: Layer) -> list[Layer]:
@@ -40,3 +45,18 @@ def without_copied_defaults(files: Sequence[Layer], base: Layer) -> list[Layer]:
       layer = {key: setting for key, setting in layer.items() if key not in unchanged}
     layers.append(layer)
   return layers
+
+
+def warn_of_values_read_as_auto(config: Config, dropped: Layer) -> None:
+  """Names the lines of a copy whose values the run does not take. `steps=auto` has a line of its own in the log."""
+  changed = [
+    str(setting)
+    for key, setting in dropped.items()
+    if key in USUAL and key not in _ONLY_PRINT and setting.value != "auto"
+    if config[key] != parse(setting) or (key == "add_bos" and config.leaves_bos_to_tokenizer)
+  ]
+  if changed:
+    warn(
+      f"these defaults in a copy of base.yml are read as auto, which means something else here: {', '.join(changed)}. "
+      "To keep one, give it on the command line."
+    )

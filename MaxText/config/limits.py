@@ -5,7 +5,7 @@ They lie far above any published model. Whether a smaller one fits its devices i
 
 from collections.abc import Iterator
 
-from MaxText.config.model_keys import Tiles
+from MaxText.config.model_keys import TILE_SIZES
 from MaxText.config.schema import Config
 from MaxText.messages import Refusal
 
@@ -22,7 +22,7 @@ KEYS_BY_LIMIT = {
   2**20: (
     *("base_emb_dim", "base_mlp_dim", "base_moe_mlp_dim", "q_lora_rank", "kv_lora_rank", "capacity_factor"),
     *("per_device_batch_size", "eval_per_device_batch_size", "gradient_accumulation_steps", "skip_step_interval"),
-    *(key for key in Tiles.model_fields if key != "sa_use_fused_bwd_kernel"),
+    *TILE_SIZES,
   ),
   2**22: ("max_target_length",),
   10**9: (

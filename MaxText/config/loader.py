@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 from MaxText.config import foreign, idle, resolve, validation
-from MaxText.config.copies import without_copied_defaults
+from MaxText.config.copies import warn_of_values_read_as_auto, without_copied_defaults
 from MaxText.config.parsing import parse, parse_sections
 from MaxText.config.schema import SECTION_OF, Command, Config
 from MaxText.config.sources import (
@@ -159,6 +159,7 @@ def load_config(arguments: Sequence[str], command: Command = "train") -> Config:
   own = [layer for layer in chain if not layer or any(setting.origin.is_users for setting in layer.values())]
   # A packaged file in the chain: base.yml lies below everything anyway, and quickstart.yml is layered by its own key.
   packaged = [layer for layer in chain if layer not in own and layer != base]
+  written = _flatten(own)
   own = without_copied_defaults(own, base)
 
   given = _flatten([*packaged, *own, overrides])
@@ -179,5 +180,6 @@ def load_config(arguments: Sequence[str], command: Command = "train") -> Config:
   if not config.model.is_custom:
     validation.check_rule_names(config)
   validation.check(config, command, reads_text)
+  warn_of_values_read_as_auto(config, {key: written[key] for key in written if key not in given and key not in preset})
   idle.warn_of_idle_keys(config, differs=lambda name: config[name] != parse(base[name]))
   return config

@@ -201,6 +201,7 @@ _TILES: dict[str, Any] = {
   },
 }
 Tiles = create_model("Tiles", __base__=Section, __doc__="Tiles of the TPU kernels", **_TILES)
+TILE_SIZES = tuple(name for name, (kind, _) in _TILES.items() if kind is _Tile)
 
 
 class Remat(Section):

@@ -11,6 +11,7 @@ from MaxText.config.loader import ALIASES, preset_names
 from MaxText.config.schema import SECTION_OF, SECTIONS
 from MaxText.config.sources import CONFIGS, MOST_FILES_IN_A_CHAIN, Layer, read_yaml
 from MaxText.hardware.topologies import MOST_CPU_DEVICES, MOST_DEVICES
+from MaxText.hf.architecture import MOST_STATED_LAYERS
 from MaxText.messages import suggest
 
 _INTRODUCTION = f"""\
@@ -30,12 +31,15 @@ has one of three statuses. It **works**; or it has **no effect**, and gets one w
 accepted silently at MaxText's default.
 
 A default that depends on other keys, the command, the devices or the data is `auto`, and the key's row says what that
-means. Any other value is taken as given, wherever it is written. Only two things ask which keys you gave: the
-[planner](planning.md#the-search) keeps those, and a [checkpoint](models.md#naming-weights) supplies the others.
+means. Any other value is taken as given, wherever it is written. Which keys you gave matters only here:
+
+- The [planner](planning.md#the-search) keeps them, and a [checkpoint](models.md#naming-weights) supplies the others.
+- They decide whether a run is [the first run](training.md#the-first-run), and whether it keeps that run's mesh.
+- In `mixtral` and `qwen3_moe`, your `base_mlp_dim` wins over a preset's `base_moe_mlp_dim`.
 
 An edited copy of `base.yml` counts only for the values that differ. A file is a copy if it repeats
-{DEFAULTS_IN_A_COPY} or more defaults. In a copy of MaxText's `base.yml`, which has no `auto`, MaxText's
-defaults stand for it.
+{DEFAULTS_IN_A_COPY} or more defaults. In a copy of MaxText's `base.yml` or an earlier release's, which have no `auto`,
+their defaults stand for it. A warning names those for which `auto` comes to another value.
 """
 
 
@@ -65,6 +69,7 @@ def _limit_lines() -> Iterator[str]:
     "`steps`, `learning_rate_schedule_steps`, seeds": 2**31 - 1,
     "Layers, after `global_parameter_scale`": limits.MOST_LAYERS,
     "Layers with `scan_layers=false`": limits.MOST_UNSCANNED_LAYERS,
+    "`num_hidden_layers` in a Hugging Face `config.json`, before your overrides": MOST_STATED_LAYERS,
     "`max_target_length` when training on a CPU": limits.MOST_LENGTH_ON_A_CPU,
     "Devices of a `compile_topology`, in all slices": MOST_DEVICES,
     "CPU devices in one process: `cpu_devices`, `cpu-N`, or the product of the axis sizes": MOST_CPU_DEVICES,

@@ -9,7 +9,7 @@ import time
 from dataclasses import replace
 from typing import Any
 
-from MaxText.config.model_keys import Tiles
+from MaxText.config.model_keys import TILE_SIZES
 from MaxText.config.schema import Config, parallelism_key
 from MaxText.config.sources import Layer, Origin, OriginKind, Setting
 from MaxText.hardware.host import expand
@@ -17,6 +17,7 @@ from MaxText.hf.repository import is_hub_name
 
 QUICKSTART_DEVICES = 8
 QUICKSTART_STEPS = 200
+_DEFAULT_PROMPT = "I love to"
 
 # The keys that take `auto`, each with what that means where no rule applies. These are MaxText's defaults.
 USUAL: dict[str, Any] = {
@@ -24,7 +25,7 @@ USUAL: dict[str, Any] = {
   "base_moe_mlp_dim": "7168",
   "dtype": "bfloat16",
   "weight_dtype": "float32",
-  **{key: "1024" if key.endswith("_dim") else "512" for key in Tiles.model_fields if key != "sa_use_fused_bwd_kernel"},
+  **{key: "1024" if key.endswith("_dim") else "512" for key in TILE_SIZES},
   "hardware": "tpu",
   "debug_sharding": "false",
   "num_layers_per_pipeline_stage": "1",
@@ -107,7 +108,7 @@ def following(config: Config) -> Layer:
   }
   values = {key: value for key, value in values.items() if config.is_auto(key)}
 
-  if config.command == "train" and config.run.quickstart and not config.is_set("prompt"):
+  if config.command == "train" and config.run.quickstart and decode.prompt == _DEFAULT_PROMPT:
     values["prompt"] = "def " if config.data.kind == "built-in" else "The "
   return {key: replace(config.settings[key], value=value) for key, value in values.items()}
 

@@ -1,6 +1,7 @@
 """Reads settings, still as text, from YAML files, the command line and the environment."""
 
 import enum
+import hashlib
 import os
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -20,6 +21,8 @@ _PACKAGE = Path(__file__).resolve().parents[1]
 # A checkout made without symbolic links has the configs only beside the package.
 CONFIGS = (_PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs").resolve()
 _PACKAGED_PREFIXES = ("configs/", "MaxText/configs/", "src/MaxText/configs/")
+# How the SHA-256 of each earlier release's base.yml starts. An exact copy of one stands for today's.
+_EARLIER_BASES = ("391b4e1b32f77699179bcf7599741e4f", "3b095ed2cd9781f34032b9055f1b9e5f")
 
 
 class OriginKind(enum.Enum):
@@ -102,6 +105,8 @@ def _compose(path: Path) -> tuple[yaml.Node | None, Origin]:
     if path.stat().st_size > MOST_CHARACTERS:
       raise Refusal(f"{path} has more than {MOST_CHARACTERS:,} bytes, so it is no config. Name a YAML file of keys.")
     content = path.read_bytes()
+    if path.name == "base.yml" and hashlib.sha256(content).hexdigest().startswith(_EARLIER_BASES):
+      content = (CONFIGS / path.name).read_bytes()
     check_bounds(content)
     return yaml.compose(content, YamlLoader), _file_origin(path, content)
   except Unbounded as error:

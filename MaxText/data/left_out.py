@@ -9,11 +9,10 @@ from MaxText.data import names
 from MaxText.data.files import File, reading
 from MaxText.data.trees import Node, Tree
 from MaxText.messages import Refusal, log, some, warn
+from MaxText.outputs.listing import IN_RUN_FOLDER, REPORTS
 
-_IN_RUN_FOLDER = re.compile(
-  r"checkpoints|tensorboard|xla_dump|lock|plan\.json|sharding_report\.\w+|(metrics|completions)[^.]*\.jsonl?"
-)
-_RUN_MARKS = {"lock", "sharding_report.json", "sharding_report.html"}
+_USUAL_OUTPUT = re.compile(r"sharding_report\.\w+|(metrics|completions)[^.]*\.jsonl?")  # as users name them
+_RUN_MARKS = {"lock", *REPORTS}
 _CHECKPOINT_MARK = "_CHECKPOINT_METADATA"
 
 
@@ -104,7 +103,7 @@ def not_data(tree: Tree, folder: Node, outputs: Collection[str], splits: Sequenc
   real = tree.real(folder.url).rstrip("/")
   is_of_run = not _RUN_MARKS.isdisjoint(children)
   for name, node in children.items():
-    if f"{real}/{name}" in outputs or (is_of_run and _IN_RUN_FOLDER.fullmatch(name)):
+    if f"{real}/{name}" in outputs or (is_of_run and (name in IN_RUN_FOLDER or _USUAL_OUTPUT.fullmatch(name))):
       found[name] = Why.OUTPUT
     elif names.is_side_file(name):
       found[name] = Why.SIDE

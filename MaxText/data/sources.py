@@ -4,22 +4,22 @@ import json
 import math
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from MaxText import storage
 from MaxText.config import Config
+from MaxText.config.mixtures import split_mixture
 from MaxText.data import listings, names, splits
 from MaxText.data.files import File, builtin_files, reading
 from MaxText.data.hub import hub_files
 from MaxText.data.left_out import Why
 from MaxText.data.search import Search
 from MaxText.messages import Refusal, some, warn
+from MaxText.outputs.listing import named_paths
 
-_OUTPUT_KEYS = ("metrics_file", "completions_file", "plan_file", "compiled_trainstep_file", "jax_cache_dir")
 _TFDS_FILE = re.compile(r"/(\d+)\.(\d+)\.(\d+)/[^/-]+-([^/]+)\.(tfrecord|array_record|parquet)-\d+-of-\d+$")
-_WEIGHTED = re.compile(r"(.+)[,:]\s*([-+]?[\d.]+(?:[eE][-+]?\d+)?)\s*")
 
 
 @dataclass(frozen=True)
@@ -36,8 +36,7 @@ def cache_folder(config: Config) -> str:
 
 def _outputs(config: Config) -> set[str]:
   """The real paths of what the command writes, which may lie in a folder of data."""
-  paths = [cache_folder(config), *config.mesh.sharding_report, *(config[key] for key in _OUTPUT_KEYS)]
-  absolute = (storage.absolute(path) for path in paths if path)
+  absolute = map(storage.absolute, [cache_folder(config), *named_paths(config)])
   return {path.rstrip("/") if storage.is_remote(path) else os.path.realpath(path) for path in absolute}
 
 
@@ -61,24 +60,6 @@ def _weight(value: object, cited: str) -> float:
   if not 0 < weight < math.inf:
     raise Refusal(f"{cited} has the weight {value}. Give a positive number, or leave that part out.")
   return weight
-
-
-def _parts(text: str) -> Iterator[str]:
-  """The text between semicolons, except those in the name of a folder that exists."""
-  while text := text.lstrip():
-    folders = (slash.end() for slash in re.finditer("/", text))
-    start = max((end for end in folders if os.path.isdir(os.path.expanduser(text[:end]))), default=0)
-    tail, _, rest = text[start:].partition(";")
-    if part := (text[:start] + tail).strip():
-      yield part
-    text = rest
-
-
-def split_mixture(text: str) -> list[tuple[str, str | None]]:
-  """The patterns of `a,0.7;b,0.3`, and their weights as written. A path that exists is never split."""
-  if os.path.exists(os.path.expanduser(text)):
-    return [(text, None)]
-  return [(match[1], match[2]) if (match := _WEIGHTED.fullmatch(part)) else (part, None) for part in _parts(text)]
 
 
 def _mixture(config: Config, key: str, for_evaluation: bool, fallback: str = "") -> list[Source]:

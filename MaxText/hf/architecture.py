@@ -7,6 +7,7 @@ from MaxText.hf import rope
 from MaxText.hf.families import FAMILIES, Family
 from MaxText.messages import Refusal, first_line, some
 
+MOST_STATED_LAYERS = 10**6
 _ACTIVATIONS = {"silu": "silu", "gelu_pytorch_tanh": "gelu", "relu": "relu", "swish": "silu", "gelu_new": "gelu"}
 # What a family does not mention, it does not have.
 _ABSENT = {
@@ -32,8 +33,8 @@ def completed(stated: Mapping[str, Any]) -> dict[str, Any]:
   for name in ("num_hidden_layers", "num_attention_heads", "hidden_size"):
     if not isinstance(whole[name], int) or whole[name] < 1:
       raise Refusal(f"{name}={whole[name]!r} is no positive whole number")
-  if whole["num_hidden_layers"] > 10**6:  # a list of them is made before the config's own limit is checked
-    raise Refusal(f"num_hidden_layers={whole['num_hidden_layers']} is more than any model has")
+  if whole["num_hidden_layers"] > MOST_STATED_LAYERS:  # a list of them is made before the config's own limit is checked
+    raise Refusal(f"num_hidden_layers={whole['num_hidden_layers']} is above the limit of {MOST_STATED_LAYERS:,}")
   heads = whole["num_attention_heads"]
   return whole | {
     "num_key_value_heads": whole.get("num_key_value_heads") or heads,

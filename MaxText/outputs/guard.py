@@ -1,7 +1,6 @@
 """Refuses, before a command does any work, an output that would replace something else or cannot be written."""
 
 import errno
-import fnmatch
 import io
 import itertools
 import os
@@ -11,12 +10,10 @@ from pathlib import Path, PurePosixPath
 
 from MaxText import storage
 from MaxText.config import Config
-from MaxText.hardware.cluster import find_cluster
-from MaxText.messages import Refusal
+from MaxText.messages import Refusal, warn
 from MaxText.outputs import kinds, listing
 from MaxText.outputs.listing import Output
 
-_DATA_SUFFIXES = (".txt", ".json", ".jsonl", ".ndjson", ".csv", ".tsv")  # of files that a folder of data gives
 _RUNS_OWN = ("checkpoints", "lock")
 
 
@@ -36,32 +33,11 @@ def _remedy(output: Output) -> str:
   return "Name another file." if output.is_named else "Move that file, or choose another folder."
 
 
-def _matches(parts: tuple[str, ...], patterns: tuple[str, ...]) -> bool:
-  """Whether a glob names the file, or a folder that would give it as data."""
-  if not patterns:
-    is_hidden = any(part.startswith(".") for part in parts)
-    return not parts or (parts[-1].lower().endswith(_DATA_SUFFIXES) and not is_hidden)
-  if not parts:
-    return False
-  if patterns[0] == "**":
-    return _matches(parts, patterns[1:]) or _matches(parts[1:], patterns)
-  is_match = parts[0] == patterns[0] or fnmatch.fnmatchcase(parts[0], patterns[0])
-  return is_match and _matches(parts[1:], patterns[1:])
-
-
 def _check_inputs(config: Config, output: Output) -> None:
-  data = list(listing.data_patterns(config))
-  for source in (*listing.input_files(config), *data):
+  """The files within a folder of data are told from outputs by their content."""
+  for source in (*listing.input_files(config), *listing.data_patterns(config)):
     if _is_same(output.path, source.path):
       raise Refusal(f"{output.cited} would replace an input, {source.cited}. {_remedy(output)}")
-
-  # A file that is written among the data is there to be read when the run resumes.
-  resumes = config.command == "train" and config.checkpoints.enable_checkpointing
-  is_read = config.command in ("train", "evaluate") and os.path.exists(_real(output.path))
-  if output.kind in (kinds.METRICS, kinds.EVALUATION) and (resumes or is_read):
-    for source in data:
-      if _matches(_real(output.path).parts, _real(source.path).parts):
-        raise Refusal(f"{output.cited} would be read as data of {source.cited}. Name a file outside of the data.")
 
 
 def _check_content(output: Output) -> None:
@@ -108,7 +84,10 @@ def _check_file(config: Config, output: Output, writes: bool) -> None:
   except Refusal:
     raise
   except Exception as error:  # a bucket's errors have many types
-    if output.is_named:  # trouble with a folder is told by whoever writes to it
+    if output.kind == kinds.METRICS and storage.is_remote(output.path) and storage.remote_trouble(error):
+      _check_inputs(config, output)
+      warn(f"cannot check {output.cited}: {storage.reason(error)}. It is checked again before the first step.")
+    elif output.is_named:  # trouble with a folder is told by whoever writes to it
       remedy = "Try again later." if storage.remote_trouble(error) else _remedy(output)
       raise Refusal(
         f"Cannot write {output.kind.written} to {output.cited}: {storage.reason(error)}. {remedy}"
@@ -126,9 +105,10 @@ def _check_apart(first: Output, second: Output) -> None:
 
 
 def _check_run_folder(config: Config, files: list[Output]) -> None:
-  folder = listing.run_folder(config)
+  # As it was typed, since Orbax's own paths turn some of these folders into URLs.
+  folder = os.path.join(storage.absolute(config.run.base_output_directory), config.run.run_name)
   for output, name in itertools.product(files, _RUNS_OWN):
-    if _real(output.path).is_relative_to(_real(os.path.join(folder, name))):
+    if output.kind != kinds.LOCK and _real(output.path).is_relative_to(_real(os.path.join(folder, name))):
       raise Refusal(f"{output.cited} would take the place of the run's own {name}. {_remedy(output)}")
 
   if config.checkpoints.enable_checkpointing and (obstacle := storage.obstacle_to_checkpoints(folder)):
@@ -139,7 +119,9 @@ def _check_run_folder(config: Config, files: list[Output]) -> None:
 def _check_new_folder(config: Config) -> None:
   folder = Path(_real(config.convert.convert_output))
   cited = config.cite("convert_output")
-  if obstacle := storage.obstacle_to_checkpoints(str(folder)):
+  keys = config.checkpoints
+  exports = keys.load_parameters_path or keys.load_full_state_path or not config.is_auto("run_name")
+  if not exports and (obstacle := storage.obstacle_to_checkpoints(str(folder))):
     raise Refusal(f"{cited} cannot be used, since {obstacle}. Name another folder.")
 
   try:
@@ -152,17 +134,18 @@ def _check_new_folder(config: Config) -> None:
     raise Refusal(f"Cannot write {cited}: {error.strerror}. Name a new folder that you may write.") from None
 
 
-def check_outputs(config: Config) -> None:
-  """Raises a Refusal unless each output replaces nothing but an earlier one of its kind. Devices and pipes pass."""
+def check_outputs(config: Config, writes: bool = True) -> None:
+  """Raises a Refusal unless each output replaces nothing but an earlier one of its kind. Devices and pipes pass.
+
+  `writes` is false in the other processes of a job, whose hosts need not have the folders.
+  """
   files = [output for output in listing.outputs(config) if not storage.is_stream(storage.absolute(output.path))]
-  for first, second in itertools.permutations(files, 2):
-    _check_apart(first, second)
   if config.command == "train":
     _check_run_folder(config, files)
   if config.command == "convert":
     _check_new_folder(config)
 
-  # The other processes of a job write none of these, and their hosts need not have the folders.
-  writes = not (find_cluster("tpu") or {}).get("process_id")
+  for first, second in itertools.permutations(files, 2):
+    _check_apart(first, second)
   for output in files:
     _check_file(config, output, writes)

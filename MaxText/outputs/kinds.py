@@ -1,6 +1,7 @@
 """The kinds of file that commands write, and how each is told from anything else by its content."""
 
 import json
+import re
 from collections.abc import Callable
 from typing import IO, Any, NamedTuple
 
@@ -29,14 +30,26 @@ def _starts_with(*starts: bytes) -> Callable[[IO[bytes]], bool]:
   return lambda file: file.read(max(map(len, starts))).startswith(starts)
 
 
+def _is_step(line: bytes) -> bool:
+  return {name for name in _fields(_parsed(line)) if "/" not in name} == {"step", "run_name"}  # the others are tags
+
+
 def _is_metrics(file: IO[bytes]) -> bool:
   line = file.readline(_MOST_BYTES)
-  if fields := _fields(_parsed(line)):
-    return {name for name in fields if "/" not in name} == {"step", "run_name"}  # the others are tags
+  if line.startswith(b"\0"):  # a power loss leaves zeros for what had not reached the disk, up to any point of a line
+    rest = line.strip(b"\0")
+    following = file.readline(_MOST_BYTES)
+    return _is_step(following) or b'"perf/' in rest or b'"learning/' in rest or not (rest or following)
 
   # A run may have been killed within its first line.
   start = b'{"step": '
-  return not line.endswith(b"\n") and start.startswith(line[: len(start)])
+  is_cut_short = _parsed(line) is None and not line.endswith(b"\n") and start.startswith(line[: len(start)])
+  return is_cut_short or _is_step(line)
+
+
+def _is_lock(file: IO[bytes]) -> bool:
+  """A host, a process, a random number and a count; or the zeros that a power loss leaves."""
+  return bool(re.fullmatch(rb".* \d+ [0-9a-f]+ \d+ *|\0{,400}", file.read(4096)))
 
 
 def _is_evaluation(file: IO[bytes]) -> bool:
@@ -79,5 +92,6 @@ REPORT = Kind("the report", "a sharding report", _is_report)
 PAGE = Kind("the report", "a sharding report", _is_page)
 PLAN_LIST = Kind("the plans", "a list of plans", _is_plan_list)
 KEPT_PLAN = Kind("the plan", "a run's plan", _is_kept_plan)
+LOCK = Kind("the lock", "a run's lock", _is_lock)
 COMPILED_STEP = Kind("the step", "a compiled step", _starts_with(b'{"format": "shardwright compiled step'))
 DUMP = Kind("the dumps", "a dump of the step", _starts_with(b"#loc", b"module @", b"HloModule"))

@@ -1,14 +1,26 @@
 """The paths that a command will write, and those that it will read."""
 
 import os
-import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from etils import epath
+
 from MaxText import storage
 from MaxText.config import Config
+from MaxText.config.mixtures import split_mixture
 from MaxText.outputs import kinds
 
+REPORTS = {"sharding_report.json": kinds.REPORT, "sharding_report.html": kinds.PAGE}
+IN_RUN_FOLDER = (*REPORTS, "checkpoints", "tensorboard", "xla_dump", "lock", "plan.json")
+
+_FILE_OF_COMMAND = {
+  "train": ("metrics_file", kinds.METRICS),
+  "train_compile": ("compiled_trainstep_file", kinds.COMPILED_STEP),
+  "plan": ("plan_file", kinds.PLAN_LIST),
+  "decode": ("completions_file", kinds.COMPLETIONS),
+  "evaluate": ("metrics_file", kinds.EVALUATION),
+}
 _DUMPS = ("jit_train_step.stablehlo.txt", "jit_train_step.compiled.txt")  # XLA's own have numbered names
 _FILE_KEYS = ("prompts_file", "chat_template_path", "tokenizer_path", "grain_train_mixture_config_path")
 _DATA_KEYS = {
@@ -30,12 +42,19 @@ class Input(NamedTuple):
   cited: str
 
 
-def run_folder(config: Config) -> str:
-  return os.path.join(storage.absolute(config.run.base_output_directory), config.run.run_name)
+def run_folder(config: Config) -> epath.Path:
+  return storage.locate(config.run.base_output_directory) / config.run.run_name
 
 
-def _named(config: Config, key: str, kind: kinds.Kind) -> list[Output]:
-  return [Output(config[key], config.cite(key), kind)] if config[key] else []
+def fills_run_folder(config: Config) -> bool:
+  """Whether a run keeps more than its report there, and so takes the folder's lock."""
+  return config.checkpoints.enable_checkpointing or config.logging.enable_tensorboard or bool(config.logging.profiler)
+
+
+def named_paths(config: Config) -> list[str]:
+  """What any command would write with this config, so that they all leave the same files out of the data."""
+  keys = [key for key, _ in _FILE_OF_COMMAND.values()]
+  return [path for path in (*config.mesh.sharding_report, *(config[key] for key in (*keys, "jax_cache_dir"))) if path]
 
 
 def _within(folder: str, name: str, cited: str, kind: kinds.Kind) -> Output:
@@ -47,15 +66,16 @@ def _dumps(config: Config) -> Iterator[Output]:
     return
   folders = {config[key]: config.cite(key) for key in ("dump_hlo_local_dir", "dump_hlo_gcs_dir") if config[key]}
   if config.command == "train" and not config.compile.dump_hlo_gcs_dir:
-    folders[os.path.join(run_folder(config), "xla_dump")] = f"xla_dump of {config.cite('run_name')}"
+    folders[str(run_folder(config) / "xla_dump")] = f"xla_dump of {config.cite('run_name')}"
   yield from (_within(folder, name, cited, kinds.DUMP) for folder, cited in folders.items() for name in _DUMPS)
 
 
 def _of_run(config: Config) -> Iterator[Output]:
-  folder = run_folder(config)
+  folder = str(run_folder(config))
   cited = config.cite("run_name")
-  yield _within(folder, "sharding_report.json", cited, kinds.REPORT)
-  yield _within(folder, "sharding_report.html", cited, kinds.PAGE)
+  yield from (_within(folder, name, cited, kind) for name, kind in REPORTS.items())
+  if fills_run_folder(config):
+    yield _within(folder, "lock", cited, kinds.LOCK)
   if config.planning.auto_parallelism:
     yield _within(folder, "plan.json", cited, kinds.KEPT_PLAN)
 
@@ -69,17 +89,12 @@ def outputs(config: Config) -> Iterator[Output]:
       yield Output(path, f"{path} of {config.cite('sharding_report')}", kind)
     yield from _dumps(config)
 
+  if command in _FILE_OF_COMMAND:
+    key, kind = _FILE_OF_COMMAND[command]
+    if config[key]:
+      yield Output(config[key], config.cite(key), kind)
   if command == "train":
-    yield from _named(config, "metrics_file", kinds.METRICS)
     yield from _of_run(config)
-  elif command == "train_compile":
-    yield from _named(config, "compiled_trainstep_file", kinds.COMPILED_STEP)
-  elif command == "plan":
-    yield from _named(config, "plan_file", kinds.PLAN_LIST)
-  elif command == "decode":
-    yield from _named(config, "completions_file", kinds.COMPLETIONS)
-  elif command == "evaluate":
-    yield from _named(config, "metrics_file", kinds.EVALUATION)
 
 
 def input_files(config: Config) -> Iterator[Input]:
@@ -91,7 +106,6 @@ def input_files(config: Config) -> Iterator[Input]:
 
 
 def data_patterns(config: Config) -> Iterator[Input]:
-  """Each value that names data, and each part of a mixture without its weight."""
+  """Each part of each value that names data."""
   for key in _DATA_KEYS.get(config.data.kind, ()):
-    parts = [re.sub(r"[,:]\s*[-+\d.eE]+$", "", part.strip()) for part in config[key].split(";")]
-    yield from (Input(path, config.cite(key)) for path in dict.fromkeys([config[key], *parts]) if path)
+    yield from (Input(pattern, config.cite(key)) for pattern, _ in split_mixture(config[key]))

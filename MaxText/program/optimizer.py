@@ -30,9 +30,9 @@ def final_rate(config: Config) -> float:
   return keys.learning_rate * keys.cosine_learning_rate_final_fraction if config.leaves_schedule_open else 0.0
 
 
-def learning_rate_schedule(config: Config, lengths: Phases | None = None) -> Callable[[Any], jax.Array]:
+def learning_rate_schedule(config: Config, lengths: Phases) -> Callable[[Any], jax.Array]:
   """A linear warm-up, then a cosine. The arithmetic is that of optax, whose schedules cannot take traced lengths."""
-  warmup, cosine = lengths or phases(config, config.schedule_steps)
+  warmup, cosine = lengths
   peak = config.optimizer.learning_rate
   floor = config.optimizer.cosine_learning_rate_final_fraction
 

@@ -17,6 +17,7 @@ from MaxText.messages import Refusal, log
 from MaxText.program.compiling import Executable
 from MaxText.program.step import Steps
 
+_CODE = "the trainer's code"
 _FORMAT = "shardwright compiled step 1"
 _SECTIONS = ("model", "attention", "experts", "compute", "tiles", "remat", "pipeline", "optimizer")
 _KEYS = (
@@ -58,7 +59,7 @@ def _made_for(steps: Steps) -> dict[str, Any]:
     "the kind of device": mesh.devices.flat[0].device_kind,
     "the order of the devices": _digest(str([device.id for device in mesh.devices.flat]).encode()),
     "the choice of kernels": [backends.attention, repr(backends.cudnn), backends.grouped_matmul, backends.exchange],
-    "the trainer's code": _code_digest(steps),
+    _CODE: _code_digest(steps),
   }
 
 
@@ -86,9 +87,13 @@ def _read(steps: Steps) -> tuple[dict[str, Any], bytes]:
     raise Refusal(f"{cited} is not a step that this trainer compiled. {remedy}") from None
   if not is_whole:
     raise Refusal(f"{cited} is cut short or damaged. {remedy}")
+
+  wanted = _made_for(steps)
+  if made_for.get(_CODE) != wanted[_CODE]:  # other code records other facts, whose differences would mislead
+    raise Refusal(f"{cited} was made by another version of {_CODE}. {remedy}")
   differences = [
     f"{name} is {str(value)[:200]}, where the file has {str(made_for.get(name))[:200]}"
-    for name, value in _made_for(steps).items()
+    for name, value in wanted.items()
     if made_for.get(name) != value
   ]
   if differences:

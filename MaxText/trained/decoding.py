@@ -7,6 +7,8 @@ import time
 from collections.abc import Iterator
 from typing import Any, NamedTuple, TextIO
 
+import jax
+
 from MaxText import storage
 from MaxText.config import Config, resolve
 from MaxText.config.loader import with_settings
@@ -18,6 +20,7 @@ from MaxText.generation.sampling import Sampler
 from MaxText.generation.text import Continuation, streamed
 from MaxText.generation.tokens import Limits, generate
 from MaxText.messages import Failure, Refusal, is_muted, log
+from MaxText.outputs.guard import check_outputs
 from MaxText.program import compiling
 from MaxText.runtime import job
 from MaxText.runtime.devices import Target, local_target
@@ -89,12 +92,7 @@ def _sampler(config: Config, tokenizer: Tokenizer) -> Sampler:
   )
 
 
-@contextlib.contextmanager
-def _completions_file(config: Config) -> Iterator[list[dict[str, Any]]]:
-  """Gives a list for the records, which are written once they are all there."""
-  records: list[dict[str, Any]] = []
-  yield records
-
+def _write_completions(config: Config, records: list[dict[str, Any]]) -> None:
   if config.decode.completions_file and not is_muted():
     try:
       with storage.replacing(storage.absolute(config.decode.completions_file)) as file:
@@ -104,7 +102,8 @@ def _completions_file(config: Config) -> Iterator[list[dict[str, Any]]]:
       raise Failure(f"Cannot write {cited}: {storage.reason(error)}. Make room, or name another file.") from None
 
 
-def _decode(asked: Config, target: Target, records: list[dict[str, Any]], out: TextIO) -> None:
+def _decode(asked: Config, target: Target, out: TextIO) -> list[dict[str, Any]]:
+  """Prints the completions, and gives a record of each."""
   config, origin = opening.find_weights(asked)
   config = continuity.inherit_tokenizer(config, origin.source, origin.record)
   config = with_settings(config, resolve.for_decoding(asked, config.compute.dtype, target.platform), "for decoding")
@@ -119,6 +118,7 @@ def _decode(asked: Config, target: Target, records: list[dict[str, Any]], out: T
   length = config.data.max_target_length
   limits = Limits(length, tokenizer.stops, min(keys.max_new_tokens, length))
   size, began = max(1, round(config.run.per_device_batch_size * target.devices)), time.perf_counter()
+  records: list[dict[str, Any]] = []
   for first in range(0, len(prompts), size):
     batch = prompts[first : first + size]
     tokens = generate(
@@ -132,6 +132,7 @@ def _decode(asked: Config, target: Target, records: list[dict[str, Any]], out: T
     ]
   count = sum(len(record["tokens"]) for record in records)
   log(f"Generated {count:,} tokens in {time.perf_counter() - began:.1f} s, compiling included.")
+  return records
 
 
 def decode(config: Config) -> None:
@@ -140,5 +141,6 @@ def decode(config: Config) -> None:
   with contextlib.redirect_stdout(sys.stderr):
     target = local_target(config, joins_job=True)
     compiling.use_cache(config, target.platform)
-    with job.ending_together(), _completions_file(config) as records:
-      _decode(config, target, records, out)
+    with job.ending_together():
+      check_outputs(config, writes=jax.process_index() == 0)
+      _write_completions(config, _decode(config, target, out))

@@ -9,6 +9,7 @@ from MaxText import storage
 from MaxText.config import Config
 from MaxText.data.corpus import open_evaluation_rows
 from MaxText.messages import Failure, log, signs_of_life
+from MaxText.outputs.guard import check_outputs
 from MaxText.program import compiling
 from MaxText.runtime import job
 from MaxText.runtime.devices import local_target
@@ -21,6 +22,7 @@ def evaluate(config: Config) -> None:
   target = local_target(config, joins_job=True)
   compiling.use_cache(config, target.platform)
   with job.ending_together():
+    check_outputs(config, writes=jax.process_index() == 0)
     config, origin = opening.find_weights(config)
     config = continuity.inherit_data(config, origin.source, origin.record)
     steps = opening.prepared(config, target, origin)

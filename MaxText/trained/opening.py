@@ -4,6 +4,7 @@ from MaxText.config import Config
 from MaxText.config.loader import with_settings
 from MaxText.explain.table import sharding_table
 from MaxText.messages import Refusal, log, warn
+from MaxText.outputs.listing import run_folder
 from MaxText.program import memory
 from MaxText.program.plan import make_env, make_plan
 from MaxText.program.step import Steps
@@ -16,7 +17,7 @@ def find_weights(config: Config) -> tuple[Config, start.Start]:
   if not config.is_auto("run_name") and not (
     config.checkpoints.load_parameters_path or config.checkpoints.load_full_state_path
   ):
-    if (folder := start.run_folder(config) / "checkpoints").exists():
+    if (folder := run_folder(config) / "checkpoints").exists():
       config = with_settings(config, {"load_parameters_path": str(folder)}, "from run_name")
     elif config.command != "load":  # which takes the arguments of a run that may not have begun
       raise Refusal(

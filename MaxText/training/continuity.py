@@ -9,11 +9,11 @@ from MaxText.config import Config, validation
 from MaxText.config.datasets import HF_FORMATS, SOURCE_KEYS
 from MaxText.config.idle import idle_keys
 from MaxText.config.loader import with_settings
+from MaxText.config.mixtures import split_mixture
 from MaxText.config.model_keys import Attention, Experts, Model
 from MaxText.config.sources import OriginKind
 from MaxText.data.corpus import ROWS_VERSION
 from MaxText.data.rows import Rows
-from MaxText.data.sources import split_mixture
 from MaxText.hardware.host import expand
 from MaxText.messages import Refusal, log, warn
 from MaxText.program.plan import Plan

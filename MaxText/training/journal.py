@@ -2,18 +2,19 @@
 
 import concurrent.futures
 import contextlib
+import select
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
-from MaxText import storage
+from MaxText import storage, streams
 from MaxText.messages import warn
 
 _MOST_WAITING_BYTES = 2**26
 
 
 class Journal:
-  """What cannot be written waits in memory, in case the disk gets room again.
+  """What cannot be written waits in memory, in case the disk gets room again or a pipe's reader goes on.
 
   A bucket cannot be appended to, so its file is written here and uploaded whole.
   """
@@ -42,15 +43,27 @@ class Journal:
       warn(f"cannot write {self._cited}: {cause}. The run goes on, and keeps trying.")
 
   def add(self, record: bytes) -> None:
-    if len(self._waiting) < _MOST_WAITING_BYTES:
+    if len(self._waiting) >= _MOST_WAITING_BYTES and not self._has_warned:  # a slow reader holds the run back
+      if streams.wait_for_room(self._file.fileno()):
+        self.flush()
+      else:
+        self._warn_once("its reader has stalled")
+
+    if len(self._waiting) < _MOST_WAITING_BYTES or not self._has_warned:
       self._waiting += record
 
-  def flush(self) -> None:
+  def _write_while(self, is_ready: Callable[[int], bool]) -> None:
     try:
-      while self._waiting and (count := self._file.write(self._waiting)):
-        del self._waiting[:count]
+      while self._waiting and is_ready(self._file.fileno()):
+        # Whole lines, since the log may go to the same stream.
+        size = self._waiting.rfind(b"\n", 0, select.PIPE_BUF) + 1 or select.PIPE_BUF
+        del self._waiting[: self._file.write(self._waiting[:size]) or 0]
     except OSError as error:
       self._warn_once(storage.reason(error))
+
+  def flush(self) -> None:
+    """Never waits for a reader."""
+    self._write_while(streams.has_room)
 
   def _send(self) -> None:
     try:
@@ -70,7 +83,7 @@ class Journal:
 
   def close(self) -> None:
     with contextlib.suppress(OSError), self._closing:
-      self.flush()
+      self._write_while(streams.wait_for_room)
       errors = [upload.exception() for upload in self.upload()]
       if self._waiting or any(errors):
         warn(f"{self._cited} lacks the last steps, which could not be written.")

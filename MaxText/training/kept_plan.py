@@ -9,12 +9,12 @@ from MaxText import storage
 from MaxText.config import Config
 from MaxText.config.loader import words
 from MaxText.messages import Refusal, log, warn
+from MaxText.outputs.listing import run_folder
 from MaxText.planner import choices, offers
 from MaxText.report import terminal
 from MaxText.runtime import job
 from MaxText.runtime.devices import Target
 from MaxText.training.continuity import MODEL_KEYS
-from MaxText.training.start import run_folder
 
 VERSION = 1
 _SIZING_KEYS = ("per_device_batch_size", "max_target_length", "dtype", "weight_dtype", "mu_dtype", "opt_type")

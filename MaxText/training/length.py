@@ -5,7 +5,7 @@ import dataclasses
 from MaxText.checkpoint.record import Record
 from MaxText.config import Config
 from MaxText.data.rows import Rows
-from MaxText.messages import log
+from MaxText.messages import log, warn
 from MaxText.program.optimizer import final_rate
 from MaxText.program.plan import Plan
 from MaxText.training.start import Start
@@ -80,6 +80,15 @@ def _mismatch(plan: Plan, to_run: range) -> str | None:
   )
 
 
+def _endless_warmup(plan: Plan) -> str | None:
+  if plan.schedule.cosine:
+    return None
+  return (
+    f"with {plan.config.cite('warmup_steps_fraction')}, the schedule never leaves the warm-up: "
+    "the rate rises until its last step. Lower the fraction for a rate that comes down."
+  )
+
+
 def _change(plan: Plan, origin: Start) -> str | None:
   if not (origin.whole and origin.record):
     return None
@@ -102,7 +111,7 @@ def review(plan: Plan, to_run: range, origin: Start) -> None:
   elif why := shortage(config, to_run):
     log(why)
 
-  for problem in filter(None, (_change(plan, origin), _mismatch(plan, to_run))):
-    log(f"warning: {problem}")
+  for problem in filter(None, (_change(plan, origin), _mismatch(plan, to_run), _endless_warmup(plan))):
+    warn(problem)
   if not config.optimizer.learning_rate:
-    log(f"warning: with {config.cite('learning_rate')}, nothing is learned.")
+    warn(f"with {config.cite('learning_rate')}, nothing is learned.")

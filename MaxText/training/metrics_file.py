@@ -4,6 +4,21 @@ import json
 from pathlib import Path
 
 from MaxText import storage
+from MaxText.outputs import kinds
+
+
+def _download(url: str, path: Path) -> None:
+  """Raises unless the bucket's file may be replaced, which the guard could not see if there was an outage."""
+  system = storage.file_system(url)
+  try:
+    system.info(url)  # `exists` may take an outage for a no
+  except FileNotFoundError:
+    return
+
+  system.get_file(url, str(path))
+  with path.open("rb") as file:
+    if not kinds.METRICS.recognizes(file):
+      raise ValueError(f"it holds something other than {kinds.METRICS.held}")
 
 
 def keep_earlier_steps(url: str, first_step: int, path: Path) -> None:
@@ -15,8 +30,8 @@ def keep_earlier_steps(url: str, first_step: int, path: Path) -> None:
     except (ValueError, KeyError, TypeError):
       return False
 
-  if storage.is_remote(url) and storage.file_system(url).exists(url):
-    storage.file_system(url).get_file(url, str(path))
+  if storage.is_remote(url):
+    _download(url, path)
   if path.is_file() and not storage.is_stream(str(path)):
     with path.open("r+b") as file:
       file.truncate(max((file.tell() for line in iter(file.readline, b"") if is_earlier(line)), default=0))

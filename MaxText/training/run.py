@@ -26,6 +26,8 @@ from MaxText.explain import preflight
 from MaxText.explain.account import Account
 from MaxText.hardware import host
 from MaxText.messages import Failure, Interrupted, Refusal, first_line, log, warn
+from MaxText.outputs.guard import check_outputs
+from MaxText.outputs.listing import REPORTS, fills_run_folder, run_folder
 from MaxText.program import compiling, memory, step_file
 from MaxText.program.plan import Plan, make_env, make_plan, refuse_unusable_axes
 from MaxText.program.step import State, Steps, stored_part
@@ -74,16 +76,12 @@ def _say_goodbye(config: Config, folder: epath.Path) -> None:
     )
 
 
-def _fills_run_folder(config: Config) -> bool:
-  return config.checkpoints.enable_checkpointing or config.logging.enable_tensorboard or bool(config.logging.profiler)
-
-
 @contextlib.contextmanager
 def _holding_run_folder(config: Config) -> Iterator[RunLock]:
-  folder = start.run_folder(config)
+  folder = run_folder(config)
   lock = RunLock(folder)
   with contextlib.ExitStack() as holding:
-    if jax.process_index() == 0 and _fills_run_folder(config):
+    if jax.process_index() == 0 and fills_run_folder(config):
       try:
         holding.enter_context(lock.held())
       except (Refusal, Interrupted):
@@ -102,7 +100,8 @@ def _holding_run_folder(config: Config) -> Iterator[RunLock]:
 
 
 def _train_step(steps: Steps, account: Account) -> jax.stages.Compiled:
-  config, folder = steps.config, start.run_folder(steps.config)
+  config = steps.config
+  folder = run_folder(config)
   try:
     with account.reporting():
       if config.compile.compiled_trainstep_file:
@@ -115,16 +114,17 @@ def _train_step(steps: Steps, account: Account) -> jax.stages.Compiled:
         warn(f"cannot describe the compiled step: {first_line(error)}")
       memory.refuse_oversized(executable.compiled, steps.plan)
   finally:
-    if _fills_run_folder(config) or not storage.is_remote(folder):
+    if fills_run_folder(config) or not storage.is_remote(folder):
       try:
-        account.write([f"{folder}/sharding_report.{suffix}" for suffix in ("json", "html")])
+        account.write([f"{folder}/{name}" for name in REPORTS])
       except Refusal as refusal:
         warn(str(refusal).removesuffix(" Name another file."))
   return executable.compiled
 
 
 def _open_data(plan: Plan, origin: start.Start) -> Data:
-  config, head_start = plan.config, jax.process_index() / jax.process_count()
+  config = plan.config
+  head_start = jax.process_index() / jax.process_count()
   record = origin.record if origin.whole else None
   rows, eval_rows = open_rows(config, (record and record.rows_version) or ROWS_VERSION, head_start)
   may_change = config.checkpoints.allow_data_change or origin.step is None
@@ -148,17 +148,22 @@ def _train(unfitted: Steps, origin: start.Start, data: Data, account: Account, l
   rows, eval_rows = data
   plan = length.with_fitted_schedule(unfitted.plan, rows, origin)
   steps = Steps(plan, unfitted.env)
-  config, keys = plan.config, plan.config.checkpoints
-  folder, watchdog = start.run_folder(config), Watchdog(config)
+  config = plan.config
+  keys = config.checkpoints
+  folder = run_folder(config)
+  watchdog = Watchdog(config)
   first_row = _first_row(plan, origin, rows)
+
   began = time.perf_counter()
-  train_step, evaluate = _train_step(steps, account), evaluator(steps, eval_rows, watchdog.beat) if eval_rows else None
+  train_step = _train_step(steps, account)
+  evaluate = evaluator(steps, eval_rows, watchdog.beat) if eval_rows else None
   log(f"{'Ready' if config.compile.compiled_trainstep_file else 'Compiled'} in {time.perf_counter() - began:.1f} s.")
   job.gather()
 
   state, sound = start.load_state(unfitted, origin)  # whose importer, if any, is open already
   state = steps.with_schedule(state)
-  first_step, first_row = int(state["step"]), first_row if sound is origin else _first_row(plan, sound, rows)
+  first_step = int(state["step"])
+  first_row = first_row if sound is origin else _first_row(plan, sound, rows)
   if sound.whole:
     log(f"Resuming at step {first_step} from {sound.items}.")
 
@@ -171,7 +176,8 @@ def _train(unfitted: Steps, origin: start.Start, data: Data, account: Account, l
   warn_of_lost_updates(plan, state["params"])
   start.clear_the_way(config, sound)
 
-  reuse, like = config.data.reuse_example_batch, steps.abstract_field()
+  reuse = config.data.reuse_example_batch
+  like = steps.abstract_field()
   source = itertools.repeat(next(batches(rows, 0, like, 1))) if reuse else batches(rows, first_row, like, len(to_run))
   with watchdog, contextlib.ExitStack() as closing:
     writer = MetricsWriter(plan, str(folder / "tensorboard"), first_step, to_run.stop)
@@ -247,6 +253,7 @@ def train(config: Config) -> None:
       host.keep_freed_memory()
     compiling.use_cache(config, target.platform)
     with job.ending_together():
+      check_outputs(config, writes=jax.process_index() == 0)
       config = start.with_named_model(config)
       kept = KeptPlan(config, target) if config.planning.auto_parallelism else None
       account = _reviewed_plan(config := kept.config if kept else config, target)

@@ -19,6 +19,7 @@ from MaxText.config.loader import with_settings
 from MaxText.conversion.importing import Importer
 from MaxText.messages import Refusal, log, signs_of_life, warn
 from MaxText.models import Transformer
+from MaxText.outputs.listing import run_folder
 from MaxText.program import restacking
 from MaxText.program.plan import make_plan
 from MaxText.program.step import State, Steps, stored_part
@@ -50,10 +51,6 @@ class Start:
     return bool(self.record and self.record.config.get("use_sft"))
 
 
-def run_folder(config: Config) -> epath.Path:
-  return storage.locate(config.run.base_output_directory) / config.run.run_name
-
-
 def _agreed(items: epath.Path, work: Callable[[], Result]) -> Result:
   """What one process cannot read is damaged for all."""
   try:
@@ -64,6 +61,11 @@ def _agreed(items: epath.Path, work: Callable[[], Result]) -> Result:
   if any(verdicts := job.gather(False)):
     raise Damaged(items, f"process {verdicts.index(True)} cannot read its part")
   return result
+
+
+def _mend(items: epath.Path) -> None:
+  """The one write to a checkpoint that is being read. Process 0 makes it, while the others wait."""
+  _agreed(items, lambda: restore.add_missing_index(items) if jax.process_index() == 0 else None)
 
 
 def named_start(config: Config, whole: bool = True) -> Start:
@@ -95,6 +97,7 @@ def _own_starts(config: Config, steps: Sequence[int]) -> Iterator[Start]:
   for index, step in enumerate(steps):
     items = folder / str(step) / "items"
     try:
+      _mend(items)
       record = _agreed(items, lambda: _own_record(items))  # noqa: B023
     except Damaged as damage:
       warn(str(damage))
@@ -135,6 +138,7 @@ def _wanted(steps: Steps, start: Start) -> State:
 
 def stacked_as_stored(config: Config, model: Transformer, start: Start) -> Config:
   assert start.items
+  _mend(start.items)
   axis = start.record.config.get("param_scan_axis") if start.record else None
   keys = restacking.stacking_keys(restore.stored_tree(start.items), model, axis)
   return (

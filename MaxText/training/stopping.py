@@ -57,6 +57,8 @@ class Signals:
       # Read a step late, like the metrics, so that the devices never wait for the host.
       earlier, self._earlier_vote = self._earlier_vote, _largest(votes)
       number = 0 if earlier is None else int(earlier)
+      if number:  # the signal may have come to another process
+        streams.abandon_stalled()
     return signal.Signals(number).name if number else None
 
 

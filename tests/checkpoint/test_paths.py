@@ -1,5 +1,6 @@
 """Every path that a run accepts, it can resume from."""
 
+import contextlib
 import errno
 import shlex
 import shutil
@@ -9,6 +10,8 @@ import pytest
 from etils import epath
 from gcsfs.retry import HttpError
 
+from MaxText.checkpoint.record import Damaged
+from MaxText.checkpoint.restore import stored_tree
 from MaxText.messages import Interrupted
 from tests.helpers import DENSE
 
@@ -41,12 +44,20 @@ def test_weights_go_out_and_in_through_odd_folders(train, convert, evaluate):
   assert first and first == second
 
 
-def test_a_checkpoint_that_an_earlier_release_left_without_its_index_resumes(train):
+def test_a_checkpoint_that_an_earlier_release_left_without_its_index_opens(train, decode):
+  def lose_index():
+    (items / "manifest.ocdbt").unlink()
+    shutil.rmtree(items / "d")
+
   train(RUN, "run_name=lr[1] steps=2")
   items = Path("maxtext_output/lr[1]/checkpoints/1/items")
-  (items / "manifest.ocdbt").unlink()
-  shutil.rmtree(items / "d")
+  lose_index()
+  with contextlib.suppress(Damaged):
+    stored_tree(epath.Path(items.absolute()))
+  assert not (items / "manifest.ocdbt").exists()
 
+  assert "lacks the index" in decode("run_name=lr[1] tokenizer_type=bytes prompt=a max_new_tokens=1").err
+  lose_index()
   assert "Resuming at step 2" in train(RUN, "run_name=lr[1] steps=3").out
 
 
@@ -85,6 +96,9 @@ def test_spaces_and_percent_signs_in_a_bucket(train, bucket):
     (HttpError({"code": 429, "message": "Slow down"}), 1, "limiting its rate"),
     (ValueError("UNAVAILABLE: Service Unavailable [HTTP code 503]"), 1, "is down"),
     (PermissionError(errno.EACCES, "denied"), 1, "Permission denied"),
+    (HttpError({"code": 401, "message": "Invalid Credentials"}), 1, "Invalid Credentials"),
+    (OSError("Forbidden: b/o\nno storage.objects.get access"), 1, "Forbidden"),
+    (ValueError("PERMISSION_DENIED: Error reading [http_response_code='403']"), 1, "PERMISSION_DENIED"),
     (Interrupted("Stopped by SIGTERM"), 75, "SIGTERM"),
   ],
 )

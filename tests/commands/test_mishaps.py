@@ -9,6 +9,7 @@ import shlex
 import signal
 import subprocess
 import sys
+import threading
 import time
 from pathlib import Path
 
@@ -78,6 +79,42 @@ def test_a_stop_saves_when_nobody_reads_the_log():
     assert process.wait(300) == 75
 
   assert saved_steps() == [count_steps() - 1]
+
+
+def test_a_stop_saves_when_nobody_reads_the_metrics():
+  command = [sys.executable, "-m", "MaxText.train", *words(RUN, "steps=999999 metrics_file=/dev/stdout")]
+  with subprocess.Popen(command, stdout=subprocess.PIPE, bufsize=0, pipesize=4096) as process:
+    try:
+      next(line for line in process.stdout if line.startswith(b"completed step: 3,"))
+      process.terminate()
+      assert process.wait(300) == 75
+    finally:
+      process.kill()
+
+  assert len(saved_steps()) == 1
+
+
+@pytest.mark.parametrize("most_waiting", [2**26, 5000])
+def test_a_reader_that_pauses_holds_up_no_flush_and_gets_every_line(most_waiting, monkeypatch):
+  lines = [b"%099d\n" % number for number in range(2000)]
+  reader, writer = os.pipe()
+  journal = Journal(f"/dev/fd/{writer}", "m")
+  for line in lines[:1000]:
+    journal.add(line)
+    journal.flush()
+  assert os.get_blocking(writer)
+  os.close(writer)
+
+  monkeypatch.setattr("MaxText.training.journal._MOST_WAITING_BYTES", most_waiting)
+  with open(reader, "rb") as pipe:
+    got = []
+    reading = threading.Thread(target=lambda: got.extend(pipe))
+    reading.start()
+    for line in lines[1000:]:
+      journal.add(line)
+    journal.close()
+    reading.join()
+  assert got == lines
 
 
 def test_a_run_without_streams_finishes():
@@ -165,6 +202,8 @@ def test_a_deleted_working_folder():
     (MemoryError(), "Ran out of memory"),
     (jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory allocating 8 bytes."), "Ran out of memory"),
     (ConnectionRefusedError(errno.ECONNREFUSED, "refused"), "the server is down"),
+    (TimeoutError(errno.ETIMEDOUT, "timed out", "/mnt/nfs/x"), "Cannot use /mnt/nfs/x"),
+    (OSError("Forbidden: b/o"), "your credentials"),
   ],
 )
 def test_a_mishap_anywhere_ends_in_a_message(error, saying, evaluate, monkeypatch):
@@ -184,9 +223,24 @@ def test_a_bug_keeps_its_traceback_but_no_token(evaluate, monkeypatch):
   assert "Traceback" in result.err and "KeyError: '***'" in result.err
 
 
-@pytest.mark.parametrize("name", ["hf_finetuneRun2024", "hf_llama3InstructTunedWithToolsAndLongContext2024", "hf_path"])
+@pytest.mark.parametrize(
+  "name",
+  [
+    "hf_finetuneRun2024",
+    "hf_SmolLM2135MInstructSFTChatEpoch1",
+    "hf_smollm2instructchatfinetunerun01",
+    "hf_" + "0a" * 20,
+  ],
+)
 def test_a_name_is_no_token(name):
   assert without_tokens(f"in out/{name}.") == f"in out/{name}."
+
+
+def test_a_runs_name_is_masked_only_if_it_is_a_known_secret(train_compile):
+  keys = f"{DENSE} skip_compile=true log_config=true run_name={TOKEN}"
+
+  assert f"run_name: {TOKEN}" in train_compile(keys).err
+  assert TOKEN not in train_compile(keys, f"hf_access_token={TOKEN}").err
 
 
 @pytest.mark.parametrize("text", [TOKEN, f"run_{TOKEN}", f"https://me:{TOKEN}@host", f"Bearer {TOKEN}\\n"])

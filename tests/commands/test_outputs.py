@@ -6,6 +6,9 @@ from pathlib import Path
 
 import pytest
 
+from MaxText.config import load_config
+from MaxText.messages import Refusal
+from MaxText.outputs.guard import check_outputs
 from tests.helpers import DENSE, QUIET, python, read_metrics, words, write_corpus
 
 SYNTHETIC = f"{DENSE} dataset_type=synthetic steps=1"
@@ -28,6 +31,7 @@ FOREIGN = [
   b'{"version": "1.0", "model": {"vocab": {}}}',
   b'[{"instruction": "a", "output": "b"}]',
   b"<!doctype html><title>Mine</title>",
+  b"\0\0\0\0 a binary file\n that starts with zeros",
   b"\x80\0\0\0\0\0\0\0\xff",
 ]
 
@@ -58,12 +62,58 @@ def test_an_input_is_kept_even_if_it_looks_like_the_output(link, decode):
   decode.refuses("empty.yml", DENSE, "completions_file=second", saying=["an input", "empty.yml"])
 
 
-@pytest.mark.parametrize("data", ["data", "data/*.jsonl", "**/*.jsonl", "other,0.5;data,0.5"])
-def test_metrics_that_a_resume_would_read_as_data_are_refused(data, train):
+def test_metrics_may_lie_among_the_data_but_replace_none(train):
   Path("data").mkdir()
   write_corpus("data/corpus.jsonl")
+  keys = f"{DENSE} dataset_path=data run_name=a"
+  train(keys, "steps=1 metrics_file=data/metrics.json")
 
-  train.refuses(DENSE, f"dataset_path={data} metrics_file=data/metrics.jsonl", saying=["would be read as data"])
+  assert "Resuming at step 1" in train(keys, "steps=2 metrics_file=data/metrics.json").out
+  train.refuses(keys, "metrics_file=data/corpus.jsonl", saying=["other than metrics"])
+
+
+def test_metrics_that_a_power_loss_has_zeroed_block_no_resume(train):
+  keys = f"{SYNTHETIC} run_name=a metrics_file=m"
+  train(keys, "steps=2")
+  whole = Path("m").read_bytes()
+  for count in (1, 100, whole.index(b"\n"), whole.index(b"\n") + 30, len(whole)):
+    Path("m").write_bytes(bytes(count) + whole[count:])
+    check_outputs(load_config(words(keys)))
+
+  train(keys, "steps=3")
+  assert [line["step"] for line in read_metrics("m")] == [2]
+
+
+def test_a_file_named_lock_is_kept(train):
+  lock = Path("maxtext_output/a/lock")
+  lock.parent.mkdir(parents=True)
+  lock.write_text("my notes")
+
+  train.refuses(SYNTHETIC, "run_name=a", saying=["other than a run's lock"])
+  assert lock.read_text() == "my notes"
+
+
+@pytest.mark.parametrize("failures", [1, 99])
+def test_a_bucket_in_an_outage_refuses_no_run_and_loses_no_file(failures, train, bucket, monkeypatch):
+  errors = [TimeoutError() for _ in range(failures)]
+
+  def fail(_):
+    if errors:
+      raise errors.pop()
+
+  (bucket.root / "b").mkdir()
+  (bucket.root / "b/notes").write_text("mine")
+  monkeypatch.setattr(bucket, "before_request", staticmethod(fail))
+
+  assert "goes on without it" in train(SYNTHETIC, QUIET, "metrics_file=gs://b/notes").err
+  assert (bucket.root / "b/notes").read_text() == "mine"
+
+
+def test_only_an_import_needs_a_folder_that_orbax_can_use():
+  check_outputs(load_config(["load_parameters_path=run", "convert_output=logs:"], "convert"))
+
+  with pytest.raises(Refusal, match="Orbax"):
+    check_outputs(load_config(["hf_model_path=model", "convert_output=logs:"], "convert"))
 
 
 @pytest.mark.parametrize(

@@ -1,12 +1,14 @@
 """Values decide what happens, wherever they are written, and a copy of base.yml counts for those that differ."""
 
 import re
+import shutil
 from pathlib import Path
 
 import pytest
 import yaml
 
 from MaxText.config import load_config
+from MaxText.config.model_keys import TILE_SIZES
 from MaxText.config.resolve import USUAL
 from MaxText.config.schema import SECTION_OF
 from MaxText.config.sources import CONFIGS
@@ -47,7 +49,28 @@ def test_an_edited_copy_is_its_edits(command, changes, without_auto, capsys):
   typed = load_config(["quickstart=false", *(f"{key}={value}" for key, value in changes.items())], command)
   copied = load_config([write_copy(without_auto=without_auto, **changes)], command)
   assert meaning(copied) == meaning(typed)
-  assert capsys.readouterr().err == ""
+  assert without_auto or capsys.readouterr().err == ""
+
+
+def test_a_copy_without_auto_is_known_without_its_tiles_and_says_what_changes(capsys):
+  kept = {key: value for key, value in (BASE | USUAL).items() if key not in TILE_SIZES}
+  Path("old.yml").write_text(yaml.safe_dump(kept))
+  assert load_config(["old.yml"]).is_auto("steps") and not capsys.readouterr().err
+
+  load_config(["old.yml", "skip_step_on_spikes=true", "decoder_block=mixtral", "num_experts=4", "base_mlp_dim=64"])
+  (line,) = capsys.readouterr().err.splitlines()
+  assert "read as auto" in line and "abort_on_nan_loss=true (old.yml" in line and "base_moe_mlp_dim=7168" in line
+
+
+def test_an_exact_copy_of_an_earlier_releases_base_yml_is_todays():
+  shutil.copy(ROOT / "tests/fixtures/base_without_auto.yml", "base.yml")
+  assert load_config(["base.yml"]).run.quickstart
+  assert meaning(load_config(["base.yml"])) == meaning(load_config([]))
+
+
+def test_the_first_runs_prompt_follows_the_value():
+  assert load_config([])["prompt"] == load_config([f"prompt={BASE['prompt']}"])["prompt"] == "def "
+  assert load_config(["prompt=a"])["prompt"] == "a"
 
 
 def test_a_copy_is_ones_own_file_so_it_is_no_first_run():

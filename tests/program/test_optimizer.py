@@ -5,13 +5,14 @@ import pytest
 
 from MaxText.checkpoint.checksums import by_path
 from MaxText.config import load_config
-from MaxText.program.optimizer import learning_rate_schedule, make_optimizer
+from MaxText.program.optimizer import learning_rate_schedule, make_optimizer, phases
 from tests.helpers import DEEPSEEK, DENSE, make_steps, packed_batch, words
 
 
 def test_schedule():
   keys = "learning_rate=2 steps=99 learning_rate_schedule_steps=12 warmup_steps_fraction=0.35"
-  schedule = learning_rate_schedule(load_config(words(keys, "learning_rate_final_fraction=0.5")))
+  config = load_config(words(keys, "learning_rate_final_fraction=0.5"))
+  schedule = learning_rate_schedule(config, phases(config, config.schedule_steps))
   assert [schedule(step) for step in (0, 1, 4, 8, 12, 50)] == pytest.approx([0, 0.5, 2, 1.5, 0, 0])
 
 

@@ -11,7 +11,7 @@ import optax
 import pytest
 
 from MaxText.config import load_config
-from MaxText.program.optimizer import learning_rate_schedule
+from MaxText.program.optimizer import learning_rate_schedule, phases
 from tests.helpers import DENSE, QUIET, ROOT, column, python, read_metrics, words
 
 TINY = f"{DENSE} base_num_decoder_layers=1 enable_tensorboard=false metrics_file=metrics.jsonl"
@@ -63,13 +63,13 @@ def test_a_resume_keeps_the_schedule_and_more_epochs_train_on_at_its_final_rate(
   assert "Nothing to train" in train(RUN).out
 
   keep_only(0)
-  log = train(RUN, "num_epoch=2").out
+  log = train(RUN, "num_epoch=2").err
   assert rates() == pytest.approx([*expected_rates(5), *[1e-3] * 5], rel=1e-4)
   assert column(read_metrics())[:4] == whole[:4]
   assert "From step 5 on, the rate stays at its final 0.001" in log
 
   keep_only(0)
-  log = train(RUN, "num_epoch=2 steps=10").out
+  log = train(RUN, "num_epoch=2 steps=10").err
   assert rates()[1:] == pytest.approx(expected_rates(10)[1:], rel=1e-4)
   assert "stretches the learning rate schedule from 5 to 10 steps" in log
 
@@ -87,7 +87,7 @@ def test_a_run_from_before_auto_keeps_its_long_warm_up_and_is_told_so(train):
   record["config"]["learning_rate_schedule_steps"] = -1  # as earlier releases record it
   path.write_text(json.dumps(record))
 
-  assert "never leaves the warm-up of 15,000 steps" in train(RUN).out
+  assert "never leaves the warm-up of 15,000 steps" in train(RUN).err
   assert column(read_metrics()) == column(whole)
 
 
@@ -97,11 +97,12 @@ def test_a_run_from_before_auto_keeps_its_long_warm_up_and_is_told_so(train):
     ("steps=10", "ends before the rate has come down. learning_rate_schedule_steps=5 fits"),
     ("learning_rate_schedule_steps=3", "From step 3 on, the rate is 0"),
     ("steps=-1 learning_rate_schedule_steps=150001", "never leaves the warm-up"),
+    ("warmup_steps_fraction=1", "never leaves the warm-up"),
   ],
 )
-def test_a_schedule_of_another_length_is_pointed_out_first(keys, phrase, train):
+def test_a_schedule_that_does_not_fit_the_run_is_pointed_out(keys, phrase, train):
   write_batches(5)
-  assert phrase in train(RUN, QUIET, keys).out.partition("completed step")[0]
+  assert phrase in train(RUN, QUIET, keys).err
 
 
 @pytest.mark.parametrize("keys", ["dataset_type=synthetic", "reuse_example_batch=true"])
@@ -122,6 +123,9 @@ def test_a_saved_step_follows_the_data_too(train):
   train(keys)
   assert rates() == pytest.approx(expected_rates(20), rel=1e-4)
 
+  Path("step").write_bytes(Path("step").read_bytes().replace(b's code": "', b's code": "0', 1))
+  assert "adam_b1" not in train.refuses(keys, "adam_b1=0.5", saying=["another version of the trainer's code"]).err
+
 
 @pytest.mark.parametrize(("length", "fraction"), [(150001, 0.1), (33, 0.35), (5, 0.1), (7, 1)])
 def test_the_rates_are_optaxs_to_the_bit(length, fraction):
@@ -132,7 +136,8 @@ def test_the_rates_are_optaxs_to_the_bit(length, fraction):
   fall = optax.cosine_decay_schedule(3e-5, max(length - warmup, 1), 0.1)
   theirs = optax.join_schedules([rise, fall, optax.constant_schedule(0.0)], [warmup, length])
   steps = np.arange(length + 2, dtype=np.int32)
-  np.testing.assert_array_equal(jax.jit(learning_rate_schedule(config))(steps), jax.jit(theirs)(steps))
+  ours = learning_rate_schedule(config, phases(config, length))
+  np.testing.assert_array_equal(jax.jit(ours)(steps), jax.jit(theirs)(steps))
 
 
 @pytest.mark.parametrize(

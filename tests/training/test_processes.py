@@ -81,6 +81,13 @@ def test_a_signal_to_one_of_four_stops_all_and_two_resume(train):
   assert column(read_metrics("job.jsonl")) == pytest.approx(column(alone), abs=1e-4)
 
 
+def test_an_output_that_only_the_first_process_refuses_ends_them_all():
+  write_corpus()
+  with job("by hand", 2, "metrics_file=corpus.jsonl/m.json") as processes:
+    assert statuses(processes) == [2, 2], log_of(0) + log_of(1)
+  assert "Not a directory" in log_of(0) and "Not a directory" in log_of(1)
+
+
 def test_a_killed_process_ends_the_other():
   write_corpus()
   with job("maxtext", 2, "heartbeat_timeout_seconds=4") as processes:
