@@ -26,7 +26,10 @@ def own_template(config: Config) -> str:
     return config.data.chat_template
   try:
     text = storage.locate(path).read_bytes().decode("utf-8-sig")
-    return str(json.loads(text)["chat_template"]) if path.lower().endswith(".json") else text
+    template = json.loads(text)["chat_template"] if path.lower().endswith(".json") else text
+    if not (isinstance(template, str) and template):
+      raise ValueError("it has no chat template as text")
+    return template
   except (OSError, ValueError, LookupError, TypeError) as error:
     raise Refusal(
       f"Cannot read {config.cite('chat_template_path')}: {first_line(error)}. "

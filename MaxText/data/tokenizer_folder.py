@@ -33,8 +33,9 @@ class Folder:
   vocabulary_names: tuple[str, ...]  # the first of these that exists is the vocabulary
 
   def json(self, name: str) -> dict[str, Any]:
+    content = self.read(name)
     try:
-      stated = json.loads(self.read(name) or "{}")
+      stated = {} if content is None else json.loads(content)
     except ValueError as error:
       raise ValueError(f"{name} is not valid JSON ({error})") from None
     if not isinstance(stated, dict):
@@ -98,8 +99,9 @@ class Folder:
     """The chat templates by name. Any that have files of their own hide all in the settings."""
     paths = {"default": "chat_template.jinja"}
     paths |= {path.rpartition("/")[2][:-6]: path for path in self.list_templates() if path.endswith(".jinja")}
-    if found := {name: text.decode("utf-8-sig") for name, path in paths.items() if (text := self.read(path))}:
-      return found
+    contents = {name: self.read(path) for name, path in paths.items()}
+    if found := {name: content.decode("utf-8-sig") for name, content in contents.items() if content is not None}:
+      return {name: text for name, text in found.items() if text}
 
     stated = self.settings.get("chat_template") or {}
     if isinstance(stated, list):

@@ -10,6 +10,7 @@ import tokenizers
 
 from MaxText.config import load_config
 from MaxText.conversion.tokenizer_files import write_tokenizer as export
+from MaxText.messages import Refusal
 from tests.conversion import published
 from tests.data.chats import PLAIN, bot, encoder, user, write_tokenizer
 from tests.data.reading import tokens_of, write_lines
@@ -160,6 +161,25 @@ def test_ids_that_the_vocabulary_contradicts_are_warned_of(capsys):
   size = write_json(added_tokens_decoder=numbered(550))
   encoder()
   assert f"'<go>' is {size}, not 550" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+  ("name", "saying"), [("tokenizer_config.json", "is not valid JSON"), ("chat_template.jinja", "has no chat template")]
+)
+def test_a_file_that_a_failed_copy_left_empty_is_not_taken_as_absent(name, saying, prepare_data):
+  write_json()
+  put(name, "")
+  Path("chats.jsonl").write_text(json.dumps({"messages": TURNS}))
+  prepare_data.refuses("use_sft=true dataset_path=chats.jsonl tokenizer_path=tok vocab_size=600", saying=[saying])
+
+
+@pytest.mark.parametrize("content", ["", '{"chat_template": null}', '{"chat_template": ""}'])
+def test_an_own_file_without_a_template_does_not_give_way_to_the_tokenizers(content):
+  write_json()
+  name = "own.json" if content else "own.jinja"
+  put(name, content)
+  with pytest.raises(Refusal, match="no chat template"):
+    encoder(f"chat_template_path=tok/{name}")
 
 
 def test_a_prompt_and_completion_without_a_template_are_tokenized_as_text():
