@@ -10,11 +10,17 @@ import sys
 
 from MaxText import cli
 from MaxText.config import Config
+from MaxText.messages import warn
 
 
 def _fine_tune(config: Config) -> None:
   from MaxText.training.run import train  # loads JAX, so only once the config has passed
 
+  if not (config.data.sft_train_on_completion_only or config.is_set("sft_train_on_completion_only")):
+    warn(
+      "your file takes the place of configs/sft.yml, so the user's turns get a loss too. "
+      "Add `base_config: sft.yml` to it, or give sft_train_on_completion_only."
+    )
   train(config)
 
 

@@ -39,7 +39,7 @@ means. Any other value is taken as given, wherever it is written. Which keys you
 
 An edited copy of `base.yml` counts only for the values that differ. A file is a copy if it repeats
 {DEFAULTS_IN_A_COPY} or more defaults. In a copy of MaxText's `base.yml` or an earlier release's, which have no `auto`,
-their defaults stand for it. A warning names those for which `auto` comes to another value.
+their defaults stand for it. The log names those for which `auto` comes to another value.
 """
 
 

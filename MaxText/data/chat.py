@@ -15,7 +15,7 @@ from MaxText.data import conversations, fitting
 from MaxText.data.answers import Answers, Layout, find_layout
 from MaxText.data.conversations import Conversation, Record
 from MaxText.data.notes import Notes
-from MaxText.data.omissions import Rendering, reasoning_and_answer
+from MaxText.data.omissions import Rendering, note_fields_of_parts, reasoning_and_answer
 from MaxText.data.rows import UNTRAINED
 from MaxText.data.templates import Messages, Template, TemplateError, own_template
 from MaxText.data.tokenizers import TIKTOKEN_MARKS, Spans, Tokenizer, any_of
@@ -222,7 +222,8 @@ class Chat:
     """The ids, with the bit UNTRAINED on those that get no loss; and the fields that were read."""
     talk = conversations.conversation_of(record, self.columns, where)
     if self.answers_only and not talk.answers and not talk.muted:
-      raise Refusal(f"{where}: this conversation has no turn of the assistant to learn from. Mend or remove it.")
+      notes.warn("have no turn of the assistant to learn from")
+    note_fields_of_parts(talk.turns, notes)
 
     is_bare = talk.is_plain and not self._names and not talk.variables
     ids = self._without_template(talk, where) if is_bare else self._with_template(talk, where, notes)

@@ -19,6 +19,7 @@ _ROLES = {"human": "user", "gpt": "assistant"}
 _SHAREGPT_ROLES = _ROLES | dict.fromkeys(("chatgpt", "bing", "bard", "bot", "model", "function_call"), "assistant")
 _SHAREGPT_ROLES |= dict.fromkeys(("observation", "function", "function_response", "tool_response"), "tool")
 _TEXT_PARTS = ("text", "input_text", "output_text")
+_BESIDE_CONTENT = ("role", "name", "id", "tool_call_id", "refusal", "annotations")
 _EXAMPLE = '[{"role": "user", "content": "..."}]'
 
 
@@ -106,8 +107,9 @@ def _turn(stated: Any, where: str) -> Message:
   reasoning = next((turn[name] for name in ("reasoning_content", "thinking", "reasoning") if name in turn), None)
   if reasoning is not None:
     turn = {"thinking": reasoning} | turn | {"reasoning_content": reasoning}
-  if not ("content" in turn or turn.get("tool_calls") or reasoning):
-    raise Refusal(f"{where}: a conversation is a list such as {_EXAMPLE}, but this has no content: {stated!r:.60}.")
+  others = [name for name in turn if name not in _BESIDE_CONTENT and isinstance(turn[name], str | list)]
+  if others and not ("content" in turn or turn.get("tool_calls") or reasoning):
+    raise Refusal(f"{where}: this turn has no content, only {some(others)}. Write its text as in {_EXAMPLE}.")
   return turn
 
 
@@ -168,11 +170,12 @@ def find_columns(record: Record, named: Sequence[str]) -> tuple[str, ...]:
   """Those that hold the turns: all of them, or the parts of a question and then its answer. Empty if there are none."""
   own = tuple(name for name in named if name not in ("tools", "functions"))
   own = own[1:] if own[:1] == ("system",) and len(own) > 2 else own
-  for columns in [own] if own else _SHAPES:
-    essential = {columns[0], columns[-1]}
-    if all(record.get(name) is not None for name in essential):
-      return ("instruction", "input", "output") if columns == _SHAPES[-1] and not own else columns
-  return ()
+  shapes = [own] if own else _SHAPES
+  present = [shape for shape in shapes if record.get(shape[0]) is not None and record.get(shape[-1]) is not None]
+  # A CSV file of several shapes has empty cells for the others.
+  filled = [shape for shape in present if record[shape[0]] != "" or record[shape[-1]] != ""]
+  columns = (*filled, *present, ())[0]
+  return ("instruction", "input", "output") if columns == _SHAPES[-1] and not own else columns
 
 
 def _history(record: Record, where: str) -> Messages:
@@ -226,7 +229,8 @@ def conversation_of(record: Record, named: Sequence[str], where: str) -> Convers
   if not (columns := find_columns(record, named)):
     wanted = " and ".join(named) or "messages or prompt and completion"
     present = some((name for name in record if record[name] is not None or name not in (*named, *FIELDS)), 20)
-    raise Refusal(f"{where}: there is no {wanted}, only: {present}. Name the fields with train_data_columns.")
+    hint = " For plain text, run MaxText.train without use_sft." if isinstance(record.get("text"), str) else ""
+    raise Refusal(f"{where}: there is no {wanted}, only: {present}. Name the fields with train_data_columns.{hint}")
 
   beside = {name: record.get(name) for name in _BESIDE if name not in columns}
   if len(columns) == 1:

@@ -15,7 +15,8 @@ from MaxText.config import Config
 from MaxText.config.loader import with_settings
 from MaxText.data import cache, description
 from MaxText.data.chat import Chat
-from MaxText.data.readers import Reading
+from MaxText.data.files import File
+from MaxText.data.readers import Reading, side_tables
 from MaxText.data.rows import Rows, row_of, synthetic_rows
 from MaxText.data.shards import RowShape, Shard
 from MaxText.data.sources import Source, cache_folder, find_sources
@@ -47,13 +48,20 @@ def _cache(config: Config, tokenizer: Tokenizer, for_evaluation: bool, version: 
   return cache.Cache(cache_folder(config), config.cite("token_cache_dir"), tokenizer, reading, _shape(config, version))
 
 
+def _files_to_read(source: Source, reading: Reading) -> list[File]:
+  if tables := set(side_tables(source.files, reading)):
+    names = some(sorted(map(str, tables)), 3)
+    warn(f"these tables of {source.cited} have no column to learn from, and are left out: {names}.")
+  return [file for file in source.files if file not in tables]
+
+
 def _check_has_text(source: Source, shards: Sequence[Shard], config: Config) -> None:
   if sum(map(len, shards)):
     return
   if any(shard.rows.footer.get("cut_trained") for shard in shards):
     raise Refusal(f"No answer in {source.cited} starts within {config.cite('max_target_length')}. Raise that.")
   if any(shard.rows.footer.get("idle_pieces") for shard in shards):
-    raise Refusal(f"No token in {source.cited} gets a loss. Check its weights or labels, and the chat template.")
+    raise Refusal(f"No token in {source.cited} gets a loss. Check its roles, weights, labels and chat template.")
   raise Refusal(f"There is no text to learn from in {source.cited}: its documents are empty. Name other files.")
 
 
@@ -132,7 +140,7 @@ def _text_rows(
   held, parts = _cache(config, tokenizer, for_evaluation, version), []
   for source in sources:
     known_at_first = [file for file in source.files if file.format in ("txt", "jsonl") and file.compression != "zstd"]
-    files = known_at_first if version == 1 and known_at_first else source.files
+    files = known_at_first if version == 1 and known_at_first else _files_to_read(source, held.reading)
     shards = held.open(cache.group_into_shards(files, cache.SHARD_BYTES if version > 1 else math.inf), head_start)
     _check(source, shards, config)
     which = f" from {source.cited}, weight {source.weight:g}" if len(sources) > 1 else ""
@@ -180,7 +188,7 @@ def prepare(config: Config) -> None:
   for for_evaluation in (False, True) if config.run.eval_interval > 0 or data.names_held_out else (False,):
     held = replace(_cache(config, tokenizer, for_evaluation, ROWS_VERSION), checks_all=True)
     for source in find_sources(config, for_evaluation):
-      groups = cache.group_into_shards(source.files, cache.SHARD_BYTES)
+      groups = cache.group_into_shards(_files_to_read(source, held.reading), cache.SHARD_BYTES)
       shards = held.open(groups[(data.prepare_worker - earlier) % data.prepare_num_workers :: data.prepare_num_workers])
       earlier += len(groups)
       if len(shards) == len(groups):

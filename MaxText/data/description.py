@@ -50,7 +50,8 @@ def _report_lengths(counts: Counter[str], shape: RowShape, cited: str, config: C
 
   if counts["idle_pieces"]:
     what = "conversation(s)" if shape.if_long == "truncate" else "document(s) or pieces"
-    warn(f"{counts['idle_pieces']:,} {what} of {cited} have no token with a loss within {limit}, and are left out.")
+    within = f" within {limit}" if counts["cut_trained"] else ""
+    warn(f"{counts['idle_pieces']:,} {what} of {cited} have no token with a loss{within}, and are left out.")
   if empty := counts["records"] - counts["documents"] + counts["single"]:
     log(f"  {empty:,} record(s) are empty or of one token, and are passed over.")
 

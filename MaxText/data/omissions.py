@@ -5,7 +5,7 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
-from MaxText.data.conversations import functions_of, text_of
+from MaxText.data.conversations import functions_of, has_parts, text_of
 from MaxText.data.notes import Notes, is_weighty
 from MaxText.data.templates import Message, Messages, Template, TemplateError
 
@@ -21,6 +21,15 @@ def reasoning_and_answer(turn: Message) -> tuple[str, str]:
     thought, _, answer = text.rpartition("</think>")
     return thought.rpartition("<think>")[2].strip(), answer.strip()
   return str(turn.get("reasoning_content", "")).strip(), text.strip()
+
+
+def note_fields_of_parts(turns: Messages, notes: Notes) -> None:
+  names = {name for turn in turns if has_parts(turn) for part in turn["content"] for name in part}
+  for name in sorted(names - {"type", "text"}):
+    if is_weighty(name):
+      notes.warn(f"have {name!r} in a part of a turn, which is not read; a weight is for a whole turn")
+    else:
+      notes.pass_over(f"{name!r:.40} in parts")
 
 
 def _unwritten(what: str) -> str:
@@ -68,6 +77,8 @@ class Rendering:
       )
     if turn["role"] == "assistant" and not (reasoning or answer or calls):
       found.append("have an empty answer")
+    if turn["role"] not in ("assistant", "system") and turn.get("content") in (None, ""):
+      found.append(f"have a {turn['role']!r:.40} turn without content")
     return found
 
   def _note_fields(self, notes: Notes) -> None:

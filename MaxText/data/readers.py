@@ -3,16 +3,18 @@
 import contextlib
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import IO, Any, NamedTuple
 
 import numpy as np
 
 from MaxText.data import containers, conversations, text_files, token_files, tokenized
+from MaxText.data import files as data_files
 from MaxText.data.chat import Chat
 from MaxText.data.files import TOKEN_FORMATS, File
 from MaxText.data.notes import Notes, is_weighty
+from MaxText.data.padding import without_padding
 from MaxText.messages import Refusal, some
 
 # Tokenizers take over a hundred bytes for each character that they work on at once.
@@ -133,6 +135,7 @@ def _read(record: dict[str, Any], reading: Reading, where: str, notes: Notes) ->
 def content_of(record: Any, reading: Reading, where: str, notes: Notes) -> str | np.ndarray:
   if not isinstance(record, dict):
     raise Refusal(f'{where}: each record must be an object, such as {{"{reading.column}": "..."}}.')
+  record = without_padding(record) if reading.chat else record
   content, read = _read(record, reading, where, notes)
 
   for name in sorted(record.keys() - read) if len(record) > 1 else ():
@@ -156,6 +159,20 @@ def _records(file: File, raw: IO[bytes], reading: Reading) -> Iterator[tuple[Any
   """Each record and where it is, alike from every container."""
   for record, where in containers.records(file, containers.decompressed(file, raw), reading.column, reading.is_wanted):
     yield _from_cells(record, reading) if file.format in _TEXT_TABLES else record, where
+
+
+def _lacks_fields(file: File, reading: Reading) -> bool:
+  with data_files.reading(file), file.open() as raw:
+    first, _ = next(_records(file, raw, reading), (None, ""))
+  if first is None or reading.column in first or _IDS in first:
+    return False
+  return not (reading.chat and conversations.find_columns(first, reading.chat.columns))
+
+
+def side_tables(files: Sequence[File], reading: Reading) -> list[File]:
+  """CSV and TSV files that lie among data of other formats and have no column to read, such as a list of licenses."""
+  tables = [file for file in files if file.format in _TEXT_TABLES]
+  return [file for file in tables if _lacks_fields(file, reading)] if len(tables) < len(files) else []
 
 
 def _parts_of_token_file(file: File, raw: IO[bytes], reading: Reading) -> Iterator[Part]:

@@ -13,6 +13,7 @@ from MaxText.data.notes import Notes
 from MaxText.data.readers import Reading, read_parts
 from MaxText.data.shards import RowShape, packed_rows
 from MaxText.data.tokenizers import Tokenizer
+from MaxText.messages import Refusal
 
 _WINDOW = 2**20  # documents looked at together
 
@@ -50,8 +51,11 @@ def _repeats_marks(tokens: Entry, tokenizer: Tokenizer) -> bool:
 def _is_plain_text(file: File, reading: Reading) -> bool:
   """Going by its first document, which must also have no field to warn of."""
   notes = Notes()
-  with data_files.reading(file), file.open() as raw:
-    first = next((part for part in read_parts(file, raw, reading, notes) if len(part.content)), None)
+  try:
+    with data_files.reading(file), file.open() as raw:
+      first = next((part for part in read_parts(file, raw, reading, notes) if len(part.content)), None)
+  except Refusal:  # which is raised again when the file is tokenized
+    return False
   return not notes.warnings and (first is None or isinstance(first.content, str))
 
 

@@ -116,6 +116,12 @@ def _check_run_folder(config: Config, files: list[Output]) -> None:
     raise Refusal(f"A run could not resume from {folder}, since {obstacle}.\nChange one of {keys}.")
 
 
+def _is_new_step(path: Path) -> bool:
+  """Whether it would be a numbered folder among a run's checkpoints."""
+  is_numbered = path.name.isdigit() and path.parent.name == "checkpoints"
+  return is_numbered and not (path / "items").exists() and any(path.parent.glob("*/items"))
+
+
 def _check_new_folder(config: Config) -> None:
   folder = Path(_real(config.convert.convert_output))
   cited = config.cite("convert_output")
@@ -125,6 +131,8 @@ def _check_new_folder(config: Config) -> None:
     raise Refusal(f"{cited} cannot be used, since {obstacle}. Name another folder.")
 
   try:
+    if exports and (step := next(filter(_is_new_step, (folder, *folder.parents)), None)):
+      raise Refusal(f"{cited} would be taken for the run's checkpoint of step {step.name}. Name another folder.")
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
       raise Refusal(f"{cited} is not empty. Name a new folder.")
     if folder.is_mount():  # the finished folder is renamed into its place

@@ -1,6 +1,7 @@
 """Whether a run goes on with the model and data of the checkpoint that it starts from."""
 
-from collections.abc import Iterable
+import contextlib
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from MaxText import storage
@@ -13,6 +14,7 @@ from MaxText.config.mixtures import split_mixture
 from MaxText.config.model_keys import Attention, Experts, Model
 from MaxText.config.sources import OriginKind
 from MaxText.data.corpus import ROWS_VERSION
+from MaxText.data.files import Outage
 from MaxText.data.rows import Rows
 from MaxText.hardware.host import expand
 from MaxText.messages import Refusal, log, warn
@@ -170,6 +172,20 @@ def _may_be_read_differently(config: Config, record: Record, rows: Rows) -> bool
   """Whether what may be the same files, read by the same keys, gave an earlier release other tokens."""
   is_earlier = record.rows_version is not None and record.rows_version < ROWS_VERSION
   return is_earlier and record.data_fingerprint != rows.fingerprint and not changes(config, record, _READING_KEYS)
+
+
+@contextlib.contextmanager
+def explaining_upgrade(record: Record | None) -> Iterator[None]:
+  """Data that an earlier release trained on may be refused today."""
+  try:
+    yield
+  except Refusal as refusal:
+    if isinstance(refusal, Outage) or not record or (record.rows_version or ROWS_VERSION) >= ROWS_VERSION:
+      raise
+    raise Refusal(
+      f"{refusal}\nAn earlier release began this run. If it read this same data, finish with that release; or mend the "
+      "data and add allow_data_change=true. The checkpoint is untouched."
+    ) from None
 
 
 def _batch_changes(plan: Plan, record: Record) -> list[str]:

@@ -126,7 +126,8 @@ def _open_data(plan: Plan, origin: start.Start) -> Data:
   config = plan.config
   head_start = jax.process_index() / jax.process_count()
   record = origin.record if origin.whole else None
-  rows, eval_rows = open_rows(config, (record and record.rows_version) or ROWS_VERSION, head_start)
+  with continuity.explaining_upgrade(record):
+    rows, eval_rows = open_rows(config, (record and record.rows_version) or ROWS_VERSION, head_start)
   may_change = config.checkpoints.allow_data_change or origin.step is None
   if (
     may_change and record and rows.version not in (None, ROWS_VERSION) and continuity.row_changes(config, record, rows)

@@ -109,6 +109,16 @@ def test_a_bucket_in_an_outage_refuses_no_run_and_loses_no_file(failures, train,
   assert (bucket.root / "b/notes").read_text() == "mine"
 
 
+def test_an_export_does_not_pose_as_a_step_of_a_run():
+  Path("run/checkpoints/5/items").mkdir(parents=True)
+  for folder in ("run/checkpoints/5/hf", "run/checkpoints/hf", "exports/checkpoints/7"):
+    check_outputs(load_config(["load_parameters_path=run", f"convert_output={folder}"], "convert"))
+
+  for folder in ("run/checkpoints/7", "run/checkpoints/7/hf"):
+    with pytest.raises(Refusal, match="checkpoint of step 7"):
+      check_outputs(load_config(["load_parameters_path=run", f"convert_output={folder}"], "convert"))
+
+
 def test_only_an_import_needs_a_folder_that_orbax_can_use():
   check_outputs(load_config(["load_parameters_path=run", "convert_output=logs:"], "convert"))
 

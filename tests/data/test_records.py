@@ -2,6 +2,7 @@
 
 import csv
 import json
+import math
 from pathlib import Path
 
 import pyarrow
@@ -11,7 +12,7 @@ import pytest
 
 from MaxText.messages import Refusal
 from tests.data.chats import PLAIN, SFT, WITH_TOOLS, bot, call, seen, user, write_records, write_tokenizer
-from tests.data.reading import documents_of, rows_of, tokens_of
+from tests.data.reading import documents_of, rows_of, tokens_of, write_lines
 from tests.helpers import DENSE
 
 HI = "<turn>user:hi<end><turn>assistant:{yo<end>}"
@@ -125,10 +126,51 @@ def test_the_same_records_train_alike_from_every_container():
     cells = [[value and json.dumps(value) for value in record.values()] for record in records]
     csv.writer(file).writerows([list(records[0]), *cells])
 
+  write_records(*pyarrow.Table.from_pylist(records).to_pylist(), path="chats.ndjson")  # as an export pads them
+
   expected = seen()
-  assert "null" not in "".join(expected)
-  for suffix in ("parquet", "arrow", "csv"):
+  assert "null" not in "".join(expected) and '"item": null' in Path("chats.ndjson").read_text()
+  for suffix in ("parquet", "arrow", "csv", "ndjson"):
     assert seen(f"dataset_path=chats.{suffix}") == expected
+
+
+def test_nulls_that_are_meant_stay():
+  write_tokenizer(WITH_TOOLS)
+  tool = {"type": "function", "function": {"name": "sky", "parameters": {"town": {"default": None}}}}
+  write_records({"messages": [user("hi"), bot(None, tool_calls=[call("sky", {"town": None})])], "tools": [tool]})
+  assert seen()[0].count("null") == 2
+
+
+def test_what_pandas_and_spreadsheets_write_for_an_absent_field():
+  write_tokenizer(WITH_TOOLS)
+  turns = [user("hi"), bot("yo")]
+  write_records({"messages": turns, "tools": "null"}, {"messages": turns, "tools": math.nan, "system": math.nan})
+  with open("chats.csv", "w", newline="") as file:
+    csv.writer(file).writerows([["messages", "prompt", "completion"], [json.dumps(turns), "", ""], ["", "hi", "yo"]])
+  assert seen() == seen("dataset_path=chats.csv") == [HI, HI]
+
+
+def test_odd_records_are_counted_and_refuse_no_file(prepare_data):
+  write_tokenizer()
+  silent_tool = [user("hi"), {"role": "tool", "content": None}, bot("yo")]
+  weighted_part = [user("hi"), bot([{"type": "text", "text": "yo", "weight": 0}])]
+  write_records({"messages": [user("hi")]}, {"messages": silent_tool}, {"messages": weighted_part})
+  assert seen() == [HI.replace("<end>", "<end><turn>tool:<end>", 1), HI]
+
+  told = prepare_data(SFT, "dataset_path=chats.jsonl").err
+  assert all(what in told for what in ("no turn of the assistant", "'tool' turn without content", "'weight' in a part"))
+  assert "have no token with a loss, and are left out" in told
+
+
+def test_a_table_without_the_column_is_left_out_of_other_data(capsys):
+  write_lines("data/a.jsonl", ["one"])
+  Path("data/more.csv").write_text("text\ntwo\n")
+  Path("data/sources.csv").write_text("file,license\na.jsonl,MIT\n")
+  assert documents_of("dataset_path=data") == ["one", "two"]
+  assert "are left out: data/sources.csv" in capsys.readouterr().err
+
+  with pytest.raises(Refusal, match="no field 'text'"):
+    documents_of("dataset_path=data/*.csv")
 
 
 @pytest.mark.parametrize(
@@ -208,6 +250,14 @@ def test_a_tsv_without_quoting_keeps_its_quotes():
   texts = ['"To be or not', "second row", "he is 5'11\"", '"Hello," she said']
   Path("a.tsv").write_text("id\ttext\n" + "".join(f"{number}\t{text}\n" for number, text in enumerate(texts)))
   assert documents_of("dataset_path=a.tsv") == texts
+
+
+def test_an_own_file_that_drops_the_fine_tuning_defaults_is_warned_of(sft_trainer):
+  Path("bare.yml").write_text("dataset_path: absent.jsonl")
+  Path("based.yml").write_text("base_config: sft.yml\ndataset_path: absent.jsonl")
+  for keys, warns in (("bare.yml", True), ("based.yml", False), ("bare.yml sft_train_on_completion_only=false", False)):
+    told = sft_trainer.refuses(keys, DENSE, saying=["absent.jsonl"])
+    assert ("the user's turns get a loss too" in told.err) == warns
 
 
 def test_examples_show_the_loss_and_stay_text(prepare_data, sft_trainer):

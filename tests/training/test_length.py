@@ -172,5 +172,9 @@ def test_other_tokens_from_an_earlier_release_go_on_only_if_allowed_and_from_the
   train.refuses(keys, saying=["may read the data differently", '"Upgrading"', *remedies])
   assert "earlier release" not in train.refuses(keys, "add_eos=false", saying=["add_eos=false"]).err
 
+  Path("text/odd.jsonl").write_text('{"input_ids": [5, 6, 7], "labels": [6, 7, -100]}')
+  train.refuses(keys, saying=["shifted by one", "An earlier release began this run"])
+  Path("text/odd.jsonl").unlink()
+
   assert "from its row 6" in train(keys, "allow_data_change=true").err
   assert json.loads((CHECKPOINTS / "3/run/metadata").read_text())["rows_consumed"] == 8
