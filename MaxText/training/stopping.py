@@ -30,12 +30,13 @@ class Signals:
     self._earlier_vote: jax.Array | None = None
 
   def _handle(self, number: int, _: Any) -> None:
-    if number == signal.SIGINT and (self._received == number or not self.defer):
+    is_repeated = self._received == number
+    self._received = number  # first, since Python drops what is raised during a garbage collection
+    if number == signal.SIGINT and (is_repeated or not self.defer):
       raise KeyboardInterrupt
     if not self.defer:
       name = signal.Signals(number).name
       raise Interrupted(f"Stopped by {name} before the first step. The same command starts again.")
-    self._received = number
     streams.abandon_stalled()
 
   @contextlib.contextmanager

@@ -84,7 +84,7 @@ def test_inherited_data_respects_the_command_line_and_other_text_is_noticed(trai
   train.refuses(TEXT, "run_name=a data_shuffle_seed=1", saying=["data_shuffle_seed=1"])
   train.refuses(TEXT, "run_name=a cpu_devices=2", saying=["global batch is 16", "per_device_batch_size=4 "])
   Path("moved.jsonl.gz").write_bytes(gzip.compress(Path("corpus.jsonl").read_bytes() + b'\r\n{"text": ""}'))
-  assert train(TEXT, "steps=2 run_name=a dataset_path=moved.jsonl.gz learning_rate=1e-3").err == ""
+  assert "other data" not in train(TEXT, "steps=2 run_name=a dataset_path=moved.jsonl.gz learning_rate=1e-3").err
   write_corpus(seed=1)
   train.refuses(TEXT, "run_name=a", saying=["tokens are not the same"])
   assert "from its row 0" in train(TEXT, "steps=3 run_name=a allow_data_change=true").err

@@ -16,8 +16,9 @@ from pathlib import Path
 import jax
 import pytest
 
-from MaxText.messages import without_tokens
+from MaxText.messages import Interrupted, without_tokens
 from MaxText.training.journal import Journal
+from MaxText.training.stopping import Signals
 from tests.helpers import DENSE, python, words
 
 RUN = f"{DENSE} dataset_type=synthetic run_name=a save_checkpoint_on_start=false checkpoint_period=999999"
@@ -115,6 +116,13 @@ def test_a_reader_that_pauses_holds_up_no_flush_and_gets_every_line(most_waiting
     journal.close()
     reading.join()
   assert got == lines
+
+
+def test_an_early_signal_whose_error_is_swallowed_still_stops_the_run():
+  signals = Signals()
+  with contextlib.suppress(Interrupted):
+    signals._handle(signal.SIGTERM, None)
+  assert signals.asks_to_stop(mesh=None) == "SIGTERM"
 
 
 def test_a_run_without_streams_finishes():
