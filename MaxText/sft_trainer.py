@@ -16,10 +16,10 @@ from MaxText.messages import warn
 def _fine_tune(config: Config) -> None:
   from MaxText.training.run import train  # loads JAX, so only once the config has passed
 
-  if not (config.data.sft_train_on_completion_only or config.is_set("sft_train_on_completion_only")):
+  if not config.data.sft_train_on_completion_only:
     warn(
-      "your file takes the place of configs/sft.yml, so the user's turns get a loss too. "
-      "Add `base_config: sft.yml` to it, or give sft_train_on_completion_only."
+      "sft_train_on_completion_only is false, so the user's turns get a loss too. To learn the answers alone, set it "
+      "to true. configs/sft.yml does, and a file of your own builds on that with `base_config: sft.yml`."
     )
   train(config)
 

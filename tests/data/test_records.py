@@ -255,7 +255,7 @@ def test_a_tsv_without_quoting_keeps_its_quotes():
 def test_an_own_file_that_drops_the_fine_tuning_defaults_is_warned_of(sft_trainer):
   Path("bare.yml").write_text("dataset_path: absent.jsonl")
   Path("based.yml").write_text("base_config: sft.yml\ndataset_path: absent.jsonl")
-  for keys, warns in (("bare.yml", True), ("based.yml", False), ("bare.yml sft_train_on_completion_only=false", False)):
+  for keys, warns in (("bare.yml", True), ("based.yml", False), ("bare.yml sft_train_on_completion_only=true", False)):
     told = sft_trainer.refuses(keys, DENSE, saying=["absent.jsonl"])
     assert ("the user's turns get a loss too" in told.err) == warns
 
