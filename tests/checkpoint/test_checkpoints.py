@@ -84,11 +84,13 @@ def test_inherited_data_respects_the_command_line_and_other_text_is_noticed(trai
   train.refuses(TEXT, "run_name=a data_shuffle_seed=1", saying=["data_shuffle_seed=1"])
   train.refuses(TEXT, "run_name=a cpu_devices=2", saying=["global batch is 16", "per_device_batch_size=4 "])
   Path("moved.jsonl.gz").write_bytes(gzip.compress(Path("corpus.jsonl").read_bytes() + b'\r\n{"text": ""}'))
-  assert "other data" not in train(TEXT, "steps=2 run_name=a dataset_path=moved.jsonl.gz learning_rate=1e-3").err
+  (only_warning,) = train(TEXT, "steps=2 run_name=a dataset_path=moved.jsonl.gz learning_rate=1e-3").err.splitlines()
+  assert "its learning rate schedule has 8" in only_warning
   write_corpus(seed=1)
   train.refuses(TEXT, "run_name=a", saying=["tokens are not the same"])
   assert "from its row 0" in train(TEXT, "steps=3 run_name=a allow_data_change=true").err
-  assert "from its row 0" not in train(TEXT, "steps=4 run_name=a allow_data_change=true").err
+  (only_warning,) = train(TEXT, "steps=4 run_name=a allow_data_change=true").err.splitlines()
+  assert "its learning rate schedule has 8" in only_warning
   assert json.loads((CHECKPOINTS / "3/run/metadata").read_text())["rows_consumed"] == 16
 
 
