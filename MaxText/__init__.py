@@ -10,5 +10,5 @@ def __getattr__(name: str) -> Any:
   if name == "load":
     import importlib
 
-    return importlib.import_module("MaxText.loading").load
+    return importlib.import_module("MaxText.commands.load").load
   raise AttributeError(f"module 'MaxText' has no attribute {name!r}")

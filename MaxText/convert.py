@@ -10,12 +10,12 @@ Usage: python -m MaxText.convert [CONFIG.yml] [key=value ...]
 
 import sys
 
-from MaxText import cli
+from MaxText.commands import cli
 from MaxText.config import Config
 
 
 def _convert(config: Config) -> None:
-  from MaxText.trained.converting import convert  # loads JAX, so only once the config has passed
+  from MaxText.commands.convert import convert  # loads JAX, so only once the config has passed
 
   convert(config)
 

@@ -8,12 +8,12 @@ Usage: python -m MaxText.decode [CONFIG.yml] [key=value ...]
 
 import sys
 
-from MaxText import cli
+from MaxText.commands import cli
 from MaxText.config import Config
 
 
 def _decode(config: Config) -> None:
-  from MaxText.trained.decoding import decode  # loads JAX, so only once the config has passed
+  from MaxText.commands.decode import decode  # loads JAX, so only once the config has passed
 
   decode(config)
 

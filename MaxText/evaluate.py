@@ -7,12 +7,12 @@ Usage: python -m MaxText.evaluate [CONFIG.yml] [key=value ...]
 
 import sys
 
-from MaxText import cli
+from MaxText.commands import cli
 from MaxText.config import Config
 
 
 def _evaluate(config: Config) -> None:
-  from MaxText.trained.evaluating import evaluate  # loads JAX, so only once the config has passed
+  from MaxText.commands.evaluate import evaluate  # loads JAX, so only once the config has passed
 
   evaluate(config)
 

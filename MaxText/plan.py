@@ -13,12 +13,12 @@ Usage: python -m MaxText.plan [CONFIG.yml] [key=value ...]
 
 import sys
 
-from MaxText import cli
+from MaxText.commands import cli
 from MaxText.config import Config
 
 
 def _plan(config: Config) -> None:
-  from MaxText.aot.planning import rank_plans  # loads JAX, so only once the config has passed
+  from MaxText.commands.plan import rank_plans  # loads JAX, so only once the config has passed
 
   rank_plans(config)
 

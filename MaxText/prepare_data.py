@@ -11,7 +11,7 @@ Usage: python -m MaxText.prepare_data [CONFIG.yml] [key=value ...]
 
 import sys
 
-from MaxText import cli
+from MaxText.commands import cli
 from MaxText.config import Config
 
 

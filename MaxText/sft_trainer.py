@@ -8,13 +8,13 @@ Usage: python -m MaxText.sft_trainer [CONFIG.yml] [key=value ...]
 
 import sys
 
-from MaxText import cli
+from MaxText.commands import cli
 from MaxText.config import Config
-from MaxText.messages import warn
+from MaxText.system.log import warn
 
 
 def _fine_tune(config: Config) -> None:
-  from MaxText.training.run import train  # loads JAX, so only once the config has passed
+  from MaxText.commands.train import train  # loads JAX, so only once the config has passed
 
   if not config.data.sft_train_on_completion_only:
     warn(

@@ -7,9 +7,9 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from MaxText import cli
-from MaxText.report.diff import differences
-from MaxText.report.schema import read_report
+from MaxText.analysis.report.diff import differences
+from MaxText.commands import cli
+from MaxText.sharding.report_schema import read_report
 
 
 def _compare(arguments: Sequence[str]) -> int:

@@ -12,12 +12,12 @@ Usage: python -m MaxText.train [CONFIG.yml] [key=value ...]
 
 import sys
 
-from MaxText import cli
+from MaxText.commands import cli
 from MaxText.config import Config
 
 
 def _train(config: Config) -> None:
-  from MaxText.training.run import train  # loads JAX, so only once the config has passed
+  from MaxText.commands.train import train  # loads JAX, so only once the config has passed
 
   train(config)
 

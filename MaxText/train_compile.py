@@ -17,12 +17,12 @@ Usage: python -m MaxText.train_compile [CONFIG.yml] [key=value ...]
 
 import sys
 
-from MaxText import cli
+from MaxText.commands import cli
 from MaxText.config import Config
 
 
 def _compile(config: Config) -> None:
-  from MaxText.aot.run import compile_ahead  # loads JAX, so only once the config has passed
+  from MaxText.commands.compile import compile_ahead  # loads JAX, so only once the config has passed
 
   compile_ahead(config)
 

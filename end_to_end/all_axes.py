@@ -9,11 +9,11 @@ import sys
 import jax
 import numpy as np
 
-from MaxText.config.schema import MESH_AXES, parallelism_key
-from MaxText.messages import silence
-from MaxText.program.compiling import compile_train_step
-from MaxText.program.plan import DECODING_AXES
-from MaxText.runtime.devices import use_platform
+from MaxText.config.sections.mesh import MESH_AXES, parallelism_key
+from MaxText.system.log import silence
+from MaxText.training.compile.compiler import compile_train_step
+from MaxText.training.setup.devices import use_platform
+from MaxText.training.setup.run_spec import DECODING_AXES
 from tests.helpers import DEEPSEEK, DENSE, make_steps, packed_batch
 
 AXES = [axis for axis in MESH_AXES if axis not in DECODING_AXES]
@@ -51,8 +51,8 @@ def flops(keys: str) -> float:
   compiled = jax.jit(steps.gradients).lower(steps.abstract_state["params"], packed_batch(length=64)).compile()
   costs = compiled.cost_analysis()
   assert costs
-  bubble = steps.env.pipeline.bubble if steps.env.pipeline else 0
-  return costs["flops"] * steps.plan.target.devices * (1 - bubble)
+  bubble = steps.ctx.pipeline.bubble if steps.ctx.pipeline else 0
+  return costs["flops"] * steps.spec.target.devices * (1 - bubble)
 
 
 if __name__ == "__main__":

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import numpy as np
 
-from MaxText.hardware import host
+from MaxText.system.hardware import host
 
 ROUNDS = 3
 STEPS = 16

@@ -16,12 +16,12 @@ from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 from MaxText import auto_shard
 from MaxText.config import load_config
-from MaxText.hlo.collectives import find_collectives
-from MaxText.program.memory import state_bytes
-from MaxText.program.plan import Plan, make_env, make_plan
-from MaxText.program.step import Steps
-from MaxText.runtime.devices import local_target, use_platform
-from MaxText.runtime.topology import topology_target
+from MaxText.sharding.hlo.collectives import find_collectives
+from MaxText.training.compile.memory import state_bytes
+from MaxText.training.setup.devices import local_devices, use_platform
+from MaxText.training.setup.run_spec import RunSpec, make_context, make_run_spec
+from MaxText.training.setup.topology import topology_devices
+from MaxText.training.step import StepFunctions
 from tests.auto_shard import corpus
 
 MOST, LEAST_CASES = 1.05, 22
@@ -82,9 +82,9 @@ def all_values_agree() -> bool:
   return not wrong
 
 
-def plan_of(*arguments: str) -> Plan:
+def plan_of(*arguments: str) -> RunSpec:
   config = load_config(arguments, "train_compile")
-  return make_plan(config, topology_target(config) if config["compile_topology"] else local_target(config))
+  return make_run_spec(config, topology_devices(config) if config["compile_topology"] else local_devices(config))
 
 
 def compare_with_rules() -> bool:
@@ -94,8 +94,8 @@ def compare_with_rules() -> bool:
     figures = []
     for rules in ((), NO_RULES):
       plan = plan_of(f"model_name={model}", "per_device_batch_size=1", *mesh, *rules)
-      env = make_env(plan)
-      hlo = Steps(plan, env).lower_train_step().compile().as_text()
+      env = make_context(plan)
+      hlo = StepFunctions(plan, env).lower_train_step().compile().as_text()
       assert hlo and env.layout.mesh
       # The CPU's padded exchange is the same under both plans, and would hide their differences.
       hlo = re.sub(r"all-to-all(?=\(.*shard_map/all_to_all)", "exchange", hlo)

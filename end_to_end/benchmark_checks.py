@@ -12,11 +12,11 @@ import jax
 
 from MaxText.config import load_config
 from MaxText.data.batches import batches
-from MaxText.data.rows import synthetic_rows
-from MaxText.hardware import host
-from MaxText.program.plan import make_env, make_plan
-from MaxText.program.step import Steps
-from MaxText.runtime.devices import local_target
+from MaxText.data.dataset import synthetic_dataset
+from MaxText.system.hardware import host
+from MaxText.training.setup.devices import local_devices
+from MaxText.training.setup.run_spec import make_context, make_run_spec
+from MaxText.training.step import StepFunctions
 
 MODEL = (
   "base_emb_dim=256 base_mlp_dim=768 base_num_query_heads=4 base_num_kv_heads=4 head_dim=64 base_num_decoder_layers=4 "
@@ -29,19 +29,19 @@ def main() -> None:
   parser.add_argument("--pairs", type=int, default=60)
   options, keys = parser.parse_known_args()
   config = load_config([*MODEL.split(), *keys])
-  plan = make_plan(config, local_target(config))
+  plan = make_run_spec(config, local_devices(config))
   host.keep_freed_memory()
-  env = make_env(plan)
-  steps = Steps(plan, env)
+  env = make_context(plan)
+  steps = StepFunctions(plan, env)
   programs = [steps.lower_train_step().compile()]
   with (
-    mock.patch("MaxText.program.guard.judge", return_value=(True, None)),
-    mock.patch("MaxText.program.step.error_if"),
+    mock.patch("MaxText.training.guard.check_step", return_value=(True, None)),
+    mock.patch("MaxText.training.step.error_if"),
     mock.patch("optax.tree.where", lambda _, new, old: new),
   ):
-    programs.append(Steps(plan, env).lower_train_step().compile())
+    programs.append(StepFunctions(plan, env).lower_train_step().compile())
   state = steps.initial_state(steps.initial_params())
-  batch = next(batches(synthetic_rows(config, False), 0, steps.abstract_field()))
+  batch = next(batches(synthetic_dataset(config, False), 0, steps.abstract_field()))
   seconds: tuple[list[float], list[float]] = ([], [])
   for pair in range(options.pairs):
     for which in (pair % 2, 1 - pair % 2):

@@ -19,19 +19,21 @@ MOST_ABOVE = 10**9
 def write_model(folder: Path) -> None:
   import numpy as np
 
+  from MaxText.checkpoint.hf import safetensors, weight_map
   from MaxText.config import load_config
-  from MaxText.conversion import links, matching
-  from MaxText.hf import tensor_files
-  from MaxText.program.plan import abstract_model
+  from MaxText.config.hf import matching
+  from MaxText.training.setup.run_spec import abstract_model
 
   config = load_config(MODEL.split())
   stated = matching.stated_for(config)
   shapes = {
-    name: link.shape for link in links.links(config, abstract_model(config), stated) for name, *_ in link.pieces()
+    name: link.shape
+    for link in weight_map.weight_maps(config, abstract_model(config), stated)
+    for name, *_ in link.pieces()
   }
   (folder / "config.json").write_text(json.dumps(stated))
   values = np.random.default_rng(0).standard_normal(2**22, np.float32).astype("bfloat16")
-  for tensor in tensor_files.create(folder, shapes, "bfloat16", 2 * 10**9).values():
+  for tensor in safetensors.create(folder, shapes, "bfloat16", 2 * 10**9).values():
     tensor.mapped("r+")[...] = np.resize(values, tensor.shape)
   (folder / "largest").write_text(str(2 * max(map(math.prod, shapes.values()))))
 

@@ -19,7 +19,7 @@ BATCHES, ROWS, LENGTH = 200, 64, 2048
 
 def write_corpus(path: Path, megabytes: int) -> None:
   """Documents of a web page's length, cut from Python's standard library."""
-  from MaxText.data.files import builtin_files
+  from MaxText.data.sources.files import builtin_files
 
   text = "".join(Path(file.url).read_text(errors="replace") for file in builtin_files(False))
   generator = np.random.default_rng(0)
@@ -32,16 +32,16 @@ def write_corpus(path: Path, megabytes: int) -> None:
 
 def read_batches(keys: list[str]) -> None:
   os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
-  from MaxText.runtime.devices import use_platform
+  from MaxText.training.setup.devices import use_platform
 
   use_platform("cpu")
   import jax
 
   from MaxText.config import load_config
   from MaxText.data.batches import batches
-  from MaxText.data.corpus import open_rows
+  from MaxText.data.corpus import open_datasets
 
-  rows, _ = open_rows(load_config(keys))
+  rows, _ = open_datasets(load_config(keys))
   like = jax.ShapeDtypeStruct((1, ROWS, LENGTH), "int32", sharding=jax.sharding.SingleDeviceSharding(jax.devices()[0]))
   began = time.perf_counter()
   count = sum(1 for _ in batches(rows, 0, like, BATCHES))

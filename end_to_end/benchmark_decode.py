@@ -12,22 +12,22 @@ import torch
 import transformers
 
 import MaxText
-from MaxText.generation.reading import reader_for
-from MaxText.generation.sampling import Sampler
-from MaxText.generation.tokens import Limits, generate
+from MaxText.model.generate.decoders import decoder_for
+from MaxText.model.generate.sampling import Sampler
+from MaxText.model.generate.tokens import Limits, generate
 
 NAME, PROMPT, TOKENS = "HuggingFaceTB/SmolLM2-135M-Instruct", list(range(1000, 1016)), 96
 
 if __name__ == "__main__":
   model = MaxText.load(f"model_name=hf:{NAME}", "dtype=float32", "scan_layers=false")
   reader, reference = (
-    reader_for(model, False, "cpu"),
+    decoder_for(model, False, "cpu"),
     transformers.AutoModelForCausalLM.from_pretrained(NAME, dtype=torch.float32),
   )
 
   def ours() -> None:
     assert (
-      len(list(generate(reader, model.env.layout, [PROMPT], Sampler(), Limits(2048, (), TOKENS), seed=0))) == TOKENS
+      len(list(generate(reader, model.ctx.layout, [PROMPT], Sampler(), Limits(2048, (), TOKENS), seed=0))) == TOKENS
     )
 
   def theirs() -> None:

@@ -9,18 +9,18 @@ from typing import NamedTuple
 
 from end_to_end import gpu_schedule
 from end_to_end.gpu_parts.workloads import TIMED
+from MaxText.analysis.compiled import collectives_of
+from MaxText.analysis.cost.memory import footprint
+from MaxText.analysis.cost.traffic import estimated_traffic
+from MaxText.analysis.cost.workload import DeviceWorkload
 from MaxText.config import load_config
-from MaxText.explain.compiled import collectives_of
-from MaxText.hardware.chips import GIB
-from MaxText.hlo.module import Module
-from MaxText.messages import silence
-from MaxText.planner.traffic import estimated_traffic
-from MaxText.program.compiling import compile_train_step
-from MaxText.program.footprint import footprint
-from MaxText.program.plan import make_env, make_plan
-from MaxText.program.share import Share
-from MaxText.program.step import Steps
-from MaxText.runtime.topology import topology_target
+from MaxText.sharding.hlo.module import Module
+from MaxText.system.hardware.chips import GIB
+from MaxText.system.log import silence
+from MaxText.training.compile.compiler import compile_train_step
+from MaxText.training.setup.run_spec import make_context, make_run_spec
+from MaxText.training.setup.topology import topology_devices
+from MaxText.training.step import StepFunctions
 
 _ONE_ROW = "per_device_batch_size=1 max_target_length=8192"
 _ACROSS_NODES = "dcn_data_parallelism=1 dcn_fsdp_parallelism=-1"
@@ -49,18 +49,18 @@ class Figures(NamedTuple):
 
 def measure(arguments: list[str]) -> Figures:
   config = load_config(arguments, "train_compile")
-  plan = make_plan(config, topology_target(config))
-  steps = Steps(plan, make_env(plan))
+  plan = make_run_spec(config, topology_devices(config))
+  steps = StepFunctions(plan, make_context(plan))
   began = time.perf_counter()
   executable = compile_train_step(steps)
   seconds = time.perf_counter() - began
 
   module = Module(executable.compiled.as_text() or "")
-  mesh = steps.env.layout.mesh
+  mesh = steps.ctx.layout.mesh
   assert mesh is not None
   return Figures(
     peak_bytes=executable.peak_bytes("gpu"),
-    estimated_peak_bytes=footprint(plan, Share(plan)).peak,
+    estimated_peak_bytes=footprint(plan, DeviceWorkload(plan)).peak,
     collective_bytes=sum(item.bytes * item.count for item in collectives_of(executable.compiled, steps)),
     least_bytes=sum(item.bytes * item.count for item in estimated_traffic(plan)),
     overlapped=gpu_schedule.overlapped_share(module, mesh, "fsdp"),

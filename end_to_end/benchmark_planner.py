@@ -14,10 +14,10 @@ from collections.abc import Callable
 from pathlib import Path
 
 from end_to_end.fit_planner import arguments
+from MaxText.analysis.search import Candidate, Search, best_of_each_mesh
 from MaxText.config import load_config
 from MaxText.config.loader import preset_names
-from MaxText.planner.search import Candidate, Search, best_of_each_mesh
-from MaxText.runtime.topology import topology_target
+from MaxText.training.setup.topology import topology_devices
 
 ONE_PASS = "gradient_accumulation_steps=1"
 # None of these was used to fit a constant. Keys beyond the first four are left fixed.
@@ -66,7 +66,7 @@ LARGE = ["v5p-16384", "v6e-256 compile_topology_num_slices=32", "h100-8192"]
 
 def search(words: list[str], prunes: bool = True) -> Search:
   config = load_config(words, "plan")
-  return Search(config, topology_target(config), prunes=prunes)
+  return Search(config, topology_devices(config), prunes=prunes)
 
 
 def speed() -> bool:

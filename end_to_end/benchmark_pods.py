@@ -10,7 +10,7 @@ import sys
 import tempfile
 import time
 
-from MaxText.report.schema import bytes_by_axes, read_report
+from MaxText.sharding.report_schema import bytes_by_axes, read_report
 
 # Each with MaxText's temporary bytes a device, on libtpu 0.0.48.
 WORKLOADS = {

@@ -17,16 +17,16 @@ import jax
 import numpy as np
 from scipy.optimize import least_squares
 
+from MaxText.analysis.cost.memory import ALIVE, LiveBuffers, footprint
+from MaxText.analysis.cost.traffic import compiled_bytes, flows
+from MaxText.analysis.cost.workload import DeviceWorkload
 from MaxText.config import load_config
-from MaxText.hlo.collectives import find_collectives
-from MaxText.messages import silence
-from MaxText.planner.traffic import compiled_bytes, flows
-from MaxText.program.compiling import tuned_options
-from MaxText.program.footprint import ALIVE, Alive, footprint
-from MaxText.program.plan import Plan, make_env, make_plan
-from MaxText.program.share import Share
-from MaxText.program.step import Steps
-from MaxText.runtime.topology import topology_target
+from MaxText.sharding.hlo.collectives import find_collectives
+from MaxText.system.log import silence
+from MaxText.training.compile.compiler import tuned_options
+from MaxText.training.setup.run_spec import RunSpec, make_context, make_run_spec
+from MaxText.training.setup.topology import topology_devices
+from MaxText.training.step import StepFunctions
 
 OFFLOADED = "remat_policy=custom decoder_layer_input=offload"
 # Model, topology, rows a device, length, and further keys. benchmark_planner.py uses none of these.
@@ -71,16 +71,16 @@ def arguments(model: str, topology: str, rows: float, length: int, more: str) ->
   return [*keys.split(), *more.split()]
 
 
-def plan_of(words: list[str]) -> Plan:
+def plan_of(words: list[str]) -> RunSpec:
   with silence():
     config = load_config(words, "train_compile")
-    return make_plan(config, topology_target(config))
+    return make_run_spec(config, topology_devices(config))
 
 
 def assigned(words: list[str]) -> dict[str, int]:
   """The compiler assigns buffers within seconds, and then generates code for minutes. That goes on in a thread."""
   plan, folder = plan_of(words), Path(tempfile.mkdtemp())
-  steps = Steps(plan, make_env(plan))
+  steps = StepFunctions(plan, make_context(plan))
   options = tuned_options(plan) | {"xla_dump_to": str(folder)}
   options |= {"xla_dump_compact_gte": False} if jax.__version_info__ >= (0, 11) else {}
   (compiling := threading.Thread(target=steps.lower_train_step().compile, args=(options,), daemon=True)).start()
@@ -90,8 +90,8 @@ def assigned(words: list[str]) -> dict[str, int]:
   for path in folder.glob("*.*"):
     if path.is_file():
       path.unlink()
-  assert steps.env.layout.mesh
-  moved = sum(item.bytes * item.count for item in find_collectives(text, steps.env.layout.mesh))
+  assert steps.ctx.layout.mesh
+  moved = sum(item.bytes * item.count for item in find_collectives(text, steps.ctx.layout.mesh))
   return {"peak_bytes": int(re.findall(r"Total bytes: (\d+)", usage)[0]), "collective_bytes": moved}
 
 
@@ -104,10 +104,10 @@ def measured(words: list[str], folder: Path) -> dict[str, int]:
 def main(folder: Path) -> None:
   folder.mkdir(exist_ok=True)
   figures, plans = zip(*((measured(arguments(*case), folder), plan_of(arguments(*case))) for case in CASES))
-  shares, peaks = [Share(plan) for plan in plans], np.array([one["peak_bytes"] for one in figures])
+  shares, peaks = [DeviceWorkload(plan) for plan in plans], np.array([one["peak_bytes"] for one in figures])
 
   def errors(alive: np.ndarray) -> np.ndarray:
-    return np.log([footprint(plan, share, Alive(*alive)).peak for plan, share in zip(plans, shares)] / peaks)
+    return np.log([footprint(plan, share, LiveBuffers(*alive)).peak for plan, share in zip(plans, shares)] / peaks)
 
   fitted = least_squares(errors, np.full(len(ALIVE), 2.0), bounds=(0, 8)).x
   for case, plan, one, now, best in zip(CASES, plans, figures, errors(np.array(ALIVE)), errors(fitted)):
@@ -116,7 +116,7 @@ def main(folder: Path) -> None:
       f"{one['peak_bytes'] / 1e9:5.1f} GB: now {np.exp(now):.2f}, fitted {np.exp(best):.2f}, traffic {traffic:.2f}",
       *case,
     )
-  print(Alive(*fitted.round(1).tolist()))
+  print(LiveBuffers(*fitted.round(1).tolist()))
 
 
 if __name__ == "__main__":

@@ -25,8 +25,10 @@ from end_to_end.gpu_parts import speed, summary, workloads
 from end_to_end.gpu_parts.jobs import USUAL_BUDGET_SECONDS, Runner
 from end_to_end.gpu_parts.results import FAILED, LEFT_OUT, Results
 from end_to_end.gpu_parts.schedule import PARTS, Request, run_parts
-from MaxText.hardware import host
-from MaxText.messages import Failure, Interrupted, Refusal, log, print_error, suggest
+from MaxText.system.errors import Interrupted, RunError, UsageError
+from MaxText.system.hardware import host
+from MaxText.system.log import log, print_error
+from MaxText.system.phrases import suggest
 
 
 def _parse(arguments: list[str]) -> argparse.Namespace:
@@ -44,9 +46,9 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
 
   for word in options.words:
     if "=" not in word and word not in PARTS:
-      raise Refusal(f"There is no part {word!r}.{suggest(word, PARTS)} The parts are {', '.join(PARTS)}.")
+      raise UsageError(f"There is no part {word!r}.{suggest(word, PARTS)} The parts are {', '.join(PARTS)}.")
   if not 0.5 <= options.minutes <= 1440:
-    raise Refusal(f"--minutes is {options.minutes:g}. Give a number from 0.5 to 1440.")
+    raise UsageError(f"--minutes is {options.minutes:g}. Give a number from 0.5 to 1440.")
   return options
 
 
@@ -56,20 +58,22 @@ def _request(options: argparse.Namespace) -> Request:
   timed = [name for name in workloads.TIMED if name in (options.workload or workloads.TIMED)]
   if not {"speed", "memory"} & set(parts):
     if overrides or options.workload:
-      raise Refusal("Keys and --workload apply only to the parts speed and memory. Name one of those, or remove them.")
+      raise UsageError(
+        "Keys and --workload apply only to the parts speed and memory. Name one of those, or remove them."
+      )
     timed = []
 
   fixed = {word.partition("=")[0] for word in speed.fixed_keys(Path(), options.tiny)}
   for word in overrides:
     if word.partition("=")[0] in fixed:
-      raise Refusal(f"{word} changes a key that the check sets itself. Remove it.")
+      raise UsageError(f"{word} changes a key that the check sets itself. Remove it.")
   return Request(parts, timed, overrides, options.tiny, with_pytorch=not options.no_pytorch)
 
 
 def _choose_gpu() -> str:
   """The first one that this process may use, as CUDA_VISIBLE_DEVICES names it."""
   if not host.has_gpu():
-    raise Refusal(
+    raise UsageError(
       "This host has no NVIDIA GPU, or CUDA_VISIBLE_DEVICES hides it.\n"
       "Run the check on a host that has one. --tiny runs a tiny form of it on the CPU."
     )
@@ -96,13 +100,13 @@ def check(arguments: list[str]) -> int:
   log(summary.describe(results, options.tiny))
   statuses = {result["status"] for result in results.jobs.values()}
   if FAILED in statuses:
-    return Failure.status
+    return RunError.status
   return Interrupted.status if LEFT_OUT in statuses else 0
 
 
 if __name__ == "__main__":
   try:
     sys.exit(check(sys.argv[1:]))
-  except Refusal as refusal:
+  except UsageError as refusal:
     print_error(refusal)
     sys.exit(refusal.status)

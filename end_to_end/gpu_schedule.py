@@ -5,8 +5,8 @@ from collections.abc import Iterator
 
 from jax.sharding import Mesh
 
-from MaxText.hlo.collectives import Reader
-from MaxText.hlo.module import Computation, Instruction, Module
+from MaxText.sharding.hlo.collectives import Reader
+from MaxText.sharding.hlo.module import Computation, Instruction, Module
 
 _HEAVY_CALL = re.compile(r"cublas|cudnn|mosaic_gpu")  # matmuls, attention and grouped matmuls
 

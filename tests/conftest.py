@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from MaxText.hardware import gpu_compiler, host
+from MaxText.system.hardware import gpu_compiler, host
 
 host.keep_libtpu_offline()
 gpu_compiler.reveal()

@@ -17,11 +17,11 @@ import numpy as np
 import pytest
 
 from MaxText.config import load_config
-from MaxText.data.rows import Batch
-from MaxText.hardware import gpu_compiler
-from MaxText.program.plan import make_env, make_plan
-from MaxText.program.step import Steps
-from MaxText.runtime.devices import local_target
+from MaxText.data.dataset import Batch
+from MaxText.system.hardware import gpu_compiler
+from MaxText.training.setup.devices import local_devices
+from MaxText.training.setup.run_spec import make_context, make_run_spec
+from MaxText.training.step import StepFunctions
 
 ROOT = Path(__file__).resolve().parents[1]
 SHARED = ROOT.parent / "shared"
@@ -119,8 +119,8 @@ def python(*arguments, status=0, **environment):
 
 def make_steps(*parts):
   config = load_config(words(*parts, "dataset_type=synthetic"))
-  plan = make_plan(config, local_target(config))
-  return Steps(plan, make_env(plan))
+  plan = make_run_spec(config, local_devices(config))
+  return StepFunctions(plan, make_context(plan))
 
 
 def packed_batch(rows=8, length=16, passes=1, seed=0):

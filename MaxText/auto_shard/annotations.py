@@ -9,7 +9,8 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
 from MaxText.auto_shard.program import Pins, pins_of
-from MaxText.messages import Refusal, suggest
+from MaxText.system.errors import UsageError
+from MaxText.system.phrases import suggest
 
 Path = tuple[str, ...]
 
@@ -67,5 +68,5 @@ def resolve(annotations: Any, params: Any, sizes: Mapping[str, int]) -> list[Pin
   for name in sorted("/".join(path) for path in unused):
     problems.append(f"The annotation for params/{name} matches no weight.{suggest(name, names)}")
   if problems:
-    raise Refusal("\n".join(problems))
+    raise UsageError("\n".join(problems))
   return pins

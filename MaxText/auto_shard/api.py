@@ -13,8 +13,9 @@ from MaxText.auto_shard.explanation import Explanation, describe_arrays
 from MaxText.auto_shard.program import Program
 from MaxText.auto_shard.solver import Role, solve
 from MaxText.auto_shard.storage import Storage
-from MaxText.messages import Refusal, suggest
 from MaxText.sharding.rules import dividing_axes
+from MaxText.system.errors import UsageError
+from MaxText.system.phrases import suggest
 
 AxisNames = str | Sequence[str] | None
 _USUAL_ROLES: dict[str, Role] = {
@@ -37,14 +38,14 @@ def _roles(sizes: Mapping[str, int], data_axis_name: AxisNames, model_axis_name:
       if axis == word:  # the default, which is a usual name and need not be in the mesh
         continue
       if axis not in sizes:
-        raise Refusal(
+        raise UsageError(
           f"{word}_axis_name={axis!r} is not among the mesh's axes: {', '.join(sizes)}.{suggest(axis, sizes)}"
         )
       if named.setdefault(axis, role) != role:
-        raise Refusal(f"data_axis_name and model_axis_name both name {axis!r}. Give it one role.")
+        raise UsageError(f"data_axis_name and model_axis_name both name {axis!r}. Give it one role.")
   roles = _USUAL_ROLES | named
   if idle := [axis for axis, size in sizes.items() if size > 1 and axis not in roles]:
-    raise Refusal(
+    raise UsageError(
       f"The mesh axis {', '.join(map(repr, idle))} has no role, so its devices would repeat each other's work. "
       "Name it in data_axis_name or model_axis_name; each takes one name or several."
     )
@@ -140,7 +141,7 @@ def explain(
   """The plan of `get_shardings`, with the reason for each dimension. Print it."""
   mesh = jax.sharding.get_abstract_mesh() if mesh is None else mesh.abstract_mesh
   if mesh.empty:
-    raise Refusal("There is no mesh. Pass mesh=, or call this within `with jax.set_mesh(mesh):`.")
+    raise UsageError("There is no mesh. Pass mesh=, or call this within `with jax.set_mesh(mesh):`.")
   sizes = dict(mesh.shape)
   roles = _roles(sizes, data_axis_name, model_axis_name)
   stored_over = ["fsdp"] if sizes.get("fsdp", 1) > 1 and roles["fsdp"] == "batch" else []

@@ -8,9 +8,9 @@ from jax.sharding import PartitionSpec
 
 from MaxText.auto_shard.program import Program, Tensor
 from MaxText.auto_shard.solver import Solution
-from MaxText.messages import human_bytes
 from MaxText.sharding.layout import partition_spec
 from MaxText.sharding.rules import Axes
+from MaxText.system.phrases import human_bytes
 
 
 @dataclass(frozen=True)

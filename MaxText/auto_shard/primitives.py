@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from jax.extend.core import JaxprEqn, Primitive
 
-from MaxText.messages import Refusal
+from MaxText.system.errors import UsageError
 
 Labels = Sequence[Hashable]
 Shape = tuple[int, ...]
@@ -243,7 +243,7 @@ def register_rule(name: str | Primitive, signature: str, flops: Callable[..., fl
   name = name if isinstance(name, str) else name.name
   sides = [side.split(",") for side in signature.replace(" ", "").split("->")]
   if len(sides) != 2 or not all(re.fullmatch(r"(\.\.\.)?[A-Za-z_]*", term) for side in sides for term in side):
-    raise Refusal(
+    raise UsageError(
       f"The rule {signature!r} for {name} is not a signature. Write one like 'bi,io->bo', with _ for whole."
     )
 
@@ -255,7 +255,9 @@ def register_rule(name: str | Primitive, signature: str, flops: Callable[..., fl
     ins, outs = (list(map(labels, side, shapes)) for side, shapes in zip(sides, (operands, results)))
     counts_fit = list(map(len, sides)) == [len(operands), len(results)]
     if not counts_fit or list(map(len, ins + outs)) != list(map(len, operands + results)):
-      raise Refusal(f"The rule {signature!r} does not fit {name}, which takes {operands} and gives {results}. Mend it.")
+      raise UsageError(
+        f"The rule {signature!r} does not fit {name}, which takes {operands} and gives {results}. Mend it."
+      )
     sizes = {
       label: size for term, shape in zip(ins + outs, operands + results) for label, size in zip(term, shape) if label
     }

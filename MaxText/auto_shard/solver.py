@@ -10,8 +10,8 @@ import numpy as np
 
 from MaxText.auto_shard import costs
 from MaxText.auto_shard.program import Operation, Program, Tensor
-from MaxText.messages import human_bytes
 from MaxText.sharding.rules import Axes, dividing_axes, without
+from MaxText.system.phrases import human_bytes
 
 Role = Literal["batch", "expert", "model"]
 

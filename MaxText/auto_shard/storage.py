@@ -6,8 +6,9 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 
 from MaxText.auto_shard.program import Program, Tensor
-from MaxText.messages import Refusal, human_bytes
 from MaxText.sharding.rules import Axes, without
+from MaxText.system.errors import UsageError
+from MaxText.system.phrases import human_bytes
 
 
 class Storage:
@@ -85,7 +86,7 @@ class Storage:
         excess -= before - self.bytes_per_device(weight)
     if excess > 0:
       least = self.bytes_per_device()
-      raise Refusal(
+      raise UsageError(
         f"memory_budget={budget} cannot be met: the least possible is {least} bytes "
         f"({human_bytes(least)}) on each device. Raise it, use more devices, or leave more dimensions open."
       )

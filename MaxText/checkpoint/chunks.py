@@ -14,12 +14,12 @@ import orbax.checkpoint as ocp
 import tensorstore as ts
 from etils import epath
 
-from MaxText import storage
 from MaxText.checkpoint import literal_paths
 from MaxText.checkpoint.checksums import partial_checksum
-from MaxText.checkpoint.record import Damaged, Record
+from MaxText.checkpoint.metadata import CheckpointMetadata, Damaged
 from MaxText.checkpoint.restore import reading
-from MaxText.sharding.weights import Weight, as_tree
+from MaxText.sharding.weights import WeightInfo, as_tree
+from MaxText.system import storage
 
 Index = tuple[slice, ...]
 _CHUNK_BYTES = 2**25
@@ -60,7 +60,7 @@ def read_chunks(items: epath.Path, path: str, checksums: Mapping[str, str]) -> I
     raise Damaged(items, f"{path} is not as it was saved")
 
 
-def _chunk_shape(weight: Weight) -> list[int]:
+def _chunk_shape(weight: WeightInfo) -> list[int]:
   """Layers and experts are parted first, as other formats store them apart."""
   chunk = list(weight.shape)
   while math.prod(chunk) * weight.dtype.itemsize > _CHUNK_BYTES:
@@ -75,7 +75,7 @@ def _chunk_shape(weight: Weight) -> list[int]:
 
 
 def write_weights(
-  step: Path, weights: Sequence[Weight], read: Callable[[Weight, Index], np.ndarray], record: Record
+  step: Path, weights: Sequence[WeightInfo], read: Callable[[WeightInfo, Index], np.ndarray], record: CheckpointMetadata
 ) -> None:
   """Orbax writes the tree with an element for each weight, and each is then replaced by the real array."""
   tree = {"params": {"params": as_tree(weights, lambda weight: np.zeros((1,) * len(weight.shape), weight.dtype))}}

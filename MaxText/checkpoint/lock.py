@@ -16,8 +16,9 @@ from collections.abc import Iterator
 
 from etils import epath
 
-from MaxText import storage
-from MaxText.messages import Failure, Refusal, log
+from MaxText.system import storage
+from MaxText.system.errors import RunError, UsageError
+from MaxText.system.log import log
 
 RENEW_SECONDS = 5.0
 _MISSED_RENEWALS = 4
@@ -43,9 +44,9 @@ class RunLock:
     with open(self._path, "r+b") as file:  # in place: it is never seen empty, and needs no room on a full disk
       file.write(content)
 
-  def _in_use(self, lease: str) -> Refusal:
+  def _in_use(self, lease: str) -> UsageError:
     host, process, *_ = [*lease.split(), "?", "?"]
-    return Refusal(
+    return UsageError(
       f"Another run is using {self._folder}: process {process} on {host}. Stop it, or choose another run_name."
     )
 
@@ -84,7 +85,7 @@ class RunLock:
 
   def check(self) -> None:
     if self._is_lost:
-      raise Failure(f"Another run has taken over {self._folder}, so this one stops and saves nothing more.")
+      raise RunError(f"Another run has taken over {self._folder}, so this one stops and saves nothing more.")
 
   @contextlib.contextmanager
   def held(self) -> Iterator[None]:

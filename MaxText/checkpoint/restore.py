@@ -12,11 +12,13 @@ import jax
 import orbax.checkpoint as ocp
 from etils import epath
 
-from MaxText import storage
 from MaxText.checkpoint import literal_paths
 from MaxText.checkpoint.checksums import by_path, checksums
-from MaxText.checkpoint.record import Damaged
-from MaxText.messages import Failure, Refusal, first_line, shape_differences, some, warn
+from MaxText.checkpoint.metadata import Damaged
+from MaxText.system import storage
+from MaxText.system.errors import RunError, UsageError, first_line
+from MaxText.system.log import warn
+from MaxText.system.phrases import abbreviate, shape_differences
 
 
 @contextlib.contextmanager
@@ -24,11 +26,11 @@ def reading(items: epath.Path) -> Iterator[None]:
   """Tells damage, after which a run goes back to an earlier checkpoint, from trouble that will pass."""
   try:
     yield
-  except (Refusal, Failure, MemoryError, jax.errors.JaxRuntimeError):  # a signal raises a Failure
+  except (UsageError, RunError, MemoryError, jax.errors.JaxRuntimeError):  # a signal raises a Failure
     raise
   except Exception as error:  # Orbax passes on whatever its parsers raise, and wraps TensorStore's in an Exception
     if storage.is_no_damage(error):
-      raise Failure(
+      raise RunError(
         f"Cannot read the checkpoint {items}: {storage.reason(error)}.\n"
         "Nothing was changed. Run the same command once that is mended."
       ) from None
@@ -45,7 +47,7 @@ def saved_steps(folder: epath.Path) -> list[int]:
 def find_items(path: str, cited: str) -> epath.Path:
   """The `items` folder at a path or in a step's folder; or the newest step's in a folder of steps or of a run."""
   if not storage.is_remote(path) and (obstacle := storage.obstacle_to_checkpoints(storage.absolute(path))):
-    raise Refusal(f"{cited} cannot be read, since {obstacle}. Move or rename it.")
+    raise UsageError(f"{cited} cannot be read, since {obstacle}. Move or rename it.")
 
   folder = storage.locate(path)
   for candidate in (folder, folder / "items"):
@@ -59,7 +61,7 @@ def find_items(path: str, cited: str) -> epath.Path:
     if (folder / "config.json").exists()
     else "Name a folder such as <run>/checkpoints/<step>/items."
   )
-  raise Refusal(f"{cited} is not a checkpoint. {remedy}")
+  raise UsageError(f"{cited} is not a checkpoint. {remedy}")
 
 
 def _shapes(tree: Any) -> dict[str, tuple[int, ...]]:
@@ -93,7 +95,7 @@ def check_fits(items: epath.Path, wanted: dict[str, Any]) -> None:
   stored, needed = _shapes({key: tree[key] for key in wanted if key in tree}), _shapes(wanted)
   if lines := shape_differences(stored, needed):
     remedy = "Use the model keys and opt_type that it was saved with."
-    raise Refusal("\n".join([f"The checkpoint {items} does not fit this run.", *lines, remedy]))
+    raise UsageError("\n".join([f"The checkpoint {items} does not fit this run.", *lines, remedy]))
 
 
 @functools.cache
@@ -119,4 +121,4 @@ def verify(items: epath.Path, restored: dict[str, Any], recorded: dict[str, str]
   comparable = {path: x for path, x in by_path(restored).items() if recorded.get(path, "").startswith(f"{x.dtype}:")}
   found = checksums(comparable) if comparable else {}
   if changed := [path for path, checksum in found.items() if checksum != recorded[path]]:
-    raise Damaged(items, f"these arrays are not as they were saved: {some(changed, 3)}")
+    raise Damaged(items, f"these arrays are not as they were saved: {abbreviate(changed, 3)}")

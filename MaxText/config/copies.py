@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 
-from MaxText.config.model_keys import TILE_SIZES
 from MaxText.config.parsing import parse
 from MaxText.config.resolve import USUAL
 from MaxText.config.schema import Config
+from MaxText.config.sections.model import TILE_SIZES
 from MaxText.config.sources import Layer, Setting
-from MaxText.messages import Refusal, warn
+from MaxText.system.errors import UsageError
+from MaxText.system.log import warn
 
 # A file that repeats fewer defaults means each of them, as with a size of 1 that the planner is to keep.
 DEFAULTS_IN_A_COPY = 30
@@ -24,7 +25,7 @@ def _has_value(setting: Setting, value: object) -> bool:
     return False
   try:
     return bool(parse(setting) == parse(Setting(setting.key, value, setting.origin)))
-  except Refusal:  # reported later, with the other keys' problems
+  except UsageError:  # reported later, with the other keys' problems
     return False
 
 

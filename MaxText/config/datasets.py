@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from MaxText.config.data_keys import Data
 from MaxText.config.schema import Config
+from MaxText.config.sections.data import DataKeys
 
 _KEYS_OF_KIND = {
   "built-in": "",
@@ -14,7 +14,7 @@ _KEYS_OF_KIND = {
   "hf": "hf_(?!access_token).*|(train|eval)_split",
   "grain": "grain_.*",
 }
-SOURCE_KEYS = [name for name in Data.model_fields if re.fullmatch("|".join(_KEYS_OF_KIND.values()), name)]
+SOURCE_KEYS = [name for name in DataKeys.model_fields if re.fullmatch("|".join(_KEYS_OF_KIND.values()), name)]
 HF_FORMATS = {"parquet": "parquet", "json": "json", "text": "lines", "csv": "csv", "arrow": "arrow"}
 
 # Tokenizers that MaxText ships and this project does not, and their Hugging Face equivalents.
@@ -29,7 +29,7 @@ _BUNDLED_TOKENIZERS = {
 }
 
 
-def _has_evaluation_data(data: Data) -> bool:
+def _has_evaluation_data(data: DataKeys) -> bool:
   """Whether the keys say what to evaluate on. Splits have a default."""
   if data.kind == "hf":
     return bool(data.hf_eval_files or data.hf_path not in ("", *HF_FORMATS))
@@ -82,7 +82,7 @@ def problems(config: Config, command: str) -> Iterator[str]:
   yield from _tokenizer_problems(config)
 
 
-def idle_cases(config: Config) -> Iterator[tuple[bool, str, str]]:
+def unused_cases(config: Config) -> Iterator[tuple[bool, str, str]]:
   """Whether a case applies, the keys that it leaves unread, and why."""
   data = config.data
   others = "|".join(name for name in SOURCE_KEYS if not re.fullmatch(_KEYS_OF_KIND.get(data.kind, ""), name))

@@ -5,9 +5,9 @@ They lie far above any published model. Whether a smaller one fits its devices i
 
 from collections.abc import Iterator
 
-from MaxText.config.model_keys import TILE_SIZES
 from MaxText.config.schema import Config
-from MaxText.messages import Refusal
+from MaxText.config.sections.model import TILE_SIZES
+from MaxText.system.errors import UsageError
 
 MOST_LAYERS = 4096
 MOST_UNSCANNED_LAYERS = 1024
@@ -57,7 +57,7 @@ def problems(config: Config) -> Iterator[str]:
 def refuse_beyond_a_cpu(config: Config) -> None:
   """For a run that turns out to train on a CPU."""
   if config.data.max_target_length > MOST_LENGTH_ON_A_CPU:
-    raise Refusal(
+    raise UsageError(
       f"{config.cite('max_target_length')} is above the limit of {MOST_LENGTH_ON_A_CPU:,} for training on a CPU. "
       "Lower it, or use accelerators."
     )

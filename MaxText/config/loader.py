@@ -8,8 +8,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from MaxText.config import foreign, idle, resolve, validation
+from MaxText.config import resolve, unsupported, unused, validation
 from MaxText.config.copies import warn_of_values_read_as_auto, without_copied_defaults
+from MaxText.config.hf import architecture
 from MaxText.config.parsing import parse, parse_sections
 from MaxText.config.schema import SECTION_OF, Command, Config
 from MaxText.config.sources import (
@@ -24,9 +25,10 @@ from MaxText.config.sources import (
   read_yaml,
   read_yaml_chain,
 )
-from MaxText.hf import architecture
-from MaxText.hf.repository import Repository
-from MaxText.messages import Refusal, suggest, warn
+from MaxText.system.errors import UsageError
+from MaxText.system.hub.repository import Repository
+from MaxText.system.log import warn
+from MaxText.system.phrases import suggest
 
 ALIASES = {"learning_rate_final_fraction": "cosine_learning_rate_final_fraction"}
 _RULES = "logical_axis_rules"
@@ -56,12 +58,12 @@ def _flatten(layers: Sequence[Layer]) -> Layer:
 def _read_overrides(arguments: Layer) -> Layer:
   if not any(name.startswith("M_") for name in os.environ):
     return arguments
-  environment = read_environment({*SECTION_OF, *ALIASES, *foreign.keys()})
+  environment = read_environment({*SECTION_OF, *ALIASES, *unsupported.keys()})
   for name in os.environ:
     if name.startswith("M_") and name[2:].lower() not in environment and (hint := suggest(name[2:], SECTION_OF)):
       warn(f"the environment variable {name} names no key.{hint}")
   for name in environment.keys() & arguments.keys():
-    raise Refusal(f"{arguments[name]} is also given as {environment[name]}. Set it in one place.")
+    raise UsageError(f"{arguments[name]} is also given as {environment[name]}. Set it in one place.")
   return environment | arguments
 
 
@@ -90,7 +92,7 @@ def _preset_layer(settings: Layer, files: Layer, overrides: Layer) -> Layer:
     preset = read_yaml(CONFIGS / "models" / f"{name}.yml")
   else:
     hint = f" For a Hugging Face model, write model_name=hf:{name}." if "/" in name else suggest(name, preset_names())
-    raise Refusal(f"{chosen} is not one of the presets.{hint}\nThe presets: default, {', '.join(preset_names())}.")
+    raise UsageError(f"{chosen} is not one of the presets.{hint}\nThe presets: default, {', '.join(preset_names())}.")
 
   def changes(layer: Layer) -> list[Setting]:
     shared = [key for key in layer if key in preset and key != _RULES]
@@ -100,7 +102,7 @@ def _preset_layer(settings: Layer, files: Layer, overrides: Layer) -> Layer:
 
   if (changed := changes(overrides)) and not parse(settings["override_model_config"]):
     lines = [f"{setting} changes the preset's {preset[setting.key]}." for setting in changed]
-    raise Refusal("\n".join([*lines, "Add override_model_config=true if you mean it."]))
+    raise UsageError("\n".join([*lines, "Add override_model_config=true if you mean it."]))
   if lost := [str(setting) for setting in changes(files) if setting.key not in overrides]:
     warn(
       f"the preset {name} wins over {', '.join(lost)}. "
@@ -139,7 +141,7 @@ def with_settings(
   return _typed({**config.settings, **changed}, config.arguments, config.command)
 
 
-def words(overrides: Mapping[str, object]) -> list[str]:
+def to_arguments(overrides: Mapping[str, object]) -> list[str]:
   """As they would be typed."""
 
   def text(value: object) -> str:
@@ -166,14 +168,14 @@ def load_config(arguments: Sequence[str], command: Command = "train") -> Config:
   quickstart = _quickstart_layer(given, bool(own), command)
   files = [base, quickstart, *(layer for layer in packaged if "quickstart" not in layer), *own]
 
-  foreign.refuse_unknown(given)
+  unsupported.refuse_unknown(given)
   preset = _preset_layer(_flatten([*files, overrides]), _flatten(own), overrides)
   settings = _flatten([*files, preset, overrides])
   settings[_RULES] = _merge_rules(files, preset, overrides, parse(settings["override_logical_axis_rules"]))
   settings = resolve.filled_in(settings, base)
 
   reads_text = command in ("train", "prepare_data", "evaluate") and settings["dataset_type"].value != "synthetic"
-  foreign.screen([setting for name, setting in settings.items() if name not in SECTION_OF], reads_text)
+  unsupported.screen([setting for name, setting in settings.items() if name not in SECTION_OF], reads_text)
   config = _typed(settings, arguments, command)
   user_rules = [(layer[_RULES], parse(layer[_RULES])) for layer in (*own, overrides) if _RULES in layer]
   validation.check_rule_axes(config, user_rules, known=default_rules())
@@ -181,5 +183,5 @@ def load_config(arguments: Sequence[str], command: Command = "train") -> Config:
     validation.check_rule_names(config)
   validation.check(config, command, reads_text)
   warn_of_values_read_as_auto(config, {key: written[key] for key in written if key not in given and key not in preset})
-  idle.warn_of_idle_keys(config, differs=lambda name: config[name] != parse(base[name]))
+  unused.warn_of_unused_keys(config, differs=lambda name: config[name] != parse(base[name]))
   return config

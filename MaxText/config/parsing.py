@@ -9,7 +9,8 @@ from pydantic import TypeAdapter, ValidationError
 from MaxText.config.resolve import USUAL, without_auto
 from MaxText.config.schema import SECTION_OF, SECTIONS
 from MaxText.config.sources import Layer, Setting
-from MaxText.messages import Refusal, suggest
+from MaxText.system.errors import UsageError
+from MaxText.system.phrases import suggest
 
 
 def _explain(setting: Setting, error: Mapping[str, Any]) -> str:
@@ -27,7 +28,7 @@ def parse(setting: Setting) -> Any:
   try:
     return TypeAdapter(field.rebuild_annotation()).validate_python(without_auto(setting).value)
   except ValidationError as error:
-    raise Refusal(_explain(setting, error.errors()[0])) from None
+    raise UsageError(_explain(setting, error.errors()[0])) from None
 
 
 def parse_sections(settings: Layer) -> dict[str, Any]:
@@ -42,5 +43,5 @@ def parse_sections(settings: Layer) -> dict[str, Any]:
         if (key := str(error["loc"][0])) not in problems:
           problems[key] = _explain(settings[key], error)
   if problems:
-    raise Refusal("\n".join(problems.values()))
+    raise UsageError("\n".join(problems.values()))
   return sections

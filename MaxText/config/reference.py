@@ -5,14 +5,14 @@ import textwrap
 import typing
 from collections.abc import Iterator
 
-from MaxText.config import bounded_yaml, foreign, limits
+from MaxText.config import bounded_yaml, limits, unsupported
 from MaxText.config.copies import DEFAULTS_IN_A_COPY
+from MaxText.config.hf.architecture import MOST_STATED_LAYERS
 from MaxText.config.loader import ALIASES, preset_names
 from MaxText.config.schema import SECTION_OF, SECTIONS
 from MaxText.config.sources import CONFIGS, MOST_FILES_IN_A_CHAIN, Layer, read_yaml
-from MaxText.hardware.topologies import MOST_CPU_DEVICES, MOST_DEVICES
-from MaxText.hf.architecture import MOST_STATED_LAYERS
-from MaxText.messages import suggest
+from MaxText.system.hardware.topologies import MOST_CPU_DEVICES, MOST_DEVICES
+from MaxText.system.phrases import suggest
 
 _INTRODUCTION = f"""\
 # Config reference
@@ -93,7 +93,7 @@ def _markdown_lines() -> Iterator[str]:
         yield f"| `{alias}` | works | | Another name for `{name}`. |"
   yield from _limit_lines()
   yield "\n## MaxText's other keys\n\n| Keys | Status | Why |\n|---|---|---|"
-  for group in foreign.groups():
+  for group in unsupported.groups():
     exception = " Synthetic runs and `train_compile` read no data, and only warn." if group.about_data else ""
     yield f"| {', '.join(f'`{name}`' for name in group.defaults)} | {group.status} | {group.reason}{exception} |"
 
@@ -110,7 +110,7 @@ def help_text(topics: list[str]) -> str:
     return "\n\n".join(textwrap.fill(text, 110, subsequent_indent="  ", break_on_hyphens=False) for text in lists)
   base = read_yaml(CONFIGS / "base.yml")
   entries = {name: f"{name}={_default(name, base)}\n  {_description(name)}" for name in SECTION_OF}
-  entries |= {name: f"{name}: {group.status}\n  {group.reason}" for name, group in foreign.keys().items()}
+  entries |= {name: f"{name}: {group.status}\n  {group.reason}" for name, group in unsupported.keys().items()}
   found = [text for name, text in entries.items() if any(topic in name for topic in topics)]
   return "\n".join(found) or f"No key contains {' or '.join(topics)}.{suggest(topics[0], entries)}"
 

@@ -9,11 +9,12 @@ import time
 from dataclasses import replace
 from typing import Any
 
-from MaxText.config.model_keys import TILE_SIZES
-from MaxText.config.schema import Config, parallelism_key
+from MaxText.config.schema import Config
+from MaxText.config.sections.mesh import parallelism_key
+from MaxText.config.sections.model import TILE_SIZES
 from MaxText.config.sources import Layer, Origin, OriginKind, Setting
-from MaxText.hardware.host import expand
-from MaxText.hf.repository import is_hub_name
+from MaxText.system.hardware.host import expand
+from MaxText.system.hub.repository import is_hub_name
 
 QUICKSTART_DEVICES = 8
 QUICKSTART_STEPS = 200

@@ -11,8 +11,8 @@ from typing import Any
 import yaml
 
 from MaxText.config.bounded_yaml import MOST_CHARACTERS, Unbounded, YamlLoader, check_bounds
-from MaxText.hardware.host import expand
-from MaxText.messages import Refusal, first_line
+from MaxText.system.errors import UsageError, first_line
+from MaxText.system.hardware.host import expand
 
 SECRET_KEYS = ("hf_access_token",)
 MOST_FILES_IN_A_CHAIN = 100
@@ -80,7 +80,7 @@ def find_config(name: str) -> Path:
     relative = path.as_posix().removeprefix(prefix)
     if relative != path.as_posix() and os.path.isfile(CONFIGS / relative):
       return CONFIGS / relative
-  raise Refusal(f"The config file {name} does not exist. Name a YAML file, or leave it out to use configs/base.yml.")
+  raise UsageError(f"The config file {name} does not exist. Name a YAML file, or leave it out to use configs/base.yml.")
 
 
 def _file_origin(path: Path, content: bytes) -> Origin:
@@ -103,25 +103,25 @@ def _plain(node: yaml.Node) -> Any:
 def _compose(path: Path) -> tuple[yaml.Node | None, Origin]:
   try:
     if path.stat().st_size > MOST_CHARACTERS:
-      raise Refusal(f"{path} has more than {MOST_CHARACTERS:,} bytes, so it is no config. Name a YAML file of keys.")
+      raise UsageError(f"{path} has more than {MOST_CHARACTERS:,} bytes, so it is no config. Name a YAML file of keys.")
     content = path.read_bytes()
     if path.name == "base.yml" and hashlib.sha256(content).hexdigest().startswith(_EARLIER_BASES):
       content = (CONFIGS / path.name).read_bytes()
     check_bounds(content)
     return yaml.compose(content, YamlLoader), _file_origin(path, content)
   except Unbounded as error:
-    raise Refusal(f"{path}:{error.line}: {error}.") from None
+    raise UsageError(f"{path}:{error.line}: {error}.") from None
   except yaml.MarkedYAMLError as error:
     line = error.problem_mark.line + 1 if error.problem_mark else 1
-    raise Refusal(f"{path}:{line}: not valid YAML: {error.problem}.") from None
+    raise UsageError(f"{path}:{line}: not valid YAML: {error.problem}.") from None
   except (yaml.YAMLError, OSError) as error:
-    raise Refusal(f"Cannot read {path} as UTF-8 YAML: {first_line(error)}.") from None
+    raise UsageError(f"Cannot read {path} as UTF-8 YAML: {first_line(error)}.") from None
 
 
 def read_yaml(path: Path) -> Layer:
   root, file = _compose(path)
   if root is not None and not isinstance(root, yaml.MappingNode):
-    raise Refusal(f"{path}:{root.start_mark.line + 1}: a config is made of `key: value` lines.")
+    raise UsageError(f"{path}:{root.start_mark.line + 1}: a config is made of `key: value` lines.")
 
   def origin(node: yaml.Node) -> Origin:
     return Origin(file.kind, f"{file.place}:{node.start_mark.line + 1}")
@@ -131,7 +131,7 @@ def read_yaml(path: Path) -> Layer:
     items = value.value if isinstance(value, yaml.SequenceNode) else ()
     setting = Setting(str(_plain(name)), _plain(value), origin(name), tuple(map(origin, items)))
     if setting.key in layer:
-      raise Refusal(f"{setting} is a duplicate of {layer[setting.key]}. Keep one of them.")
+      raise UsageError(f"{setting} is a duplicate of {layer[setting.key]}. Keep one of them.")
     layer[setting.key] = setting
   return layer
 
@@ -148,14 +148,14 @@ def read_yaml_chain(path: Path, children: tuple[Path, ...] = ()) -> list[Layer]:
   places = [path.parent / expand(name), *(CONFIGS / relative for relative in packaged)]
   found = next(filter(os.path.isfile, places), None)
   if found is None:
-    raise Refusal(f"{parent} is neither beside that file nor among the packaged configs. Correct the path.")
+    raise UsageError(f"{parent} is neither beside that file nor among the packaged configs. Correct the path.")
 
   children = (*children, path.resolve())
   if found.resolve() in children:
     cycle = " -> ".join(file.name for file in (*children, found))
-    raise Refusal(f"{parent} makes a cycle: {cycle}. Remove one base_config.")
+    raise UsageError(f"{parent} makes a cycle: {cycle}. Remove one base_config.")
   if len(children) == MOST_FILES_IN_A_CHAIN:
-    raise Refusal(f"{parent} makes a chain of more than {MOST_FILES_IN_A_CHAIN} files. Merge some of them.")
+    raise UsageError(f"{parent} makes a chain of more than {MOST_FILES_IN_A_CHAIN} files. Merge some of them.")
   return [*read_yaml_chain(found, children), layer]
 
 
@@ -168,7 +168,7 @@ def read_arguments(arguments: Sequence[str]) -> tuple[str | None, Layer]:
     name, equals, value = argument.partition("=")
     if not equals or not name or name.startswith("-"):
       shown = "***" if before.endswith("_token=") else name  # a secret, after a stray space
-      raise Refusal(
+      raise UsageError(
         f"Cannot read the argument {shown!r}. Give an optional YAML file first, then key=value pairs, "
         "without dashes or spaces around the =."
       )

@@ -6,19 +6,21 @@ from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 
 from MaxText.config import datasets, limits
-from MaxText.config.foreign import MOST_PROBLEMS
-from MaxText.config.model_keys import FAMILIES, MOE_FAMILIES
-from MaxText.config.schema import AUTO, MESH_AXES, Config, parallelism_key
+from MaxText.config.schema import Config
+from MaxText.config.sections.mesh import AUTO, MESH_AXES, parallelism_key
+from MaxText.config.sections.model import FAMILIES, MOE_FAMILIES
 from MaxText.config.sources import CONFIGS, Setting, read_yaml
-from MaxText.hardware.topologies import find_topology
-from MaxText.messages import Refusal, suggest
+from MaxText.config.unsupported import MOST_PROBLEMS
+from MaxText.system.errors import UsageError
+from MaxText.system.hardware.topologies import find_topology
+from MaxText.system.phrases import suggest
 
 Rule = tuple[str, tuple[str, ...]]
 
 
 def _refuse(problems: Iterator[str]) -> None:
   if lines := list(dict.fromkeys(itertools.islice(problems, MOST_PROBLEMS))):
-    raise Refusal("\n".join(lines))
+    raise UsageError("\n".join(lines))
 
 
 def _axis_problems(where: str, axes: Sequence[str], known: Sequence[str]) -> Iterator[str]:
@@ -82,7 +84,7 @@ def _compile_problems(config: Config, command: str) -> Iterator[str]:
           f"{cite('compiled_trainstep_file')}: a step that is compiled without its GPUs cannot run on them. "
           f"Remove {cite('compile_topology')}, and run train_compile on the cluster."
         )
-    except Refusal as refusal:
+    except UsageError as refusal:
       yield f"{cite('compile_topology')} {refusal}"
   for key in ("compiled_trainstep_file", "dump_hlo", "require_compiler", *(["verify"] if command == "plan" else [])):
     if config[key] and keys.skip_compile:

@@ -11,7 +11,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from MaxText.data.rows import Batch, Rows
+from MaxText.data.dataset import Batch, Dataset
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class _OwnRows(Sequence[int]):
     return self.starts[batch] + self.places[place]
 
 
-def batches(rows: Rows, first: int, like: jax.ShapeDtypeStruct, most: int | None = None) -> Iterator[Batch]:
+def batches(rows: Dataset, first: int, like: jax.ShapeDtypeStruct, most: int | None = None) -> Iterator[Batch]:
   """Rows from `first` on, as [passes, rows, length]. Those past the end of the data are padding."""
   *grid, length = like.shape
   places = np.arange(math.prod(grid)).reshape(grid)

@@ -10,18 +10,21 @@ from typing import Any
 
 import numpy as np
 
-from MaxText import storage
 from MaxText.config import Config
 from MaxText.config.loader import with_settings
-from MaxText.data import cache, description
-from MaxText.data.chat import Chat
-from MaxText.data.files import File
-from MaxText.data.readers import Reading, side_tables
-from MaxText.data.rows import Rows, row_of, synthetic_rows
-from MaxText.data.shards import RowShape, Shard
-from MaxText.data.sources import Source, cache_folder, find_sources
-from MaxText.data.tokenizers import Tokenizer, open_tokenizer
-from MaxText.messages import Failure, Refusal, first_line, log, some, warn
+from MaxText.data import description
+from MaxText.data.chat.encoding import Chat
+from MaxText.data.dataset import Dataset, row_of, synthetic_dataset
+from MaxText.data.formats.readers import Reading, side_tables
+from MaxText.data.sources.files import File
+from MaxText.data.sources.keys import Source, cache_folder, find_sources
+from MaxText.data.token_cache import cache
+from MaxText.data.token_cache.shards import RowShape, Shard
+from MaxText.data.tokenizers.tokenizer import Tokenizer, open_tokenizer
+from MaxText.system import storage
+from MaxText.system.errors import RunError, UsageError, first_line
+from MaxText.system.log import log, warn
+from MaxText.system.phrases import abbreviate
 
 # How rows are made from files. A run keeps the version that it began with, so that no row repeats or is skipped.
 # Version 1 knew only .txt and .jsonl, kept the ends of a .txt file, and packed everything at once by plain best fit.
@@ -39,18 +42,20 @@ def _shape(config: Config, version: int) -> RowShape:
   return RowShape(length, most, if_long="split_all" if version == 2 else "truncate")
 
 
-def _cache(config: Config, tokenizer: Tokenizer, for_evaluation: bool, version: int) -> cache.Cache:
+def _cache(config: Config, tokenizer: Tokenizer, for_evaluation: bool, version: int) -> cache.TokenCache:
   data = config.data
   columns = data.eval_data_columns if for_evaluation else data.train_data_columns
   needs_ids = not (data.tokenize_eval_data if for_evaluation else data.tokenize_train_data)
   chat = Chat(config, tokenizer, columns) if data.use_sft else None
   reading = Reading(columns[0], needs_ids, version > 1, chat, data.token_file_dtype)
-  return cache.Cache(cache_folder(config), config.cite("token_cache_dir"), tokenizer, reading, _shape(config, version))
+  return cache.TokenCache(
+    cache_folder(config), config.cite("token_cache_dir"), tokenizer, reading, _shape(config, version)
+  )
 
 
 def _files_to_read(source: Source, reading: Reading) -> list[File]:
   if tables := set(side_tables(source.files, reading)):
-    names = some(sorted(map(str, tables)), 3)
+    names = abbreviate(sorted(map(str, tables)), 3)
     warn(f"these tables of {source.cited} have no column to learn from, and are left out: {names}.")
   return [file for file in source.files if file not in tables]
 
@@ -59,17 +64,17 @@ def _check_has_text(source: Source, shards: Sequence[Shard], config: Config) -> 
   if sum(map(len, shards)):
     return
   if any(shard.rows.footer.get("cut_trained") for shard in shards):
-    raise Refusal(f"No answer in {source.cited} starts within {config.cite('max_target_length')}. Raise that.")
+    raise UsageError(f"No answer in {source.cited} starts within {config.cite('max_target_length')}. Raise that.")
   if any(shard.rows.footer.get("idle_pieces") for shard in shards):
-    raise Refusal(f"No token in {source.cited} gets a loss. Check its roles, weights, labels and chat template.")
-  raise Refusal(f"There is no text to learn from in {source.cited}: its documents are empty. Name other files.")
+    raise UsageError(f"No token in {source.cited} gets a loss. Check its roles, weights, labels and chat template.")
+  raise UsageError(f"There is no text to learn from in {source.cited}: its documents are empty. Name other files.")
 
 
 def _check(source: Source, shards: Sequence[Shard], config: Config) -> None:
   _check_has_text(source, shards, config)
   for shard in shards:
     if (largest := shard.tokens.footer["largest"]) >= config.model.vocab_size:
-      raise Refusal(
+      raise UsageError(
         f"There is a token with the id {largest} for {shard.files[shard.tokens.footer['largest_in']]}, but "
         f"{config.cite('vocab_size')}. Raise vocab_size to the tokenizer's size, or use the model's own tokenizer."
       )
@@ -95,11 +100,11 @@ def _shuffled(shards: Sequence[Shard], config: Config, for_evaluation: bool) -> 
     index = int(np.searchsorted(firsts, number, side="right")) - 1
     try:
       return row_of(shards[index][number - int(firsts[index])], data.max_target_length)
-    except Failure:
+    except RunError:
       raise
     except (OSError, RuntimeError, ValueError) as error:
       cause = storage.remote_trouble(error) or first_line(error)
-      raise Failure(
+      raise RunError(
         f"Cannot read a row of {shards[index].files[0]} through {shards[index].tokens.url}: {cause}.\n"
         "Run again with the same run_name; if this repeats, delete that file of the cache first."
       ) from None
@@ -107,7 +112,7 @@ def _shuffled(shards: Sequence[Shard], config: Config, for_evaluation: bool) -> 
   return order.map(read)
 
 
-def _rows(parts: Sequence[tuple[Source, Sequence[Shard]]], config: Config, for_evaluation: bool) -> Rows:
+def _rows(parts: Sequence[tuple[Source, Sequence[Shard]]], config: Config, for_evaluation: bool) -> Dataset:
   import grain  # slow to load, and synthetic runs do without it
 
   datasets = [_shuffled(shards, config, for_evaluation) for _, shards in parts]
@@ -131,12 +136,12 @@ def _rows(parts: Sequence[tuple[Source, Sequence[Shard]]], config: Config, for_e
   facts = [
     (f"{weight:.9g}", [s.tokens.footer["digest"] for s in shards]) for weight, (_, shards) in zip(weights, parts)
   ]
-  return Rows(len(mixed), stream, hashlib.sha256(repr(facts).encode()).hexdigest(), most_documents=most_documents)
+  return Dataset(len(mixed), stream, hashlib.sha256(repr(facts).encode()).hexdigest(), most_documents=most_documents)
 
 
 def _text_rows(
   sources: Sequence[Source], config: Config, tokenizer: Tokenizer, for_evaluation: bool, version: int, head_start: float
-) -> Rows:
+) -> Dataset:
   held, parts = _cache(config, tokenizer, for_evaluation, version), []
   for source in sources:
     known_at_first = [file for file in source.files if file.format in ("txt", "jsonl") and file.compression != "zstd"]
@@ -154,27 +159,29 @@ def _text_rows(
   return rows if version > 1 else replace(rows, fingerprint=str(_crc_of_tokens(shards[0])))
 
 
-def open_rows(config: Config, version: int = ROWS_VERSION, head_start: float = 0.0) -> tuple[Rows, Rows | None]:
+def open_datasets(
+  config: Config, version: int = ROWS_VERSION, head_start: float = 0.0
+) -> tuple[Dataset, Dataset | None]:
   """The rows to train on, and those to evaluate on if the run evaluates."""
   evaluates = config.run.eval_interval > 0
   if config.data.kind == "synthetic":
-    return synthetic_rows(config, False), synthetic_rows(config, True) if evaluates else None
+    return synthetic_dataset(config, False), synthetic_dataset(config, True) if evaluates else None
   if config.data.kind == "built-in":
     log("No data was named, so this run reads built-in text: Python's standard library. dataset_path=GLOB names yours.")
   training, held_out = find_sources(config, False), find_sources(config, True) if evaluates else []
   trained_on = {file.identity for source in training for file in source.files}
   if both := [file.url for source in held_out for file in source.files if file.identity in trained_on]:
-    warn(f"these files are both trained and evaluated on: {some(both, 3)}.")
+    warn(f"these files are both trained and evaluated on: {abbreviate(both, 3)}.")
   tokenizer = open_tokenizer(config)
   rows = _text_rows(training, config, tokenizer, False, version, head_start)
   return rows, _text_rows(held_out, config, tokenizer, True, ROWS_VERSION, head_start) if evaluates else None
 
 
-def open_evaluation_rows(config: Config) -> Rows:
+def open_evaluation_rows(config: Config) -> Dataset:
   """Each row once, in order: of the held-out data if the keys name any, or else of what they do name."""
   data = config.data
   if data.kind == "synthetic":
-    return synthetic_rows(config, True)
+    return synthetic_dataset(config, True)
   if data.kind == "built-in" and data.names_held_out:
     kind = "text" if data.eval_dataset_path else "grain" if data.grain_eval_files else "hf"
     config = with_settings(config, {"dataset_type": kind}, "implied")

@@ -7,10 +7,11 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from MaxText.config import Config
-from MaxText.data.rows import UNTRAINED
-from MaxText.data.shards import RowShape, Shard
-from MaxText.data.tokenizers import Tokenizer
-from MaxText.messages import log, some, warn
+from MaxText.data.dataset import UNTRAINED
+from MaxText.data.token_cache.shards import RowShape, Shard
+from MaxText.data.tokenizers.tokenizer import Tokenizer
+from MaxText.system.log import log, warn
+from MaxText.system.phrases import abbreviate
 
 _OPENS, _CLOSES = "\u27e6", "\u27e7"
 _BRIEF_CHARACTERS = 240  # of each stretch with or without a loss
@@ -68,7 +69,7 @@ def report_losses(shards: Sequence[Shard], shape: RowShape, cited: str, config: 
   for text, count in warnings.most_common():
     warn(f"{count:,} record(s) of {cited} {text}.")
   if unread:
-    log(f"  Fields that are not used: {some(sorted(unread), 12)}.")
+    log(f"  Fields that are not used: {abbreviate(sorted(unread), 12)}.")
 
 
 def _on_one_line(text: str) -> str:

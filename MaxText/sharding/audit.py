@@ -5,10 +5,10 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from MaxText.messages import human_bytes, some
 from MaxText.sharding.layout import ACTIVATIONS, Layout
 from MaxText.sharding.rules import Axes, without
-from MaxText.sharding.weights import Weight
+from MaxText.sharding.weights import WeightInfo
+from MaxText.system.phrases import abbreviate, human_bytes
 
 # Below this, replication costs too little to stop a run for, whatever its share.
 SERIOUS_EXCESS_BYTES = 256 * 2**20
@@ -29,7 +29,7 @@ class Replication:
     return self.exceeds(tolerance) and self.excess_bytes > SERIOUS_EXCESS_BYTES
 
   def describe(self) -> str:
-    weights = some(
+    weights = abbreviate(
       (f"{path} (+{human_bytes(excess)}, copied over {', '.join(axes)})" for path, axes, excess in self.culprits), 5
     )
     return (
@@ -43,24 +43,24 @@ def in_any_layer(path: str) -> str:
   return re.sub(r"(?<=layers_)\d+", "*", path)
 
 
-def idle_axes(weights: Sequence[Weight], layout: Layout) -> Axes:
+def idle_axes(weights: Sequence[WeightInfo], layout: Layout) -> Axes:
   """Axes along which every device would do the same work."""
-  batch = sum((layout.wanted(names)[0] for names in ACTIVATIONS), ())
-  stored = sum((axes for weight in weights for axes in weight.axes(layout)), ())
-  offered = sum((axes for weight in weights for axes in weight.wanted(layout)), ())
+  batch = sum((layout.requested_axes(names)[0] for names in ACTIVATIONS), ())
+  stored = sum((axes for weight in weights for axes in weight.dividing_axes(layout)), ())
+  offered = sum((axes for weight in weights for axes in weight.requested_axes(layout)), ())
   # An axis that divides none of the weights it was meant for divides none of their activations either.
-  activations = without(sum((axes for names in ACTIVATIONS for axes in layout.wanted(names)), ()), offered)
-  in_use = batch + stored + activations + layout.wanted(("cache_sequence",))[0]
+  activations = without(sum((axes for names in ACTIVATIONS for axes in layout.requested_axes(names)), ()), offered)
+  in_use = batch + stored + activations + layout.requested_axes(("cache_sequence",))[0]
   return without(tuple(axis for axis, size in layout.axis_sizes if size > 1), in_use)
 
 
-def replication(weights: Sequence[Weight], layout: Layout) -> Replication:
+def replication(weights: Sequence[WeightInfo], layout: Layout) -> Replication:
   """Counts only what the rules choose. What divisibility forces is left to `undivided`."""
   all_but_data = tuple(axis for axis, size in layout.axis_sizes if size > 1 and axis != "data")
   even = sum(weight.bytes for weight in weights) / layout.size(all_but_data)
   excess: dict[tuple[str, Axes], float] = defaultdict(float)
   for weight in weights:
-    wanted = sum(weight.wanted(layout), ())
+    wanted = sum(weight.requested_axes(layout), ())
     splitting = all_but_data if "stage" in wanted else without(all_but_data, ("stage",))  # as for the embedding
     extra = weight.bytes / layout.size(wanted) - weight.bytes / layout.size(splitting)
     excess[in_any_layer(weight.path), without(splitting, wanted)] += extra
@@ -68,11 +68,11 @@ def replication(weights: Sequence[Weight], layout: Layout) -> Replication:
   return Replication(sum(excess.values()), even, sorted(culprits, key=lambda culprit: -culprit[2]))
 
 
-def undivided(weights: Sequence[Weight], layout: Layout) -> list[str]:
+def undivided(weights: Sequence[WeightInfo], layout: Layout) -> list[str]:
   """One message for each weight that lost an axis because a size does not divide."""
   extra: dict[str, float] = defaultdict(float)
   for weight in weights:
-    wanted, kept = weight.wanted(layout), weight.axes(layout)
+    wanted, kept = weight.requested_axes(layout), weight.dividing_axes(layout)
     causes = [
       f"{name} ({length}) is not split over {axis}={layout.sizes[axis]}"
       for name, length, asked, got in zip(weight.logical_axes, weight.shape, wanted, kept)

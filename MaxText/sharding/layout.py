@@ -81,7 +81,7 @@ class Layout:
   def _wanted(self) -> dict[tuple[str | None, ...], tuple[Axes, ...]]:
     return {}
 
-  def wanted(self, names: Names) -> tuple[Axes, ...]:
+  def requested_axes(self, names: Names) -> tuple[Axes, ...]:
     """Each dimension's axes above size 1 by the rules, whether or not they divide it."""
     if (names := tuple(names)) not in self._wanted:
       sizes, dims = self.sizes, dict(self.filled).get(names) or _applied(names, self.rules)
@@ -90,9 +90,9 @@ class Layout:
       )
     return self._wanted[names]
 
-  def axes(self, names: Names, shape: Sequence[int]) -> tuple[Axes, ...]:
+  def dividing_axes(self, names: Names, shape: Sequence[int]) -> tuple[Axes, ...]:
     return tuple(
-      dividing_axes(axes, length, self.sizes) for axes, length in zip(self.wanted(names), shape, strict=True)
+      dividing_axes(axes, length, self.sizes) for axes, length in zip(self.requested_axes(names), shape, strict=True)
     )
 
   def spread(self, dims: Sequence[Axes], shape: Sequence[int], axis: str) -> tuple[Axes, ...]:
@@ -115,25 +115,25 @@ class Layout:
     ruled = {None, *(name for name, _ in self.rules)}
     entries = [
       spec_entry(axes) if name in ruled else PartitionSpec.UNCONSTRAINED
-      for name, axes in zip(names, self.axes(names, x.shape))
+      for name, axes in zip(names, self.dividing_axes(names, x.shape))
     ]
     return jax.lax.with_sharding_constraint(x, NamedSharding(self.mesh, PartitionSpec(*entries)))
 
-  def pin(self, x: jax.Array, *dims: Axes) -> jax.Array:
+  def constrain_to(self, x: jax.Array, *dims: Axes) -> jax.Array:
     return x if self.mesh is None or self.mesh.size == 1 else jax.lax.with_sharding_constraint(x, self.sharding(*dims))
 
   @property
-  def is_intricate(self) -> bool:
+  def needs_operand_constraints(self) -> bool:
     """Left to itself on such a mesh, the partitioner copies whole arrays, and has been seen to get a gradient wrong."""
     axes = (*_INTRICATE_AXES, "tensor") if self.tensor_is_intricate else _INTRICATE_AXES
     return self.mesh is not None and any(self.sizes.get(axis, 1) > 1 for axis in axes)
 
   def by_tokens(self, x: jax.Array, *dims: Axes) -> jax.Array:
     """On an intricate mesh, pins [batch, length, ...] as the matmuls split its tokens, and the rest as given."""
-    if not self.is_intricate:
+    if not self.needs_operand_constraints:
       return x
-    batch, length = self.axes(HIDDEN[:2], x.shape[:2])
-    return self.pin(x, batch, length, *(without(axes, batch + length) for axes in dims))
+    batch, length = self.dividing_axes(HIDDEN[:2], x.shape[:2])
+    return self.constrain_to(x, batch, length, *(without(axes, batch + length) for axes in dims))
 
   def without_axis(self, axis: str) -> "Layout":
     """For code under `over_axis`, which must not name that axis itself."""

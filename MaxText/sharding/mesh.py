@@ -7,7 +7,8 @@ import numpy as np
 from jax.experimental import mesh_utils
 from jax.sharding import Mesh
 
-from MaxText.messages import Refusal, log
+from MaxText.system.errors import UsageError
+from MaxText.system.log import log
 
 
 def slices_of(devices: Sequence[Any]) -> list[list[Any]]:
@@ -22,7 +23,7 @@ def ring_sizes(name: str, sizes: Sequence[int], is_16_by_16: bool) -> tuple[int,
   """The major and the minor size that a `custom_mesh` names, if the slice and the ici sizes suit it."""
   major, minor = map(int, name.removeprefix("hybrid_ring_").split("x"))
   if sorted(size for size in sizes if size > 1) != [minor, major] or not is_16_by_16:
-    raise Refusal(
+    raise UsageError(
       f"custom_mesh={name} needs a 16 x 16 slice, and ici sizes of {major} and {minor} alone. Remove the key."
     )
   return major, minor

@@ -17,7 +17,7 @@ Params = dict[str, Any]  # nested by the parts of each weight's path
 
 
 @dataclass(frozen=True)
-class Weight:
+class WeightInfo:
   keys: tuple[Any, ...]  # names, and indices of lists
   shape: tuple[int, ...]
   dtype: np.dtype
@@ -45,19 +45,21 @@ class Weight:
     ruled = {name for name, _ in layout.rules}
     return [name not in ruled for name in self.logical_axes]
 
-  def wanted(self, layout: Layout) -> tuple[Axes, ...]:
-    return self.filled or layout.wanted(self.logical_axes)
+  def requested_axes(self, layout: Layout) -> tuple[Axes, ...]:
+    return self.filled or layout.requested_axes(self.logical_axes)
 
-  def axes(self, layout: Layout) -> tuple[Axes, ...]:
-    return tuple(dividing_axes(axes, length, layout.sizes) for axes, length in zip(self.wanted(layout), self.shape))
+  def dividing_axes(self, layout: Layout) -> tuple[Axes, ...]:
+    return tuple(
+      dividing_axes(axes, length, layout.sizes) for axes, length in zip(self.requested_axes(layout), self.shape)
+    )
 
   def in_its_layer(self, layout: Layout) -> tuple[tuple[str | None, ...], tuple[Axes, ...]]:
     """The names and axes of one layer's slice."""
     dims = [dim for dim in range(len(self.shape)) if dim != self.stacked_on]
-    return tuple(self.logical_axes[dim] for dim in dims), tuple(self.wanted(layout)[dim] for dim in dims)
+    return tuple(self.logical_axes[dim] for dim in dims), tuple(self.requested_axes(layout)[dim] for dim in dims)
 
   def bytes_per_device(self, layout: Layout) -> int:
-    return self.bytes // layout.size(sum(self.axes(layout), ()))
+    return self.bytes // layout.size(sum(self.dividing_axes(layout), ()))
 
 
 def parameter(
@@ -70,7 +72,7 @@ def parameter(
   return nnx.Param(value, logical_axes=logical_axes, uses=uses, trained=trained, used_as=used_as)
 
 
-def describe(model: nnx.Module) -> list[Weight]:
+def describe(model: nnx.Module) -> list[WeightInfo]:
   """The records of a model, usually an abstract one, in the order of nested sorted keys."""
   weights = []
   for keys, variable in nnx.to_flat_state(nnx.state(model, nnx.Param)):
@@ -81,9 +83,11 @@ def describe(model: nnx.Module) -> list[Weight]:
     names, uses = list(notes.get("logical_axes", [None] * rank)), notes.get("uses", float(rank > 1))
     if stack_dim is not None:
       names.insert(stack_dim, stack_name)
-    weights.append(Weight(keys, value.shape, value.dtype, tuple(names), uses, notes.get("trained", True), stack_dim))
+    weights.append(
+      WeightInfo(keys, value.shape, value.dtype, tuple(names), uses, notes.get("trained", True), stack_dim)
+    )
   return sorted(weights, key=lambda weight: weight.keys)
 
 
-def as_tree(weights: Iterable[Weight], leaf: Callable[[Weight], Any]) -> Params:
+def as_tree(weights: Iterable[WeightInfo], leaf: Callable[[WeightInfo], Any]) -> Params:
   return traverse_util.unflatten_dict({weight.keys: leaf(weight) for weight in weights})

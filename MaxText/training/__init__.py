@@ -1,1 +1,1 @@
-"""The `train` command: where a run starts, its loop, its metrics and its end."""
+"""The loop, the step, objectives and optimizers, and how a run is set up, compiled and resumed."""

@@ -2,38 +2,38 @@
 
 import dataclasses
 
-from MaxText.checkpoint.record import Record
+from MaxText.checkpoint.metadata import CheckpointMetadata
 from MaxText.config import Config
-from MaxText.data.rows import Rows
-from MaxText.messages import log, warn
-from MaxText.program.optimizer import final_rate
-from MaxText.program.plan import Plan
-from MaxText.training.start import Start
+from MaxText.data.dataset import Dataset
+from MaxText.system.log import log, warn
+from MaxText.training.optimizers import final_rate
+from MaxText.training.resume import ResumePoint
+from MaxText.training.setup.run_spec import RunSpec
 
 
-def steps_to_run(plan: Plan, rows: Rows, first_step: int, first_row: int) -> range:
+def steps_to_run(spec: RunSpec, rows: Dataset, first_step: int, first_row: int) -> range:
   """Those that both the keys and the data allow."""
-  config = plan.config
+  config = spec.config
   if rows.count is None or config.data.reuse_example_batch:
     return range(first_step, config.steps)
-  batches_left = -(-max(rows.count - first_row, 0) // plan.global_batch)
+  batches_left = -(-max(rows.count - first_row, 0) // spec.global_batch)
   return range(first_step, min(first_step + batches_left, config.steps))
 
 
-def _recorded_schedule_steps(record: Record) -> int:
+def _recorded_schedule_steps(record: CheckpointMetadata) -> int:
   length = record.config["learning_rate_schedule_steps"]
   return int(length if length > 0 else record.config["steps"])
 
 
-def with_fitted_schedule(plan: Plan, rows: Rows, origin: Start) -> Plan:
+def with_fitted_schedule(spec: RunSpec, rows: Dataset, origin: ResumePoint) -> RunSpec:
   """With steps=auto, a new run's schedule is as long as the run, and a resumed run's as long as it was."""
-  if not plan.config.leaves_schedule_open:
-    return plan
+  if not spec.config.leaves_schedule_open:
+    return spec
   if not origin.whole:
-    return dataclasses.replace(plan, fitted_schedule_steps=len(steps_to_run(plan, rows, 0, 0)))
+    return dataclasses.replace(spec, fitted_schedule_steps=len(steps_to_run(spec, rows, 0, 0)))
   if origin.record:
-    return dataclasses.replace(plan, fitted_schedule_steps=_recorded_schedule_steps(origin.record))
-  return plan  # MaxText records nothing, and its default is ours
+    return dataclasses.replace(spec, fitted_schedule_steps=_recorded_schedule_steps(origin.record))
+  return spec  # MaxText records nothing, and its default is ours
 
 
 def shortage(config: Config, to_run: range) -> str | None:
@@ -55,63 +55,63 @@ def _schedule_source(config: Config) -> str:
   )
 
 
-def _consequence(plan: Plan, to_run: range) -> str:
+def _consequence(spec: RunSpec, to_run: range) -> str:
   """What a schedule of another length than the run's does to the rate."""
-  config = plan.config
+  config = spec.config
   peak = config.optimizer.learning_rate
-  warmup = plan.schedule.warmup
+  warmup = spec.schedule.warmup
   if to_run.stop <= warmup:
     highest = peak * to_run[-1] / warmup
     return f"It never leaves the warm-up of {warmup:,} steps: the rate reaches only {highest:.3g} of {peak:g}"
-  if to_run.stop < plan.schedule_steps:
+  if to_run.stop < spec.schedule_steps:
     return "It ends before the rate has come down"
   if rate := final_rate(config):
-    return f"From step {plan.schedule_steps:,} on, the rate stays at its final {rate:.3g}"
-  return f"From step {plan.schedule_steps:,} on, the rate is 0 and nothing is learned"
+    return f"From step {spec.schedule_steps:,} on, the rate stays at its final {rate:.3g}"
+  return f"From step {spec.schedule_steps:,} on, the rate is 0 and nothing is learned"
 
 
-def _mismatch(plan: Plan, to_run: range) -> str | None:
-  if to_run.stop == plan.schedule_steps:
+def _mismatch(spec: RunSpec, to_run: range) -> str | None:
+  if to_run.stop == spec.schedule_steps:
     return None
   return (
-    f"the run has {to_run.stop:,} step(s), but its learning rate schedule has {plan.schedule_steps:,}, "
-    f"{_schedule_source(plan.config)}. {_consequence(plan, to_run)}. "
+    f"the run has {to_run.stop:,} step(s), but its learning rate schedule has {spec.schedule_steps:,}, "
+    f"{_schedule_source(spec.config)}. {_consequence(spec, to_run)}. "
     f"learning_rate_schedule_steps={to_run.stop} fits the schedule to the run."
   )
 
 
-def _endless_warmup(plan: Plan) -> str | None:
-  if plan.schedule.cosine:
+def _endless_warmup(spec: RunSpec) -> str | None:
+  if spec.schedule.cosine:
     return None
   return (
-    f"with {plan.config.cite('warmup_steps_fraction')}, the schedule never leaves the warm-up: "
+    f"with {spec.config.cite('warmup_steps_fraction')}, the schedule never leaves the warm-up: "
     "the rate rises until its last step. Lower the fraction for a rate that comes down."
   )
 
 
-def _change(plan: Plan, origin: Start) -> str | None:
+def _change(spec: RunSpec, origin: ResumePoint) -> str | None:
   if not (origin.whole and origin.record):
     return None
   before = _recorded_schedule_steps(origin.record)
-  if before == plan.schedule_steps:
+  if before == spec.schedule_steps:
     return None
   return (
-    f"this resume {'stretches' if plan.schedule_steps > before else 'shortens'} the learning rate schedule from "
-    f"{before:,} to {plan.schedule_steps:,} steps, {_schedule_source(plan.config)}, so the rate jumps. "
+    f"this resume {'stretches' if spec.schedule_steps > before else 'shortens'} the learning rate schedule from "
+    f"{before:,} to {spec.schedule_steps:,} steps, {_schedule_source(spec.config)}, so the rate jumps. "
     f"learning_rate_schedule_steps={before} keeps the schedule that the run began with."
   )
 
 
-def review(plan: Plan, to_run: range, origin: Start) -> None:
+def review(spec: RunSpec, to_run: range, origin: ResumePoint) -> None:
   """Says what steps=auto came to, and points out a schedule that the user may not expect."""
-  config = plan.config
+  config = spec.config
   if config.is_auto("steps"):
     reason = "as long as the data lasts" if to_run.stop < config.steps else "the most that it takes"
     log(f"steps=auto is {to_run.stop:,} steps, {reason}.")
   elif why := shortage(config, to_run):
     log(why)
 
-  for problem in filter(None, (_change(plan, origin), _mismatch(plan, to_run), _endless_warmup(plan))):
+  for problem in filter(None, (_change(spec, origin), _mismatch(spec, to_run), _endless_warmup(spec))):
     warn(problem)
   if not config.optimizer.learning_rate:
     warn(f"with {config.cite('learning_rate')}, nothing is learned.")

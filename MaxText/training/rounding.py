@@ -5,18 +5,18 @@ import math
 import jax
 import jax.numpy as jnp
 
-from MaxText.messages import warn
-from MaxText.program.plan import Plan
 from MaxText.sharding.weights import Params
+from MaxText.system.log import warn
+from MaxText.training.setup.run_spec import RunSpec
 
 _LARGEST_USUAL_WEIGHT = 8
 
 
-def _typical_update(plan: Plan) -> float:
+def _typical_update(spec: RunSpec) -> float:
   """The change of one element in a step at the peak rate."""
-  keys = plan.config.optimizer
+  keys = spec.config.optimizer
   if keys.opt_type == "sgd":  # a gradient of the clipped norm, or of norm 1, spread over all elements
-    elements = sum(weight.size for weight in plan.weights)
+    elements = sum(weight.size for weight in spec.weights)
     return keys.learning_rate * (keys.gradient_clipping_threshold or 1) / math.sqrt(elements)
   # Adam divides a running mean of noisy gradients by their size, whatever that is.
   return keys.learning_rate * math.sqrt((1 - keys.adam_b1) / (1 + keys.adam_b1))
@@ -34,11 +34,11 @@ def _share_at_least(params: Params, size: float) -> jax.Array:
   return jnp.asarray(count / float(sum(leaf.size for leaf in leaves)))
 
 
-def warn_of_lost_updates(plan: Plan, params: Params) -> None:
+def warn_of_lost_updates(spec: RunSpec, params: Params) -> None:
   """Warns if most of these weights would round a typical update away. Every process must call it."""
-  config = plan.config
+  config = spec.config
   dtype = config.compute.weight_dtype
-  update = _typical_update(plan)
+  update = _typical_update(spec)
   if not 0 < update < 1:
     return
 

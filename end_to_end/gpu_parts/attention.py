@@ -12,14 +12,14 @@ import numpy as np
 
 from end_to_end.gpu_parts import references
 from end_to_end.gpu_parts.comparing import Case, compare, normal, start, worst_errors
-from MaxText.hardware.gpus import Gpu
-from MaxText.kernels.attention import Options, Tokens, attend
-from MaxText.kernels.attention.choice import AttentionShape, candidates, obstacle
-from MaxText.kernels.attention.cudnn import check as trial
-from MaxText.kernels.attention.forms import Form
-from MaxText.kernels.attention.masks import HeadSizes
-from MaxText.kernels.choice import SHORT_ROW
+from MaxText.model.kernels.attention import AttentionOptions, Tokens, attend
+from MaxText.model.kernels.attention.choice import AttentionShape, candidates, obstacle
+from MaxText.model.kernels.attention.cudnn import check as trial
+from MaxText.model.kernels.attention.forms import Form
+from MaxText.model.kernels.attention.masks import HeadSizes
+from MaxText.model.kernels.choice import SHORT_ROW
 from MaxText.sharding.layout import Layout
+from MaxText.system.hardware.gpus import Gpu
 
 TOLERANCE = 0.04  # of `worst_error`
 _HEADS = {
@@ -61,7 +61,7 @@ def _by_token(array: Any) -> np.ndarray:
 
 
 def _errors(backend: str, form: Form, heads: HeadSizes, length: int, documents: int) -> dict[str, float]:
-  options = Options(heads.window, cudnn=form, skips_blocks=False)  # as in a run on a GPU
+  options = AttentionOptions(heads.window, cudnn=form, skips_blocks=False)  # as in a run on a GPU
 
   @jax.jit
   def both_passes(q: jax.Array, k: jax.Array, v: jax.Array, d_out: jax.Array, segments: jax.Array) -> list[jax.Array]:
@@ -82,7 +82,9 @@ def _case(kernel: str, backend: str, form: Form, kind: str, length: int, documen
 
 def _forms(heads: HeadSizes, length: int, documents: int, gpu: Gpu, **split: Any) -> list[Form]:
   """Those that a run on this GPU could take, the fastest first."""
-  shape = AttentionShape(length, heads.qk_dim, "bfloat16", Options(), (heads,), _ROWS, documents, gpu=gpu, **split)
+  shape = AttentionShape(
+    length, heads.qk_dim, "bfloat16", AttentionOptions(), (heads,), _ROWS, documents, gpu=gpu, **split
+  )
   return [] if obstacle(shape) else candidates(shape)
 
 

@@ -11,8 +11,9 @@ import numpy as np
 from end_to_end.gpu_parts.references import Arrays
 from end_to_end.gpu_parts.workloads import device_keys
 from MaxText.config import load_config
-from MaxText.messages import Failure, first_line, log
-from MaxText.runtime.devices import Target, local_target
+from MaxText.system.errors import RunError, first_line
+from MaxText.system.log import log
+from MaxText.training.setup.devices import DeviceSet, local_devices
 
 
 class Case(NamedTuple):
@@ -21,9 +22,9 @@ class Case(NamedTuple):
   errors: Callable[[], dict[str, float]]  # of the result and of each gradient
 
 
-def start(tiny: bool) -> Target:
+def start(tiny: bool) -> DeviceSet:
   """Starts JAX as a run does."""
-  return local_target(load_config([*device_keys(tiny), "dataset_type=synthetic"]))
+  return local_devices(load_config([*device_keys(tiny), "dataset_type=synthetic"]))
 
 
 def normal(seed: int, *shape: int, scale: float = 1.0) -> np.ndarray:
@@ -68,9 +69,9 @@ def compare(cases: Iterable[Case], tolerance: float) -> Iterator[dict[str, Any]]
     yield {"tolerance": tolerance, "cases": outcomes}
 
   if not outcomes:
-    raise Failure("There was nothing to compare.")
+    raise RunError("There was nothing to compare.")
   if wrong := [outcome for outcome in outcomes if "problem" in outcome]:
     first = wrong[0]
-    raise Failure(
+    raise RunError(
       f"{len(wrong)} of {len(outcomes)} cases are wrong. {first['kernel']} on {first['inputs']}: {first['problem']}."
     )

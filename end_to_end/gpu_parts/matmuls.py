@@ -11,11 +11,11 @@ import numpy as np
 
 from end_to_end.gpu_parts import references
 from end_to_end.gpu_parts.comparing import Case, compare, normal, start, worst_errors
-from MaxText.hardware.gpus import Gpu
-from MaxText.kernels import cross_entropy, grouped_matmul
-from MaxText.kernels.choice import LOSS_PIECE_TOKENS
-from MaxText.program.expert_kernels import OLDEST_JAX_FOR_MOSAIC
+from MaxText.model.kernels import cross_entropy, grouped_matmul
+from MaxText.model.kernels.choice import LOSS_PIECE_TOKENS
 from MaxText.sharding.layout import Layout
+from MaxText.system.hardware.gpus import Gpu
+from MaxText.training.setup.expert_kernels import OLDEST_JAX_FOR_MOSAIC
 
 TOLERANCE = 0.01  # of `worst_error`
 
@@ -90,7 +90,7 @@ def _loss_errors(tokens: int, embed: int, vocab: int, piece_tokens: int) -> dict
   weights = (np.arange(tokens) % 7 != 0).astype(np.float32)  # padding weighs nothing
 
   def loss(x: jax.Array, w: jax.Array) -> jax.Array:
-    options = cross_entropy.Options(piece_tokens)
+    options = cross_entropy.LossOptions(piece_tokens)
     return cross_entropy.cross_entropy(x[None], w, targets[None], weights[None], (), options, Layout())
 
   value, gradients = jax.jit(jax.value_and_grad(loss, (0, 1)))(x.astype(jnp.bfloat16), w.astype(jnp.bfloat16))

@@ -5,13 +5,14 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from MaxText.aot.run import compile_ahead, config_and_target
+from MaxText.analysis.cost.estimate import FAILS_ABOVE, FITS_BELOW, estimate
+from MaxText.commands.compile import compile_ahead, config_and_target
 from MaxText.config import load_config
-from MaxText.explain.estimate import FAILS_ABOVE, FITS_BELOW, estimate
-from MaxText.hardware import topologies
-from MaxText.hardware.chips import CHIPS, STAND_INS
-from MaxText.messages import Failure, human_bytes
-from MaxText.program.plan import make_plan
+from MaxText.system.errors import RunError
+from MaxText.system.hardware import topologies
+from MaxText.system.hardware.chips import CHIPS, STAND_INS
+from MaxText.system.phrases import human_bytes
+from MaxText.training.setup.run_spec import make_run_spec
 
 # The least and the most of a prediction, over the measured peak.
 _BOUNDS = {
@@ -27,7 +28,7 @@ def predict(folder: Path, chip: str | None, keys: list[str]) -> Iterator[dict[st
   run = [f"compile_topology={topology}", f"sharding_report={report}", "debug_sharding=false", "log_config=false"]
   config = load_config([*run, "dataset_type=synthetic", *keys], "train_compile")
 
-  plan = make_plan(*config_and_target(config))
+  plan = make_run_spec(*config_and_target(config))
   yield {"topology": topology, "estimated_peak_bytes": estimate(plan).peak_bytes}
 
   compile_ahead(config)
@@ -46,7 +47,7 @@ def judge(predicted: dict[str, Any], measured: int) -> None:
         f"{human_bytes(measured)}, and should be {least} to {most} times."
       )
   if problems:
-    raise Failure(" ".join(problems))
+    raise RunError(" ".join(problems))
 
 
 def compare(folder: Path, tiny: bool, chip: str | None, keys: list[str], measured: int) -> Iterator[dict[str, Any]]:

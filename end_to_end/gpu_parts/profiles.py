@@ -8,7 +8,7 @@ from typing import Any
 
 from jax.profiler import ProfileData
 
-from MaxText.messages import Failure
+from MaxText.system.errors import RunError
 
 _KEPT = 30
 _CONTAINER = re.compile(r"(while|cond|conditional|call)\b")  # on a CPU, their time includes that of their operations
@@ -39,7 +39,7 @@ def summarize(profile: Any, steps: int, on_gpu: bool) -> dict[str, Any]:
 
   total = sum(nanoseconds.values())
   if not total:
-    raise Failure("The profile holds no operation of the device. On a GPU, install CUPTI, and stop other profilers.")
+    raise RunError("The profile holds no operation of the device. On a GPU, install CUPTI, and stop other profilers.")
   top = [
     {
       "name": name[:200],
@@ -56,5 +56,5 @@ def summarize(profile: Any, steps: int, on_gpu: bool) -> dict[str, Any]:
 def top_operations(run_folder: Path, steps: int, on_gpu: bool) -> dict[str, Any]:
   path = next(run_folder.rglob("*.xplane.pb"), None)
   if path is None:
-    raise Failure("The run wrote no profile. Its log may say why.")
+    raise RunError("The run wrote no profile. Its log may say why.")
   return summarize(ProfileData.from_file(str(path)), steps, on_gpu)

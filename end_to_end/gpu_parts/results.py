@@ -8,7 +8,8 @@ import time
 from pathlib import Path
 from typing import Any
 
-from MaxText.messages import Refusal, first_line, warn
+from MaxText.system.errors import UsageError, first_line
+from MaxText.system.log import warn
 
 FORMAT = "shardwright gpu_check 1"
 PASSED = "passed"
@@ -47,12 +48,12 @@ class Results:
     self._partial = self.path.with_name(f"{self.path.name}.{os.getpid()}.partial")
     try:
       if not _may_be_replaced(self.path):
-        raise Refusal(f"{path} holds something other than this check's results. Name another file with --output.")
+        raise UsageError(f"{path} holds something other than this check's results. Name another file with --output.")
       self.path.parent.mkdir(parents=True, exist_ok=True)
       self._partial.touch()
       self._partial.unlink()
     except OSError as error:
-      raise Refusal(f"Cannot write {path}: {first_line(error)}. Name another file with --output.") from None
+      raise UsageError(f"Cannot write {path}: {first_line(error)}. Name another file with --output.") from None
 
   @property
   def seconds(self) -> float:

@@ -17,7 +17,8 @@ from end_to_end import benchmark
 from end_to_end.gpu_parts import speed, workloads
 from end_to_end.gpu_parts.jobs import Job, Runner
 from end_to_end.gpu_parts.results import FAILED, PASSED, Result
-from MaxText.messages import Refusal, log
+from MaxText.system.errors import UsageError
+from MaxText.system.log import log
 
 PARTS = ("kernels", "train", "speed", "memory")
 _SHARE_OF_A_WORKLOAD = 1 / 6
@@ -82,7 +83,7 @@ def _find_device(runner: Runner, request: Request) -> Result:
   arguments = {"tiny": request.tiny, "workloads": [request.timed_keys(name) for name in request.workloads]}
   device = runner.run(Job("device", ".device.describe", arguments, 75, shares_gpu=True))
   if device["status"] == FAILED:
-    raise Refusal(f"The trainer does not start: {device['error']}\nThe log is in {runner.results.path}.")
+    raise UsageError(f"The trainer does not start: {device['error']}\nThe log is in {runner.results.path}.")
   return device
 
 

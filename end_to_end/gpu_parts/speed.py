@@ -9,7 +9,7 @@ from typing import Any
 
 from end_to_end.benchmark import STEPS, steady_speed
 from end_to_end.gpu_parts.workloads import device_keys
-from MaxText.messages import Failure, Refusal
+from MaxText.system.errors import RunError, UsageError
 
 _PROFILED_STEPS = 2  # after the timed ones, which the profiler would slow
 
@@ -37,8 +37,8 @@ def ours(folder: Path, tiny: bool, keys: list[str]) -> Iterator[dict[str, Any]]:
   import jax
 
   from end_to_end.gpu_parts.profiles import top_operations
+  from MaxText.commands.train import train
   from MaxText.config import load_config
-  from MaxText.training.run import train
 
   train(load_config([*keys, *fixed_keys(folder, tiny)]))
   report = json.loads((folder / "run/sharding_report.json").read_text())
@@ -50,7 +50,7 @@ def ours(folder: Path, tiny: bool, keys: list[str]) -> Iterator[dict[str, Any]]:
     yield {"peak_bytes": peak}
   yield top_operations(folder / "run", _PROFILED_STEPS, on_gpu=not tiny)
   if not peak:
-    raise Failure("JAX's allocator keeps no peak. Unset XLA_PYTHON_CLIENT_ALLOCATOR.")
+    raise RunError("JAX's allocator keeps no peak. Unset XLA_PYTHON_CLIENT_ALLOCATOR.")
 
 
 def pytorch(folder: Path, tiny: bool, keys: list[str]) -> Iterator[dict[str, Any]]:
@@ -60,7 +60,7 @@ def pytorch(folder: Path, tiny: bool, keys: list[str]) -> Iterator[dict[str, Any
   from MaxText.config import load_config
 
   if not (tiny or torch.cuda.is_available()):
-    raise Refusal(f"PyTorch {torch.__version__} cannot use the GPU. Install a CUDA build, or add --no-pytorch.")
+    raise UsageError(f"PyTorch {torch.__version__} cannot use the GPU. Install a CUDA build, or add --no-pytorch.")
   config = load_config([*keys, *device_keys(tiny), "dataset_type=synthetic", f"steps={STEPS}"])
   yield {"tokens_per_second": tokens_per_second(config)}
   yield {"peak_bytes": _peak_of_this_process() if tiny else torch.cuda.max_memory_allocated()}

@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from end_to_end.gpu_parts.workloads import device_keys
+from MaxText.commands.decode import decode
+from MaxText.commands.train import train
 from MaxText.config import load_config
-from MaxText.data.files import builtin_files
-from MaxText.messages import Failure
-from MaxText.trained.decoding import decode
-from MaxText.training.run import train
+from MaxText.data.sources.files import builtin_files
+from MaxText.system.errors import RunError
 
 _STEPS = 300
 _REPEATED_STEPS = 4
@@ -42,10 +42,10 @@ def check_resumed(first: dict[int, float], resumed: dict[int, float], saved_step
   """The largest relative difference between the losses of the steps that ran twice."""
   expected = [step for step in first if step > saved_step]
   if list(resumed) != expected:
-    raise Failure(f"The second run took the steps {min(resumed, default=None)} onwards, not {expected[0]} onwards.")
+    raise RunError(f"The second run took the steps {min(resumed, default=None)} onwards, not {expected[0]} onwards.")
   drift = max(abs(resumed[step] / first[step] - 1) for step in expected)
   if not drift <= _MOST_DRIFT:
-    raise Failure(f"After resuming, the losses differ from the first run's by {drift:.2%}.")
+    raise RunError(f"After resuming, the losses differ from the first run's by {drift:.2%}.")
   return drift
 
 
@@ -75,6 +75,8 @@ def train_resume_decode(folder: Path, tiny: bool, keys: list[str]) -> Iterator[d
   yield {"sample": completion["prompt"] + completion["completion"]}
 
   if not final_loss < _MOST_LOSS:
-    raise Failure(f"The loss went from {first[0]:.2f} to {final_loss:.2f}, and should end below {_MOST_LOSS}.")
+    raise RunError(f"The loss went from {first[0]:.2f} to {final_loss:.2f}, and should end below {_MOST_LOSS}.")
   if completion["completion"] != _COMPLETION:
-    raise Failure(f"After {_PROMPT!r}, decoding gave {completion['completion']!r}, and not {_COMPLETION!r} as trained.")
+    raise RunError(
+      f"After {_PROMPT!r}, decoding gave {completion['completion']!r}, and not {_COMPLETION!r} as trained."
+    )

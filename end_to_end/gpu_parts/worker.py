@@ -13,7 +13,7 @@ import traceback
 from pathlib import Path
 from typing import Any
 
-from MaxText.messages import Failure, Refusal, first_line
+from MaxText.system.errors import RunError, UsageError, first_line
 
 
 def _store(figures: dict[str, Any], folder: Path) -> None:
@@ -23,7 +23,7 @@ def _store(figures: dict[str, Any], folder: Path) -> None:
 
 
 def _explained(error: Exception) -> str:
-  if isinstance(error, Refusal | Failure):
+  if isinstance(error, UsageError | RunError):
     return str(error)
   if isinstance(error, ModuleNotFoundError):
     return f"{error}. In the repository, `pip install '.[cuda]'` installs the dependencies."

@@ -8,13 +8,13 @@ import numpy as np
 import pytest
 from jax.ad_checkpoint import checkpoint_name
 
+from MaxText.analysis.compiled import collectives_of
 from MaxText.config import load_config
-from MaxText.explain.compiled import collectives_of
-from MaxText.program.compiling import compile_train_step
-from MaxText.program.memory import peak_bytes
-from MaxText.program.plan import make_env, make_plan
-from MaxText.program.step import Steps
-from MaxText.runtime.topology import topology_target
+from MaxText.training.compile.compiler import compile_train_step
+from MaxText.training.compile.memory import peak_bytes
+from MaxText.training.setup.run_spec import make_context, make_run_spec
+from MaxText.training.setup.topology import topology_devices
+from MaxText.training.step import StepFunctions
 from tests.helpers import needs_libtpu, python, read_json, words
 
 SMALL = (
@@ -25,15 +25,15 @@ SMALL = (
 
 def steps_for(*arguments):
   config = load_config(words(SMALL, *arguments), "train_compile")
-  plan = make_plan(config, topology_target(config))
-  return Steps(plan, make_env(plan))
+  plan = make_run_spec(config, topology_devices(config))
+  return StepFunctions(plan, make_context(plan))
 
 
 @needs_libtpu
 def test_two_slices_compile_with_the_tpu_kernels():
   keys = "compile_topology=v5e-4 compile_topology_num_slices=2 ici_expert_parallelism=2 ici_tensor_parallelism=2"
   steps = steps_for(keys, "decoder_block=mixtral num_experts=4 num_experts_per_tok=2 remat_policy=qkv_proj_offloaded")
-  assert [{device.slice_index for device in part.flat} for part in steps.env.layout.mesh.devices] == [{0}, {1}]
+  assert [{device.slice_index for device in part.flat} for part in steps.ctx.layout.mesh.devices] == [{0}, {1}]
   compiled = steps.lower_train_step().compile()
   found = collectives_of(compiled, steps)
   assert all(c.axes and c.crosses_slices == ("data" in c.axes) for c in found)
@@ -66,12 +66,12 @@ def test_a_pipeline_with_a_split_row_and_an_offloaded_optimizer_compiles():
 @needs_libtpu
 def test_offloaded_activations_are_not_in_the_peak():
   steps = steps_for("compile_topology=v5e-1 remat_policy=custom decoder_layer_input=offload")
-  layer = steps.plan.remat(lambda x, _: (jnp.sin(checkpoint_name(x, "decoder_layer_input")), None), in_loop=True)
+  layer = steps.spec.remat(lambda x, _: (jnp.sin(checkpoint_name(x, "decoder_layer_input")), None), in_loop=True)
 
   def train_step(x):  # compiles far faster than a model
     return jax.grad(lambda x: jax.lax.scan(layer, x, length=64)[0].sum())(x)
 
-  x = jax.ShapeDtypeStruct((1024, 1024), "float32", sharding=steps.env.layout.sharding())
+  x = jax.ShapeDtypeStruct((1024, 1024), "float32", sharding=steps.ctx.layout.sharding())
   steps.lower_train_step = lambda: jax.jit(train_step).lower(x)
   executable = compile_train_step(steps)
   sizes = executable.compiled.memory_analysis()
@@ -82,7 +82,7 @@ def test_offloaded_activations_are_not_in_the_peak():
 @needs_libtpu
 def test_rings_of_a_custom_mesh_are_neighbours():
   steps = steps_for("compile_topology=v6e-256 ici_tensor_parallelism=8 base_mlp_dim=1024 custom_mesh=hybrid_ring_32x8")
-  places = np.array([device.coords for device in steps.env.layout.mesh.devices.flat]).reshape(32, 8, -1)
+  places = np.array([device.coords for device in steps.ctx.layout.mesh.devices.flat]).reshape(32, 8, -1)
   assert (np.abs(places - np.roll(places, 1, 1)).sum(-1) == 1).all() and len(
     np.unique(places.reshape(256, -1), axis=0)
   ) == 256
@@ -100,7 +100,7 @@ def test_experts_without_megablox(keys):
 @pytest.mark.parametrize("name", ["v4-16", "v5e-1", "v5p-384", "v6e-128", "tpu7x-2", "tpu7x-256"])
 def test_each_kind_of_topology_gives_a_mesh(name):
   steps = steps_for(f"compile_topology={name} base_emb_dim=768")
-  assert len(set(steps.env.layout.mesh.devices.flat)) == steps.plan.target.devices
+  assert len(set(steps.ctx.layout.mesh.devices.flat)) == steps.spec.target.devices
 
 
 @needs_libtpu

@@ -7,9 +7,9 @@ import pytest
 
 from end_to_end import benchmark_gpu_compile as benchmark
 from MaxText.config import load_config
-from MaxText.hardware import gpu_compiler
-from MaxText.program.plan import make_env, make_plan
-from MaxText.runtime.topology import topology_target
+from MaxText.system.hardware import gpu_compiler
+from MaxText.training.setup.run_spec import make_context, make_run_spec
+from MaxText.training.setup.topology import topology_devices
 from tests.helpers import DENSE, QUIET, needs_gpu_compiler, python, read_json, words
 
 pytestmark = needs_gpu_compiler
@@ -71,8 +71,8 @@ def test_the_command_prints_and_writes_all_that_it_does_for_a_tpu():
 )
 def test_gpus_keep_their_own_order_or_the_user_is_warned(keys, is_supported, capsys):
   config = load_config(words(SMALL, "compile_topology=h100-32", keys), "train_compile")
-  plan = make_plan(config, topology_target(config))
-  mesh = make_env(plan).layout.mesh
+  plan = make_run_spec(config, topology_devices(config))
+  mesh = make_context(plan).layout.mesh
   assert dict(mesh.shape) == plan.layout.sizes
   assert ([device.id for device in mesh.devices.flat] == list(range(32))) == is_supported
   assert ("XLA does not support" in capsys.readouterr().err) != is_supported

@@ -10,9 +10,9 @@ import pytest
 from etils import epath
 from gcsfs.retry import HttpError
 
-from MaxText.checkpoint.record import Damaged
+from MaxText.checkpoint.metadata import Damaged
 from MaxText.checkpoint.restore import stored_tree
-from MaxText.messages import Interrupted
+from MaxText.system.errors import Interrupted
 from tests.helpers import DENSE
 
 RUN = f"{DENSE} dataset_type=synthetic learning_rate_schedule_steps=9 save_checkpoint_on_start=false"

@@ -14,8 +14,8 @@ import tensorstore
 from etils import epath
 
 from MaxText.checkpoint import lock
-from MaxText.messages import Failure, Refusal
-from MaxText.training.metrics import MetricsWriter
+from MaxText.system.errors import RunError, UsageError
+from MaxText.training.hooks.metrics import MetricsWriter
 from tests.helpers import DENSE, column, read_metrics, write_corpus
 
 RUN = f"{DENSE} dataset_type=synthetic run_name=a steps=5 checkpoint_period=2 metrics_file=metrics.jsonl"
@@ -118,11 +118,11 @@ def test_the_lock_in_a_bucket(bucket, monkeypatch):
     with mutex:
       return work(*arguments)
 
-  with lock.RunLock(folder).held(), pytest.raises(Refusal, match="Another run"), lock.RunLock(folder).held():
+  with lock.RunLock(folder).held(), pytest.raises(UsageError, match="Another run"), lock.RunLock(folder).held():
     pass
   file.write_text("elsewhere 1 abc 7")
   taker = lock.RunLock(folder)
-  with taker.held(), pytest.raises(Failure, match="taken over"):
+  with taker.held(), pytest.raises(RunError, match="taken over"):
     assert "elsewhere" not in atomically(file.read_text)
     atomically(file.write_text, "elsewhere 1 abc 8")
     for _ in range(500):

@@ -16,9 +16,10 @@ from pathlib import Path
 import jax
 import pytest
 
-from MaxText.messages import Interrupted, without_tokens
-from MaxText.training.journal import Journal
-from MaxText.training.stopping import Signals
+from MaxText.system.errors import Interrupted
+from MaxText.system.secrets import without_tokens
+from MaxText.training.hooks.journal import Journal
+from MaxText.training.hooks.stopping import Signals
 from tests.helpers import DENSE, python, words
 
 RUN = f"{DENSE} dataset_type=synthetic run_name=a save_checkpoint_on_start=false checkpoint_period=999999"
@@ -106,7 +107,7 @@ def test_a_reader_that_pauses_holds_up_no_flush_and_gets_every_line(most_waiting
   assert os.get_blocking(writer)
   os.close(writer)
 
-  monkeypatch.setattr("MaxText.training.journal._MOST_WAITING_BYTES", most_waiting)
+  monkeypatch.setattr("MaxText.training.hooks.journal._MOST_WAITING_BYTES", most_waiting)
   with open(reader, "rb") as pipe:
     got = []
     reading = threading.Thread(target=lambda: got.extend(pipe))
@@ -218,14 +219,14 @@ def test_a_mishap_anywhere_ends_in_a_message(error, saying, evaluate, monkeypatc
   def fail(_):
     raise error
 
-  monkeypatch.setattr("MaxText.trained.opening.find_weights", fail)
+  monkeypatch.setattr("MaxText.commands.opening.find_weights", fail)
   result = evaluate(DENSE, "dataset_type=synthetic eval_steps=1", status=1)
 
   assert saying in result.err and "Traceback" not in result.err
 
 
 def test_a_bug_keeps_its_traceback_but_no_token(evaluate, monkeypatch):
-  monkeypatch.setattr("MaxText.trained.opening.find_weights", lambda _: {}["open sesame"])
+  monkeypatch.setattr("MaxText.commands.opening.find_weights", lambda _: {}["open sesame"])
   result = evaluate(DENSE, "dataset_type=synthetic eval_steps=1 'hf_access_token=open sesame'", status=1)
 
   assert "Traceback" in result.err and "KeyError: '***'" in result.err

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 
+from MaxText.commands.output_guard import check_outputs
 from MaxText.config import load_config
-from MaxText.messages import Refusal
-from MaxText.outputs.guard import check_outputs
+from MaxText.system.errors import UsageError
 from tests.helpers import DENSE, QUIET, python, read_metrics, words, write_corpus
 
 SYNTHETIC = f"{DENSE} dataset_type=synthetic steps=1"
@@ -115,14 +115,14 @@ def test_an_export_does_not_pose_as_a_step_of_a_run():
     check_outputs(load_config(["load_parameters_path=run", f"convert_output={folder}"], "convert"))
 
   for folder in ("run/checkpoints/7", "run/checkpoints/7/hf"):
-    with pytest.raises(Refusal, match="checkpoint of step 7"):
+    with pytest.raises(UsageError, match="checkpoint of step 7"):
       check_outputs(load_config(["load_parameters_path=run", f"convert_output={folder}"], "convert"))
 
 
 def test_only_an_import_needs_a_folder_that_orbax_can_use():
   check_outputs(load_config(["load_parameters_path=run", "convert_output=logs:"], "convert"))
 
-  with pytest.raises(Refusal, match="Orbax"):
+  with pytest.raises(UsageError, match="Orbax"):
     check_outputs(load_config(["hf_model_path=model", "convert_output=logs:"], "convert"))
 
 

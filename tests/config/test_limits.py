@@ -6,7 +6,7 @@ import pytest
 
 from MaxText.config import load_config
 from MaxText.config.limits import LIMITS
-from MaxText.messages import Refusal
+from MaxText.system.errors import UsageError
 from tests.helpers import DENSE, python, words
 
 # Nine levels of nine aliases each.
@@ -16,7 +16,7 @@ DEEP = "[" * 50_000 + "]" * 50_000
 
 
 def refusal(*arguments, command="train_compile"):
-  with pytest.raises(Refusal) as caught:
+  with pytest.raises(UsageError) as caught:
     load_config(arguments, command)
   return str(caught.value)
 

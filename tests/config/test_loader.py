@@ -5,7 +5,7 @@ import pytest
 
 from MaxText.config import load_config
 from MaxText.config.loader import preset_names
-from MaxText.messages import Refusal
+from MaxText.system.errors import UsageError
 from tests.helpers import needs_recordings, python, recorded, words
 
 TYPED = {
@@ -29,7 +29,7 @@ def load(*parts, command="train"):
 
 
 def refusal(*parts, command="train"):
-  with pytest.raises(Refusal) as caught:
+  with pytest.raises(UsageError) as caught:
     load(*parts, command=command)
   return str(caught.value)
 

@@ -7,10 +7,10 @@ from pathlib import Path
 import pytest
 import yaml
 
-from MaxText.config import foreign, load_config, reference
+from MaxText.config import load_config, reference, unsupported
 from MaxText.config.schema import SECTION_OF
 from MaxText.config.sources import COMMAND_LINE, CONFIGS, Setting
-from MaxText.messages import Refusal
+from MaxText.system.errors import UsageError
 from tests.helpers import ROOT, needs_recordings, recorded
 
 # MaxText's defaults that this project changes on purpose.
@@ -48,10 +48,10 @@ def test_every_key_that_works_is_read():
 def test_every_other_key_warns_or_is_refused_as_the_page_says(capsys):
   for key, status in statuses().items():
     if status == "refused":
-      with pytest.raises(Refusal, match=f"{key}=77"):
-        foreign.screen([Setting(key, "77", COMMAND_LINE)], reads_text=True)
+      with pytest.raises(UsageError, match=f"{key}=77"):
+        unsupported.screen([Setting(key, "77", COMMAND_LINE)], reads_text=True)
     elif status == "no effect":
-      foreign.screen([Setting(key, "77", COMMAND_LINE)], reads_text=True)
+      unsupported.screen([Setting(key, "77", COMMAND_LINE)], reads_text=True)
       assert f"{key}=77" in capsys.readouterr().err
 
 

@@ -7,12 +7,12 @@ from pathlib import Path
 import pytest
 import yaml
 
+from MaxText.analysis.search_space import fixed_keys
 from MaxText.config import load_config
-from MaxText.config.model_keys import TILE_SIZES
 from MaxText.config.resolve import USUAL
 from MaxText.config.schema import SECTION_OF
+from MaxText.config.sections.model import TILE_SIZES
 from MaxText.config.sources import CONFIGS
-from MaxText.planner.choices import fixed_keys
 from tests.helpers import DENSE, ROOT, words, write_corpus
 
 BASE = yaml.safe_load((CONFIGS / "base.yml").read_text())

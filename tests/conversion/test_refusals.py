@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 from MaxText.config import load_config
+from MaxText.config.hf import matching
 from MaxText.config.loader import preset_names
-from MaxText.conversion import matching
 from tests.helpers import DENSE, QUIET, ROOT, python, read_json
 
 FIXTURES = ROOT / "tests/fixtures"

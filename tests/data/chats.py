@@ -7,9 +7,9 @@ import numpy as np
 import tokenizers
 
 from MaxText.config import load_config
-from MaxText.data.chat import Chat
+from MaxText.data.chat.encoding import Chat
 from MaxText.data.notes import Notes
-from MaxText.data.tokenizers import open_tokenizer
+from MaxText.data.tokenizers.tokenizer import open_tokenizer
 from tests.data.reading import rows_of
 from tests.helpers import DENSE, words
 

@@ -9,13 +9,13 @@ from array_record.python.array_record_module import ArrayRecordWriter
 from tensorboardX.record_writer import RecordWriter
 
 from MaxText.config import load_config
-from MaxText.data.corpus import open_rows
-from MaxText.data.rows import Batch
+from MaxText.data.corpus import open_datasets
+from MaxText.data.dataset import Batch
 from tests.helpers import DENSE, words
 
 
 def rows_of(*arguments, split=0):
-  rows = open_rows(load_config(words(DENSE, *arguments)))[split]
+  rows = open_datasets(load_config(words(DENSE, *arguments)))[split]
   return Batch(*np.stack(list(rows.stream(range(rows.count))), axis=1))
 
 

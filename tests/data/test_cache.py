@@ -8,8 +8,8 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from MaxText.data import cache
-from MaxText.messages import Refusal
+from MaxText.data.token_cache import cache
+from MaxText.system.errors import UsageError
 from tests.data.reading import documents_of, rows_of, tokens_of, write_lines, write_records
 from tests.helpers import DENSE, ROOT, python, words
 
@@ -126,7 +126,7 @@ def test_what_an_interrupted_build_or_copy_leaves_is_made_anew():
   (CACHE / "live.partial").touch()
   assert documents_of("dataset_path=in") == texts
   assert [path.name for path in CACHE.glob("*.partial")] == ["live.partial"]
-  with pytest.raises(Refusal, match="change token_cache_dir=in/0"):
+  with pytest.raises(UsageError, match="change token_cache_dir=in/0"):
     rows_of("dataset_path=in token_cache_dir=in/0.jsonl")
 
 

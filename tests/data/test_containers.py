@@ -13,10 +13,10 @@ import pyarrow.parquet
 import pytest
 
 from MaxText.config import load_config
-from MaxText.data import containers, token_files
-from MaxText.data.files import reading
-from MaxText.data.sources import find_sources
-from MaxText.messages import Refusal
+from MaxText.data.formats import containers, token_files
+from MaxText.data.sources.files import reading
+from MaxText.data.sources.keys import find_sources
+from MaxText.system.errors import UsageError
 from tests.data.reading import documents_of, tokens_of
 from tests.helpers import DENSE, words
 
@@ -49,7 +49,7 @@ def test_zstd_of_several_frames_and_long_windows():
 
   for damaged in (whole[:-3], b'{"text": "not compressed"}'):
     Path("a.jsonl.zst").write_bytes(damaged)
-    with pytest.raises(Refusal, match=r"Cannot read a\.jsonl\.zst"):
+    with pytest.raises(UsageError, match=r"Cannot read a\.jsonl\.zst"):
       records_of("a.jsonl.zst")
 
 
@@ -83,7 +83,7 @@ def test_a_space_after_a_comma_is_text_unless_the_header_has_one_too():
 )
 def test_tables_that_could_be_misread_are_refused(content, message):
   Path("a.csv").write_bytes(content)
-  with pytest.raises(Refusal, match=message):
+  with pytest.raises(UsageError, match=message):
     records_of("a.csv")
 
 
@@ -117,7 +117,7 @@ def test_columns_come_out_as_they_were_put_in(name):
   assert records_of(name) == [{"text": text} for text in texts]
 
   Path(name).write_bytes(Path(name).read_bytes()[:-100])
-  with pytest.raises(Refusal, match=f"Cannot read {name}"):
+  with pytest.raises(UsageError, match=f"Cannot read {name}"):
     records_of(name)
 
 
@@ -135,8 +135,8 @@ def ids_of(path, dtype="uint16"):
 
 @pytest.fixture
 def small_reads(monkeypatch):
-  monkeypatch.setattr("MaxText.data.token_files.STRETCH", 3)
-  monkeypatch.setattr("MaxText.data.megatron_index.BLOCK", 2)
+  monkeypatch.setattr("MaxText.data.formats.token_files.STRETCH", 3)
+  monkeypatch.setattr("MaxText.data.formats.megatron_index.BLOCK", 2)
 
 
 def llmc(magic, ids, dtype):
@@ -148,19 +148,19 @@ def test_flat_files_are_read_at_their_own_width_only(vocabulary, small_reads):
   ids = np.random.default_rng(0).integers(vocabulary, size=600)
   ids.astype("<u4").tofile("wide.bin")
   assert ids_of("wide.bin", "uint32") == [ids.tolist()]
-  with pytest.raises(Refusal, match="Set token_file_dtype=uint32"):
+  with pytest.raises(UsageError, match="Set token_file_dtype=uint32"):
     ids_of("wide.bin")
 
   ids.astype("<i8").tofile("wider.bin")
   for dtype in ("uint16", "uint32"):
-    with pytest.raises(Refusal, match="64-bit"):
+    with pytest.raises(UsageError, match="64-bit"):
       ids_of("wider.bin", dtype)
 
   if vocabulary < 2**16:
     ids.astype("<u2").tofile("narrow.bin")
     assert ids_of("narrow.bin") == [ids.tolist()]
   if 32 < vocabulary < 2**16:
-    with pytest.raises(Refusal, match="set token_file_dtype=uint16"):
+    with pytest.raises(UsageError, match="set token_file_dtype=uint16"):
       ids_of("narrow.bin", "uint32")
 
 
@@ -191,7 +191,7 @@ def zipped():
 )
 def test_what_is_no_token_file_is_refused(name, content, message):
   Path(name).write_bytes(content)
-  with pytest.raises(Refusal, match=message):
+  with pytest.raises(UsageError, match=message):
     ids_of(name)
 
 
@@ -233,7 +233,7 @@ def test_megatron_documents_of_several_sequences(dtype, small_reads):
 def test_a_pair_that_does_not_agree_is_refused(suffix, change, message):
   write_megatron("a", SEQUENCES, [0, 2, 5])
   Path(f"a.{suffix}").write_bytes(change(Path(f"a.{suffix}").read_bytes()))
-  with pytest.raises(Refusal, match=message):
+  with pytest.raises(UsageError, match=message):
     ids_of("a")
 
 

@@ -10,8 +10,8 @@ import tokenizers
 
 import MaxText
 from MaxText.config import load_config
-from MaxText.data.corpus import open_rows
-from MaxText.data.rows import Batch
+from MaxText.data.corpus import open_datasets
+from MaxText.data.dataset import Batch
 from tests.data import chats
 from tests.helpers import DENSE, column, read_json, words, write_corpus
 
@@ -47,7 +47,7 @@ def write_chats(*records):
 
 
 def first_row(*keys):
-  return Batch(*next(open_rows(load_config(words(SFT, *keys)))[0].stream([0])))
+  return Batch(*next(open_datasets(load_config(words(SFT, *keys)))[0].stream([0])))
 
 
 @pytest.mark.parametrize(

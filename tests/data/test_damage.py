@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 from MaxText.config import load_config
-from MaxText.data import cache
-from MaxText.data.corpus import open_rows
-from MaxText.messages import Failure
+from MaxText.data.corpus import open_datasets
+from MaxText.data.token_cache import cache
+from MaxText.system.errors import RunError
 from tests.data.reading import rows_of, tokens_of, write_lines
 from tests.helpers import DENSE, ROOT, words
 
@@ -50,14 +50,14 @@ def test_any_flipped_bit_is_noticed_and_mended(checked_at_once, monkeypatch, cap
 
 def test_a_cache_that_is_lost_during_a_run_is_made_again_unless_the_data_changed():
   write_text()
-  rows, _ = open_rows(load_config(words(DENSE, KEYS)))
+  rows, _ = open_datasets(load_config(words(DENSE, KEYS)))
   expected = list(rows.stream(range(rows.count)))
   shutil.rmtree(CACHE)
   np.testing.assert_array_equal(list(rows.stream(range(rows.count))), expected)
 
   shutil.rmtree(CACHE)
   write_text(seed=1)
-  with pytest.raises(Failure, match="has changed since the run began"):
+  with pytest.raises(RunError, match="has changed since the run began"):
     list(rows.stream(range(rows.count)))
   assert not list(CACHE.glob("*.tokens"))
 

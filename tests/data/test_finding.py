@@ -9,9 +9,9 @@ import pytest
 from gcsfs.retry import HttpError
 
 from MaxText.config import load_config
-from MaxText.data import listings
-from MaxText.data.sources import find_sources
-from MaxText.messages import Refusal
+from MaxText.data.sources import listings
+from MaxText.data.sources.keys import find_sources
+from MaxText.system.errors import UsageError
 from tests.data.reading import documents_of, made, write_lines
 from tests.helpers import DENSE, words
 
@@ -63,7 +63,7 @@ def test_what_a_pattern_leaves_out_is_named(top, capsys):
 
 def test_a_folder_without_data_says_what_it_has():
   touch("in", "LICENSE.txt a.jsonl.xz")
-  with pytest.raises(Refusal, match=r"(?s)matches no .*a\.jsonl\.xz.*LICENSE\.txt"):
+  with pytest.raises(UsageError, match=r"(?s)matches no .*a\.jsonl\.xz.*LICENSE\.txt"):
     found("dataset_path=in")
 
 
@@ -103,7 +103,7 @@ def test_a_file_is_read_once_however_it_is_reached(capsys):
     assert all(name in warnings for name in ("in/a/loop", "in/a/up", "in/b", "in/c.txt", "in/d.txt"))
 
   os.symlink("gone", "in/f.txt")
-  with pytest.raises(Refusal, match=r"Cannot read in/f\.txt"):
+  with pytest.raises(UsageError, match=r"Cannot read in/f\.txt"):
     found("dataset_path=in")
 
 
@@ -145,7 +145,7 @@ def test_a_saved_dataset(top, capsys):
   assert not capsys.readouterr().err
 
   Path(folder, names[1]).unlink()
-  with pytest.raises(Refusal, match=f"not beside it: {names[1]}"):
+  with pytest.raises(UsageError, match=f"not beside it: {names[1]}"):
     found(f"dataset_path={url}")
 
 
@@ -167,7 +167,7 @@ def test_a_saved_dataset_dict_gives_one_split(top, capsys):
   assert split_of(f"hf_path={url}") == "train"
   assert split_of(f"hf_path={url} train_split=train_extra") == "train_extra"
   assert split_of(f"hf_path={url} hf_eval_split=test", for_evaluation=True) == "test"
-  with pytest.raises(Refusal, match=r"top/test, .*top/train, "):
+  with pytest.raises(UsageError, match=r"top/test, .*top/train, "):
     found(f"hf_path={url} train_split=other")
 
 
@@ -228,7 +228,7 @@ def test_a_run_whose_tokens_are_cached_outlasts_an_outage(keys, error, phrase, w
   assert phrase in capsys.readouterr().err
 
   for lacking in ("token_cache_dir=empty", "add_bos=false"):
-    with pytest.raises(Refusal, match=f"{phrase}.*Try again later"):
+    with pytest.raises(UsageError, match=f"{phrase}.*Try again later"):
       documents_of(keys, lacking)
 
 
@@ -236,7 +236,7 @@ def test_an_outage_within_a_listing_hides_no_files(web, monkeypatch):
   write_lines(web.root / "datasets/org/web/fr/train.jsonl", ["un"])
   fail_with(ConnectionResetError(), web, monkeypatch, within="/fr/")
   for keys in REMOTE_SOURCES[:3]:
-    with pytest.raises(Refusal, match="down"):
+    with pytest.raises(UsageError, match="down"):
       found(keys)
 
 
@@ -250,7 +250,7 @@ def test_a_server_that_never_answers(web, monkeypatch, capsys):
 
   assert found(keys) == files
   assert "too slow" in capsys.readouterr().err
-  with pytest.raises(Refusal, match="too slow"):
+  with pytest.raises(UsageError, match="too slow"):
     found(keys, "token_cache_dir=empty")
   over.set()
 
@@ -261,7 +261,7 @@ def test_a_server_that_never_answers(web, monkeypatch, capsys):
 def test_a_missing_or_forbidden_file_is_no_outage(error, message, web, monkeypatch):
   found(REMOTE_SOURCES[0])
   fail_with(error, web, monkeypatch)
-  with pytest.raises(Refusal, match=message):
+  with pytest.raises(UsageError, match=message):
     found(REMOTE_SOURCES[0])
 
 
@@ -270,5 +270,5 @@ def test_a_damaged_listing_is_not_used(web, monkeypatch):
   (listing,) = Path().rglob("*.listing")
   listing.write_text(listing.read_text().replace("train", "brain"))
   fail_with(ConnectionResetError(), web, monkeypatch)
-  with pytest.raises(Refusal, match="down"):
+  with pytest.raises(UsageError, match="down"):
     found(REMOTE_SOURCES[0])

@@ -11,7 +11,7 @@ import pyarrow.feather
 import pyarrow.parquet
 import pytest
 
-from MaxText.messages import Refusal
+from MaxText.system.errors import UsageError
 from tests.data.reading import documents_of, made, rows_of, tokens_of, write_lines, write_records
 
 TEXTS = ["één\n\ntwee", "", 'a "quoted" ] , \\', "x\u2028y", "漢字 " * 20]
@@ -46,17 +46,17 @@ WRITERS = {
 
 @pytest.fixture(autouse=True)
 def small_chunks(monkeypatch):
-  monkeypatch.setattr("MaxText.data.text_files.CHUNK", 7)
-  monkeypatch.setattr("MaxText.data.text_files.RECORD_LIMIT", 999)
+  monkeypatch.setattr("MaxText.data.formats.text_files.CHUNK", 7)
+  monkeypatch.setattr("MaxText.data.formats.text_files.RECORD_LIMIT", 999)
 
 
 @pytest.mark.parametrize("name", WRITERS)
 def test_each_format_holds_text_or_ids(name):
   WRITERS[name](name, TEXTS)
   assert documents_of(f"dataset_path={name}") == KEPT
-  with pytest.raises(Refusal, match=f"{name}.*no field 'body', only: .*text"):
+  with pytest.raises(UsageError, match=f"{name}.*no field 'body', only: .*text"):
     rows_of(f"dataset_path={name} train_data_columns=body")
-  with pytest.raises(Refusal, match="text, not token ids"):
+  with pytest.raises(UsageError, match="text, not token ids"):
     rows_of(f"dataset_path={name} tokenize_train_data=false")
   if "array_record" not in name:
     Path(f"{name}.GZ").write_bytes(gzip.compress(Path(name).read_bytes()))
@@ -64,10 +64,10 @@ def test_each_format_holds_text_or_ids(name):
     assert documents_of(f"dataset_path={name}.GZ") == documents_of(f"dataset_path={name}.zst") == KEPT
   WRITERS[name](name, IDS)
   assert tokens_of(f"dataset_path={name} vocab_size=301 tokenize_train_data=false") == [IDS[0], IDS[2]]
-  with pytest.raises(Refusal, match=f"id 300 for {name}, but vocab_size=256"):
+  with pytest.raises(UsageError, match=f"id 300 for {name}, but vocab_size=256"):
     rows_of(f"dataset_path={name}")
   WRITERS[name](name, ["fine", "x" * 3000])
-  with pytest.raises(Refusal, match="over the limit"):
+  with pytest.raises(UsageError, match="over the limit"):
     rows_of(f"dataset_path={name}")
 
 
@@ -78,7 +78,7 @@ def test_tables_of_text(name, delimiter):
   assert documents_of(f"dataset_path={name}") == [*KEPT, *texts]
 
   write_csv(name, ["fine", "x\n" * 3000], delimiter)
-  with pytest.raises(Refusal, match=f"{name}:3: .*over the limit"):
+  with pytest.raises(UsageError, match=f"{name}:3: .*over the limit"):
     rows_of(f"dataset_path={name}")
 
 
@@ -130,7 +130,7 @@ def test_files_as_people_save_them(encoding):
 )
 def test_bad_files_are_refused(name, content, message):
   Path(name).write_bytes(content)
-  with pytest.raises(Refusal, match=message):
+  with pytest.raises(UsageError, match=message):
     rows_of("dataset_path=a.*")
   assert not list(Path().rglob("*.partial"))
 
@@ -147,7 +147,7 @@ def test_tfds():
   Path("tfds/web/en/3.0.1/web-train.tfrecord-00001-of-00002").unlink()
   cases = [(keys, "1 of the 2 files"), (f"{keys} train_split=dev", "train, validation"), ("", "dataset_type=tfds")]
   for more, message in cases:
-    with pytest.raises(Refusal, match=message):
+    with pytest.raises(UsageError, match=message):
       rows_of("dataset_path=tfds", more)
 
 
@@ -181,5 +181,5 @@ def test_a_hub_data_set(bucket):
   shutil.copytree(root, "copy")
   assert documents_of(keys, "hf_name=french") == documents_of("hf_path=copy hf_name=french") == ["autre"]
   for more, message in [("", "english, french"), ("hf_name=english train_split=dev", "train, extra")]:
-    with pytest.raises(Refusal, match=message):
+    with pytest.raises(UsageError, match=message):
       rows_of(keys, more)

@@ -10,7 +10,7 @@ import pyarrow.feather
 import pyarrow.parquet
 import pytest
 
-from MaxText.messages import Refusal
+from MaxText.system.errors import UsageError
 from tests.data.chats import PLAIN, SFT, WITH_TOOLS, bot, call, seen, user, write_records, write_tokenizer
 from tests.data.reading import documents_of, rows_of, tokens_of, write_lines
 from tests.helpers import DENSE
@@ -169,7 +169,7 @@ def test_a_table_without_the_column_is_left_out_of_other_data(capsys):
   assert documents_of("dataset_path=data") == ["one", "two"]
   assert "are left out: data/sources.csv" in capsys.readouterr().err
 
-  with pytest.raises(Refusal, match="no field 'text'"):
+  with pytest.raises(UsageError, match="no field 'text'"):
     documents_of("dataset_path=data/*.csv")
 
 
@@ -192,7 +192,7 @@ def test_a_table_without_the_column_is_left_out_of_other_data(capsys):
 def test_refusals(record, keys, saying):
   write_tokenizer()
   write_records(record)
-  with pytest.raises(Refusal, match=saying):
+  with pytest.raises(UsageError, match=saying):
     seen(keys)
 
 

@@ -10,9 +10,9 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from MaxText.config import load_config
 from MaxText.data.batches import batches
-from MaxText.data.corpus import open_rows
-from MaxText.data.packing import pack
-from MaxText.messages import Refusal
+from MaxText.data.corpus import open_datasets
+from MaxText.data.token_cache.packing import pack
+from MaxText.system.errors import UsageError
 from tests.data.reading import documents_of, rows_of, write_lines
 from tests.helpers import DENSE, words, write_corpus
 
@@ -65,14 +65,14 @@ def test_a_mixture_keeps_its_weights_in_every_stretch_and_repeats_no_row():
   Path("mix.json").write_text('{"x": {"path": "a.jsonl", "weight": 3}, "y": {"path": "b,1.jsonl", "weight": 1}}')
   assert documents_of("grain_train_mixture_config_path=mix.json enable_data_shuffling=true") == mixed
   for mixture, message in [("a.*;b*,1", "needs a weight"), ("a.*,0;b*,1", "weight 0"), ("a.*,1;c,1", "c in .* no")]:
-    with pytest.raises(Refusal, match=message):
+    with pytest.raises(UsageError, match=message):
       rows_of(f"'dataset_path={mixture}'")
 
 
 def test_a_row_depends_only_on_its_number_whatever_the_batch_and_mesh():
   write_corpus()
   keys = "dataset_path=corpus.jsonl num_epoch=2"
-  expected, (rows, _) = rows_of(keys).inputs, open_rows(load_config(words(DENSE, keys)))
+  expected, (rows, _) = rows_of(keys).inputs, open_datasets(load_config(words(DENSE, keys)))
   sharding = NamedSharding(jax.make_mesh((4, 2), ("a", "b")), PartitionSpec(None, "a"))
   read = [batch.inputs for batch in batches(rows, 7, jax.ShapeDtypeStruct((3, 8, 16), np.int32, sharding=sharding))]
   flat = np.concatenate(jax.device_get(read)).reshape(-1, 16)
@@ -87,5 +87,5 @@ def test_evaluating_on_training_files_gets_a_warning(capsys):
 
 
 def test_built_in_text_holds_some_out():
-  training, evaluation = open_rows(load_config(words(DENSE, "eval_interval=1 max_target_length=512")))
+  training, evaluation = open_datasets(load_config(words(DENSE, "eval_interval=1 max_target_length=512")))
   assert training.count > 5 * evaluation.count > 0

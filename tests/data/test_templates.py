@@ -10,9 +10,9 @@ from types import SimpleNamespace
 import pytest
 
 from MaxText.config import load_config
-from MaxText.data.chat import Chat
-from MaxText.data.tokenizers import open_tokenizer
-from MaxText.messages import Refusal
+from MaxText.data.chat.encoding import Chat
+from MaxText.data.tokenizers.tokenizer import open_tokenizer
+from MaxText.system.errors import UsageError
 from tests.conversion import published
 from tests.data.chats import OPEN, PLAIN, SFT, bot, encoder, seen, user, write_records, write_tokenizer
 from tests.helpers import DENSE, words
@@ -162,7 +162,7 @@ def test_the_mask_with_unusual_templates(template, turns, text):
 def test_a_mask_that_cannot_be_found_is_not_guessed(template):
   write_tokenizer(template)
   write_records({"messages": [user("a"), bot("b", tool_calls=[]), user("c"), bot("d")]})
-  with pytest.raises(Refusal, match=r"chats.jsonl:1: cannot tell which tokens are the assistant's.* generation"):
+  with pytest.raises(UsageError, match=r"chats.jsonl:1: cannot tell which tokens are the assistant's.* generation"):
     seen()
   assert seen("sft_train_on_completion_only=false")
 

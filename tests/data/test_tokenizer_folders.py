@@ -9,8 +9,8 @@ import pytest
 import tokenizers
 
 from MaxText.config import load_config
-from MaxText.conversion.tokenizer_files import write_tokenizer as export
-from MaxText.messages import Refusal
+from MaxText.data.tokenizers.export import write_tokenizer as export
+from MaxText.system.errors import UsageError
 from tests.conversion import published
 from tests.data.chats import PLAIN, bot, encoder, user, write_tokenizer
 from tests.data.reading import tokens_of, write_lines
@@ -178,7 +178,7 @@ def test_an_own_file_without_a_template_does_not_give_way_to_the_tokenizers(cont
   write_json()
   name = "own.json" if content else "own.jinja"
   put(name, content)
-  with pytest.raises(Refusal, match="no chat template"):
+  with pytest.raises(UsageError, match="no chat template"):
     encoder(f"chat_template_path=tok/{name}")
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import tokenizers
 
-from MaxText.messages import Refusal
+from MaxText.system.errors import UsageError
 from tests.data.reading import rows_of, tokens_of
 from tests.helpers import write_corpus
 
@@ -16,7 +16,7 @@ KEYS = "dataset_path=a.txt vocab_size=301"
 
 @pytest.fixture(autouse=True)
 def text_that_is_encoded_in_parts(monkeypatch):
-  monkeypatch.setattr("MaxText.data.readers.PART_CHARACTERS", 1)
+  monkeypatch.setattr("MaxText.data.formats.readers.PART_CHARACTERS", 1)
   Path("a.txt").write_text(TEXT)
 
 
@@ -37,7 +37,7 @@ def test_hugging_face():
     ("tokenizer_path=tokenizer.json tokenizer_type=tiktoken", "is a huggingface file"),
   ]
   for keys, message in cases:
-    with pytest.raises(Refusal, match=message):
+    with pytest.raises(UsageError, match=message):
       rows_of(KEYS, keys)
 
 
@@ -49,7 +49,7 @@ def test_sentencepiece(monkeypatch):
   expected = sentencepiece.SentencePieceProcessor("t.model").encode(TEXT, add_bos=True, add_eos=True)
   assert tokens_of(KEYS, "tokenizer_path=t.model") == [expected]
   monkeypatch.setitem(sys.modules, "sentencepiece", None)
-  with pytest.raises(Refusal, match="pip install sentencepiece"):
+  with pytest.raises(UsageError, match="pip install sentencepiece"):
     rows_of(KEYS, "tokenizer_path=t.model")
 
 

@@ -9,9 +9,9 @@ import pytest
 from jax.sharding import NamedSharding, PartitionSpec
 
 from MaxText.config import load_config
-from MaxText.program.compiling import compile_to_fit
-from MaxText.program.plan import make_env, make_plan
-from MaxText.runtime.topology import topology_target
+from MaxText.training.compile.compiler import compile_to_fit
+from MaxText.training.setup.run_spec import make_context, make_run_spec
+from MaxText.training.setup.topology import topology_devices
 from tests.helpers import needs_libtpu, read_json, words
 
 LLAMA = "skip_compile=true model_name=llama3.1-8b compile_topology=v5p-64 per_device_batch_size=2"
@@ -62,8 +62,8 @@ def test_involuntary_rematerialization(train_compile):
 @needs_libtpu
 def test_the_tpu_compilers_warning_is_heard_too():
   config = load_config(words(SMALL, "compile_topology=v5e-8"), "train_compile")
-  plan = make_plan(config, topology_target(config))
-  mesh = make_env(plan).layout.mesh
+  plan = make_run_spec(config, topology_devices(config))
+  mesh = make_context(plan).layout.mesh
 
   def rematerialized(*spec):
     x = jax.ShapeDtypeStruct((2048, 1024), np.float32, sharding=NamedSharding(mesh, PartitionSpec(*spec)))

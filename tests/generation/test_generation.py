@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 
 import MaxText
-from MaxText.data.tokenizers import BYTES
-from MaxText.generation.reading import CachedReader
-from MaxText.generation.sampling import Sampler
-from MaxText.generation.text import Continuation, streamed
+from MaxText.data.tokenizers.tokenizer import BYTES
+from MaxText.model.generate.decoders import CachedDecoder
+from MaxText.model.generate.sampling import Sampler
+from MaxText.model.generate.text import Continuation, streamed
 from tests.helpers import DEEPSEEK, DENSE, MIXTRAL, read_metrics, words
 
 GEMMA2 = (
@@ -34,11 +34,11 @@ GEMMA2 = (
   ids=["llama", "mistral", "mixtral", "qwen3", "qwen3_moe", "gemma", "gemma2", "deepseek"],
 )
 def test_cached_logits_are_those_of_the_full_pass(keys, layer_by_layer, monkeypatch):
-  monkeypatch.setattr("MaxText.generation.reading._LEAST_SLOTS", 16)  # so that it grows
+  monkeypatch.setattr("MaxText.model.generate.decoders._LEAST_SLOTS", 16)  # so that it grows
   model, pads = MaxText.load(*words(keys)), np.array([0, 9], np.int32)
   tokens = np.random.default_rng(0).integers(256, size=(2, 20), dtype=np.int32)
   expected = np.asarray(model(np.stack([np.roll(row, -pad) for row, pad in zip(tokens, pads)])))
-  reader = CachedReader(model, layer_by_layer)
+  reader = CachedDecoder(model, layer_by_layer)
   reader.begin(pads, 14)
   reader(tokens[:, :7])
   for start, end in [(7, 14), *((at, at + 1) for at in range(14, 20))]:

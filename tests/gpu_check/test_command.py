@@ -6,8 +6,8 @@ import pytest
 
 from end_to_end import gpu_check
 from end_to_end.gpu_parts.results import FAILED, LEFT_OUT, PASSED
-from MaxText.hardware import gpu_compiler
-from MaxText.messages import Refusal
+from MaxText.system.errors import UsageError
+from MaxText.system.hardware import gpu_compiler
 from tests.helpers import ROOT, python, read_json
 
 WORKLOADS = ("dense", "qwen3", "moe")
@@ -64,7 +64,7 @@ def test_the_command_itself_loads_neither_jax_nor_pytorch():
   ],
 )
 def test_refusals(arguments, saying):
-  with pytest.raises(Refusal, match=saying):
+  with pytest.raises(UsageError, match=saying):
     gpu_check.check(["--tiny", *arguments.split()])
 
 

@@ -11,7 +11,7 @@ import pytest
 from end_to_end.gpu_parts import jobs, schedule
 from end_to_end.gpu_parts.jobs import Job, Runner
 from end_to_end.gpu_parts.results import FAILED, LEFT_OUT, PASSED, Results
-from MaxText.messages import Refusal
+from MaxText.system.errors import UsageError
 from tests.helpers import read_json
 
 
@@ -108,5 +108,5 @@ def test_results_replace_only_earlier_results():
 
   Path("notes.json").write_text('{"jobs": {}}')
   for path in ("notes.json", "new", "notes.json/results.json"):
-    with pytest.raises(Refusal, match="--output"):
+    with pytest.raises(UsageError, match="--output"):
       Results(Path(path), [])

@@ -11,18 +11,18 @@ from jax.profiler import ProfileData
 
 from end_to_end.gpu_parts import attention, choices, matmuls, memory, profiles, speed, training, workloads
 from end_to_end.gpu_parts.comparing import compare
+from MaxText.analysis import preflight
 from MaxText.config import load_config
-from MaxText.explain import preflight
-from MaxText.hardware.gpus import Gpu
-from MaxText.kernels import grouped_matmul
-from MaxText.kernels.attention import blockwise
-from MaxText.kernels.attention.choice import AttentionShape
-from MaxText.kernels.attention.masks import Options
-from MaxText.kernels.choice import choose_attention
-from MaxText.messages import Failure
-from MaxText.program import expert_kernels
-from MaxText.program.plan import make_env, make_plan
-from MaxText.runtime.topology import topology_target
+from MaxText.model.kernels import grouped_matmul
+from MaxText.model.kernels.attention import blockwise
+from MaxText.model.kernels.attention.choice import AttentionShape
+from MaxText.model.kernels.attention.masks import AttentionOptions
+from MaxText.model.kernels.choice import choose_attention
+from MaxText.system.errors import RunError
+from MaxText.system.hardware.gpus import Gpu
+from MaxText.training.setup import expert_kernels
+from MaxText.training.setup.run_spec import make_context, make_run_spec
+from MaxText.training.setup.topology import topology_devices
 from tests.helpers import needs_gpu_compiler
 from tests.kernels import emulated_cudnn
 
@@ -57,7 +57,7 @@ def test_one_token_with_a_wrong_gradient_fails(monkeypatch):
     return [dq, dk.at[0, 100, 1].set(0), dv]
 
   emulated_cudnn.emulate(monkeypatch, backward=backward)
-  with pytest.raises(Failure, match=r"causal on grouped heads.*: dk is off by [\d.]+\.$"):
+  with pytest.raises(RunError, match=r"causal on grouped heads.*: dk is off by [\d.]+\.$"):
     outcomes(attention.cases(320, HOPPER)["causal"][:1], attention.TOLERANCE)
 
 
@@ -69,7 +69,7 @@ def test_a_window_of_one_key_too_many_fails(monkeypatch):
 
   monkeypatch.setattr(blockwise, "attend", wider)
   cases = [case for case in attention.cases(320, None)["xla"] if "blockwise" in case.kernel and "window" in case.inputs]
-  with pytest.raises(Failure, match="is off by"):
+  with pytest.raises(RunError, match="is off by"):
     outcomes(cases, attention.TOLERANCE)
 
 
@@ -87,7 +87,7 @@ def losing_small_groups(x, w, sizes):
 )
 def test_a_grouped_matmul_that_is_right_only_at_even_loads_fails(monkeypatch, kernel, saying):
   monkeypatch.setitem(grouped_matmul.BACKENDS, "hopper", lambda x, w, sizes, **settings: kernel(x, w, sizes))
-  with pytest.raises(Failure, match=f"1 of 3 cases are wrong.*lopsided load: {saying}"):
+  with pytest.raises(RunError, match=f"1 of 3 cases are wrong.*lopsided load: {saying}"):
     outcomes(matmuls.expert_cases("hopper", matmuls.TINY_SHAPE, HOPPER), matmuls.TOLERANCE)
 
 
@@ -104,9 +104,9 @@ def test_the_hopper_kernel_passes_in_the_interpreter():
 
 def test_cases_go_on_after_a_kernel_that_cannot_be_built():
   cases = [case for name in ("hopper", "tiled") for case in matmuls.expert_cases(name, matmuls.TINY_SHAPE, HOPPER)]
-  with pytest.raises(Failure, match=r"3 of 6 cases are wrong.*fails to build"):
+  with pytest.raises(RunError, match=r"3 of 6 cases are wrong.*fails to build"):
     outcomes(cases, matmuls.TOLERANCE)
-  with pytest.raises(Failure, match="nothing to compare"):
+  with pytest.raises(RunError, match="nothing to compare"):
     outcomes([], matmuls.TOLERANCE)
 
 
@@ -115,14 +115,14 @@ def test_cases_go_on_after_a_kernel_that_cannot_be_built():
   [({0: 5.0, 1: 4.0, 2: 3.0}, "steps 0 onwards"), ({}, "steps None"), ({1: 4.0, 2: 3.01}, "differ")],
 )
 def test_a_run_that_starts_over_or_drifts_fails(resumed, saying):
-  with pytest.raises(Failure, match=saying):
+  with pytest.raises(RunError, match=saying):
     training.check_resumed({0: 5.0, 1: 4.0, 2: 3.0}, resumed, saved_step=0)
 
 
 def test_a_model_that_does_not_learn_fails(tmp_path, monkeypatch):
   monkeypatch.setattr(training, "_STEPS", 12)
   monkeypatch.setattr(training, "device_keys", lambda tiny: workloads.device_keys(tiny=True))
-  with pytest.raises(Failure, match="should end below"):
+  with pytest.raises(RunError, match="should end below"):
     list(
       training.train_resume_decode(tmp_path, False, [*workloads.TINY_TRAINED["dense"].split(), "learning_rate=1e-6"])
     )
@@ -134,7 +134,7 @@ def test_a_model_that_does_not_learn_fails(tmp_path, monkeypatch):
 )
 def test_a_prediction_far_from_the_measured_peak_fails(compiled, estimated, saying):
   memory.judge({"compiled_peak_bytes": 96, "estimated_peak_bytes": 75}, 100)
-  with pytest.raises(Failure, match=saying):
+  with pytest.raises(RunError, match=saying):
     memory.judge({"compiled_peak_bytes": compiled, "estimated_peak_bytes": estimated}, 100)
 
 
@@ -148,8 +148,8 @@ def test_the_keys_for_a_gpu_load():
 @needs_gpu_compiler
 def test_the_kernels_of_a_gpu_are_read_from_the_log(capsys):
   config = load_config([*workloads.TRAINED["moe"].split(), "compile_topology=h100-1"], "train_compile")
-  plan = make_plan(config, topology_target(config))
-  preflight.log_backends(plan, make_env(plan))
+  plan = make_run_spec(config, topology_devices(config))
+  preflight.log_backends(plan, make_context(plan))
   found = choices.read(capsys.readouterr().out)
 
   has_mosaic = jax.__version_info__ >= expert_kernels.OLDEST_JAX_FOR_MOSAIC
@@ -162,7 +162,7 @@ def test_the_kernels_of_a_gpu_are_read_from_the_log(capsys):
 @pytest.mark.parametrize(("dtype", "saying"), [("bfloat16", "causal form.*failed to build"), ("float32", "^None$")])
 def test_a_failed_trial_of_cudnn_is_read_from_the_log(monkeypatch, capsys, dtype, saying):
   emulated_cudnn.emulate(monkeypatch, forward=None)
-  choose_attention("autoselected", "gpu", AttentionShape(1024, 8, dtype, Options(), documents=1, gpu=HOPPER))
+  choose_attention("autoselected", "gpu", AttentionShape(1024, 8, dtype, AttentionOptions(), documents=1, gpu=HOPPER))
   found = choices.read(capsys.readouterr().out)
   assert found["fallbacks"]
   assert re.search(saying, str(choices.fault(found)))
@@ -193,5 +193,5 @@ def test_a_gpus_profile_counts_the_kernels_on_its_streams():
     ("gemm", "jit(train_step)/mlp", 1, 0.003, 0.6),
     ("fusion", "", 0.5, 0.002, 0.4),
   ]
-  with pytest.raises(Failure, match="CUPTI"):
+  with pytest.raises(RunError, match="CUPTI"):
     profiles.summarize(ProfileData.from_text_proto(GPU_PROFILE.replace("device:GPU", "host:CPU")), 2, on_gpu=True)

@@ -6,9 +6,9 @@ from pathlib import Path
 import pytest
 from jaxlib import xla_client
 
-from MaxText.hardware import gpu_environment, host
-from MaxText.hardware.compiler_options import compiler_options
-from MaxText.messages import Refusal
+from MaxText.system.errors import UsageError
+from MaxText.system.hardware import gpu_environment, host
+from MaxText.system.hardware.compiler_options import compiler_options
 
 FRACTIONS = ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION")
 PINNED = "XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB"
@@ -33,7 +33,7 @@ def test_jaxlib_takes_the_memory_fraction_by_either_name(given, expected, enviro
 )
 def test_memory_fractions_that_jaxlib_cannot_take_are_refused(given, saying, environment):
   environment.update(given)
-  with pytest.raises(Refusal, match=saying):
+  with pytest.raises(UsageError, match=saying):
     gpu_environment.set_memory_fraction()
 
 

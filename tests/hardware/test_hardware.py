@@ -2,12 +2,12 @@ import json
 
 import pytest
 
-from MaxText.hardware import host
-from MaxText.hardware.chips import CHIPS, chip_of
-from MaxText.hardware.compiler_options import compiler_options
-from MaxText.hardware.topologies import find_topology
-from MaxText.messages import Refusal
-from MaxText.planner import network
+from MaxText.analysis.cost import network
+from MaxText.system.errors import UsageError
+from MaxText.system.hardware import host
+from MaxText.system.hardware.chips import CHIPS, chip_of
+from MaxText.system.hardware.compiler_options import compiler_options
+from MaxText.system.hardware.topologies import find_topology
 from tests.helpers import needs_recordings, recorded
 
 
@@ -19,7 +19,7 @@ def test_every_recorded_topology_is_derived():
 
 
 def test_an_unknown_size_gets_the_nearest_ones():
-  with pytest.raises(Refusal, match="v5p-896 and v5p-1024"):
+  with pytest.raises(UsageError, match="v5p-896 and v5p-1024"):
     find_topology("v5p-1000")
 
 

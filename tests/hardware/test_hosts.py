@@ -10,9 +10,9 @@ import jax
 import pytest
 
 from MaxText.config import load_config
-from MaxText.hardware import host
-from MaxText.hardware.gpus import Gpu
-from MaxText.runtime import devices
+from MaxText.system.hardware import host
+from MaxText.system.hardware.gpus import Gpu
+from MaxText.training.setup import devices
 from tests.helpers import DENSE, QUIET, read_json
 
 RUN = f"{DENSE} {QUIET} dataset_type=synthetic steps=1"
@@ -79,7 +79,7 @@ def attach(monkeypatch, platform, kind, **attributes):
 def test_a_gpu_is_described_as_xla_reports_it(cuda, monkeypatch, capsys):
   attach(monkeypatch, "gpu", "NVIDIA B300 SXM6 AC", compute_capability="10.3", core_count=148)
   monkeypatch.setattr(host, "_jax_plugins", lambda: f"xla_cuda{cuda}")
-  target = devices.local_target(load_config(["dataset_type=synthetic"]))
+  target = devices.local_devices(load_config(["dataset_type=synthetic"]))
   assert (target.chip.name, target.gpu) == ("B300", Gpu(capability=10, cores=148, is_present=True))
   assert {"XLA_CLIENT_MEM_FRACTION", "XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB"} <= set(os.environ)
   warning = capsys.readouterr().err

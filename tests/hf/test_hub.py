@@ -14,10 +14,10 @@ import pytest
 import tensorstore
 from huggingface_hub import constants
 
-from MaxText import storage
-from MaxText.hf import hub as client
-from MaxText.hf.repository import Repository
-from MaxText.messages import Refusal
+from MaxText.system import storage
+from MaxText.system.errors import UsageError
+from MaxText.system.hub import downloads as client
+from MaxText.system.hub.repository import Repository
 
 FILES = {"config.json": b"{}", "tokenizer.json": b"[]", "templates/tools.jinja": b"x", "model.safetensors": b"w"}
 ANSWERS = {
@@ -131,7 +131,7 @@ def test_files_on_disk_serve_after_one_request(state, hub, monkeypatch, capsys):
   assert len(hub.requests) <= 1
   assert capsys.readouterr().err.count(CAUSES[state]) == 1
 
-  with pytest.raises(Refusal, match=CAUSES[state]):
+  with pytest.raises(UsageError, match=CAUSES[state]):
     model().find("model.safetensors")
 
 
@@ -140,7 +140,7 @@ def test_without_files_on_disk_the_message_says_what_is_wrong(state, hub, monkey
   enter(hub, state, monkeypatch)
 
   for ask in (model().config, model().names, lambda: model().find("tokenizer_config.json")):
-    with pytest.raises(Refusal, match=CAUSES[state]):
+    with pytest.raises(UsageError, match=CAUSES[state]):
       ask()
 
 
@@ -172,7 +172,7 @@ def test_an_outage_within_a_first_download_is_refused_even_without_a_list(hub):
   hub.state = "down"
 
   for ask in (model().names, lambda: model().find("tokenizer_config.json")):
-    with pytest.raises(Refusal, match="is down"):
+    with pytest.raises(UsageError, match="is down"):
       ask()
 
 
@@ -181,7 +181,7 @@ def test_a_file_that_the_list_shows_is_never_taken_as_absent(hub, monkeypatch, c
   enter(hub, "limited", monkeypatch)
 
   assert model().find("added_tokens.json") is None and "absent" not in capsys.readouterr().err
-  with pytest.raises(Refusal, match="limiting its rate"):
+  with pytest.raises(UsageError, match="limiting its rate"):
     model().find("templates/tools.jinja")
 
 
@@ -211,14 +211,14 @@ def test_an_earlier_revision_supplies_what_a_new_one_lacks_but_is_not_mixed_with
 
   assert model().find("tokenizer.json").read_text() == "[]" and "an earlier one" in capsys.readouterr().err
   assert model().config() == {"new": 1} and model().find("deleted.json") is None
-  with pytest.raises(Refusal, match="limiting its rate"):
+  with pytest.raises(UsageError, match="limiting its rate"):
     model().find("2.safetensors", essential=True)
 
 
 def test_offline_mode_is_named(hub, monkeypatch):
   monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
 
-  with pytest.raises(Refusal, match="HF_HUB_OFFLINE"):
+  with pytest.raises(UsageError, match="HF_HUB_OFFLINE"):
     model().config()
 
 

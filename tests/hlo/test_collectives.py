@@ -7,10 +7,10 @@ import pytest
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from MaxText.hardware.topologies import find_topology
-from MaxText.hlo.collectives import find_collectives
-from MaxText.hlo.groups import replica_groups
-from MaxText.runtime.topology import described_target
+from MaxText.sharding.hlo.collectives import find_collectives
+from MaxText.sharding.hlo.groups import replica_groups
+from MaxText.system.hardware.topologies import find_topology
+from MaxText.training.setup.topology import described_target
 from tests.helpers import needs_libtpu
 
 ROWS, INNER, OUTER, PASSES = 4096, 256, 128, 5

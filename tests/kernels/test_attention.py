@@ -3,10 +3,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from MaxText.kernels import choice
-from MaxText.kernels.attention import Options, Tokens, attend
-from MaxText.messages import Refusal
+from MaxText.model.kernels import choice
+from MaxText.model.kernels.attention import AttentionOptions, Tokens, attend
 from MaxText.sharding.layout import Layout
+from MaxText.system.errors import UsageError
 from tests.kernels.reference import assert_same_both_ways, normal, plain_attention
 
 
@@ -14,7 +14,9 @@ def check(backend, segments, kv_heads=2, dims=(16, 16), window=0, cap=0.0, **opt
   rows, tokens = segments.shape, Tokens.in_order(jnp.asarray(segments))
   q, k, v = normal(0, (*rows, 4, dims[0]), (*rows, kv_heads, dims[0]), (*rows, kv_heads, dims[1]))
   assert_same_both_ways(
-    lambda *qkv: attend(*qkv, tokens, tokens, Options(window, cap, interpret=True, **options), backend, Layout()),
+    lambda *qkv: attend(
+      *qkv, tokens, tokens, AttentionOptions(window, cap, interpret=True, **options), backend, Layout()
+    ),
     lambda *qkv: plain_attention(*qkv, segments, window, cap),
     q / 2,
     k,
@@ -37,14 +39,14 @@ def test_blockwise_attention_without_branches():
 def test_blockwise_memory_grows_with_the_length_and_not_its_square():
   def temporaries(length):
     tokens, x = Tokens.in_order(jnp.ones((1, length), jnp.int32)), jnp.ones((1, length, 1, 8))
-    gradient = jax.grad(lambda x: attend(x, x, x, tokens, tokens, Options(), "blockwise", Layout()).sum())
+    gradient = jax.grad(lambda x: attend(x, x, x, tokens, tokens, AttentionOptions(), "blockwise", Layout()).sum())
     return jax.jit(gradient).lower(x).compile().memory_analysis().temp_size_in_bytes
 
   assert temporaries(8192) < 8192**2 // 8
 
 
 def shape_of(length):
-  return choice.AttentionShape(length, 16, "bfloat16", Options())
+  return choice.AttentionShape(length, 16, "bfloat16", AttentionOptions())
 
 
 @pytest.mark.parametrize(
@@ -64,5 +66,5 @@ def test_choice(requested, platform, length, expected):
 
 
 def test_a_backend_for_other_devices_is_refused():
-  with pytest.raises(Refusal, match="needs a TPU"):
+  with pytest.raises(UsageError, match="needs a TPU"):
     choice.choose_attention("splash", "cpu", shape_of(2048))

@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 from jax.sharding import Mesh
 
-from MaxText.kernels.attention import Options, Tokens, attend
-from MaxText.kernels.attention.context import balanced_order
+from MaxText.model.kernels.attention import AttentionOptions, Tokens, attend
+from MaxText.model.kernels.attention.context import balanced_order
 from MaxText.sharding.layout import QUERIES, Layout
 
 
@@ -19,7 +19,7 @@ def split(balanced):
   [("splash", 0, True), ("splash", 200, False), ("ring", 0, True), ("ring", 200, False), ("blockwise", 200, True)],
 )
 def test_results_and_gradients(backend, window, balanced):
-  length, layout, options = 1024, split(balanced), Options(window, blocks=(("block_q", 128),), interpret=True)
+  length, layout, options = 1024, split(balanced), AttentionOptions(window, blocks=(("block_q", 128),), interpret=True)
   q, k, v, d_out = np.random.default_rng(0).standard_normal((4, 1, length, 1, 128), np.float32) / 3
   segments = np.searchsorted([300, 301, 900], np.arange(length))[None].astype(np.int32)
 

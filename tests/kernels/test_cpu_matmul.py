@@ -3,7 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from MaxText.kernels.cpu_matmul import matmul
+from MaxText.model.kernels.cpu_matmul import matmul
 
 
 @pytest.mark.parametrize("inner, outer", [(3, 7), (7, 3), (5, 5)])

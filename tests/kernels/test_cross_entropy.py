@@ -5,7 +5,7 @@ import optax
 import pytest
 from jax.sharding import Mesh
 
-from MaxText.kernels.cross_entropy import Options, cross_entropy
+from MaxText.model.kernels.cross_entropy import LossOptions, cross_entropy
 from MaxText.sharding.layout import Layout
 from tests.kernels.reference import assert_same_both_ways, normal
 
@@ -23,11 +23,11 @@ def test_matches_optax(sharded, cap):
     logits = cap * jnp.tanh(x @ w / cap) if cap else x @ w
     return (optax.softmax_cross_entropy_with_integer_labels(logits, targets) * weights).sum()
 
-  options = Options(piece_tokens=5, soft_cap=cap)
+  options = LossOptions(piece_tokens=5, soft_cap=cap)
   assert_same_both_ways(lambda x, w: cross_entropy(x, w, targets, weights, ("b",), options, layout), plain, x, w)
 
 
-@pytest.mark.parametrize("options", [Options(piece_tokens=128), Options(piece_tokens=10**6, least_pieces=32)])
+@pytest.mark.parametrize("options", [LossOptions(piece_tokens=128), LossOptions(piece_tokens=10**6, least_pieces=32)])
 def test_never_holds_all_logits(options):
   x, w, targets = jnp.ones((4, 1024, 8)), jnp.ones((8, 4096)), jnp.ones((4, 1024), jnp.int32)
   gradient = jax.grad(lambda x, w: cross_entropy(x, w, targets, targets * 1.0, (), options, Layout()), (0, 1))

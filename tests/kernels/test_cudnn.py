@@ -9,11 +9,11 @@ import pytest
 from jax.extend.core import jaxprs_in_params
 from jax.sharding import Mesh
 
-from MaxText.kernels.attention import Options, Tokens, attend
-from MaxText.kernels.attention.context import balanced_order
-from MaxText.kernels.attention.forms import Form
-from MaxText.messages import Refusal
+from MaxText.model.kernels.attention import AttentionOptions, Tokens, attend
+from MaxText.model.kernels.attention.context import balanced_order
+from MaxText.model.kernels.attention.forms import Form
 from MaxText.sharding.layout import QUERIES, Layout
+from MaxText.system.errors import UsageError
 from tests.kernels import emulated_cudnn
 from tests.kernels.emulated_cudnn import emulate
 from tests.kernels.reference import assert_same_both_ways, normal, plain_attention
@@ -44,7 +44,7 @@ def check(form, segments, window=0, kv_heads=2, dims=(8, 8), layout=None):
   counts = ((segments != 0) | (form.name != "causal"))[:, :, None, None]  # which lets padding see the document
 
   def kernel(*qkv):
-    out = attend(*(x[:, order] for x in qkv), tokens, tokens, Options(window, cudnn=form), "cudnn", layout)
+    out = attend(*(x[:, order] for x in qkv), tokens, tokens, AttentionOptions(window, cudnn=form), "cudnn", layout)
     return out[:, np.argsort(order)] * counts
 
   shapes = [(*segments.shape, heads, dim) for heads, dim in ((4, dims[0]), (kv_heads, dims[0]), (kv_heads, dims[1]))]
@@ -100,7 +100,7 @@ def test_devices_share_a_long_document_evenly_and_compute_no_hidden_score(is_rin
 
   emulate(monkeypatch, counting)
   tokens, x = Tokens.in_order(jnp.ones((1, length), jnp.int32)), jnp.ones((1, length, 1, 8))
-  options = Options(cudnn=Form("causal", is_ring=is_ring))
+  options = AttentionOptions(cudnn=Form("causal", is_ring=is_ring))
   jax.block_until_ready(jax.jit(lambda: attend(x, x, x, tokens, tokens, options, "cudnn", split(shards, True)))())
   jax.effects_barrier()
   assert np.bincount(*np.transpose(scores)).tolist() == [length * (length + 1) // 2 // shards] * shards
@@ -108,7 +108,7 @@ def test_devices_share_a_long_document_evenly_and_compute_no_hidden_score(is_rin
 
 def test_a_ring_passes_keys_twice_and_their_gradients_once_and_no_wider():
   shards, x = 4, jnp.ones((1, 128, 1, 8), jnp.bfloat16)
-  tokens, options = Tokens.in_order(jnp.ones((1, 128), jnp.int32)), Options(cudnn=Form("causal", is_ring=True))
+  tokens, options = Tokens.in_order(jnp.ones((1, 128), jnp.int32)), AttentionOptions(cudnn=Form("causal", is_ring=True))
 
   def total(*qkv):
     return attend(*qkv, tokens, tokens, options, "cudnn", split(shards, True)).sum()
@@ -147,14 +147,14 @@ def test_split_rows_in_the_other_forms(form, segments):
 )
 def test_rows_that_a_form_does_not_suit_give_nan(form, ids, shards):
   tokens, x = Tokens.in_order(np.repeat([[1] * 4, ids], 4, axis=1)), jnp.ones((2, 16, 2, 8))
-  out = jax.jit(lambda: attend(x, x, x, tokens, tokens, Options(cudnn=form), "cudnn", split(shards, False)))()
+  out = jax.jit(lambda: attend(x, x, x, tokens, tokens, AttentionOptions(cudnn=form), "cudnn", split(shards, False)))()
   assert np.isnan(out).all()
 
 
 def test_the_packed_form_refuses_a_batch_that_its_offsets_cannot_span():
   def packed(x):
     tokens = Tokens.in_order(jnp.ones(x.shape[:2], jnp.int32))
-    return attend(x, x, x, tokens, tokens, Options(cudnn=Form("packed", 2)), "cudnn", Layout())
+    return attend(x, x, x, tokens, tokens, AttentionOptions(cudnn=Form("packed", 2)), "cudnn", Layout())
 
-  with pytest.raises(Refusal, match="eval_per_device_batch_size"):
+  with pytest.raises(UsageError, match="eval_per_device_batch_size"):
     jax.eval_shape(packed, jax.ShapeDtypeStruct((64, 8192, 32, 128), jnp.bfloat16))

@@ -9,12 +9,12 @@ import numpy as np
 import pytest
 from jax._src.cudnn import fused_attention_stablehlo as private
 
-from MaxText.kernels.attention import Options, Tokens, attend
-from MaxText.kernels.attention.choice import AttentionShape, workspace
-from MaxText.kernels.attention.cudnn import call
-from MaxText.kernels.attention.forms import Form
-from MaxText.kernels.attention.masks import HeadSizes
-from MaxText.layers.remat import Remat
+from MaxText.model.kernels.attention import AttentionOptions, Tokens, attend
+from MaxText.model.kernels.attention.choice import AttentionShape, workspace
+from MaxText.model.kernels.attention.cudnn import call
+from MaxText.model.kernels.attention.forms import Form
+from MaxText.model.kernels.attention.masks import HeadSizes
+from MaxText.model.layers.remat import Remat
 from MaxText.sharding.layout import Layout
 from tests.kernels.emulated_cudnn import emulate
 from tests.kernels.test_cudnn import split
@@ -26,7 +26,9 @@ Q, K = (jax.ShapeDtypeStruct((*SEGMENTS.shape, heads, 64), jnp.bfloat16) for hea
 
 def attention(form, window=0, layout=None):
   tokens = Tokens.in_order(SEGMENTS)
-  return lambda q, k, v: attend(q, k, v, tokens, tokens, Options(window, cudnn=form), "cudnn", layout or Layout())
+  return lambda q, k, v: attend(
+    q, k, v, tokens, tokens, AttentionOptions(window, cudnn=form), "cudnn", layout or Layout()
+  )
 
 
 def lowered_calls(function):
@@ -78,7 +80,7 @@ def test_the_estimate_of_the_workspace_is_that_of_the_largest_stand_in(shards, i
   calls = lowered_calls(attention(form, window, split(shards, balanced=False)))
   largest = max(int(re.findall(r"u8\[(\d+)\]", results)[0]) for *_, results in calls)
   heads = HeadSizes(4, 2, 64, 64, window)
-  shape = AttentionShape(512, 64, "bfloat16", Options(), (heads,), rows=2, shards=shards, is_ring=is_ring)
+  shape = AttentionShape(512, 64, "bfloat16", AttentionOptions(), (heads,), rows=2, shards=shards, is_ring=is_ring)
   assert workspace(form, shape) == largest
 
 
@@ -110,7 +112,7 @@ def test_packed_offsets_are_those_that_jax_makes(monkeypatch):
 
   emulate(monkeypatch, record)
   tokens = Tokens.in_order(jnp.array([[1, 1, 1, 1, 1, 0, 0, 0], [1, 1, 2, 2, 2, 2, 2, 0]]))
-  jax.block_until_ready(attend(q, k, k, tokens, tokens, Options(cudnn=Form("packed", 2)), "cudnn", Layout()))
+  jax.block_until_ready(attend(q, k, k, tokens, tokens, AttentionOptions(cudnn=Form("packed", 2)), "cudnn", Layout()))
   lengths, offsets = jnp.array([[5, 3, -1], [2, 5, 1]]), jnp.array([[0, 5, -1, -1], [0, 2, 7, -1]])
   for ours, theirs in zip(seen, private._fix_seqlen_offsets(lengths, lengths, offsets, offsets, q, k), strict=True):
     np.testing.assert_array_equal(ours, theirs)

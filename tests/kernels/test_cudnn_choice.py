@@ -5,13 +5,13 @@ import dataclasses
 import jax.numpy as jnp
 import pytest
 
-from MaxText.hardware.gpus import Gpu
-from MaxText.kernels.attention import Options, choice
-from MaxText.kernels.attention.cudnn import check
-from MaxText.kernels.attention.forms import Form
-from MaxText.kernels.attention.masks import HeadSizes
-from MaxText.kernels.choice import choose_attention, choose_attention_and_form
-from MaxText.messages import Refusal
+from MaxText.model.kernels.attention import AttentionOptions, choice
+from MaxText.model.kernels.attention.cudnn import check
+from MaxText.model.kernels.attention.forms import Form
+from MaxText.model.kernels.attention.masks import HeadSizes
+from MaxText.model.kernels.choice import choose_attention, choose_attention_and_form
+from MaxText.system.errors import UsageError
+from MaxText.system.hardware.gpus import Gpu
 from tests.kernels import emulated_cudnn
 from tests.kernels.emulated_cudnn import emulate
 
@@ -20,7 +20,7 @@ LLAMA, LATENT, TINY = HeadSizes(32, 8, 128, 128), HeadSizes(16, 16, 192, 128), H
 
 
 def shape(heads=LLAMA, gpu=H100, length=4096, **changes):
-  plain = choice.AttentionShape(length, heads.qk_dim, "bfloat16", Options(), (heads,), documents=500, gpu=gpu)
+  plain = choice.AttentionShape(length, heads.qk_dim, "bfloat16", AttentionOptions(), (heads,), documents=500, gpu=gpu)
   return dataclasses.replace(plain, **changes)
 
 
@@ -56,7 +56,7 @@ def test_the_workspace_does_not_grow_with_hundreds_of_documents():
   ("changes", "cause"),
   [
     ({"dtype": "float32"}, "dtype=float32"),
-    ({"options": Options(soft_cap=50)}, "attn_logits_soft_cap"),
+    ({"options": AttentionOptions(soft_cap=50)}, "attn_logits_soft_cap"),
     ({"heads": LATENT, "gpu": A100}, "heads of at most 128"),
     ({"gpu": Gpu(7, 80, is_present=False)}, "Ampere"),
     ({"length": 4100, "shards": 4}, "they are of 1025"),
@@ -66,7 +66,7 @@ def test_the_workspace_does_not_grow_with_hundreds_of_documents():
 def test_a_fall_to_another_kernel_gives_its_cause(changes, cause, capsys):
   assert choose_attention("autoselected", "gpu", shape(**changes)) == "blockwise"
   assert cause in capsys.readouterr().out
-  with pytest.raises(Refusal, match=cause):
+  with pytest.raises(UsageError, match=cause):
     choose_attention("cudnn", "gpu", shape(**changes))
 
 
@@ -142,7 +142,7 @@ def test_calls_that_cannot_be_built_are_never_used(capsys):
   any_ids = present(documents=choice.ANY_IDS)
   assert choose_attention("autoselected", "gpu", any_ids) == "blockwise"
   assert "Not using cuDNN attention: no form of it passed the check" in capsys.readouterr().out
-  with pytest.raises(Refusal, match=r"cannot run here: .* failed to build"):
+  with pytest.raises(UsageError, match=r"cannot run here: .* failed to build"):
     choose_attention("cudnn_flash_jax", "gpu", any_ids)
 
 

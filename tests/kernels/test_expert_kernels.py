@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 from jax.sharding import Mesh, PartitionSpec
 
-from MaxText.kernels import exchange, grouped_matmul
-from MaxText.kernels.grouped_matmul import batched
+from MaxText.model.kernels import exchange, grouped_matmul
+from MaxText.model.kernels.grouped_matmul import batched
 from tests.kernels.ragged_all_to_all import emulated_ragged_all_to_all
 from tests.kernels.reference import assert_same_both_ways, normal
 

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from MaxText.kernels import grouped_matmul
-from MaxText.program.expert_kernels import OLDEST_JAX_FOR_MOSAIC
+from MaxText.model.kernels import grouped_matmul
+from MaxText.training.setup.expert_kernels import OLDEST_JAX_FOR_MOSAIC
 from tests.kernels.reference import normal
 
 pytestmark = pytest.mark.skipif(

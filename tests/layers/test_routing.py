@@ -4,7 +4,7 @@ import jax
 import numpy as np
 import pytest
 
-from MaxText.layers.router import Routing, route
+from MaxText.model.layers.router import Routing, route
 from tests.helpers import DEEPSEEK, DENSE, MIXTRAL, make_steps, packed_batch
 
 

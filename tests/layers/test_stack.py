@@ -9,8 +9,8 @@ import jax
 import numpy as np
 import pytest
 
-from MaxText.config.model_keys import RematPolicy
-from MaxText.program.step import Steps
+from MaxText.config.sections.model import RematPolicy
+from MaxText.training.step import StepFunctions
 from tests.helpers import DEEPSEEK, DENSE, make_steps, packed_batch
 
 CUSTOM = "custom decoder_layer_input=offload mla_kv=device mlpwi=offload context=device"
@@ -40,7 +40,7 @@ def test_same_loss_and_gradients(arguments):
 def kept_for_backward(policy):
   """Elements for each token and layer that the forward scan hands to the backward pass: on the device, on the host."""
   steps = make_steps(DENSE, f"remat_policy={policy} per_device_batch_size=5")
-  steps = Steps(steps.plan, replace(steps.env, backends=replace(steps.env.backends, unrolls_up_to=0)))
+  steps = StepFunctions(steps.spec, replace(steps.ctx, backends=replace(steps.ctx.backends, unrolls_up_to=0)))
   jaxpr = jax.make_jaxpr(steps.gradients)(steps.abstract_state["params"], packed_batch(rows=5))
   forward = next(equation for equation in jaxpr.eqns if equation.primitive.name == "scan")
   kept = [var.aval for var in forward.outvars if var.aval.shape[:3] == (2, 5, 16)]
@@ -71,6 +71,6 @@ def test_each_policy_keeps_its_tensors():
 
 @pytest.mark.parametrize(("mebibytes", "policy"), [(1000, "none"), (8, "full")])
 def test_auto_keeps_the_most_that_fits(mebibytes, policy, train_compile, monkeypatch):
-  monkeypatch.setattr("MaxText.hardware.host.memory_bytes", lambda: mebibytes * 2**20)
+  monkeypatch.setattr("MaxText.system.hardware.host.memory_bytes", lambda: mebibytes * 2**20)
   out = train_compile(DENSE, "remat_policy=auto base_num_decoder_layers=64 per_device_batch_size=24").out
   assert re.findall(r"auto takes (\w+)", out)[-1] == policy

@@ -5,15 +5,15 @@ import math
 
 import pytest
 
+from MaxText.analysis.cost import network, traffic
+from MaxText.analysis.cost.memory import footprint
+from MaxText.analysis.cost.workload import DeviceWorkload
+from MaxText.analysis.search import Search
+from MaxText.analysis.search_space import above_one, divisors
 from MaxText.config import load_config
-from MaxText.hardware.chips import CHIPS
-from MaxText.planner import network, traffic
-from MaxText.planner.choices import above_one, divisors
-from MaxText.planner.search import Search
-from MaxText.program.footprint import footprint
-from MaxText.program.plan import make_plan
-from MaxText.program.share import Share
-from MaxText.runtime.topology import topology_target
+from MaxText.system.hardware.chips import CHIPS
+from MaxText.training.setup.run_spec import make_run_spec
+from MaxText.training.setup.topology import topology_devices
 from tests.helpers import words
 
 LLAMA = "model_name=llama2-7b compile_topology=v5p-128 per_device_batch_size=2 max_target_length=4096"
@@ -23,7 +23,7 @@ LAYER, ENDS = 4 * 4096**2 + 3 * 4096 * 11008 + 2 * NORM, 2 * 32000 * 4096 + NORM
 
 def planned(*keys):
   config = load_config(words(*keys), "plan")
-  return make_plan(config, topology_target(config))
+  return make_run_spec(config, topology_devices(config))
 
 
 def moved(*keys):
@@ -46,7 +46,7 @@ def test_traffic_is_what_the_docs_derive():
 
 def test_a_policy_adds_what_it_keeps():
   def memory(keys):
-    return footprint(plan := planned(LLAMA, keys), Share(plan))
+    return footprint(plan := planned(LLAMA, keys), DeviceWorkload(plan))
 
   full = memory("")
   assert full.state == pytest.approx(12 * (32 * LAYER + ENDS) / 64, rel=0.01)
@@ -86,7 +86,7 @@ def test_the_search_finds_the_best_of_all_meshes(keys):
     return [above_one(dict(zip(axes, sizes))) for sizes in products]
 
   config = load_config(words(keys), "plan")
-  search = Search(config, target := topology_target(config))
+  search = Search(config, target := topology_devices(config))
   found, axes = search.run()[0], ("data", "fsdp", "expert", "context", "stage")
   search = Search(config, target, prunes=False)
   for mesh in itertools.product(splits(target.devices_per_slice, (*axes, "tensor")), splits(target.num_slices, axes)):

@@ -98,7 +98,7 @@ def test_verify_sets_the_compilers_figures_beside_and_drops_what_does_not_fit(pl
   first, second = listed(plan, SMALL, "verify=1 plan_count=2")
   assert first["compiled_peak_bytes"] > 0 and first["compiled_collective_bytes"] > 0
   assert "compiled_peak_bytes" not in second
-  monkeypatch.setattr("MaxText.program.memory.peak_bytes", lambda *_: 2**50)
+  monkeypatch.setattr("MaxText.training.compile.memory.peak_bytes", lambda *_: 2**50)
   assert first["overrides"] not in [one["overrides"] for one in listed(plan, SMALL, "verify=1")]
 
 

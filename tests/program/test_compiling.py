@@ -6,11 +6,11 @@ from pathlib import Path
 
 import jax
 
-from MaxText.data.rows import Batch
-from MaxText.hardware.compiler_options import compiler_options
-from MaxText.kernels.choice import choose_backends
-from MaxText.messages import signs_of_life
-from MaxText.program.step import Steps
+from MaxText.data.dataset import Batch
+from MaxText.model.kernels.choice import choose_backends
+from MaxText.system.hardware.compiler_options import compiler_options
+from MaxText.system.log import log_progress
+from MaxText.training.step import StepFunctions
 from tests.helpers import DENSE, MIXTRAL, ON_EIGHT, QUIET, column, make_steps, python, read_metrics, words
 
 KEYS = f"{DENSE} cpu_devices=0 base_num_decoder_layers=1 per_device_batch_size=2 steps=3 dataset_type=synthetic {QUIET}"
@@ -51,7 +51,7 @@ def test_dumps(train):
 
 def test_long_work_shows_that_it_lives(capsys):
   out = ""
-  with signs_of_life("Still compiling", period=0.01):
+  with log_progress("Still compiling", period=0.01):
     for _ in range(3000):
       if out := capsys.readouterr().out:
         break
@@ -62,7 +62,7 @@ def test_long_work_shows_that_it_lives(capsys):
 def test_the_whole_step_lowers_for_cuda():
   keys = "dtype=bfloat16 head_dim=64 max_target_length=128 ici_expert_parallelism=2 ici_tensor_parallelism=2"
   on_cpu = make_steps(MIXTRAL, ON_EIGHT, keys)
-  steps = Steps(on_cpu.plan, replace(on_cpu.env, backends=choose_backends("gpu", "cudnn", True, True)))
+  steps = StepFunctions(on_cpu.spec, replace(on_cpu.ctx, backends=choose_backends("gpu", "cudnn", True, True)))
   batch = Batch(*[steps.abstract_field()] * len(Batch._fields))
   traced = jax.jit(steps.gradients).trace(steps.abstract_state["params"], batch)
   text = traced.lower(lowering_platforms=("cuda",)).as_text()

@@ -9,21 +9,21 @@ import jax
 import numpy as np
 import pytest
 
+from MaxText.analysis import preflight
+from MaxText.analysis.cost.memory import footprint
+from MaxText.analysis.cost.workload import DeviceWorkload
 from MaxText.config import load_config
-from MaxText.data.corpus import open_rows
-from MaxText.explain import preflight
-from MaxText.hardware.gpus import Gpu
-from MaxText.kernels.attention import Options
-from MaxText.kernels.attention.choice import ANY_IDS, AttentionShape, workspace
-from MaxText.kernels.attention.cudnn import check
-from MaxText.kernels.attention.cudnn.call import BACKWARD_STAND_IN, FORWARD_STAND_IN
-from MaxText.kernels.attention.forms import Form
-from MaxText.program import attention_kernel
-from MaxText.program import plan as planning
-from MaxText.program.footprint import footprint
-from MaxText.program.share import Share
-from MaxText.program.step import Steps
-from MaxText.runtime.topology import topology_target
+from MaxText.data.corpus import open_datasets
+from MaxText.model.kernels.attention import AttentionOptions
+from MaxText.model.kernels.attention.choice import ANY_IDS, AttentionShape, workspace
+from MaxText.model.kernels.attention.cudnn import check
+from MaxText.model.kernels.attention.cudnn.call import BACKWARD_STAND_IN, FORWARD_STAND_IN
+from MaxText.model.kernels.attention.forms import Form
+from MaxText.system.hardware.gpus import Gpu
+from MaxText.training.setup import attention_kernel
+from MaxText.training.setup import run_spec as planning
+from MaxText.training.setup.topology import topology_devices
+from MaxText.training.step import StepFunctions
 from tests.data.reading import write_lines
 from tests.helpers import DENSE, QUIET, column, make_steps, needs_gpu_compiler, packed_batch, python, words
 from tests.kernels.emulated_cudnn import emulate
@@ -60,7 +60,9 @@ def test_the_bound_from_the_keys(keys, command, documents):
 )
 def test_one_document_a_row_counts_only_where_attention_sees_the_data_as_it_is(keys, command, backend, name):
   config = load_config(words(DENSE, keys), command)
-  shape = AttentionShape(16, 8, "bfloat16", Options(), documents=attention_kernel.most_documents(config), gpu=ABSENT)
+  shape = AttentionShape(
+    16, 8, "bfloat16", AttentionOptions(), documents=attention_kernel.most_documents(config), gpu=ABSENT
+  )
   chosen, form = attention_kernel.attention_kernel(config, "gpu", shape, (lambda: 1) if command == "train" else None)
   assert (chosen, form.name) == (backend, name)
 
@@ -69,7 +71,7 @@ def test_the_bound_from_a_mixture_is_that_of_its_fullest_row_in_new_caches_and_o
   write_lines("long.jsonl", ["a" * 7] * 6)
   write_lines("short.jsonl", ["b" * 15, *"cdefg"])
   config = load_config(words(DENSE, "dataset_path='long.jsonl,1;short.jsonl,1' num_epoch=4 token_cache_dir=cache"))
-  rows, _ = open_rows(config)
+  rows, _ = open_datasets(config)
   assert rows.most_documents() == max(row[3].max() for row in rows.stream(range(rows.count))) == 5
 
   for path in Path("cache").rglob("*.rows"):
@@ -77,7 +79,7 @@ def test_the_bound_from_a_mixture_is_that_of_its_fullest_row_in_new_caches_and_o
     start = len(content) - 8 - int.from_bytes(content[-8:], "little")
     footer = json.dumps({key: x for key, x in json.loads(content[start:-8]).items() if key != "most_pieces"}).encode()
     path.write_bytes(content[:start] + footer + len(footer).to_bytes(8, "little"))
-  assert open_rows(config)[0].most_documents() == 5
+  assert open_datasets(config)[0].most_documents() == 5
 
 
 def test_a_run_takes_the_form_for_its_training_and_evaluation_data(train, monkeypatch):
@@ -108,8 +110,8 @@ def test_gradients_in_a_pipeline_of_split_rows_and_heads(strategy, monkeypatch):
   mesh = "ici_pipeline_parallelism=2 ici_context_parallelism=2 ici_tensor_parallelism=2"
   plain = make_steps(DENSE, "cpu_devices=8 per_device_batch_size=0.25", mesh, f"context_parallel_strategy={strategy}")
   form = Form("chunked", is_ring=strategy == "ring")
-  backends = dataclasses.replace(plain.env.backends, attention="cudnn", cudnn=form)
-  fused = Steps(plain.plan, dataclasses.replace(plain.env, backends=backends))
+  backends = dataclasses.replace(plain.ctx.backends, attention="cudnn", cudnn=form)
+  fused = StepFunctions(plain.spec, dataclasses.replace(plain.ctx, backends=backends))
   generator = np.random.default_rng(0)
   params = jax.tree.map(lambda x: generator.standard_normal(x.shape, np.float32) / 5, plain.abstract_state["params"])
   got, expected = (jax.jit(steps.gradients)(params, packed_batch(rows=2)) for steps in (fused, plain))
@@ -119,13 +121,13 @@ def test_gradients_in_a_pipeline_of_split_rows_and_heads(strategy, monkeypatch):
 def test_the_estimate_counts_the_workspace_and_the_kept_statistics():
   def planned(*keys):
     config = load_config(words(DENSE, "dtype=bfloat16 compile_topology=h100-8 cpu_devices=0", *keys), "train_compile")
-    return planning.make_plan(config, topology_target(config))
+    return planning.make_run_spec(config, topology_devices(config))
 
   def extra(*keys):
     fused, plain = (
       planned("max_target_length=1024 packing=false", *keys, f"attention={x}") for x in ("cudnn", "blockwise")
     )
-    more = footprint(fused, Share(fused)).peak - footprint(plain, Share(plain)).peak
+    more = footprint(fused, DeviceWorkload(fused)).peak - footprint(plain, DeviceWorkload(plain)).peak
     return more - workspace(Form("causal"), fused.attention_shape)
 
   assert extra("remat_policy=full") == pytest.approx(0, abs=1)
@@ -134,7 +136,7 @@ def test_the_estimate_counts_the_workspace_and_the_kept_statistics():
 
 
 def test_a_step_for_this_machine_has_no_stand_in():
-  assert preflight.stand_ins(make_steps(DENSE).env) == []
+  assert preflight.stand_ins(make_steps(DENSE).ctx) == []
 
 
 @needs_gpu_compiler

@@ -11,14 +11,14 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from MaxText.hardware.gpus import Gpu
-from MaxText.kernels import exchange, expert_checks, grouped_matmul
-from MaxText.kernels.choice import Backends
-from MaxText.layers import router
-from MaxText.messages import Failure, Refusal
-from MaxText.program import expert_kernels
-from MaxText.program.step import Steps
-from MaxText.runtime import job
+from MaxText.model.kernels import exchange, expert_checks, grouped_matmul
+from MaxText.model.kernels.choice import Backends
+from MaxText.model.layers import router
+from MaxText.system import job
+from MaxText.system.errors import RunError, UsageError
+from MaxText.system.hardware.gpus import Gpu
+from MaxText.training.setup import expert_kernels
+from MaxText.training.step import StepFunctions
 from tests.helpers import DENSE, MIXTRAL, ON_EIGHT, make_steps, packed_batch
 from tests.kernels.ragged_all_to_all import emulated_ragged_all_to_all
 from tests.kernels.reference import assert_same_both_ways, normal
@@ -68,11 +68,11 @@ def unbuildable(*arguments, **settings):
 
 def choose(*keys, capability=9, is_present=True, model=MIXTRAL):
   with pytest.MonkeyPatch.context() as patch:
-    patch.setattr("MaxText.program.plan.with_expert_kernels", lambda backends, *_: backends)
+    patch.setattr("MaxText.training.setup.run_spec.with_expert_kernels", lambda backends, *_: backends)
     steps = make_steps(model, *keys)
-  target = replace(steps.plan.target, platform="gpu", gpu=Gpu(capability, 132, is_present))
+  target = replace(steps.spec.target, platform="gpu", gpu=Gpu(capability, 132, is_present))
   usual = Backends(exchange="ragged", gpu=target.gpu)
-  return expert_kernels.with_expert_kernels(usual, steps.plan.config, target, steps.env.layout)
+  return expert_kernels.with_expert_kernels(usual, steps.spec.config, target, steps.ctx.layout)
 
 
 @pytest.mark.parametrize(
@@ -128,14 +128,14 @@ def test_a_wrong_matmul_is_passed_over_or_refused(monkeypatch, capsys):
   cause = "it disagrees with plain matmuls on the input's gradient"
   assert choose(BFLOAT16).grouped_matmul == "static"
   assert capsys.readouterr().out == f"Not using the hopper grouped matmul: {cause}.\n"
-  with pytest.raises(Refusal, match=f"grouped_matmul=hopper .* {cause}. Use grouped_matmul=autoselected"):
+  with pytest.raises(UsageError, match=f"grouped_matmul=hopper .* {cause}. Use grouped_matmul=autoselected"):
     choose(BFLOAT16, "grouped_matmul=hopper")
 
 
 def test_a_run_stops_if_no_matmul_builds(monkeypatch, capsys):
   for name in ("hopper", "static", "tiled"):
     monkeypatch.setitem(grouped_matmul.BACKENDS, name, unbuildable)
-  with pytest.raises(Failure, match="No grouped matmul works"):
+  with pytest.raises(RunError, match="No grouped matmul works"):
     choose(BFLOAT16)
   assert capsys.readouterr().out.count("it fails to build or run (no such instruction).\n") == 3
 
@@ -159,7 +159,9 @@ def test_an_exchange_with_a_wrong_gradient_on_one_device_is_passed_over_or_refus
   assert choose(BFLOAT16, EXCHANGING).exchange == "padded"
   assert capsys.readouterr().out == f"Not using the ragged token exchange: {cause}.\n"
   monkeypatch.setitem(exchange.GPU_BACKENDS, "ragged", unbuildable)
-  with pytest.raises(Refusal, match=r"expert_exchange=ragged .*no such instruction.* Use expert_exchange=autoselected"):
+  with pytest.raises(
+    UsageError, match=r"expert_exchange=ragged .*no such instruction.* Use expert_exchange=autoselected"
+  ):
     choose(BFLOAT16, EXCHANGING, "expert_exchange=ragged")
 
 
@@ -178,7 +180,7 @@ def test_the_exchange_between_nodes_is_padded(keys, expected, capsys):
 
 @pytest.mark.parametrize(("axes", "spans"), [(("expert",), False), (("fsdp",), True), (("fsdp", "expert"), True)])
 def test_whether_the_experts_span_processes(axes, spans):
-  layout = make_steps(MIXTRAL, EXCHANGING).env.layout
+  layout = make_steps(MIXTRAL, EXCHANGING).ctx.layout
   two_hosts = np.reshape([SimpleNamespace(process_index=index // 4) for index in range(8)], layout.mesh.devices.shape)
   mesh = mock.Mock(jax.sharding.Mesh, devices=two_hosts, axis_names=layout.mesh.axis_names)
   assert expert_kernels._spans_processes(SimpleNamespace(mesh=mesh), axes) == spans
@@ -189,7 +191,7 @@ def test_a_trial_that_hangs_ends_the_job(monkeypatch):
   heard = []
   monkeypatch.setattr(job, "end", lambda *outcome: ends.put(outcome))
   monkeypatch.setattr(expert_checks, "grouped_matmul_obstacle", lambda *_: heard.append(ends.get(timeout=60)) or "late")
-  with pytest.raises(Refusal):
+  with pytest.raises(UsageError):
     choose(BFLOAT16, "grouped_matmul=hopper hang_timeout_seconds=1")
   ((status, message),) = heard
   assert status == 1 and "hopper grouped matmul has not ended in 1 s.\nTry grouped_matmul=static" in message
@@ -208,7 +210,7 @@ def test_the_exchange_is_padded_where_the_ragged_one_is_reported_to_fail(monkeyp
   "keys, cause", [("grouped_matmul=hopper", "needs a Hopper GPU"), (f"{EXCHANGING} expert_exchange=ragged", "for CPUs")]
 )
 def test_a_cpu_refuses_kernels_for_gpus(keys, cause):
-  with pytest.raises(Refusal, match=cause):
+  with pytest.raises(UsageError, match=cause):
     make_steps(MIXTRAL, keys)
 
 
@@ -226,8 +228,8 @@ def test_the_exchanges_for_gpus_drop_no_token_and_ignore_unused_rows(monkeypatch
   expected = results(usual)
   assert not np.asarray(expected[1][1]["picks"])[:, 2:].any()
   for way in exchange.GPU_BACKENDS:
-    backends = replace(usual.env.backends, grouped_matmul="hopper", exchange=way, gpu=Gpu(9, 132, is_present=False))
-    got = results(Steps(usual.plan, replace(usual.env, backends=backends)))
+    backends = replace(usual.ctx.backends, grouped_matmul="hopper", exchange=way, gpu=Gpu(9, 132, is_present=False))
+    got = results(StepFunctions(usual.spec, replace(usual.ctx, backends=backends)))
     jax.tree.map(functools.partial(np.testing.assert_allclose, atol=1e-4, equal_nan=False), got, expected)
 
 

@@ -7,8 +7,8 @@ from pathlib import Path
 import jax
 
 from end_to_end.gpu_schedule import host_waits
-from MaxText.hlo.module import Module, arrays_in
-from MaxText.program.expert_kernels import OLDEST_JAX_FOR_MOSAIC
+from MaxText.sharding.hlo.module import Module, arrays_in
+from MaxText.training.setup.expert_kernels import OLDEST_JAX_FOR_MOSAIC
 from tests.helpers import MIXTRAL, needs_gpu_compiler, python, read_json, words
 
 pytestmark = needs_gpu_compiler

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 from MaxText.config import load_config
-from MaxText.program import memory
-from MaxText.program.plan import make_plan
-from MaxText.runtime.topology import topology_target
+from MaxText.training.compile import memory
+from MaxText.training.setup.run_spec import make_run_spec
+from MaxText.training.setup.topology import topology_devices
 from tests.helpers import DENSE, MIXTRAL, ON_EIGHT, QUIET, column, words
 from tests.training.test_parallelism import ALL_THREE, ten_steps
 
@@ -38,11 +38,11 @@ def spec(result, path):
 )
 def test_without_rules_weights_are_split_as_finely_as_with_them(model):
   configs = [load_config(words(model, "compile_topology=v5p-1024", rules), "train_compile") for rules in ("", NO_RULES)]
-  by_hand, filled = (make_plan(config, topology_target(config)) for config in configs)
+  by_hand, filled = (make_run_spec(config, topology_devices(config)) for config in configs)
   assert memory.state_bytes(filled)[0] <= 1.02 * memory.state_bytes(by_hand)[0]
   for ours, theirs in zip(filled.weights, by_hand.weights):
     if {"mlp", "q_heads", "kv_heads", "heads"} & set(ours.logical_axes):
-      assert ours.axes(filled.layout) == theirs.axes(by_hand.layout), ours.path
+      assert ours.dividing_axes(filled.layout) == theirs.dividing_axes(by_hand.layout), ours.path
 
 
 def test_without_rules_the_losses_are_the_same():

@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 from MaxText.data import corpus
-from MaxText.data.rows import Rows
-from MaxText.program.step import Steps
+from MaxText.data.dataset import Dataset
+from MaxText.training.step import StepFunctions
 from tests.helpers import DENSE, QUIET, column, make_steps, packed_batch, read_metrics
 
 RUN = f"{DENSE} dataset_type=synthetic run_name=a enable_tensorboard=false metrics_file=metrics.jsonl"
@@ -20,7 +20,7 @@ WO = "params/decoder/layers/mlp/wo/kernel"
 @pytest.fixture
 def poison(monkeypatch):
   """Gives steps a first token: 1 makes two gradients NaN, 2 multiplies the loss, and 3 makes it infinite."""
-  gradients, synthetic = Steps.gradients, corpus.synthetic_rows
+  gradients, synthetic = StepFunctions.gradients, corpus.synthetic_rows
 
   def spoiled(steps, params, batch):
     (grads, metrics), first = gradients(steps, params, batch), batch.inputs[0, 0, 0]
@@ -38,11 +38,11 @@ def poison(monkeypatch):
           row[0, 0] = first_tokens.get(number // 8, 0)
           yield row
 
-      return Rows(None, stream)
+      return Dataset(None, stream)
 
     monkeypatch.setattr(corpus, "synthetic_rows", marked)
 
-  monkeypatch.setattr(Steps, "gradients", spoiled)
+  monkeypatch.setattr(StepFunctions, "gradients", spoiled)
   return at
 
 

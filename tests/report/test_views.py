@@ -10,8 +10,8 @@ from pathlib import Path
 
 import pytest
 
-from MaxText.report.page import page
-from MaxText.report.schema import read_report
+from MaxText.analysis.report.page import page
+from MaxText.sharding.report_schema import read_report
 from tests.helpers import ROOT, read_json
 
 VERSION_1 = ROOT / "tests/fixtures/sharding_report_v1.json"

@@ -30,9 +30,9 @@ def test_specs_are_always_valid():
     sizes = {axis: generator.choice([1, 2, 3, 4]) for axis in AXES}
     shape = [generator.choice([1, 2, 6, 7, 24]) for _ in names]
     layout = Layout(tuple(sizes.items()), rules)
-    dims = layout.axes(names, shape)
+    dims = layout.dividing_axes(names, shape)
     assert len(sum(dims, ())) == len(set(sum(dims, ())))
-    for length, kept, wanted in zip(shape, dims, layout.wanted(names)):
+    for length, kept, wanted in zip(shape, dims, layout.requested_axes(names)):
       left, remainder = divmod(length, math.prod(sizes[axis] for axis in kept))
       assert not remainder
       assert all(left % sizes[axis] for axis in set(wanted) - set(kept))

@@ -7,10 +7,10 @@ import jax
 import numpy as np
 import pytest
 
-from MaxText.explain.compiled import collectives_of
-from MaxText.hardware.gpus import Gpu
-from MaxText.program.step import Steps
+from MaxText.analysis.compiled import collectives_of
 from MaxText.sharding.mesh import build_mesh, outermost_first
+from MaxText.system.hardware.gpus import Gpu
+from MaxText.training.step import StepFunctions
 from tests.helpers import DEEPSEEK, DENSE, MIXTRAL, ON_EIGHT, make_steps, packed_batch
 
 DEEPER = f"{DEEPSEEK} base_num_decoder_layers=6 routed_bias_update_rate=0.01"  # one dense, four piped and one left over
@@ -20,8 +20,8 @@ ALL_THREE = "ici_tensor_parallelism=2 ici_expert_parallelism=2"
 @functools.cache
 def ten_steps(*arguments, tensor_is_intricate=False, **backends):
   steps = make_steps(*arguments, "steps=10")
-  layout = replace(steps.env.layout, tensor_is_intricate=tensor_is_intricate)
-  steps = Steps(steps.plan, replace(steps.env, layout=layout, backends=replace(steps.env.backends, **backends)))
+  layout = replace(steps.ctx.layout, tensor_is_intricate=tensor_is_intricate)
+  steps = StepFunctions(steps.spec, replace(steps.ctx, layout=layout, backends=replace(steps.ctx.backends, **backends)))
   state, step = steps.initial_state(steps.initial_params()), steps.lower_train_step().compile()
   like, history = steps.abstract_field(), []
   for seed in range(10):
@@ -105,7 +105,7 @@ def test_axes_in_the_order_for_gpus_match_one_device(mesh, monkeypatch):
     return build_mesh(plan.target.slices(), *({axis: sizes[axis] for axis in axes} for sizes in (plan.ici, plan.dcn)))
 
   expected = ten_steps(MIXTRAL)
-  monkeypatch.setattr("MaxText.program.plan._mesh", as_for_gpus)
+  monkeypatch.setattr("MaxText.training.setup.run_spec._mesh", as_for_gpus)
   np.testing.assert_allclose(ten_steps(MIXTRAL, ON_EIGHT, mesh, "dcn_data_parallelism=1"), expected, atol=1e-4)
 
 
@@ -129,7 +129,7 @@ def test_replicas_sum_their_gradients_once_a_step_and_share_the_optimizers_state
   sums = [
     c for c in collectives_of(steps.lower_train_step().compile(), steps) if "data" in c.axes and "reduce" in c.kind
   ]
-  weights = sum(weight.bytes_per_device(steps.plan.layout) for weight in steps.plan.weights)
+  weights = sum(weight.bytes_per_device(steps.spec.layout) for weight in steps.spec.weights)
   assert weights / 2 <= sum(item.bytes * item.count for item in sums) < 1.1 * weights
   for moment in jax.tree.leaves(steps.abstract_state["opt_state"][0].nu):
     assert "data" in jax.tree.leaves(tuple(moment.sharding.spec))

@@ -12,9 +12,9 @@ from pathlib import Path
 
 import pytest
 
-from MaxText.hardware import host
-from MaxText.hardware.cluster import find_cluster
-from MaxText.messages import Refusal
+from MaxText.system.errors import UsageError
+from MaxText.system.hardware import host
+from MaxText.system.hardware.cluster import find_cluster
 from tests.helpers import DENSE, ROOT, column, python, read_metrics, words, write_corpus
 
 RUN = f"{DENSE} dataset_path=corpus.jsonl num_epoch=9999 learning_rate_schedule_steps=50 run_name=a"
@@ -113,7 +113,7 @@ def test_a_write_that_fails_in_the_background_of_one_process_ends_the_job(count)
   write_corpus()
   keys = "checkpoint_period=99999 enable_tensorboard=false metrics_file= base_mlp_dim=512"
   program = (
-    "import os, resource as r, runpy, MaxText.checkpoint.store as s; save = s.Saver.save; "
+    "import os, resource as r, runpy, MaxText.checkpoint.save as s; save = s.Saver.save; "
     f"limit = lambda: os.environ['JAX_PROCESS_ID'] == '{count - 1}' and r.setrlimit(r.RLIMIT_FSIZE, (50000, 50000)); "
     "s.Saver.save = lambda *a: (limit(), save(*a)); runpy.run_module('MaxText.train', run_name='__main__')"
   )
@@ -208,7 +208,7 @@ def test_what_only_one_process_refuses_ends_all():
 def test_what_the_environment_describes(environment, expected, monkeypatch):
   monkeypatch.setattr(os, "environ", variables(environment))
   if isinstance(expected, str):
-    with pytest.raises(Refusal, match=expected):
+    with pytest.raises(UsageError, match=expected):
       find_cluster("gpu")
   else:
     assert (find_cluster("gpu") or {}).get("local_device_ids") == expected

@@ -11,8 +11,8 @@ import pytest
 from tensorboardX.proto.event_pb2 import Event
 
 import MaxText
-from MaxText.hardware import host
-from MaxText.program.step import Steps
+from MaxText.system.hardware import host
+from MaxText.training.step import StepFunctions
 from tests.helpers import DENSE, QUIET, column, python, read_metrics, words, write_corpus
 
 SYNTHETIC = f"{DENSE} {QUIET} dataset_type=synthetic"
@@ -107,13 +107,13 @@ def test_reuse_example_batch(train):
 
 
 def test_the_step_is_traced_once_and_is_the_one_that_train_compile_compiles(train, train_compile, monkeypatch):
-  programs, lower = [], Steps.lower_train_step
+  programs, lower = [], StepFunctions.lower_train_step
 
   def recording(steps):
     programs.append(lower(steps))
     return programs[-1]
 
-  monkeypatch.setattr(Steps, "lower_train_step", recording)
+  monkeypatch.setattr(StepFunctions, "lower_train_step", recording)
   train(SYNTHETIC, "cpu_devices=2 steps=3")
   assert "temporaries" in train_compile(SYNTHETIC, "cpu_devices=2 steps=3").out
   trained, compiled = programs

@@ -1,0 +1,1 @@
+"""Estimates of one step: its work, memory, traffic and time."""

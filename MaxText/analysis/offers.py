@@ -1,0 +1,79 @@
+"""Candidates as the user gets them: as records, as words to paste, and as a config."""
+
+from MaxText.analysis.advice import smallest_that_fits
+from MaxText.analysis.report import terminal
+from MaxText.analysis.search import Candidate, Search
+from MaxText.analysis.search_space import Overrides
+from MaxText.config import Config
+from MaxText.config.loader import to_arguments, with_settings
+from MaxText.config.sources import OriginKind
+from MaxText.sharding.report_schema import Proposal
+from MaxText.system.errors import UsageError
+from MaxText.system.log import log
+from MaxText.system.phrases import abbreviate, human_bytes
+from MaxText.training.setup.devices import DeviceSet
+
+
+def proposal(candidate: Candidate) -> Proposal:
+  ici, dcn = candidate.mesh
+  sizes = [f"{axis}={size}" for axis, size in ici] + [f"{axis}={size} across" for axis, size in dcn]
+  return Proposal(
+    overrides=to_arguments(candidate.overrides),
+    peak_bytes=candidate.peak_bytes,
+    step_seconds=candidate.step_seconds,
+    mesh=" x ".join(sizes) or "one device",
+    fits=candidate.fits,
+    mfu=candidate.mfu,
+    bound=candidate.bound,
+    collective_bytes=candidate.collective_bytes,
+  )
+
+
+def configured(config: Config, overrides: Overrides) -> Config:
+  return with_settings(config, overrides, "chosen by the planner", OriginKind.PLANNER)
+
+
+def log_search(search: Search) -> None:
+  config, target, found = search.config, search.target, search.candidates
+  kind = target.chip.name if target.chip else target.platform.upper()
+  log(
+    f"Estimated {len(found):,} plans on {len({one.mesh for one in found}):,} meshes of {target.devices:,} x {kind}, "
+    f"for a global batch of {search.choices.global_batch:,} rows of {config.data.max_target_length:,} tokens."
+  )
+  if fixed := search.choices.fixed:
+    log(f"Kept as you set them: {abbreviate(to_arguments({key: config[key] for key in fixed}), 8)}.")
+  if not target.chip:
+    log("These devices have no known speeds, so the times serve only to rank the plans.")
+
+
+def nothing_fits(search: Search) -> UsageError:
+  leanest, capacity = search.candidates[0], search.target.memory_bytes
+  if (excess := leanest.peak_bytes - search.limit) > 0:
+    cause = (
+      f"the leanest needs {human_bytes(leanest.peak_bytes)} on each device. That is {human_bytes(excess)} more than "
+      f"the {human_bytes(search.limit)} that a plan may take of its {human_bytes(capacity)}"
+    )
+  else:
+    cause = "those that fit the devices offload more than their hosts hold"
+  lines = [
+    f"No plan fits, by estimate: {cause}.",
+    f"The leanest: {terminal.pasteable(to_arguments(leanest.overrides))}",
+  ]
+  if larger := smallest_that_fits(search):
+    slices = larger.get("compile_topology_num_slices", search.config.compile.compile_topology_num_slices)
+    name = f"{f'{slices} slices of ' * (slices > 1)}{larger['compile_topology']}"
+    lines.append(f"The smallest topology that fits is {name}: {terminal.pasteable(to_arguments(larger))}")
+  elif search.target.chip:
+    lines.append(f"No larger {search.target.chip.name} topology fits with these keys either.")
+  return UsageError("\n".join([*lines, "Shorter rows, mu_dtype=bfloat16 or fewer fixed keys need less memory."]))
+
+
+def best_overrides(config: Config, target: DeviceSet) -> Overrides:
+  """For auto_parallelism=true."""
+  search = Search(config, target)
+  best = search.run()[0]
+  log_search(search)
+  if not best.fits:
+    raise nothing_fits(search)
+  log("\n".join(["auto_parallelism takes the best:", *terminal.proposals([proposal(best)], target.memory_bytes), ""]))
+  return best.overrides

@@ -1,0 +1,165 @@
+"""Gathers what is known about a run as it goes from plan to compiled step, prints it, and writes the report."""
+
+import contextlib
+import fnmatch
+import functools
+from collections.abc import Iterable, Iterator, Sequence
+
+import jax
+
+from MaxText.analysis import findings, preflight, reasons
+from MaxText.analysis.compiled import collectives_of, compiled_facts
+from MaxText.analysis.cost import traffic
+from MaxText.analysis.findings import Ranked
+from MaxText.analysis.report import terminal
+from MaxText.analysis.report.page import page
+from MaxText.sharding.report_schema import ArrayRecord, Compiled, Estimate, Finding, Memory, Proposal, Report
+from MaxText.sharding.table import sharding_table
+from MaxText.system import storage
+from MaxText.system.errors import UsageError
+from MaxText.system.log import log
+from MaxText.system.phrases import suggest
+from MaxText.system.secrets import without_tokens
+from MaxText.training.compile.compiler import Executable
+from MaxText.training.compile.memory import OutOfMemory, state_bytes
+from MaxText.training.setup.run_spec import RunSpec
+from MaxText.training.step import StepFunctions
+
+
+def _log(lines: Iterable[str]) -> None:
+  if text := "\n".join(lines):
+    log(text)
+
+
+class ReportBuilder:
+  def __init__(self, spec: RunSpec) -> None:
+    self.spec, self.notes = spec, list[str]()
+    self.compiled: Compiled | None = None
+    self.estimate: Estimate | None = None
+    self.plans: list[Proposal] = []
+    self._out_of_memory: OutOfMemory | None = None
+    self._ranked: list[Ranked] = []
+    self._has_logged_findings = False
+
+  @functools.cached_property
+  def _weights(self) -> list[ArrayRecord]:
+    return reasons.weight_arrays(self.spec)
+
+  @functools.cached_property
+  def _activations(self) -> list[ArrayRecord]:
+    with contextlib.suppress(UsageError):  # a batch that does not divide, which is refused in its turn
+      return reasons.activation_arrays(self.spec)
+    return []
+
+  @property
+  def memory(self) -> Memory:
+    weights, optimizer = state_bytes(self.spec)
+    return Memory(
+      capacity_bytes=self.spec.target.memory_bytes,
+      weight_bytes=weights,
+      optimizer_bytes=optimizer,
+      needed_bytes=self._out_of_memory.needed if self._out_of_memory else None,
+    )
+
+  @property
+  def findings(self) -> list[Finding]:
+    """The worst of each kind, and the worst kind first."""
+    ranked = [finding for _, finding in sorted(self._ranked, key=lambda pair: -pair[0])]
+    return [finding for index, finding in enumerate(ranked) if finding.kind not in {f.kind for f in ranked[:index]}]
+
+  def _find(self, new: Sequence[Ranked]) -> None:
+    known = self.findings
+    self._ranked += new
+    if self.findings != known:
+      if self._has_logged_findings:
+        log("These findings replace those above:")
+      self._has_logged_findings = True
+      _log(terminal.findings(self.findings))
+
+  def _explain(self, pattern: str) -> None:
+    def matching(candidates: Sequence[ArrayRecord]) -> list[ArrayRecord]:
+      globs = (pattern, f"*/{pattern}", f"{pattern.rstrip('/')}/*")
+      by_glob = [array for array in candidates if any(fnmatch.fnmatchcase(array.path, glob) for glob in globs)]
+      return by_glob or [array for array in candidates if fnmatch.fnmatchcase(array.path, f"*{pattern}*")]
+
+    self.spec.microbatch_size()  # without which there are no activations
+    known = self._weights + ([] if pattern.startswith("params") else self._activations)
+    if not (found := matching(known)):
+      parts = {part for array in known for part in array.path.split("/")}
+      raise UsageError(
+        f"{self.spec.config.cite('explain_sharding')} matches no weight or activation."
+        f"{suggest(pattern.strip('*/'), parts)}\nTry '*mlp*', 'activations/*' or '*'."
+      )
+    _log(line for array in found for line in terminal.reasons(array))
+
+  def review(self, show_table: bool) -> None:
+    """The table, reasons and findings come before any refusal, so that they show why."""
+    spec = self.spec
+    if show_table:
+      log(sharding_table(spec.weights, spec.layout) + "\n")
+    if spec.config.mesh.explain_sharding:
+      self._explain(spec.config.mesh.explain_sharding)
+    try:
+      preflight.review(spec, show_table)
+    finally:
+      with contextlib.suppress(UsageError):
+        self._find(findings.of_plan(spec) if jax.process_index() == 0 else [])
+
+  def add_step(self, executable: Executable, steps: StepFunctions) -> None:
+    if jax.process_index() == 0:
+      collectives = collectives_of(executable.compiled, steps)
+      self.compiled = compiled_facts(executable, steps, collectives)
+      self._ranked = [pair for pair in self._ranked if pair[1].kind != "does_not_fit"]  # the compiler knows better
+      self._find(
+        findings.of_program(self.spec, collectives, executable.rematerialized, self.compiled.weights_not_as_planned)
+      )
+
+  def add_out_of_memory(self, error: OutOfMemory) -> None:
+    self._out_of_memory = error
+    self._ranked = [pair for pair in self._ranked if pair[1].kind != "does_not_fit"]
+    self._find([findings.out_of_memory(self.spec, error, is_estimate=self.estimate is not None)])
+
+  def report(self) -> Report:
+    spec, model, target = self.spec, self.spec.config.model, self.spec.target
+    return Report(
+      model=without_tokens(model.decoder_block if model.model_name == "default" else model.model_name),
+      target=spec.config.compile.compile_topology
+      or f"{target.devices} x {target.chip.name if target.chip else target.platform}",
+      mesh={axis: size for axis, size in spec.layout.axis_sizes if size > 1},
+      across_slices={axis: size for axis, size in spec.dcn.items() if size > 1},
+      params=self._weights,
+      activations=self._activations,
+      memory=self.memory,
+      estimated_traffic=traffic.estimated_traffic(spec) if self._activations else [],
+      compiled=self.compiled,
+      estimate=self.estimate,
+      out_of_memory=self._out_of_memory is not None,
+      findings=self.findings,
+      notes=self.notes,
+      plans=self.plans,
+    )
+
+  def write(self, paths: Sequence[str]) -> None:
+    if not paths or jax.process_index():
+      return
+    report = self.report()
+    for path in paths:
+      try:
+        with storage.replacing(storage.absolute(path)) as file:
+          file.write((page(report) if path.lower().endswith(".html") else report.to_json()).encode())
+      except Exception as error:  # a bucket's errors have many types
+        raise UsageError(f"Cannot write the report {path}: {storage.reason(error)}. Name another file.") from None
+
+  @contextlib.contextmanager
+  def reporting(self) -> Iterator[None]:
+    """Writes the reports that the config names, also of a plan that is refused: those are the ones most needed."""
+    try:
+      yield
+    except UsageError as refusal:
+      if isinstance(refusal, OutOfMemory):
+        self.add_out_of_memory(refusal)
+      else:
+        self.notes.append(f"Refused: {refusal}")
+      self.write(self.spec.config.mesh.sharding_report)
+      raise
+    self.write(self.spec.config.mesh.sharding_report)

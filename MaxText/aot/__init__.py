@@ -1,1 +1,0 @@
-"""Compiling ahead of time, for devices that are not here."""

@@ -1,0 +1,58 @@
+"""What this project keeps beside MaxText's `items` tree, in `<step>/run/metadata`."""
+
+import json
+from typing import Any
+
+from etils import epath
+from pydantic import BaseModel
+
+from MaxText.system import storage
+from MaxText.system.errors import UsageError, first_line
+
+FORMAT_VERSION = 2
+
+
+class Damaged(UsageError):
+  """A checkpoint that cannot be read as it was written."""
+
+  def __init__(self, items: epath.Path, cause: object) -> None:
+    super().__init__(f"Cannot read the checkpoint {items}: {str(cause)[:300].rstrip('.')}.")
+
+
+class CheckpointMetadata(BaseModel, frozen=True, extra="forbid"):
+  format_version: int = FORMAT_VERSION
+  config: dict[str, Any]
+  rows_consumed: int
+  global_batch: int | None = None
+  data_fingerprint: str | None = None  # of the training tokens; None for synthetic ones
+  rows_version: int | None = None
+  skipped_steps: int = 0
+  recent: list[list[float]] | None = None  # losses and gradient norms, by which spikes are told
+  checksums: dict[str, str] = {}
+
+
+def _from_version_1(stored: dict[str, Any]) -> dict[str, Any]:
+  crc = stored.pop("data_checksum")
+  return stored if crc is None else stored | {"data_fingerprint": str(crc), "rows_version": 1}
+
+
+def read_metadata(items: epath.Path) -> CheckpointMetadata | None:
+  """Checkpoints of Google's MaxText have none."""
+  path = items.parent / "run" / "metadata"
+  if not path.exists():
+    return None
+  try:
+    stored = json.loads(path.read_bytes())
+    if stored["format_version"] <= FORMAT_VERSION:
+      return CheckpointMetadata(**(_from_version_1(stored) if stored["format_version"] == 1 else stored))
+  except (OSError, ValueError, KeyError, TypeError) as error:
+    if storage.is_no_damage(error):
+      raise
+    raise Damaged(items, f"run/metadata beside it is damaged ({first_line(error)})") from None
+  raise UsageError(f"{items} has format version {stored['format_version']}, newer than this release reads. Upgrade it.")
+
+
+def has_lost_its_record(items: epath.Path) -> bool:
+  """Orbax lists a step's parts in a file of its own."""
+  listing = items.parent / "_CHECKPOINT_METADATA"
+  return (items.parent / "run").exists() or (listing.exists() and b'"run"' in listing.read_bytes())

@@ -1,0 +1,1 @@
+"""What each command does, top to bottom. No other package knows which command is running."""

@@ -1,0 +1,105 @@
+"""What every command does around its work: help, reading the config, and errors without tracebacks."""
+
+import json
+import logging
+import sys
+import traceback
+from collections.abc import Callable, Sequence
+
+from MaxText.commands.output_guard import check_outputs
+from MaxText.config import Config, load_config, reference
+from MaxText.config.schema import Command
+from MaxText.system import mishaps, secrets, streams
+from MaxText.system.errors import RunError, UsageError
+from MaxText.system.hardware import gpu_compiler, host
+from MaxText.system.log import print_error
+from MaxText.system.secrets import without_tokens
+
+# These check their outputs once they have joined their job, so that one process's refusal ends the others too.
+_RUN_AS_JOBS = ("train", "decode", "evaluate")
+
+
+def _has_no_traceback(record: logging.LogRecord) -> bool:
+  """gcsfs logs a request that has failed for good with its traceback, and then raises the error too."""
+  return not record.exc_info
+
+
+def _report(error: BaseException) -> int:
+  """Says what ended a command, and gives its exit status."""
+  if isinstance(error, streams.LostOutput) and error.reader_has_gone:  # such as `head`, which has all that it wants
+    return 141
+  if isinstance(error, KeyboardInterrupt):
+    print("Interrupted.", file=sys.stderr)
+    return 130
+
+  known = error if isinstance(error, UsageError | RunError) else mishaps.as_failure(error)
+  if known is None:
+    traceback.print_exception(error)  # here, where secrets are still masked
+    return 1
+  print_error(known)
+  return known.status
+
+
+def _finished(work: Callable[[], int]) -> int:
+  if not mishaps.has_working_folder():
+    raise UsageError(mishaps.NO_WORKING_FOLDER)
+  if not host.has_gpu():
+    gpu_compiler.hide()
+  logging.getLogger("gcsfs").addFilter(_has_no_traceback)
+
+  try:
+    status = work()
+  except SystemExit:  # of argparse
+    sys.stdout.flush()
+    raise
+  sys.stdout.flush()
+  return status
+
+
+def without_tracebacks(work: Callable[[], int], needs_output: bool = True, failure_status: int = 1) -> int:
+  """Runs a command's work, and gives its exit status.
+
+  Without `needs_output`, the work goes on when standard output cannot be written. `failure_status` is for a command
+  whose status 1 has another meaning.
+  """
+  with secrets.own_secrets(), streams.guarded(needs_output) as losses:
+    try:
+      return _finished(work)
+    except (Exception, KeyboardInterrupt) as error:
+      # On its way here, a loss of the output may have been taken for an error of some file.
+      status = _report(losses[0] if needs_output and losses else error)
+      return failure_status if status == 1 else status
+
+
+def _log_config(config: Config) -> None:
+  for name, value in sorted(config.to_dict().items()):
+    text = value if isinstance(value, str) else json.dumps(value)
+    print(without_tokens(f"Config param {name}: {text}"), file=sys.stderr)
+
+
+def run(command: Command, usage: str, work: Callable[[Config], None], arguments: Sequence[str]) -> int:
+  """Runs a command that takes a config, and returns its exit status."""
+
+  def show_help() -> int:
+    topics = [word for word in arguments if word.isidentifier()]
+    print(reference.help_text(topics) if topics else f"{usage}\n{reference.help_text([])}")
+    return 0
+
+  def configure_and_work() -> int:
+    for name, _, value in (word.partition("=") for word in arguments):
+      if name == "hf_access_token":
+        secrets.keep_secret(value)
+    config = load_config(arguments, command)
+    secrets.keep_secret(config.data.hf_access_token.get_secret_value())
+    secrets.show_name(config.run.run_name)
+
+    if command not in _RUN_AS_JOBS:
+      check_outputs(config)
+    if config.logging.log_config:
+      _log_config(config)
+    work(config)
+    return 0
+
+  if {"-h", "--help"} & set(arguments):
+    return without_tracebacks(show_help)
+  return without_tracebacks(configure_and_work, needs_output=command != "train")

@@ -1,0 +1,70 @@
+"""auto_parallelism: `plan.json` in a run's folder keeps the planner's choice, so that a resume does not change it."""
+
+import json
+from typing import Any
+
+import jax
+
+from MaxText.analysis import offers, search_space
+from MaxText.analysis.report import terminal
+from MaxText.config import Config
+from MaxText.config.loader import to_arguments
+from MaxText.config.paths import run_folder
+from MaxText.system import job, storage
+from MaxText.system.errors import UsageError
+from MaxText.system.log import log, warn
+from MaxText.training.compatibility import MODEL_KEYS
+from MaxText.training.setup.devices import DeviceSet
+
+VERSION = 1
+_SIZING_KEYS = ("per_device_batch_size", "max_target_length", "dtype", "weight_dtype", "mu_dtype", "opt_type")
+_MESH_KEYS = ("mesh_axes", "logical_axis_rules")
+_EVALUATION_KEYS = ("eval_interval", "eval_steps", "eval_per_device_batch_size")
+
+
+def _question(config: Config, target: DeviceSet) -> dict[str, Any]:
+  """What the planner was asked."""
+  values = config.to_dict()
+  return {
+    "hardware": [target.chip.name if target.chip else target.platform, target.devices_per_slice, target.num_slices],
+    "fixed": {key: values[key] for key in search_space.fixed_keys(config)},
+    "sizes": {key: values[key] for key in (*_SIZING_KEYS, *_EVALUATION_KEYS, *MODEL_KEYS, *_MESH_KEYS)},
+  }
+
+
+def _kept(config: Config, question: dict[str, Any]) -> search_space.Overrides | None:
+  if not (path := run_folder(config) / "plan.json").exists():
+    return None
+  try:
+    stored = json.loads(path.read_bytes())
+    if stored["version"] > VERSION or not set(stored["overrides"]) <= set(search_space.KEYS):
+      raise UsageError(f"{path} is from a newer release. Upgrade, or delete the file to plan anew.")
+    # A key that a later release adds must not change the plan.
+    is_same = all(question["sizes"].get(key, value) == value for key, value in stored["sizes"].items())
+    if is_same and (stored["hardware"], stored["fixed"]) == (question["hardware"], question["fixed"]):
+      log(f"auto_parallelism keeps the plan in {path}: {terminal.pasteable(to_arguments(stored['overrides']))}\n")
+      return dict(stored["overrides"])
+  except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
+    warn(f"cannot read {path}, so the run is planned anew: {storage.reason(error)}")
+    return None
+  log(f"The hardware or the keys are not those in {path}, so the run is planned anew.")
+  return None
+
+
+class KeptPlan:
+  """The first process decides for all."""
+
+  def __init__(self, config: Config, target: DeviceSet) -> None:
+    self._question, overrides = _question(config, target), None
+    if jax.process_index() == 0 and (overrides := _kept(config, self._question)) is None:
+      overrides = offers.best_overrides(config, target)
+    self._overrides = job.gather(overrides)[0]
+    self.config = offers.configured(config, self._overrides)
+
+  def write(self) -> None:
+    path = str(run_folder(self.config) / "plan.json")
+    try:
+      with storage.replacing(path) as file:
+        file.write(json.dumps({"version": VERSION, "overrides": self._overrides, **self._question}, indent=1).encode())
+    except Exception as error:  # a bucket's errors have many types
+      warn(f"cannot write {path}, so a resume will plan anew: {storage.reason(error)}")

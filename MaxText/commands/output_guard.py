@@ -1,0 +1,159 @@
+"""Refuses, before a command does any work, an output that would replace something else or cannot be written."""
+
+import errno
+import io
+import itertools
+import os
+import stat
+import tempfile
+from pathlib import Path, PurePosixPath
+
+from MaxText.config import Config, paths
+from MaxText.config.paths import Output
+from MaxText.system import file_kinds, storage
+from MaxText.system.errors import UsageError
+from MaxText.system.log import warn
+
+_RUNS_OWN = ("checkpoints", "lock")
+
+
+def _real(path: str) -> PurePosixPath:
+  """One spelling for all that lead to the same place."""
+  return PurePosixPath(path if storage.is_remote(path) else os.path.realpath(storage.absolute(path)))
+
+
+def _is_same(path: str, other: str) -> bool:
+  try:
+    return os.path.samefile(_real(path), _real(other))
+  except OSError:
+    return _real(path) == _real(other)
+
+
+def _remedy(output: Output) -> str:
+  return "Name another file." if output.is_named else "Move that file, or choose another folder."
+
+
+def _check_inputs(config: Config, output: Output) -> None:
+  """The files within a folder of data are told from outputs by their content."""
+  for source in (*paths.input_files(config), *paths.data_patterns(config)):
+    if _is_same(output.path, source.path):
+      raise UsageError(f"{output.cited} would replace an input, {source.cited}. {_remedy(output)}")
+
+
+def _check_content(output: Output) -> None:
+  """An empty file and an earlier output of the same kind may be replaced."""
+  url = storage.absolute(output.path)
+  system = storage.file_system(url)
+  try:
+    found = system.info(url) if storage.is_remote(url) else system.info(os.path.realpath(url))
+  except (FileNotFoundError, NotADirectoryError):
+    return
+
+  if found["type"] == "directory":
+    raise UsageError(f"Cannot write {output.kind.written} to {output.cited}: it is a folder. {_remedy(output)}")
+  if found["size"]:
+    with io.BufferedReader(system.open(url, "rb")) as file:  # a bucket's own readline takes no limit
+      if not output.kind.recognizes(file):
+        raise UsageError(f"{output.cited} holds something other than {output.kind.held}. {_remedy(output)}")
+
+
+def _check_writable(path: Path) -> None:
+  """Raises the error that writing would meet, and leaves nothing behind."""
+  if path.is_file():
+    path.open("ab").close()
+  else:
+    nearest = next(folder for folder in path.parents if folder.exists())
+    tempfile.TemporaryFile(dir=nearest).close()
+
+
+def _is_the_log(path: str) -> bool:
+  """Whether the shell has sent standard output or error to this file."""
+  try:
+    status = os.stat(storage.absolute(path))
+  except OSError:
+    return False
+  return stat.S_ISREG(status.st_mode) and any(os.path.samestat(status, os.fstat(stream)) for stream in (1, 2))
+
+
+def _check_file(config: Config, output: Output, writes: bool) -> None:
+  try:
+    _check_content(output)
+    _check_inputs(config, output)
+    if writes and output.is_named and not storage.is_remote(output.path):
+      _check_writable(Path(_real(output.path)))
+  except UsageError:
+    raise
+  except Exception as error:  # a bucket's errors have many types
+    if output.kind == file_kinds.METRICS and storage.is_remote(output.path) and storage.remote_trouble(error):
+      _check_inputs(config, output)
+      warn(f"cannot check {output.cited}: {storage.reason(error)}. It is checked again before the first step.")
+    elif output.is_named:  # trouble with a folder is told by whoever writes to it
+      remedy = "Try again later." if storage.remote_trouble(error) else _remedy(output)
+      raise UsageError(
+        f"Cannot write {output.kind.written} to {output.cited}: {storage.reason(error)}. {remedy}"
+      ) from None
+
+  if _is_the_log(output.path):
+    raise UsageError(f"{output.cited} and the command's own output name the same file. Rename one.")
+
+
+def _check_apart(first: Output, second: Output) -> None:
+  if _is_same(first.path, second.path) and first.kind != second.kind:
+    raise UsageError(f"{first.cited} and {second.cited} name the same file. Rename one.")
+  if _real(first.path) in _real(second.path).parents:
+    raise UsageError(f"{first.cited} names a file, but {second.cited} needs a folder there. Rename one.")
+
+
+def _check_run_folder(config: Config, files: list[Output]) -> None:
+  # As it was typed, since Orbax's own paths turn some of these folders into URLs.
+  folder = os.path.join(storage.absolute(config.run.base_output_directory), config.run.run_name)
+  for output, name in itertools.product(files, _RUNS_OWN):
+    if output.kind != file_kinds.LOCK and _real(output.path).is_relative_to(_real(os.path.join(folder, name))):
+      raise UsageError(f"{output.cited} would take the place of the run's own {name}. {_remedy(output)}")
+
+  if config.checkpoints.enable_checkpointing and (obstacle := storage.obstacle_to_checkpoints(folder)):
+    keys = f"{config.cite('base_output_directory')} and {config.cite('run_name')}"
+    raise UsageError(f"A run could not resume from {folder}, since {obstacle}.\nChange one of {keys}.")
+
+
+def _is_new_step(path: Path) -> bool:
+  """Whether it would be a numbered folder among a run's checkpoints."""
+  is_numbered = path.name.isdigit() and path.parent.name == "checkpoints"
+  return is_numbered and not (path / "items").exists() and any(path.parent.glob("*/items"))
+
+
+def _check_new_folder(config: Config) -> None:
+  folder = Path(_real(config.convert.convert_output))
+  cited = config.cite("convert_output")
+  keys = config.checkpoints
+  exports = keys.load_parameters_path or keys.load_full_state_path or not config.is_auto("run_name")
+  if not exports and (obstacle := storage.obstacle_to_checkpoints(str(folder))):
+    raise UsageError(f"{cited} cannot be used, since {obstacle}. Name another folder.")
+
+  try:
+    if exports and (step := next(filter(_is_new_step, (folder, *folder.parents)), None)):
+      raise UsageError(f"{cited} would be taken for the run's checkpoint of step {step.name}. Name another folder.")
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+      raise UsageError(f"{cited} is not empty. Name a new folder.")
+    if folder.is_mount():  # the finished folder is renamed into its place
+      raise OSError(errno.EBUSY, "a mount point cannot be replaced")
+    _check_writable(folder)
+  except OSError as error:
+    raise UsageError(f"Cannot write {cited}: {error.strerror}. Name a new folder that you may write.") from None
+
+
+def check_outputs(config: Config, writes: bool = True) -> None:
+  """Raises a Refusal unless each output replaces nothing but an earlier one of its kind. Devices and pipes pass.
+
+  `writes` is false in the other processes of a job, whose hosts need not have the folders.
+  """
+  files = [output for output in paths.outputs(config) if not storage.is_stream(storage.absolute(output.path))]
+  if config.command == "train":
+    _check_run_folder(config, files)
+  if config.command == "convert":
+    _check_new_folder(config)
+
+  for first, second in itertools.permutations(files, 2):
+    _check_apart(first, second)
+  for output in files:
+    _check_file(config, output, writes)

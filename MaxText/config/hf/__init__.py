@@ -1,0 +1,1 @@
+"""Hugging Face's config.json, and the keys that mean the same."""

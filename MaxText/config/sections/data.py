@@ -1,0 +1,87 @@
+"""The keys that name text, and say how it becomes rows."""
+
+import datetime
+from typing import Annotated, Literal
+
+from pydantic import AfterValidator, Field, SecretStr
+
+from MaxText.config.sections.values import Count, Names, Section, Seed, Size, SizeOrAuto, key
+
+Column = Annotated[Names, Field(min_length=1, max_length=3)]
+Date = Annotated[str, AfterValidator(lambda text: datetime.date.fromisoformat(text).isoformat())]
+
+
+class DataKeys(Section):
+  """Data"""
+
+  dataset_type: Literal["", "text", "synthetic", "tfds", "hf", "grain", "c4_mlperf"] = key(
+    "Which keys name the data. Empty follows those that you set, or else is built-in text. "
+    "Only `train_compile` takes `c4_mlperf`."
+  )
+  dataset_path: str = key(
+    "`text`: a file, folder or glob, or a mixture such as `web/*.jsonl,0.7;code,0.3`. `tfds`: the data directory."
+  )
+  eval_dataset_path: str = key("`text`: the same, for evaluation.")
+  train_data_columns: Column = key(
+    "The field that holds a record's text or token ids; with `use_sft`, its messages, or its prompt and completion, "
+    "and its tools if it has any."
+  )
+  eval_data_columns: Column = key("The same, for evaluation. `auto` is `train_data_columns`.")
+  tokenize_train_data: bool = key("False insists that the column holds token ids. True takes text or ids.")
+  tokenize_eval_data: bool = key("The same, for evaluation.")
+  use_sft: bool = key("Records are conversations: `messages`, `prompt` and `completion`, ShareGPT or Alpaca.")
+  sft_train_on_completion_only: bool = key("Counts the loss on the assistant's turns only.")
+  chat_template: str = key("A Jinja template in place of the tokenizer's.")
+  chat_template_path: str = key("A file with one: Jinja, or JSON with `chat_template`.")
+  chat_template_date: Date = key("The day that a template takes for today, as YYYY-MM-DD.")
+  hf_path: str = key("`hf`: a hub data set or folder; or `parquet`, `arrow`, `json`, `csv` or `text` for files.")
+  hf_name: str = key("`hf`: one of the configurations in the data set's card.")
+  hf_data_dir: str = key("`hf`: a folder within the data set.")
+  hf_train_files: str = key("`hf`: a glob of files, in place of `train_split`.")
+  hf_eval_split: str = key("`hf`: the split to evaluate on; empty is `eval_split`.")
+  hf_eval_files: str = key("`hf`: a glob of files, in place of `hf_eval_split`.")
+  grain_train_files: str = key("`grain`: a glob or a mixture, as in `dataset_path`.")
+  grain_eval_files: str = key("`grain`: the same, for evaluation.")
+  grain_train_mixture_config_path: str = key('`grain`: a JSON file of `{"NAME": {"path": GLOB, "weight": NUMBER}}`.')
+  grain_file_type: Literal["arrayrecord", "parquet", "tfrecord"] = key(
+    "`grain`: the format of files whose names do not say."
+  )
+  dataset_name: str = key("`tfds`: `NAME[/CONFIG][:VERSION]`, prepared under `dataset_path`.")
+  eval_dataset_name: str = key("`tfds`: the same, for evaluation. `auto` is `dataset_name`.")
+  train_split: str = key("`tfds` and `hf`: the split to train on.")
+  eval_split: str = key("`tfds` and `hf`: the split to evaluate on. `auto` is `validation`.")
+  tokenizer_type: Literal["", "bytes", "huggingface", "sentencepiece", "tiktoken"] = key(
+    "Empty follows the content of `tokenizer_path`, and is `bytes` without one."
+  )
+  tokenizer_path: str = key("A tokenizer's file, a folder with one, or a Hugging Face name.")
+  hf_access_token: SecretStr = key("For a gated tokenizer or data set. It is never logged or saved.")
+  token_cache_dir: str = key("Holds tokenized text. Empty is `token_cache` in `base_output_directory`.")
+  token_file_dtype: Literal["uint16", "uint32"] = key("The type of the ids in a `.bin` file without a `.idx`.")
+  show_examples: Count = key("Examples to print as the model will see them, before training and in `prepare_data`.")
+  prepare_num_workers: Size = key("`prepare_data`: how many machines share the work.")
+  prepare_worker: Count = key("`prepare_data`: which of them this is, from 0.")
+  add_bos: bool = key(
+    "Starts each document with the tokenizer's beginning token, if it has one. "
+    "`auto` is true, except that an `hf:` model's tokenizer decides, as in transformers."
+  )
+  add_eos: bool = key("Ends each document with its end token, if it has one.")
+  max_target_length: Size = key("Tokens in a row. A longer document is split; a longer conversation is cut short.")
+  packing: bool = key("Puts several documents in a row; they never attend to each other.")
+  max_segments_per_seq: SizeOrAuto = key("The most documents in a row; -1 is as many as fit.")
+  num_epoch: Size = key("Passes over the data. The run ends when they do.")
+  enable_data_shuffling: bool = key("Shuffles the rows anew in each epoch.")
+  data_shuffle_seed: Seed = key("Seed of the shuffle and of synthetic data.")
+  reuse_example_batch: bool = key("Trains on the first batch at every step, to measure speed without input.")
+
+  @property
+  def names_held_out(self) -> bool:
+    return bool(self.eval_dataset_path or self.grain_eval_files or self.hf_eval_files or self.hf_eval_split)
+
+  @property
+  def kind(self) -> str:
+    """dataset_type, or what the other keys imply."""
+    if self.dataset_type or self.dataset_path:
+      return self.dataset_type or "text"
+    if self.grain_train_files or self.grain_train_mixture_config_path:
+      return "grain"
+    return "hf" if self.hf_path or self.hf_train_files else "built-in"

@@ -1,0 +1,235 @@
+"""The keys that say what a model computes, and how."""
+
+import math
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, create_model
+
+from MaxText.config.sections.values import (
+  AsList,
+  Count,
+  NonNegative,
+  Positive,
+  Section,
+  Size,
+  SizeOrAuto,
+  key,
+  nothing_means,
+)
+
+MOE_FAMILIES = ("mixtral", "qwen3_moe", "deepseek")
+FAMILIES = ("llama2", "mistral", "qwen3", "gemma", "gemma2", *MOE_FAMILIES)
+
+DType = Literal["bfloat16", "float32"]
+Placement = Literal["remat", "device", "offload"]
+Activation = Literal["silu", "swish", "gelu", "relu", "sigmoid", "tanh", "linear"]
+RematPolicy = Literal[
+  "auto",
+  "full",
+  "none",
+  "minimal",
+  "minimal_with_context",
+  "save_dot_with_context_except_mlp",
+  "save_dot_except_mlpwi",
+  "save_dot_except_mlp",
+  "save_qkv_proj",
+  "save_out_proj",
+  "qkv_proj_offloaded",
+  "minimal_offloaded",
+  "custom",
+]
+AttentionName = Literal[
+  "autoselected", "dot_product", "blockwise", "splash", "cudnn", "flash", "cudnn_flash_te", "cudnn_flash_jax"
+]
+
+
+class ModelKeys(Section):
+  """Model"""
+
+  model_name: str = key(
+    "A preset from `configs/models/`, `default`, or a Hugging Face model: `hf:ORG/NAME`, `hf:FOLDER`."
+  )
+  override_model_config: bool = key("Lets the command line change keys that the preset sets.")
+  decoder_block: str = key(f"The family ({', '.join(f'`{name}`' for name in FAMILIES)}), or `package.module:Block`.")
+  global_parameter_scale: Size = key(
+    "A power of two that scales the `base_*` sizes to about that many times the weights."
+  )
+  base_emb_dim: Size = key("Width of the residual stream.")
+  base_num_query_heads: Size = key("Query heads.")
+  base_num_kv_heads: Size = key("Key and value heads; fewer than query heads gives grouped-query attention.")
+  base_mlp_dim: Size = key(
+    "Width of a dense MLP. In `mixtral` and `qwen3_moe` it sizes the experts unless you give `base_moe_mlp_dim` too."
+  )
+  base_num_decoder_layers: Size = key("Layers. One of `gemma2` is a sliding-window block and a global one.")
+  head_dim: Size = key("Width of an attention head.")
+  vocab_size: Size = key("Rows of the embedding table.")
+  mlp_activations: Annotated[tuple[Activation, ...], AsList, Field(min_length=1, max_length=2)] = key(
+    "One activation for each input projection of an MLP; the results are multiplied."
+  )
+  normalization_layer_epsilon: Positive = key("Epsilon of RMSNorm.")
+  use_post_attn_norm: bool = key("Gemma: normalizes attention's result before it joins the residual stream.")
+  use_post_ffw_norm: bool = key("Gemma: the same for the MLP's.")
+  logits_via_embedding: bool = key("Ties the output projection to the embedding table.")
+  normalize_embedding_logits: bool = key("Divides tied logits by the square root of the embedding width.")
+  final_logits_soft_cap: NonNegative = key("Caps logits softly at this size; 0 is off.")
+  scan_layers: bool = key(
+    "Stacks the layers' weights and loops over them, so that depth does not slow compilation. "
+    "`auto` is true, except in `decode`."
+  )
+  param_scan_axis: Annotated[Count, Field(le=1)] = key("The dimension, 0 or 1, on which scanned layers are stacked.")
+
+  @property
+  def is_custom(self) -> bool:
+    return ":" in self.decoder_block
+
+  def _scaled(self, size: int, least_remainder: int) -> int:
+    doublings, remainder = divmod(self.global_parameter_scale.bit_length() - 1, 3)
+    return size << (doublings + (remainder >= least_remainder))
+
+  def widened(self, size: int) -> int:
+    """A head count or MLP width under global_parameter_scale."""
+    return self._scaled(size, 1)
+
+  @property
+  def emb_dim(self) -> int:
+    return self._scaled(self.base_emb_dim, 2)
+
+  @property
+  def num_layers(self) -> int:
+    return self._scaled(self.base_num_decoder_layers, 3)
+
+
+class AttentionKeys(Section):
+  """Attention"""
+
+  attention_type: Literal["global", "local_sliding", "mla"] = key("Causal, sliding-window or latent attention.")
+  sliding_window_size: Count = key(
+    "Tokens that `local_sliding` attention or a local block of `gemma2` sees, its own included."
+  )
+  attn_logits_soft_cap: NonNegative = key("Caps attention scores softly at this size; 0 is off.")
+  use_qk_norm: bool = key("Normalizes each query and key head before RoPE, as Qwen3 does.")
+  q_lora_rank: Count = key("MLA: rank of the query's low-rank projection; 0 projects directly.")
+  kv_lora_rank: Size = key("MLA: rank of the compressed keys and values.")
+  qk_nope_head_dim: Size = key("MLA: width of the part of a query or key head without RoPE.")
+  qk_rope_head_dim: Size = key("MLA: width of the part with RoPE.")
+  v_head_dim: Size = key("MLA: width of a value head.")
+  rope_type: Literal["default", "llama3.1", "yarn"] = key("Plain RoPE, Llama 3.1's frequency scaling, or YaRN.")
+  rope_min_timescale: Positive = key("The shortest RoPE timescale.")
+  rope_max_timescale: Positive = key("The longest RoPE timescale (theta).")
+  rope_linear_scaling_factor: Positive = key("Divides positions by this factor.")
+  rope_interleave: bool = key("`llama3.1` and `yarn`: pairs neighbouring elements. Plain RoPE pairs i with i + d/2.")
+  rope_use_scale: bool = key("`llama3.1`: applies the frequency scaling.")
+  llama3_rope_factor: Positive = key("`llama3.1`: how many times low frequencies are slowed.")
+  llama3_original_length: Size = key("`llama3.1`: the context length before it was extended.")
+  llama3_low_freq_factor: Positive = key("`llama3.1`: frequencies with fewer turns than this in it are slowed.")
+  llama3_high_freq_factor: Positive = key("`llama3.1`: frequencies with more turns than this stay as they are.")
+  rope_factor: Positive = key("YaRN: how many times the context was extended.")
+  max_position_embeddings: Size = key("YaRN: the extended context length.")
+  original_max_position_embeddings: Size = key("YaRN: the context length before it was extended.")
+  beta_fast: Positive = key("YaRN: frequencies with more turns than this in the original context stay as they are.")
+  beta_slow: Positive = key("YaRN: frequencies with fewer turns than this are divided by `rope_factor`.")
+  rope_truncate: bool = key("YaRN: rounds the ends of the blended range to whole dimensions.")
+  rope_attention_scaling: bool = key("YaRN: multiplies the rotation by 0.1 ln(`rope_factor`) + 1.")
+  rope_attention_factor: NonNegative = key("YaRN: multiplies the rotation by this instead; 0 is off.")
+  mscale: NonNegative = key("MLA: strength of the score correction for an extended context.")
+
+  @property
+  def rope_gain(self) -> float:
+    implied = 1 + 0.1 * max(math.log(self.rope_factor), 0) * self.rope_attention_scaling
+    return (self.rope_attention_factor or implied) if self.rope_type == "yarn" else 1.0
+
+
+class ExpertKeys(Section):
+  """Mixture of experts"""
+
+  num_experts: Size = key("Routed experts in an MoE layer.")
+  num_experts_per_tok: Size = key("Experts that each token visits.")
+  base_moe_mlp_dim: Size = key(
+    "Width of one expert. `auto` is `base_mlp_dim` in `mixtral` and `qwen3_moe`, and otherwise 7168."
+  )
+  load_balance_loss_weight: NonNegative = key(
+    "Weight of the balance loss, which is part of the reported training loss."
+  )
+  capacity_factor: float = key(
+    "An expert takes at most so many times its share of a row, earliest first; -1 is dropless."
+  )
+  norm_topk_prob: bool = key("`qwen3_moe`: scales the chosen experts' probabilities to sum to 1.")
+  first_num_dense_layers: Count = key("DeepSeek: dense layers before the first MoE layer.")
+  shared_experts: Count = key("DeepSeek: experts that every token visits.")
+  routed_score_func: Annotated[Literal["", "softmax", "sigmoid"], nothing_means("")] = key(
+    "DeepSeek: turns router logits into scores. Empty takes the softmax of the chosen experts' logits, as Mixtral does."
+  )
+  routed_bias: bool = key("DeepSeek: adds `gate/bias` to the scores when choosing experts. It gets no gradient.")
+  routed_bias_update_rate: NonNegative = key("DeepSeek: moves that bias by this much each step, towards an even load.")
+  routed_scaling_factor: Positive = key("DeepSeek: multiplies the routed experts' weights.")
+  n_routing_groups: SizeOrAuto = key("DeepSeek: splits the experts into this many groups; -1 is off.")
+  topk_routing_group: SizeOrAuto = key("DeepSeek: a token chooses only among this many best groups.")
+
+
+class ComputeKeys(Section):
+  """Precision and kernels"""
+
+  dtype: DType = key(
+    "Type of activations and matmul operands. `auto` is bfloat16, except that a CPU decodes in float32."
+  )
+  weight_dtype: DType = key("Type in which weights are stored. `auto` is float32, and in `decode` it is `dtype`.")
+  matmul_precision: Literal["default", "high", "highest", "bfloat16", "float32"] = key("Precision of XLA's matmuls.")
+  logits_dot_in_fp32: bool = key("Gives the output projection float32 operands.")
+  attention: AttentionName = key(
+    "The attention backend. `autoselected` picks by hardware and length; `flash` by hardware alone; "
+    "`cudnn_flash_te` and `cudnn_flash_jax` mean `cudnn` on a GPU and `flash` elsewhere."
+  )
+  megablox: bool = key("On TPU, multiplies experts with the megablox kernel; false uses `lax.ragged_dot`.")
+  sparse_matmul: bool = key("False multiplies experts with ordinary matmuls, a tile of rows at a time, on TPU too.")
+  grouped_matmul: Literal["autoselected", "hopper", "blackwell", "static", "tiled"] = key(
+    "The experts' matmul. `hopper` and `blackwell` are bfloat16 kernels for those GPUs, `static` is for any GPU, and "
+    "`tiled` is for CPUs. `autoselected` takes the fastest that works; on TPU it follows the two keys above."
+  )
+  expert_exchange: Literal["autoselected", "ragged", "padded"] = key(
+    "How tokens reach experts on other devices. `ragged` sends the rows in use, and `padded` blocks of a fixed size. "
+    "`autoselected` is `ragged`, except on CPUs, between GPU processes, and where it fails its check at the start."
+  )
+  num_vocab_tiling: Size = key("The least number of pieces in which the loss works through a device's logits.")
+
+
+_Tile = Annotated[Size, Field(multiple_of=128)]
+_USES = {"fwd": "the forward pass", "dlhs": "the input's gradient", "drhs": "the weight's gradient"}
+_TILES: dict[str, Any] = {
+  **{
+    f"sa_block_{name}": (_Tile, key(f"Splash attention's `block_{name}`; `auto` is 512."))
+    for name in ("q", "kv", "kv_compute", "q_dkv", "kv_dkv", "kv_dkv_compute", "q_dq", "kv_dq")
+  },
+  "sa_use_fused_bwd_kernel": (bool, key("Splash works out all its gradients in one kernel, which takes more memory.")),
+  **{
+    f"{name}_tile_{use}_{side}": (
+      _Tile,
+      key(f"Megablox's tile for `{name}` in {_USES[use]}; `auto` follows the array."),
+    )
+    for name in ("wi", "wo")
+    for use in _USES
+    for side in ("batch_seq", "embed_dim", "mlp_dim")
+  },
+}
+TileKeys = create_model("Tiles", __base__=Section, __doc__="Tiles of the TPU kernels", **_TILES)
+TILE_SIZES = tuple(name for name, (kind, _) in _TILES.items() if kind is _Tile)
+
+
+class RematKeys(Section):
+  """Recomputation"""
+
+  remat_policy: RematPolicy = key(
+    "What a layer keeps for the backward pass. `auto` keeps the most that fits; `custom` reads the keys below."
+  )
+  decoder_layer_input: Placement = key("A layer's input. It cannot be recomputed, so `remat` means `device`.")
+  query_proj: Placement = key("Queries.")
+  key_proj: Placement = key("Keys.")
+  value_proj: Placement = key("Values.")
+  qkv_proj: Placement = key("Those of queries, keys and values that are left at `remat`.")
+  mla_q: Placement = key("MLA's low-rank query.")
+  mla_kv: Placement = key("MLA's compressed keys and values.")
+  context: Placement = key("Attention's result, before the output projection.")
+  out_proj: Placement = key("Attention's output projection.")
+  mlpwi_0: Placement = key("An MLP's or expert's first input projection.")
+  mlpwi_1: Placement = key("Its second input projection.")
+  mlpwi: Placement = key("Those of the input projections that are left at `remat`.")
+  mlpwo: Placement = key("Its output projection.")

@@ -1,0 +1,41 @@
+"""The keys of the optimizer and its schedule."""
+
+import re
+from typing import Annotated, Literal
+
+from MaxText.config.sections.model import DType
+from MaxText.config.sections.values import (
+  AsList,
+  Decay,
+  Fraction,
+  NonNegative,
+  Section,
+  SizeOrAuto,
+  key,
+  nothing_means,
+)
+
+
+class OptimizerKeys(Section):
+  """Optimizer"""
+
+  opt_type: Literal["adamw", "adam_pax", "sgd"] = key("`adam_pax` is AdamW that stores its moments bias-corrected.")
+  learning_rate: NonNegative = key("The peak learning rate.")
+  learning_rate_schedule_steps: SizeOrAuto = key(
+    "Length of the schedule, after which the rate is 0; -1 is `steps`. With `steps=auto`, -1 keeps a resumed run's."
+  )
+  warmup_steps_fraction: Fraction = key("The part of the schedule in which the rate rises from 0.")
+  cosine_learning_rate_final_fraction: Fraction = key("Where the cosine ends, as a fraction of the peak.")
+  gradient_clipping_threshold: NonNegative = key("The largest global gradient norm; 0 is off.")
+  adam_b1: Decay = key("Decay of the first moment.")
+  adam_b2: Decay = key("Decay of the second moment.")
+  adam_eps: NonNegative = key("Added to the root of the second moment.")
+  adam_eps_root: NonNegative = key("Added to the second moment, under the root.")
+  adam_weight_decay: NonNegative = key("Decoupled weight decay, on every trained weight.")
+  adamw_mask: Annotated[tuple[re.Pattern[str], ...], AsList] = key(
+    "Regular expressions for the paths of weights that get no decay."
+  )
+  grad_dtype: DType = key("Type of the gradients that the optimizer gets.")
+  mu_dtype: Annotated[Literal["", "bfloat16", "float32"], nothing_means("")] = key(
+    "Type of the first moment; empty is `weight_dtype`."
+  )

@@ -1,0 +1,1 @@
+"""From conversations to token ids, with a loss on what the assistant writes."""

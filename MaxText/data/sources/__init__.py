@@ -1,0 +1,1 @@
+"""From the keys that name data to lists of files."""

@@ -1,0 +1,1 @@
+"""Tokenized files on disk, and the rows that are packed from them."""

@@ -1,1 +1,0 @@
-"""Hugging Face's formats: repositories, config.json, tensor names and safetensors. Nothing here imports JAX."""

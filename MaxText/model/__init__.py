@@ -1,0 +1,1 @@
+"""The models: their protocol, families, layers and kernels, and generation from them."""

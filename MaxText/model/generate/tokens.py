@@ -1,0 +1,63 @@
+"""Continues a batch of prompts, a token at a time."""
+
+import functools
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from MaxText.model.generate.decoders import TokenDecoder
+from MaxText.model.generate.sampling import Sampler
+from MaxText.sharding.layout import Layout
+from MaxText.system.errors import RunError
+
+_PROMPT_PIECE = 512  # tokens read at once, which bounds the attention scores
+
+
+@dataclass(frozen=True)
+class Limits:
+  length: int  # of prompt and output together
+  stops: Collection[int] = ()
+  new_tokens: int = 0  # 0 is unlimited
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _choose(sampler: Sampler, layout: Layout, logits: jax.Array, seed: int, rows: jax.Array, step: int) -> jax.Array:
+  """-1 stands for logits that are not numbers."""
+  keys = jax.vmap(lambda row: jax.random.fold_in(jax.random.fold_in(jax.random.key(seed), row), step))(rows)
+  tokens = jnp.where(jnp.isnan(logits).any(-1), -1, sampler(logits, keys))
+  return layout.constrain(tokens[:, None].astype(jnp.int32), (None, None))
+
+
+def generate(
+  reader: TokenDecoder,
+  layout: Layout,
+  prompts: Sequence[Sequence[int]],
+  sampler: Sampler,
+  limits: Limits,
+  seed: int,
+  first: int = 0,
+) -> Iterator[list[int | None]]:
+  """Each row's next token, or None once it has ended. A row's draws depend on the seed and its number, from `first`."""
+  lengths = np.array([len(prompt) for prompt in prompts], np.int32)
+  piece = min(_PROMPT_PIECE, max(16, 1 << int(lengths.max() - 1).bit_length()))
+  width = -(-int(lengths.max()) // piece) * piece
+  padded = np.array([[0] * (width - len(prompt)) + list(prompt) for prompt in prompts], np.int32)
+  room = np.minimum(limits.length - lengths, limits.new_tokens or limits.length)
+  reader.begin(width - lengths, width + 1)
+  for start in range(0, width, piece):
+    logits = reader(padded[:, start : start + piece])
+  goes_on, rows = room > 0, np.arange(first, first + len(prompts), dtype=np.int32)
+  for step in range(room.max()):
+    chosen = _choose(sampler, layout, logits, seed, rows, step)
+    if step + 1 < room.max():
+      logits = reader(chosen)  # the devices work on the next token while the host reads this one
+    tokens = np.asarray(chosen)[:, 0]
+    if (goes_on & (tokens < 0)).any():
+      raise RunError("The model's logits are not finite. Check its weights, or try dtype=float32.")
+    goes_on &= (step < room) & ~np.isin(tokens, list(limits.stops))
+    if not goes_on.any():
+      return
+    yield [int(token) if is_alive else None for token, is_alive in zip(tokens, goes_on)]

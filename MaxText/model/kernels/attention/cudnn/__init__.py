@@ -1,0 +1,114 @@
+"""cuDNN's fused attention, in the form that `Options.cudnn` names. No form has a branch or a loop of unknown length.
+
+Queries and keys must be the same tokens: a row in order, or a device's part of it.
+"""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
+
+from MaxText.model.kernels.attention import context
+from MaxText.model.kernels.attention.cudnn import split, stretch
+from MaxText.model.kernels.attention.cudnn.call import Gradients, Keys, Queries, Result
+from MaxText.model.kernels.attention.forms import round_up
+from MaxText.model.kernels.attention.masks import AttentionOptions, Tokens, pad_length
+
+
+def _in_stretches(arrays: Any, options: AttentionOptions) -> Any:
+  """[batch, length, ...] with a row for each stretch."""
+  return jax.tree.map(lambda x: x.reshape(len(x) * split.stretches(options), -1, *x.shape[2:]), arrays)
+
+
+def _in_rows(arrays: Any, options: AttentionOptions) -> Any:
+  """Undoes `_in_stretches`."""
+  return jax.tree.map(lambda x: x.reshape(len(x) // split.stretches(options), -1, *x.shape[2:]), arrays)
+
+
+def _forward(queries: Queries, keys: Keys, gathered: Keys | None, options: AttentionOptions) -> tuple[jax.Array, Any]:
+  own_queries, own_keys = _in_stretches((queries, keys), options)
+  result = _in_rows(stretch.forward(own_queries, own_keys, options.window, options.cudnn), options)
+  if gathered:
+    result = split.add_keys(result, queries, gathered, options)
+  elif options.context:
+    result = split.add_ring(result, queries, keys, options)
+
+  # With both kept, the backward pass has no need to run the forward calls again.
+  out = checkpoint_name(result.out.astype(queries.q.dtype), "context")
+  result = Result(out, checkpoint_name(result.log_total, "context"))
+  return result.out, (queries, keys, gathered, result)
+
+
+def _backward(options: AttentionOptions, saved: Any, d_out: jax.Array) -> Any:
+  queries, keys, gathered, result = saved
+  own_queries, own_keys, *own_saved = _in_stretches((queries, keys, result, d_out), options)
+  total = _in_rows(stretch.backward(own_queries, own_keys, options.window, options.cudnn, *own_saved), options)
+  d_gathered = None
+  if gathered:
+    dq, dk, dv = split.gradients(queries, gathered, options, result, d_out)
+    total = Gradients(total.q + dq, total.k, total.v)
+    d_gathered = Keys(dk.astype(d_out.dtype), dv.astype(d_out.dtype), None)  # type: ignore[arg-type]
+  elif options.context:
+    total = jax.tree.map(jnp.add, total, split.ring_gradients(queries, keys, options, result, d_out))
+  dq, dk, dv = (x.astype(d_out.dtype) for x in total)
+  return Queries(dq, None), Keys(dk, dv, None), d_gathered  # type: ignore[arg-type]
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(3,))
+def _attend(queries: Queries, keys: Keys, gathered: Keys | None, options: AttentionOptions) -> jax.Array:
+  return _forward(queries, keys, gathered, options)[0]
+
+
+_attend.defvjp(_forward, _backward)
+
+
+def _attend_masked(queries: Queries, keys: Keys, options: AttentionOptions) -> jax.Array:
+  """The mask covers the whole row's keys, so all of a device's queries count as one stretch."""
+  length = queries.q.shape[1]
+  extra = round_up(length) - length  # cuDNN takes no mask of an odd size
+  if options.context:
+    keys = context.whole_row(keys, options)
+  extra_keys = round_up(keys.k.shape[1] + extra) - keys.k.shape[1]
+  queries = Queries(pad_length(queries.q, extra), queries.tokens.padded(extra))
+  keys = Keys(pad_length(keys.k, extra_keys), pad_length(keys.v, extra_keys), keys.tokens.padded(extra_keys))
+  return _attend(queries, keys, None, dataclasses.replace(options, context=(), order=None))[:, :length]
+
+
+def _attend_in_stretches(queries: Queries, keys: Keys, options: AttentionOptions) -> jax.Array:
+  ids = keys.tokens.segments
+  gathered = None
+  if options.context and options.cudnn.is_ring:
+    ids = context.whole_row(ids, options)
+  elif options.context:
+    gathered = context.whole_row(keys, options)
+    ids = gathered.tokens.segments
+
+  # The form is chosen to suit the data. Should other rows reach it, the values make its results NaN, and not wrong.
+  poison = jnp.where(stretch.suits(ids, options.cudnn), 0, jnp.nan).astype(keys.v.dtype)
+  return _attend(queries, keys._replace(v=keys.v + poison), gathered, options)
+
+
+def _widened(x: jax.Array, dim: int) -> jax.Array:
+  return jnp.pad(x, ((0, 0), (0, 0), (0, 0), (0, dim - x.shape[3])))
+
+
+def attend(
+  q: jax.Array, k: jax.Array, v: jax.Array, queries: Tokens, keys: Tokens, options: AttentionOptions
+) -> jax.Array:
+  form = options.cudnn
+  if options.soft_cap or (form.name == "packed" and options.context):
+    raise ValueError("cuDNN takes no soft cap, and no split row in its packed form. Use another backend or form.")
+  if options.window >= q.shape[1] * (jax.lax.axis_size(options.context) if options.context else 1):
+    options = dataclasses.replace(options, window=0)
+
+  qk_dim, v_dim = round_up(q.shape[3], 8), round_up(v.shape[3], 8)
+  if form.pads_values or form.name == "packed":  # whose offsets serve queries and results alike
+    qk_dim = v_dim = max(qk_dim, v_dim)
+  own_queries = Queries(_widened(q, qk_dim), queries)
+  own_keys = Keys(_widened(k, qk_dim), _widened(v, v_dim), keys)
+
+  in_its_form = _attend_masked if form.name == "masked" else _attend_in_stretches
+  return in_its_form(own_queries, own_keys, options)[..., : v.shape[3]]

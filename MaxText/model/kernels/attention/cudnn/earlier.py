@@ -1,0 +1,101 @@
+"""Attention of a stretch of queries to the keys that come before the stretch.
+
+Only one document can reach back past the start of a stretch: its first. So the queries that see anything are the
+first few, and the keys that they see are consecutive. Moved to the front, those make a rectangle that cuDNN can be
+given by two lengths, however many documents the row has.
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from MaxText.model.kernels.attention.cudnn import call
+from MaxText.model.kernels.attention.cudnn.call import Gradients, Keys, Queries, Result
+from MaxText.model.kernels.attention.forms import Form, round_up
+from MaxText.model.kernels.attention.masks import MASKED, Tokens, visible
+
+
+class _Rectangle(NamedTuple):
+  sees: jax.Array  # [batch, queries]: whether a query sees any of the keys
+  seen: jax.Array  # [batch, keys]
+  first_key: jax.Array  # [batch]: of those that are seen
+
+
+def _rectangle(queries: Tokens, keys: Tokens, window: int) -> _Rectangle:
+  document = queries.segments[:, :1]
+  distance = queries.positions[:, :1] - keys.positions
+  seen = (keys.segments == document) & (distance > 0)
+  sees = queries.segments == document
+  if window:
+    seen &= distance < window
+    nearest = jnp.where(seen, keys.positions, 0).max(1, keepdims=True)
+    sees &= queries.positions - nearest < window
+  return _Rectangle(sees & seen.any(1, keepdims=True), seen, seen.argmax(1))
+
+
+def _shifted(arrays: Any, first: jax.Array, length: int) -> Any:
+  """[batch, length, ...]: each row from its own `first` on. What lies outside a row repeats its nearest end."""
+  places = first[:, None] + jnp.arange(length)[None]
+  take = jax.vmap(lambda row, places: jnp.take(row, places, axis=0, mode="clip"))
+  return jax.tree.map(lambda x: take(x, jnp.maximum(places, 0)), arrays)
+
+
+def _within_window(length: int, window: int) -> int:
+  return min(length, round_up(window or length))
+
+
+def _front(arrays: Any, window: int) -> Any:
+  """Of arrays along the queries: the part that can reach back."""
+  return jax.tree.map(lambda x: x[:, : _within_window(x.shape[1], window)], arrays)
+
+
+def resized(arrays: Any, length: int) -> Any:
+  """[batch, any, ...] to [batch, length, ...], cut short or with zeros appended."""
+
+  def resize(x: jax.Array) -> jax.Array:
+    return jnp.pad(x[:, :length], [(0, 0), (0, max(length - x.shape[1], 0)), *[(0, 0)] * (x.ndim - 2)])
+
+  return jax.tree.map(resize, arrays)
+
+
+def _where(defined: jax.Array, x: jax.Array, otherwise: float = 0) -> jax.Array:
+  """In float32, and as long as `defined` [batch, length]."""
+  x = resized(x, defined.shape[1]).astype(jnp.float32)
+  return jnp.where(defined.reshape(*defined.shape, *[1] * (x.ndim - 2)), x, otherwise)
+
+
+def _operands(queries: Queries, keys: Keys, rectangle: _Rectangle, window: int) -> tuple[Any, ...]:
+  queries = _front(queries, window)
+  keys = _shifted(keys, rectangle.first_key, _within_window(keys.k.shape[1], window))
+  # Not every cuDNN takes an empty sequence. What it makes of the one token in its place is dropped.
+  lengths = tuple(jnp.maximum(flags.sum(1, dtype=jnp.int32), 1) for flags in (rectangle.sees, rectangle.seen))
+  bias = call.bias_of(visible(queries.tokens, keys.tokens, window), keys.k.dtype) if window else None
+  return queries.q, keys.k, keys.v, call.Mask(bias=bias, lengths=lengths)
+
+
+def forward(queries: Queries, keys: Keys, window: int, form: Form) -> Result:
+  """The keys are in the row's order, and may have gaps. Those that are not before the queries count for nothing.
+
+  A query that sees none has a `log_total` of MASKED, and an undefined `out`.
+  """
+  rectangle = _rectangle(queries.tokens, keys.tokens, window)
+  q, k, v, mask = _operands(queries, keys, rectangle, window)
+  out, log_total = call.forward(q, k, v, mask, form)
+  return Result(resized(out, queries.q.shape[1]), _where(rectangle.sees, log_total, MASKED))
+
+
+def backward(queries: Queries, keys: Keys, window: int, form: Form, result: Result, d_out: jax.Array) -> Gradients:
+  rectangle = _rectangle(queries.tokens, keys.tokens, window)
+  q, k, v, mask = _operands(queries, keys, rectangle, window)
+  dq, dk, dv = call.backward(q, k, v, mask, form, _front(result, window), _front(d_out, window))
+  dk, dv = _shifted((dk, dv), -rectangle.first_key, keys.k.shape[1])
+  return Gradients(_where(rectangle.sees, dq), _where(rectangle.seen, dk), _where(rectangle.seen, dv))
+
+
+def merged(one: Result, other: Result) -> Result:
+  """The result for two sets of keys together, in float32. `other` may be undefined in places, as `forward`'s is."""
+  log_total = jnp.logaddexp(one.log_total, other.log_total)
+  first, second = (part.out * jnp.exp(part.log_total - log_total)[..., None] for part in (one, other))
+  # A choice by the ids, or of zeros, would be the same in every layer: JAX would store it at full size before the loop.
+  return Result(jnp.where(other.log_total[..., None] == MASKED, first, first + second), log_total)

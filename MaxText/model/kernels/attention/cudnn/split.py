@@ -1,0 +1,87 @@
+"""Attention on a row that is split over devices: what a device's queries take from before their own stretch.
+
+A device holds one stretch of the row, or two where the work is balanced. For use inside `Layout.per_device`.
+"""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from MaxText.model.kernels.attention.context import onward
+from MaxText.model.kernels.attention.cudnn import earlier
+from MaxText.model.kernels.attention.cudnn.call import Gradients, Keys, Queries, Result
+from MaxText.model.kernels.attention.masks import AttentionOptions
+
+
+def stretches(options: AttentionOptions) -> int:
+  return 1 if options.order is None else 2
+
+
+def _each_stretch(arrays: Any, options: AttentionOptions) -> list[Any]:
+  count = stretches(options)
+  return [jax.tree.map(lambda x, at=at: jnp.split(x, count, axis=1)[at], arrays) for at in range(count)]
+
+
+def _keys_of_each_stretch(keys: Keys, options: AttentionOptions) -> list[Keys]:
+  """An early stretch sees only early ones, which are the first half of a row's keys and of a device's alike."""
+  return [keys] if options.order is None else [_each_stretch(keys, options)[0], keys]
+
+
+def add_keys(result: Result, queries: Queries, keys: Keys, options: AttentionOptions) -> Result:
+  """Extends the result to those of these keys that come before each stretch."""
+  pairs = zip(_each_stretch(queries, options), _keys_of_each_stretch(keys, options))
+  parts = [earlier.forward(*pair, options.window, options.cudnn) for pair in pairs]
+  return earlier.merged(result, jax.tree.map(lambda *pieces: jnp.concatenate(pieces, axis=1), *parts))
+
+
+def gradients(queries: Queries, keys: Keys, options: AttentionOptions, result: Result, d_out: jax.Array) -> Gradients:
+  """The terms that `add_keys` contributes."""
+  pairs = zip(_each_stretch((queries, result, d_out), options), _keys_of_each_stretch(keys, options))
+  parts = [earlier.backward(own, seen, options.window, options.cudnn, *saved) for (own, *saved), seen in pairs]
+  dq, dk, dv = zip(*parts)
+  dk, dv = (functools.reduce(jnp.add, earlier.resized(terms, keys.k.shape[1])) for terms in (dk, dv))
+  return Gradients(jnp.concatenate(dq, axis=1), dk, dv)
+
+
+def add_ring(result: Result, queries: Queries, keys: Keys, options: AttentionOptions) -> Result:
+  """`add_keys` for every device's keys, as they pass round the ring."""
+
+  def turn(state: tuple[Result, Keys], _: None) -> tuple[tuple[Result, Keys], None]:
+    result, visitors = state
+    return (add_keys(result, queries, visitors, options), onward(visitors, options)), None
+
+  start = Result(result.out.astype(jnp.float32), result.log_total), keys
+  (result, last), _ = jax.lax.scan(turn, start, length=jax.lax.axis_size(options.context) - 1)
+  return add_keys(result, queries, last, options)
+
+
+def ring_gradients(
+  queries: Queries, keys: Keys, options: AttentionOptions, result: Result, d_out: jax.Array
+) -> Gradients:
+  """The terms that `add_ring` contributes.
+
+  The gradients of the keys and values follow them round the ring, one turn behind, so that both travel while a turn
+  is computed. A device takes its own keys last, as their gradients come home.
+  """
+  of_keys = functools.partial(gradients, queries, options=options, result=result, d_out=d_out)
+
+  def narrowed(terms: Gradients) -> Gradients:
+    """For the way: a reduce-scatter of gathered keys' gradients rounds as often."""
+    return Gradients(terms.q, terms.k.astype(d_out.dtype), terms.v.astype(d_out.dtype))
+
+  def with_keys(total: Gradients, visitors: Keys) -> Gradients:
+    arrived = Gradients(total.q, *onward((total.k, total.v), options))
+    return jax.tree.map(jnp.add, arrived, of_keys(visitors))
+
+  def turn(state: tuple[Gradients, Keys], _: None) -> tuple[tuple[Gradients, Keys], None]:
+    total, visitors = state
+    return (narrowed(with_keys(total, visitors)), onward(visitors, options)), None
+
+  visitors = onward(keys, options)
+  total = narrowed(of_keys(visitors))
+  if (size := jax.lax.axis_size(options.context)) > 2:
+    (total, last), _ = jax.lax.scan(turn, (total, onward(visitors, options)), length=size - 3)
+    total = narrowed(with_keys(total, last))
+  return with_keys(total, keys)

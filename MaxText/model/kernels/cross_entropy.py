@@ -1,0 +1,89 @@
+"""The output projection and the loss together, a piece of the tokens at a time, so that all logits never exist at once.
+
+The forward pass also works out the gradients while it has each piece's logits, so nothing is computed twice.
+"""
+
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from MaxText.model.kernels.attention.masks import soft_cap
+from MaxText.model.kernels.projection import scatter_sum
+from MaxText.sharding.layout import LOGITS, Layout, gather, partition_spec, position
+from MaxText.sharding.rules import Axes, within, without
+
+
+@dataclass(frozen=True)
+class LossOptions:
+  piece_tokens: int  # each piece passes over the whole gradient of w, so small ones waste memory bandwidth
+  least_pieces: int = 1
+  soft_cap: float = 0.0
+  precision: str | None = None
+  gathers_as_table: bool = False  # w is the embedding's transpose. Gathered as that is, XLA does it once for both
+
+
+def _on_device(
+  x: jax.Array, w: jax.Array, targets: jax.Array, weights: jax.Array, vocab: Axes, options: LossOptions
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+  """This device's tokens against its part of the vocabulary: the loss, and partial gradients of x and w."""
+  einsum = functools.partial(jnp.einsum, precision=options.precision, preferred_element_type=jnp.float32)
+  tokens = targets.size
+  pieces = min(tokens, max(options.least_pieces, -(-tokens // options.piece_tokens)))
+
+  def cut(array: jax.Array) -> jax.Array:
+    flat = array.reshape(tokens, -1)
+    return jnp.pad(flat, ((0, -tokens % pieces), (0, 0))).reshape(pieces, -1, flat.shape[1])
+
+  def piece(dw: jax.Array, inputs: Any) -> tuple[jax.Array, Any]:
+    x, targets, weights = inputs
+    logits = soft_cap(einsum("te,ev->tv", x, w), options.soft_cap)
+    is_target = targets - position(vocab) * w.shape[1] == jnp.arange(w.shape[1])[None]
+    shifted = logits - jax.lax.pmax(logits.max(-1, keepdims=True), vocab)
+    sums = (jnp.exp(shifted).sum(-1, keepdims=True), jnp.where(is_target, shifted, 0).sum(-1, keepdims=True))
+    total, at_target = jax.lax.psum(sums, vocab)
+    d_logits = (jnp.exp(shifted) / total - is_target) * weights
+    if options.soft_cap:
+      d_logits *= 1 - jnp.square(logits / options.soft_cap)
+    d_logits = d_logits.astype(x.dtype)
+    loss = ((jnp.log(total) - at_target) * weights).sum()
+    return dw + einsum("te,tv->ev", x, d_logits), (loss, einsum("tv,ev->te", d_logits, w).astype(x.dtype))
+
+  dw, (losses, dx) = jax.lax.scan(piece, jnp.zeros(w.shape, jnp.float32), (cut(x), cut(targets), cut(weights)))
+  return losses.sum(), dx.reshape(-1, x.shape[-1])[:tokens].reshape(x.shape), dw.astype(w.dtype)
+
+
+def _forward(
+  x: jax.Array, w: jax.Array, targets: jax.Array, weights: jax.Array, stored: Axes, options: LossOptions, layout: Layout
+) -> Any:
+  batch, length, vocab = layout.dividing_axes(LOGITS, (*targets.shape, w.shape[1]))
+  embed = within(stored, batch + length)
+
+  def on_device(x: jax.Array, w: jax.Array, targets: jax.Array, weights: jax.Array) -> Any:
+    whole = gather(w.T, embed, 1).T if options.gathers_as_table else gather(w, embed, 0)
+    loss, dx, dw = _on_device(x, whole, targets, weights, vocab, options)
+    dw = scatter_sum(dw, embed, 0)
+    return jax.lax.psum(loss, batch + length), jax.lax.psum(dx, vocab), jax.lax.psum(dw, without(batch + length, embed))
+
+  rows, matrix = partition_spec(batch, length), partition_spec(embed, vocab)
+  sharded = layout.per_device(on_device, (rows, matrix, rows, rows), (partition_spec(), rows, matrix))
+  loss, dx, dw = sharded(x, w, targets, weights)
+  # Left to itself, the compiler keeps the whole unsummed gradient of w until the optimizer needs it.
+  return loss, jax.lax.optimization_barrier((dx, dw))
+
+
+def _backward(stored: Axes, options: LossOptions, layout: Layout, gradients: Any, scale: jax.Array) -> Any:
+  return *((gradient * scale).astype(gradient.dtype) for gradient in gradients), None, None
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(4, 5, 6))
+def cross_entropy(
+  x: jax.Array, w: jax.Array, targets: jax.Array, weights: jax.Array, stored: Axes, options: LossOptions, layout: Layout
+) -> jax.Array:
+  """The weighted sum of losses of x [batch, length, embed] times w [embed, vocab], whose rows lie over `stored`."""
+  return _forward(x, w, targets, weights, stored, options, layout)[0]
+
+
+cross_entropy.defvjp(_forward, _backward)

@@ -1,0 +1,136 @@
+"""Tries the experts' kernels on the devices at hand, gradients included. An obstacle is why one cannot serve."""
+
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import PartitionSpec
+
+from MaxText.model.kernels import exchange
+from MaxText.sharding.layout import Layout, position
+from MaxText.sharding.rules import Axes
+from MaxText.system.errors import first_line
+from MaxText.system.hardware.compiler_options import compiler_options
+
+TOLERANCE = 0.01  # of a row's norm; rounding to bfloat16 changes it by at most 0.004
+_RESULT_ELEMENTS = 2**23  # enough for each core of a GPU to take a second tile
+_SENT_ROWS = 256
+
+
+def _obstacle(errors: Callable[[], dict[str, Any]], reference: str) -> str | None:
+  try:
+    found = {name: float(error) for name, error in errors().items()}
+  except Exception as error:  # Pallas and its compilers raise errors of many types
+    return f"it fails to build or run ({first_line(error).rstrip('.')[:300]})"
+  wrong = [name for name, error in found.items() if not error <= TOLERANCE]
+  return f"it disagrees with {reference} on {' and '.join(wrong)}" if wrong else None
+
+
+def _jit_as_the_step(function: Callable[..., Any]) -> Callable[..., Any]:
+  """The step's options decide how collectives are scheduled, and spare the plain matmuls Triton's slow tuning."""
+  return jax.jit(function, compiler_options=compiler_options("gpu", "", has_experts=True, has_own_tiles=False))
+
+
+def _worst_row(got: jax.Array, expected: jax.Array) -> jax.Array:
+  """The largest error of a row, over its norm. One wrong row among thousands would vanish in an average."""
+  expected = expected.astype(jnp.float32)
+  errors = jnp.linalg.norm(got.astype(jnp.float32) - expected, axis=-1) / (jnp.linalg.norm(expected, axis=-1) + 1e-30)
+  return jnp.where(jnp.isnan(errors), jnp.inf, errors).max()
+
+
+def _normal(seed: Any, shape: tuple[int, ...], dtype: str) -> jax.Array:
+  """Values that bfloat16 holds exactly, so that a matmul's precision does not matter."""
+  return jax.random.normal(jax.random.key(seed), shape, jnp.bfloat16).astype(dtype)
+
+
+def grouped_matmul_errors(
+  multiply: Callable[..., jax.Array], inner: int, outer: int, dtype: str = "bfloat16", largest_group: int = 0
+) -> dict[str, jax.Array]:
+  """The worst row's error in `multiply(x, w, sizes)` and its gradients, with lopsided and empty groups.
+
+  The rows past the last group hold NaN, in x and in the result's gradient.
+  """
+  sizes = (3, 0, largest_group or min(_RESULT_ELEMENTS // min(inner, outer), 2**14), 1, 197, 0)
+  used = sum(sizes)
+  groups = [slice(*ends) for ends in itertools.pairwise(np.cumsum((0, *sizes)))]
+
+  def plain(x: jax.Array, w: jax.Array) -> jax.Array:
+    return jnp.concatenate([jnp.dot(x[rows], matrix, precision="highest") for rows, matrix in zip(groups, w)])
+
+  def with_unused_rows(rows: jax.Array) -> jax.Array:
+    return jnp.pad(rows, ((0, 64 + -used % 64), (0, 0)), constant_values=jnp.nan)
+
+  @_jit_as_the_step
+  def compare(seed: jax.Array, sizes: jax.Array) -> dict[str, jax.Array]:
+    x = _normal(seed, (used, inner), dtype)
+    w = _normal(seed + 1, (len(sizes), inner, outer), dtype)
+    d_out = _normal(seed + 2, (used, outer), dtype)
+
+    out, pull = jax.vjp(lambda x, w: multiply(x, w, sizes), with_unused_rows(x), w)
+    dx, dw = pull(with_unused_rows(d_out))
+    plain_out, plain_pull = jax.vjp(plain, x, w)
+    plain_dx, plain_dw = plain_pull(d_out)
+    return {
+      "the result": _worst_row(out[:used], plain_out),
+      "the input's gradient": _worst_row(dx[:used], plain_dx),
+      "the weights' gradient": _worst_row(dw, plain_dw),
+    }
+
+  return compare(np.int32(0), np.array(sizes, np.int32))
+
+
+def grouped_matmul_obstacle(
+  multiply: Callable[..., jax.Array], inner: int, outer: int, dtype: str = "bfloat16", largest_group: int = 0
+) -> str | None:
+  return _obstacle(lambda: grouped_matmul_errors(multiply, inner, outer, dtype, largest_group), "plain matmuls")
+
+
+def exchange_errors(
+  send: Callable[..., jax.Array], layout: Layout, owners: Axes, width: int, dtype: str = "bfloat16"
+) -> dict[str, jax.Array]:
+  """The worst row's error after a trip to the experts' owners and back, and in its gradient, on all of the mesh.
+
+  The load is lopsided enough for several rounds, and some experts get nothing. Every process of a job must call this.
+  """
+  assert layout.mesh is not None
+  everywhere = layout.mesh.axis_names
+  peers = layout.size(owners)
+  capacity = exchange.buffer_rows(_SENT_ROWS, peers * _SENT_ROWS)
+  shares = np.array([3 * peers, 0, 1] + [1, 0, 2] * (peers - 1))
+  counts = np.random.default_rng(0).multinomial(_SENT_ROWS - 5, shares / shares.sum(), peers)  # [peers, experts]
+
+  def trip(send: Callable[..., jax.Array], counts: jax.Array, rows: jax.Array, gates: jax.Array) -> jax.Array:
+    def one_round(index: jax.Array, counts: jax.Array, *arrays: jax.Array) -> jax.Array:
+      out, back = exchange.plan_transfers(counts, position(owners), index * capacity, capacity)
+      rows, gates = (send(array, out, owners, _SENT_ROWS, capacity) for array in arrays)
+      # A row that lands in the wrong place must show, even if it finds its way back.
+      place = 1 + (jnp.arange(capacity)[:, None] + position(owners)) % 7
+      return send((rows * gates * place).astype(dtype), back, owners, _SENT_ROWS, _SENT_ROWS)
+
+    return exchange.sum_of_rounds(one_round, exchange.count_rounds(counts, capacity), counts, (rows, gates))
+
+  def on_device(counts: jax.Array) -> dict[str, jax.Array]:
+    # Small whole numbers multiply and add exactly, in any order.
+    keys = jax.random.split(jax.random.key(position(everywhere)), 3)
+    rows, d_out = (jax.random.randint(key, (_SENT_ROWS, width), 1, 5).astype(dtype) for key in keys[:2])
+    gates = jax.random.randint(keys[2], (_SENT_ROWS, 1), 1, 5).astype(jnp.float32)
+
+    def both_passes(send: Callable[..., jax.Array]) -> tuple[jax.Array, ...]:
+      out, pull = jax.vjp(lambda *arrays: trip(send, counts, *arrays), rows, gates)
+      return out, *pull(d_out)
+
+    names = ("the result", "the rows' gradient", "the gates' gradient")
+    errors = map(_worst_row, both_passes(send), both_passes(exchange.padded))
+    return jax.lax.pmax(dict(zip(names, errors)), everywhere)
+
+  compare = _jit_as_the_step(layout.per_device(on_device, PartitionSpec(), PartitionSpec()))
+  return compare(counts.astype(np.int32))
+
+
+def exchange_obstacle(
+  send: Callable[..., jax.Array], layout: Layout, owners: Axes, width: int, dtype: str = "bfloat16"
+) -> str | None:
+  return _obstacle(lambda: exchange_errors(send, layout, owners, width, dtype), "the padded exchange")

@@ -1,1 +1,0 @@
-"""The files that commands write, and the one guard that keeps them from replacing anything else."""

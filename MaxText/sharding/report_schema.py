@@ -1,0 +1,154 @@
+"""The report, as `sharding_report=PATH.json` stores it. docs/explaining.md describes the fields."""
+
+import json
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Literal
+
+from pydantic import BaseModel, ValidationError
+
+from MaxText.system import storage
+from MaxText.system.errors import UsageError, first_line
+
+VERSION = 1
+
+Spec = list[str | list[str] | None]
+Verdict = Literal["fits", "too close to call", "does not fit"]
+FindingKind = Literal[
+  "does_not_fit",
+  "replicated_weights",
+  "involuntary_rematerialization",
+  "activation_gathered",
+  "traffic_across_slices",
+  "padding",
+  "exposed_traffic",
+  "compiled_sharding_differs",
+]
+
+
+class ReportRecord(BaseModel, frozen=True, defer_build=True):
+  """Fields may be added within a version, so unknown ones are passed over."""
+
+
+class ArrayRecord(ReportRecord, frozen=True):
+  path: str
+  shape: list[int]
+  dtype: str
+  spec: Spec
+  bytes_per_device: int
+  reasons: list[str]
+  logical_axes: list[str | None] = []
+  shard_shape: list[int] = []
+  copies: int = 1
+
+
+class Traffic(ReportRecord, frozen=True):
+  kind: str
+  axes: list[str]
+  bytes: int
+  count: int
+  crosses_slices: bool = False
+  layer: str = ""
+  phase: str = ""
+  count_is_exact: bool = True
+
+
+class Memory(ReportRecord, frozen=True):
+  capacity_bytes: int = 0
+  weight_bytes: int = 0
+  optimizer_bytes: int = 0
+  needed_bytes: int | None = None
+
+
+class Compiled(ReportRecord, frozen=True):
+  argument_bytes: int
+  temp_bytes: int
+  peak_bytes: int
+  collectives: list[Traffic]
+  host_bytes: int = 0
+  program_bytes: int = 0
+  weights_not_as_planned: list[str] = []
+
+
+class Estimate(ReportRecord, frozen=True):
+  """Takes the place of `Compiled` where the target's compiler is absent."""
+
+  peak_bytes: int
+  parts: dict[str, int]
+  host_bytes: int
+  verdict: Verdict
+  caveat: str
+
+
+class Finding(ReportRecord, frozen=True):
+  kind: FindingKind
+  message: str
+  overrides: list[str]
+  advice: str = ""
+
+
+class Proposal(ReportRecord, frozen=True):
+  """One of the planner's plans. Figures are estimates, but for the compiler's two."""
+
+  overrides: list[str]
+  peak_bytes: int
+  step_seconds: float
+  mesh: str
+  fits: bool
+  mfu: float
+  bound: str
+  collective_bytes: int
+  compiled_peak_bytes: int | None = None
+  compiled_collective_bytes: int | None = None
+
+
+class Report(ReportRecord, frozen=True):
+  version: int = VERSION
+  mesh: dict[str, int]
+  params: list[ArrayRecord]
+  model: str = ""
+  target: str = ""
+  across_slices: dict[str, int] = {}
+  activations: list[ArrayRecord] = []
+  memory: Memory = Memory()
+  estimated_traffic: list[Traffic] = []
+  compiled: Compiled | None = None
+  estimate: Estimate | None = None
+  out_of_memory: bool = False
+  findings: list[Finding] = []
+  notes: list[str] = []
+  plans: list[Proposal] = []
+
+  def to_json(self, indent: int | None = 1) -> str:
+    """`compiled` is left out unless the step compiled, and `estimate` unless it stands in for that."""
+    absent = {name for name in ("compiled", "estimate") if getattr(self, name) is None}
+    return json.dumps(self.model_dump(exclude=absent), indent=indent)
+
+
+def spec_text(spec: Spec) -> str:
+  return f"PartitionSpec{tuple(tuple(entry) if isinstance(entry, list) else entry for entry in spec)!r}"
+
+
+def bytes_by_axes(traffic: Sequence[Traffic]) -> dict[str, int]:
+  """In one step, the most first."""
+  totals: dict[str, int] = defaultdict(int)
+  for item in traffic:
+    totals[" x ".join(item.axes) or "unattributed"] += item.bytes * item.count
+  return dict(sorted(totals.items(), key=lambda total: -total[1]))
+
+
+def read_report(path: str) -> Report:
+  remedy = "Make one with sharding_report=PATH.json."
+  try:
+    stored = json.loads(storage.locate(path).read_bytes())
+    if stored["version"] <= VERSION:
+      return Report.model_validate(stored)
+  except OSError as error:
+    raise UsageError(f"Cannot read {path}: {storage.reason(error)}. {remedy}") from None
+  except ValidationError as errors:
+    place, problem = ".".join(map(str, errors.errors()[0]["loc"])), errors.errors()[0]["msg"]
+    raise UsageError(f"{path} is no sharding report: {place}: {problem}. {remedy}") from None
+  except (ValueError, LookupError, TypeError, RecursionError) as error:
+    cause = first_line(error) if isinstance(error, ValueError) else "it has no version number"
+    raise UsageError(f"{path} is no sharding report: {cause}. {remedy}") from None
+  raise UsageError(f"{path} has version {stored['version']}, newer than this release reads. Upgrade it.")

@@ -1,0 +1,38 @@
+"""Phrases that messages share."""
+
+import difflib
+from collections.abc import Iterable, Mapping
+
+
+def suggest(name: str, known: Iterable[str]) -> str:
+  """A sentence that offers the nearest known name, with a leading space; empty if none is near."""
+  nearest = difflib.get_close_matches(name.lower(), list(known), n=1)
+  return f" Did you mean {nearest[0]}?" if nearest else ""
+
+
+def abbreviate(items: Iterable[object], most: int = 8) -> str:
+  """The first few items, and a count of the rest."""
+  names = [str(item) for item in items]
+  return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
+
+
+def human_bytes(count: float) -> str:
+  for unit in ("B", "KiB", "MiB", "GiB", "TiB"):
+    if abs(count) < 1024 or unit == "TiB":
+      break
+    count /= 1024
+  return f"{count:.0f} B" if unit == "B" else f"{count:.2f} {unit}"
+
+
+def shape_differences(stored: Mapping[str, tuple[int, ...]], needed: Mapping[str, tuple[int, ...]]) -> list[str]:
+  """Lines on how stored arrays differ from those that a model needs."""
+  differences = {
+    "missing from it": sorted(needed.keys() - stored.keys()),
+    "only in it": sorted(stored.keys() - needed.keys()),
+    "of another shape": [
+      f"{path} (stored {list(stored[path])}, needed {list(shape)})"
+      for path, shape in needed.items()
+      if stored.get(path, shape) != shape
+    ],
+  }
+  return [f"{kind}: {abbreviate(paths, 12)}" for kind, paths in differences.items() if paths]

@@ -1,1 +1,0 @@
-"""What is done with trained weights: loading, decoding, evaluating and converting them."""

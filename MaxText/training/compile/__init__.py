@@ -1,0 +1,1 @@
+"""Compiling the step: its options, its memory, and the file that keeps it."""

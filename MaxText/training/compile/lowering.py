@@ -1,0 +1,46 @@
+"""Lowers the step for a platform whose compiler is absent. That finds the errors of shape and sharding."""
+
+from typing import cast
+
+import jax
+from jax.sharding import AbstractDevice, AbstractMesh, AxisType, Mesh
+
+from MaxText.sharding.mesh import ring_sizes
+from MaxText.system.hardware.topologies import torus_of
+from MaxText.system.log import log_progress
+from MaxText.training.setup.run_spec import RunSpec, make_context
+from MaxText.training.step import StepFunctions
+
+# What JAX reports of each TPU, which Pallas reads: its kind, and the cores of one device.
+_TPU_DEVICES = {
+  "v4": ("TPU v4", 2),
+  "v5e": ("TPU v5 lite", 1),
+  "v5p": ("TPU v5", 2),
+  "v6e": ("TPU v6 lite", 1),
+  "tpu7x": ("TPU7x", 1),
+}
+_LOWERING_PLATFORMS = {"tpu": "tpu", "gpu": "cuda"}
+
+
+def _abstract_mesh(spec: RunSpec) -> AbstractMesh:
+  target = spec.target
+  assert target.chip
+  kind, cores = (f"NVIDIA {target.chip.name}", target.gpu.cores) if target.gpu else _TPU_DEVICES[target.chip.name]
+  sizes = spec.layout.sizes
+  device = AbstractDevice(kind, cores, target.platform)
+  return AbstractMesh(tuple(sizes.values()), tuple(sizes), (AxisType.Auto,) * len(sizes), abstract_device=device)
+
+
+def steps_without_devices(spec: RunSpec) -> StepFunctions:
+  target = spec.target
+  assert target.chip
+  if spec.config.mesh.custom_mesh and (torus := torus_of(target.chip, target.devices_per_slice)):
+    ring_sizes(spec.config.mesh.custom_mesh, list(spec.ici.values()), is_16_by_16=torus[0] == (16, 16))
+  # Tracing reads only a mesh's names and sizes, which an abstract one has too.
+  return StepFunctions(spec, make_context(spec, mesh=cast(Mesh, _abstract_mesh(spec))))
+
+
+def lower(steps: StepFunctions) -> jax.stages.Lowered:
+  platform = _LOWERING_PLATFORMS[steps.spec.target.platform]
+  with log_progress("Still tracing"):
+    return steps.trace_train_step().lower(lowering_platforms=(platform,))

@@ -1,0 +1,205 @@
+"""The devices that a run is for, and how its axis sizes divide them."""
+
+import contextlib
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+
+from MaxText.config import Config
+from MaxText.config.resolve import QUICKSTART_DEVICES, asked_axis_sizes
+from MaxText.config.sections.mesh import parallelism_key
+from MaxText.sharding.mesh import slices_of
+from MaxText.system import job
+from MaxText.system import log as messages
+from MaxText.system.errors import UsageError, first_line
+from MaxText.system.hardware import gpu_compiler, gpu_environment, host
+from MaxText.system.hardware.chips import STAND_INS, Chip, chip_of
+from MaxText.system.hardware.gpus import Gpu
+from MaxText.system.hardware.topologies import MOST_CPU_DEVICES
+from MaxText.system.log import warn
+from MaxText.system.phrases import abbreviate, human_bytes
+
+
+@dataclass(frozen=True)
+class DeviceSet:
+  platform: str
+  name: str  # of one slice, to follow "the 8 devices of"
+  devices_per_slice: int
+  num_slices: int
+  chip: Chip | None
+  memory_bytes: int  # of one device
+  slices: Callable[[], Sequence[Sequence[Any]]]  # called only when real work follows the table
+  gpu: Gpu | None = None
+
+  @property
+  def devices(self) -> int:
+    return self.devices_per_slice * self.num_slices
+
+
+def use_platform(platform: str) -> None:
+  """Must come before JAX starts its backends."""
+  if platform == "cpu":
+    gpu_compiler.hide()
+  if platform != "tpu":
+    host.keep_libtpu_offline()
+    jax.config.update("jax_platforms", "cuda,cpu" if platform == "gpu" else "cpu")
+
+
+def _fixed_product(config: Config, network: str) -> int:
+  return math.prod(max(config[parallelism_key(network, axis)], 1) for axis in config.mesh.mesh_axes)
+
+
+def simulated_target(name: str, count: int, slices: int) -> DeviceSet:
+  """`count` devices in each process."""
+  with contextlib.suppress(RuntimeError):  # in a program that has used JAX already, the count is fixed
+    jax.config.update("jax_num_cpu_devices", count)
+  if jax.local_device_count() < count:
+    raise UsageError(
+      f"This config needs {count} CPU devices, but JAX has already started with {jax.local_device_count()}. "
+      f"Set JAX_NUM_CPU_DEVICES={count} in the environment."
+    )
+  devices = jax.devices() if jax.process_count() > 1 else jax.devices()[:count]
+  if len(devices) % slices:
+    raise UsageError(
+      f"{len(devices)} CPU devices do not make {slices} slices. Set cpu_devices to a multiple of {slices}."
+    )
+  size = len(devices) // slices
+  groups = [devices[start : start + size] for start in range(0, len(devices), size)]
+  return DeviceSet("cpu", name, size, slices, None, host.memory_bytes() // count, lambda: groups)
+
+
+def _refuse_too_many(config: Config, count: int, is_asked_of_jax: bool) -> None:
+  if count <= MOST_CPU_DEVICES:
+    return
+  sizes = [parallelism_key(network, axis) for network in ("ici", "dcn") for axis in config.mesh.mesh_axes]
+  cause = " x ".join(config.cite(key) for key in ("num_slices", *sizes) if config[key] > 1)
+  if config.mesh.cpu_devices:
+    cause = config.cite("cpu_devices")
+  elif is_asked_of_jax:
+    cause = "JAX_NUM_CPU_DEVICES or XLA_FLAGS"
+  raise UsageError(
+    f"{cause} asks for {count:,} simulated devices, above the limit of {MOST_CPU_DEVICES:,}. Lower it. "
+    "train_compile with compile_topology=NAME tries a larger cluster from here."
+  )
+
+
+def _simulated(config: Config, processes: int) -> DeviceSet:
+  slices = config.mesh.num_slices if config.mesh.num_slices > 0 else _fixed_product(config, "dcn")
+  in_all = slices * (QUICKSTART_DEVICES if config.run.quickstart else _fixed_product(config, "ici"))
+  needed = math.lcm(in_all, processes) // processes
+  asked_of_jax = max(jax.config.values["jax_num_cpu_devices"], 0) or host.cpu_devices_in_environment()
+  count = config.mesh.cpu_devices or asked_of_jax or needed
+  _refuse_too_many(config, count, bool(asked_of_jax))
+  return simulated_target("this CPU (cpu_devices=N simulates another number)", count, slices)
+
+
+def _gpu_of(device: Any) -> Gpu:
+  major, _, _ = device.compute_capability.partition(".")  # such as "9.0"
+  return Gpu(int(major), device.core_count, is_present=True)
+
+
+def _accelerators(config: Config, platform: str) -> DeviceSet:
+  if config.mesh.cpu_devices:
+    raise UsageError(
+      f"{config.cite('cpu_devices')} simulates devices, but this host has a {platform.upper()}. Add hardware=cpu."
+    )
+  try:
+    groups = slices_of(jax.devices(platform))
+  except RuntimeError as error:
+    raise UsageError(
+      f"Cannot start the {platform.upper()}: {first_line(error)}\n"
+      f"Is `jax[{'tpu' if platform == 'tpu' else 'cuda'}]` installed? hardware=cpu runs without it."
+    ) from None
+  if jax.process_count() > 1 and not jax.distributed.is_initialized() and config.checkpoints.enable_checkpointing:
+    raise UsageError(
+      "Checkpoints on several hosts need jax.distributed, which did not start. Start it before using JAX."
+    )
+  if config.mesh.num_slices not in (-1, len(groups)):
+    raise UsageError(f"{config.cite('num_slices')}, but the job has {len(groups)}. Remove the key.")
+
+  device = jax.local_devices()[0]
+  chip = chip_of(device.device_kind)
+  figures = chip or STAND_INS[platform]
+  memory = (device.memory_stats() or {}).get("bytes_limit") or figures.memory_bytes
+  if not chip and jax.process_index() == 0:
+    warn(
+      f"{device.device_kind} is not a known chip. Plans assume the speeds and links of the {figures.name} and "
+      f"{human_bytes(memory)} on each device, so their times serve only to rank them."
+    )
+  name = f"this job ({device.device_kind})"
+  gpu = _gpu_of(device) if platform == "gpu" else None
+  if gpu and gpu.capability == 10 and host.runs_cuda_12() and jax.process_index() == 0:
+    warn(
+      "on Blackwell, cuBLAS before 13.2 can give wrong results while another kernel runs, as collectives do in this "
+      "step, and no trial would show it. Install the `cuda13` extra in a fresh environment."
+    )
+  return DeviceSet(platform, name, len(groups[0]), len(groups), chip, memory, lambda: groups, gpu)
+
+
+def _platform(config: Config) -> str:
+  """The best that this host has and the config allows. Warns if that is less than the user may expect."""
+  hardware = config.mesh.hardware
+  if hardware == "cpu":
+    return "cpu"
+
+  platform = host.best_platform()
+  missing = " and ".join(host.missing_for_gpu()) if platform == "cpu" and host.has_gpu() else ""
+  if hardware.startswith("gpu") and platform != "gpu":
+    raise UsageError(
+      f"{config.cite('hardware')}, but JAX can use no NVIDIA GPU here{missing and f': it lacks {missing}'}. "
+      "Install the `cuda` extra on a host that has one, or remove the key."
+    )
+  if hardware == "tpu" and not config.is_auto("hardware") and platform != "tpu":
+    warn(f"{config.cite('hardware')}, but this host has no TPU, so its {platform.upper()} is used.")
+  if missing:
+    warn(
+      f"this host has an NVIDIA GPU, but JAX lacks {missing}, so the CPU is used. "
+      "Install the `cuda` extra, or `jax[cuda]`: `gpu-compile` can only compile."
+    )
+  return platform
+
+
+def local_devices(config: Config, joins_job: bool = False) -> DeviceSet:
+  """Starts JAX on this host's best devices, or on simulated ones; and on those of the job's other processes."""
+  platform = _platform(config)
+  if platform == "gpu":
+    gpu_environment.set_memory_fraction()
+    gpu_environment.raise_pinned_memory_limit()
+  use_platform(platform)
+  processes = job.join(config, platform) if joins_job or platform == "tpu" else 1
+  target = _simulated(config, processes) if platform == "cpu" else _accelerators(config, platform)
+  if jax.process_index():
+    messages.mute()
+  return target
+
+
+def _divisors(number: int) -> list[int]:
+  return [size for size in range(1, number + 1) if number % size == 0]
+
+
+def axis_sizes(config: Config, network: str, target: DeviceSet) -> dict[str, int]:
+  """The `ici` or `dcn` size of each mesh axis, with -1 taking what is left."""
+  keys = {axis: parallelism_key(network, axis) for axis in config.mesh.mesh_axes}
+  total = target.devices_per_slice if network == "ici" else target.num_slices
+  sizes = asked_axis_sizes(config, network, total)
+  fixed = {axis: size for axis, size in sizes.items() if size > 1}
+  product, has_open = math.prod(fixed.values()), -1 in sizes.values()
+  if total % product == 0 if has_open else total == product:
+    return {axis: total // product if size == -1 else size for axis, size in sizes.items()}
+
+  cited = " x ".join(config.cite(keys[axis]) for axis in fixed) or f"The product of the {network} sizes"
+  whole = f"the {total} devices of {target.name}" if network == "ici" else f"the number of slices, {total}"
+  problem = f"{cited}{f' = {product}' if len(fixed) != 1 else ''} does not {'divide' if has_open else 'equal'} {whole}."
+  remedies = []
+  for axis, size in fixed.items():
+    if total % (product // size) == 0:
+      room = total // (product // size)
+      remedies.append(f"{keys[axis]} could be {abbreviate(_divisors(room) if has_open else [room], 12)}.")
+  if not has_open:
+    remedies.append("One size may be -1, and takes what is left.")
+  if network == "dcn":
+    remedies.append("compile_topology_num_slices sets the slices for train_compile.")
+  raise UsageError("\n".join([problem, *(remedies or [f"Products that do: {abbreviate(_divisors(total), 12)}."])]))

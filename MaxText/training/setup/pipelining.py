@@ -1,0 +1,71 @@
+"""The pipeline that a config asks for, and where its layers are stored."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from MaxText.config import Config
+from MaxText.model.layers.pipeline import STAGE, Pipeline
+from MaxText.sharding.layout import Layout
+from MaxText.sharding.weights import WeightInfo
+from MaxText.system.errors import UsageError
+
+
+def plan_pipeline(config: Config, stages: int, depth: int, rows: int, ways: int) -> Pipeline:
+  """`depth` is that of the model's last run of like layers, and `ways` how many devices share a microbatch's rows."""
+  keys, cite = config.pipeline, config.cite
+  layers, per_stage = (
+    depth if keys.pipeline_parallel_layers < 0 else keys.pipeline_parallel_layers,
+    keys.num_layers_per_pipeline_stage,
+  )
+  repeats = keys.num_pipeline_repeats
+  if repeats > 0 and config.is_auto("num_layers_per_pipeline_stage"):
+    per_stage = max(layers // (stages * repeats), 1)
+  microbatches = stages if keys.num_pipeline_microbatches < 0 else keys.num_pipeline_microbatches
+  if repeats < 0 and microbatches % stages and config.is_auto("num_layers_per_pipeline_stage"):
+    per_stage = max(layers // stages, 1)
+  repeats = repeats if repeats > 0 else max(layers // (stages * per_stage), 1)
+  if layers > depth:
+    raise UsageError(
+      f"{cite('pipeline_parallel_layers')} is more than the {depth} like layers that the model ends with."
+    )
+  if stages * per_stage * repeats > layers:
+    raise UsageError(
+      f"{stages} stages x {per_stage} layers x {repeats} repeats need {stages * per_stage * repeats} like layers, "
+      f"but there are {layers}. Lower the stages, "
+      f"{cite('num_layers_per_pipeline_stage')} or {cite('num_pipeline_repeats')}."
+    )
+  if repeats > 1 and microbatches % stages:
+    raise UsageError(
+      f"With {repeats} repeats, {cite('num_pipeline_microbatches')} must be a multiple of the {stages} stages."
+    )
+  if rows % (microbatches * ways):
+    raise UsageError(
+      f"{cite('per_device_batch_size')} makes {rows} rows, which {microbatches} microbatches over {ways} devices "
+      f"cannot share. Make them a multiple of {microbatches * ways}, or change {cite('num_pipeline_microbatches')}."
+    )
+  return Pipeline(
+    stages,
+    per_stage,
+    repeats,
+    microbatches,
+    gathers_once=keys.pipeline_fsdp_ag_once,
+    scans_iterations=keys.scan_pipeline_iterations,
+    scans_layers=keys.scan_layers_per_stage,
+    remats_iterations=keys.set_remat_policy_on_pipeline_iterations,
+    remats_layers=keys.set_remat_policy_on_layers_per_stage,
+  )
+
+
+def stored_over_stages(weights: Sequence[WeightInfo], layout: Layout) -> list[WeightInfo]:
+  """A layer that no rule gives to a stage is cut up among them all, so that the stages still share the memory."""
+
+  def stored(weight: WeightInfo) -> WeightInfo:
+    dims, at = weight.dividing_axes(layout), weight.stacked_on
+    if len(weight.keys) < 4 or "layers" not in str(weight.keys[1]) or "stage" in sum(dims, ()):
+      return weight
+    if at is not None and weight.shape[at] % layout.size(STAGE) == 0:
+      return replace(weight, filled=tuple(axes + STAGE * (dim == at) for dim, axes in enumerate(dims)))
+    shape = [1 if dim == at else length for dim, length in enumerate(weight.shape)]
+    return replace(weight, filled=layout.spread(dims, shape, "stage"))
+
+  return [stored(weight) for weight in weights] if layout.sizes.get("stage", 1) > 1 else list(weights)
