@@ -18,7 +18,7 @@ from MaxText.config import Config
 def _prepare(config: Config) -> None:
   from MaxText.data.corpus import prepare
 
-  prepare(config)
+  prepare(config.for_data)
 
 
 if __name__ == "__main__":

@@ -6,6 +6,8 @@
 model_name: default
 override_model_config: false
 decoder_block: llama2
+model_class: ''
+model_transform: ''
 global_parameter_scale: 1
 base_emb_dim: 2048
 base_num_query_heads: 16
@@ -16,6 +18,7 @@ head_dim: 128
 vocab_size: 32000
 mlp_activations: [silu, linear]
 normalization_layer_epsilon: 1.0e-05
+mlp_bias: false
 use_post_attn_norm: false
 use_post_ffw_norm: false
 logits_via_embedding: false
@@ -29,6 +32,7 @@ attention_type: global
 sliding_window_size: 0
 attn_logits_soft_cap: 0.0
 use_qk_norm: false
+attention_bias: false
 q_lora_rank: 0
 kv_lora_rank: 512
 qk_nope_head_dim: 128
@@ -186,6 +190,8 @@ set_remat_policy_on_layers_per_stage: false
 
 # Optimizer
 opt_type: adamw
+objective: next_token
+trainable_parameters_mask: []
 learning_rate: 3.0e-05
 learning_rate_schedule_steps: -1
 warmup_steps_fraction: 0.1

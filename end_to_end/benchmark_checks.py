@@ -41,7 +41,7 @@ def main() -> None:
   ):
     programs.append(StepFunctions(plan, env).lower_train_step().compile())
   state = steps.initial_state(steps.initial_params())
-  batch = next(batches(synthetic_dataset(config, False), 0, steps.abstract_field()))
+  batch = next(batches(synthetic_dataset(config.for_data, False), 0, steps.abstract_field()))
   seconds: tuple[list[float], list[float]] = ([], [])
   for pair in range(options.pairs):
     for which in (pair % 2, 1 - pair % 2):

@@ -41,7 +41,7 @@ def read_batches(keys: list[str]) -> None:
   from MaxText.data.batches import batches
   from MaxText.data.corpus import open_datasets
 
-  rows, _ = open_datasets(load_config(keys))
+  rows, _ = open_datasets(load_config(keys).for_data)
   like = jax.ShapeDtypeStruct((1, ROWS, LENGTH), "int32", sharding=jax.sharding.SingleDeviceSharding(jax.devices()[0]))
   began = time.perf_counter()
   count = sum(1 for _ in batches(rows, 0, like, BATCHES))

@@ -17,7 +17,7 @@ import numpy as np
 import pytest
 
 from MaxText.config import load_config
-from MaxText.data.dataset import Batch
+from MaxText.data.batches import Batch
 from MaxText.system.hardware import gpu_compiler
 from MaxText.training.setup.devices import local_devices
 from MaxText.training.setup.run_spec import make_context, make_run_spec
@@ -133,7 +133,7 @@ def packed_batch(rows=8, length=16, passes=1, seed=0):
       segments[row, start:end], positions[row, start:end] = segment, np.arange(end - start)
   inputs, targets = generator.integers(256, size=(2, rows, length), dtype=np.int32)
   fields = (inputs, targets, positions, segments, (segments != 0).astype(np.int32))
-  return Batch(*(field.reshape(passes, -1, length) for field in fields))
+  return Batch.of(*(field.reshape(passes, -1, length) for field in fields))
 
 
 def write_corpus(path="corpus.jsonl", documents=200, seed=0):

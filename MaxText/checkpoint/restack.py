@@ -7,8 +7,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from MaxText.model.families import Transformer
 from MaxText.model.layers.stack import Stack
+from MaxText.model.transformer import Transformer
 
 
 def stacking_keys(stored: Mapping[str, Any], model: Transformer, recorded_axis: int | None) -> dict[str, Any]:

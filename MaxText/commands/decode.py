@@ -62,7 +62,7 @@ def _prompts(config: Config, tokenizer: Tokenizer) -> list[Prompt]:
     if isinstance(given, str) and any("\ud800" <= character <= "\udfff" for character in given):
       raise UsageError(f"{where} is not valid UTF-8. Mend it.")
     if config.decode.use_chat_template or not isinstance(given, str):
-      chat = chat or Chat(config, tokenizer)
+      chat = chat or Chat(config.for_data, tokenizer)
       prompts.append(Prompt(given, "", chat.prompt(given, where, record), is_chat=True))
     else:
       prompts.append(Prompt(given, given, tokenizer.prompt(given)))
@@ -113,12 +113,12 @@ def _decode(asked: Config, target: DeviceSet, out: TextIO) -> list[dict[str, Any
     raise UsageError(
       f"{origin.source} does not record its tokenizer. Add tokenizer_path=NAME, or tokenizer_type=bytes."
     )
-  tokenizer = open_tokenizer(config)
+  tokenizer = open_tokenizer(config.for_data)
   prompts, steps = _prompts(config, tokenizer), opening.prepared(config, target, origin)
   reader = decoder_for(steps.model(resume.load_params(steps, origin)), config.model.is_custom, target.platform)
   sampler, keys = _sampler(config, tokenizer), config.decode
   if origin.is_tuned or any(prompt.is_chat for prompt in prompts):
-    tokenizer = stopping_at_turns(config, tokenizer)
+    tokenizer = stopping_at_turns(config.for_data, tokenizer)
   length = config.data.max_target_length
   limits = Limits(length, tokenizer.stops, min(keys.max_new_tokens, length))
   size, began = max(1, round(config.run.per_device_batch_size * target.devices)), time.perf_counter()

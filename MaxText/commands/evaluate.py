@@ -26,7 +26,7 @@ def evaluate(config: Config) -> None:
     config, origin = opening.find_weights(config)
     config = compatibility.inherit_data(config, origin.source, origin.record)
     steps = opening.prepared(config, target, origin)
-    measure = evaluator(steps, open_evaluation_rows(config))
+    measure = evaluator(steps, open_evaluation_rows(config.for_data))
     params = resume.load_params(steps, origin)
     with log_progress("Still evaluating"):
       loss, tokens = measure(params)

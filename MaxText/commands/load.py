@@ -2,7 +2,7 @@
 
 from MaxText.commands import opening
 from MaxText.config import load_config
-from MaxText.model.families import Transformer
+from MaxText.model.transformer import Transformer
 from MaxText.training.resume import load_params
 from MaxText.training.setup.devices import local_devices
 

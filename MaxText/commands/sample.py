@@ -7,7 +7,7 @@ import jax
 from flax import nnx
 
 from MaxText.data.tokenizers.tokenizer import open_tokenizer
-from MaxText.model.families import build_model
+from MaxText.model.build import build_model
 from MaxText.model.generate.decoders import decoder_for
 from MaxText.model.generate.sampling import Sampler
 from MaxText.model.generate.text import Continuation, streamed
@@ -21,10 +21,10 @@ from MaxText.training.step import StepFunctions
 def log_sample(steps: StepFunctions, params: Params) -> None:
   """On one device, which compiles soonest."""
   config, ctx = steps.config, dataclasses.replace(steps.ctx, layout=Layout(), pipeline=None)
-  graph = nnx.graphdef(jax.eval_shape(lambda: build_model(config, ctx)))
+  graph = nnx.graphdef(jax.eval_shape(lambda: build_model(config.for_model, ctx)))
   model = nnx.merge(graph, jax.device_put(jax.device_get(params["params"])))
   with silence():
-    tokenizer = open_tokenizer(config)
+    tokenizer = open_tokenizer(config.for_data)
   opening = config.decode.prompt
   prompts = [tokenizer.prompt(opening)] * 3
   reader = decoder_for(model, config.model.is_custom, steps.spec.target.platform)

@@ -20,9 +20,10 @@ from MaxText.checkpoint.metadata import CheckpointMetadata
 from MaxText.checkpoint.save import Saver
 from MaxText.commands.kept_plan import KeptPlan
 from MaxText.commands.output_guard import check_outputs
+from MaxText.commands.reporting import compile_and_report, review
 from MaxText.commands.sample import log_sample
 from MaxText.config import Config, limits
-from MaxText.config.paths import REPORTS, fills_run_folder, run_folder
+from MaxText.config.paths import fills_run_folder, run_folder
 from MaxText.config.sources import SECRET_KEYS
 from MaxText.data.batches import batches
 from MaxText.data.corpus import ROWS_VERSION, open_datasets
@@ -30,15 +31,15 @@ from MaxText.data.dataset import Dataset
 from MaxText.system import job, storage
 from MaxText.system.errors import Interrupted, RunError, UsageError, first_line
 from MaxText.system.hardware import host
-from MaxText.system.log import log, warn
+from MaxText.system.log import log
 from MaxText.training import compatibility, length, resume
-from MaxText.training.compile import compiler, memory, step_file
+from MaxText.training.compile import compiler
 from MaxText.training.hooks.evaluation import evaluator
 from MaxText.training.hooks.metrics import MetricsWriter
 from MaxText.training.hooks.stopping import Signals, Watchdog
 from MaxText.training.rounding import warn_of_lost_updates
 from MaxText.training.setup.devices import DeviceSet, local_devices
-from MaxText.training.setup.run_spec import RunSpec, make_context, make_run_spec, refuse_unusable_axes
+from MaxText.training.setup.run_spec import RunSpec, make_context, make_run_spec
 from MaxText.training.step import State, StepFunctions, stored_part
 from MaxText.training.trainer import Loop
 
@@ -99,35 +100,12 @@ def _holding_run_folder(config: Config) -> Iterator[RunLock]:
     yield lock
 
 
-def _train_step(steps: StepFunctions, builder: ReportBuilder) -> jax.stages.Compiled:
-  config = steps.config
-  folder = run_folder(config)
-  try:
-    with builder.reporting():
-      if config.compile.compiled_trainstep_file:
-        executable = step_file.load(steps)
-      else:
-        executable = compiler.compile_train_step(steps, str(folder))
-      try:
-        builder.add_step(executable, steps)
-      except Exception as error:  # a compiler's text that cannot be read must not cost a run
-        warn(f"cannot describe the compiled step: {first_line(error)}")
-      memory.refuse_oversized(executable.compiled, steps.spec)
-  finally:
-    if fills_run_folder(config) or not storage.is_remote(folder):
-      try:
-        builder.write([f"{folder}/{name}" for name in REPORTS])
-      except UsageError as refusal:
-        warn(str(refusal).removesuffix(" Name another file."))
-  return executable.compiled
-
-
 def _open_data(spec: RunSpec, origin: resume.ResumePoint) -> Data:
   config = spec.config
   head_start = jax.process_index() / jax.process_count()
   record = origin.record if origin.whole else None
   with compatibility.explaining_upgrade(record):
-    rows, eval_rows = open_datasets(config, (record and record.rows_version) or ROWS_VERSION, head_start)
+    rows, eval_rows = open_datasets(config.for_data, (record and record.rows_version) or ROWS_VERSION, head_start)
   may_change = config.checkpoints.allow_data_change or origin.step is None
   if (
     may_change
@@ -135,7 +113,9 @@ def _open_data(spec: RunSpec, origin: resume.ResumePoint) -> Data:
     and rows.version not in (None, ROWS_VERSION)
     and compatibility.row_changes(config, record, rows)
   ):
-    rows, eval_rows = open_datasets(config, ROWS_VERSION, head_start)  # only the same data is read in the old way
+    rows, eval_rows = open_datasets(
+      config.for_data, ROWS_VERSION, head_start
+    )  # only the same data is read in the old way
   if len(set(found := job.gather(f"{rows.fingerprint} {eval_rows and eval_rows.fingerprint}"))) > 1:
     other = next(index for index, fingerprint in enumerate(found) if fingerprint != found[0])
     raise UsageError(f"Processes 0 and {other} find different data. Give every host the same files and tokenizer.")
@@ -166,7 +146,7 @@ def _train(
   first_row = _first_row(spec, origin, rows)
 
   began = time.perf_counter()
-  train_step = _train_step(steps, builder)
+  train_step = compile_and_report(steps, builder)
   evaluate = evaluator(steps, eval_rows, watchdog.beat) if eval_rows else None
   log(f"{'Ready' if config.compile.compiled_trainstep_file else 'Compiled'} in {time.perf_counter() - began:.1f} s.")
   job.gather()
@@ -247,13 +227,7 @@ def _reviewed_plan(config: Config, target: DeviceSet) -> ReportBuilder:
     raise UsageError("A job of several processes needs a run_name, so that they all use one folder.")
   if config.run.quickstart:
     _explain_quickstart(config)
-  builder = ReportBuilder(make_run_spec(config, target))
-  with builder.reporting():
-    builder.review(config.mesh.debug_sharding)
-    refuse_unusable_axes(builder.spec)
-    if shortfall := memory.state_shortfall(builder.spec):
-      raise UsageError(shortfall)
-  return builder
+  return review(make_run_spec(config, target))
 
 
 def train(config: Config) -> None:

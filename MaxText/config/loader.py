@@ -28,12 +28,13 @@ from MaxText.config.sources import (
 from MaxText.system.errors import UsageError
 from MaxText.system.hub.repository import Repository
 from MaxText.system.log import warn
+from MaxText.system.parts import name_of
 from MaxText.system.phrases import suggest
 
 ALIASES = {"learning_rate_final_fraction": "cosine_learning_rate_final_fraction"}
 _RULES = "logical_axis_rules"
 _NAMES_MODEL_OR_DATA = re.compile(
-  r"model_name|decoder_block|base_.*_dim|base_num_.*|global_parameter_scale|load_.*_path|hf_model_path"
+  r"model_name|model_class|decoder_block|base_.*_dim|base_num_.*|global_parameter_scale|load_.*_path|hf_model_path"
   r"|dataset_type|(eval_)?dataset_(path|name)|hf_(path|.*_files)|grain_.*_(files|path)"
 )
 
@@ -65,6 +66,14 @@ def _read_overrides(arguments: Layer) -> Layer:
   for name in environment.keys() & arguments.keys():
     raise UsageError(f"{arguments[name]} is also given as {environment[name]}. Set it in one place.")
   return environment | arguments
+
+
+def _parts_layer(parts: Mapping[str, object], overrides: Layer) -> Layer:
+  origin = Origin(OriginKind.COMMAND_LINE, "argument of fit")
+  layer = {key: Setting(key, name_of(part), origin, part=part) for key, part in parts.items()}
+  for key in layer.keys() & overrides.keys():
+    raise UsageError(f"{overrides[key]} is also given as {layer[key]}. Set it in one place.")
+  return layer
 
 
 def _quickstart_layer(given: Layer, own_yaml: bool, command: Command) -> Layer:
@@ -152,10 +161,13 @@ def to_arguments(overrides: Mapping[str, object]) -> list[str]:
   return [f"{key}={text(value)}" for key, value in overrides.items()]
 
 
-def load_config(arguments: Sequence[str], command: Command = "train") -> Config:
-  """Reads a command line: an optional YAML path, then `key=value` overrides."""
+def load_config(
+  arguments: Sequence[str], command: Command = "train", parts: Mapping[str, object] | None = None
+) -> Config:
+  """Reads a command line: an optional YAML path, then `key=value` overrides. `parts` are objects in place of names."""
   path, overrides = read_arguments(arguments)
   overrides = _flatten([_read_overrides(overrides)])
+  overrides |= _parts_layer(parts or {}, overrides)
   base = read_yaml(CONFIGS / "base.yml")
   chain = read_yaml_chain(find_config(path)) if path else []
   own = [layer for layer in chain if not layer or any(setting.origin.is_users for setting in layer.values())]

@@ -50,12 +50,6 @@ def fills_run_folder(config: Config) -> bool:
   return config.checkpoints.enable_checkpointing or config.logging.enable_tensorboard or bool(config.logging.profiler)
 
 
-def named_paths(config: Config) -> list[str]:
-  """What any command would write with this config, so that they all leave the same files out of the data."""
-  keys = [key for key, _ in _FILE_OF_COMMAND.values()]
-  return [path for path in (*config.mesh.sharding_report, *(config[key] for key in (*keys, "jax_cache_dir"))) if path]
-
-
 def _within(folder: str, name: str, cited: str, kind: file_kinds.Kind) -> Output:
   return Output(os.path.join(folder, name), f"{name} under {cited}", kind, is_named=False)
 

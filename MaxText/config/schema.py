@@ -12,12 +12,15 @@ from MaxText.config.sections.optimizer import OptimizerKeys
 from MaxText.config.sections.run import CheckpointKeys, FailureKeys, LoggingKeys, RunKeys
 from MaxText.config.sections.values import Section
 from MaxText.config.sources import SECRET_KEYS, Origin, Setting
+from MaxText.config.views import DataConfig, KeyView, ModelConfig
+
+_OUTPUT_KEYS = ("metrics_file", "compiled_trainstep_file", "plan_file", "completions_file", "jax_cache_dir")
 
 Command = Literal["train", "train_compile", "plan", "prepare_data", "decode", "evaluate", "convert", "load"]
 
 
 @dataclass(frozen=True)
-class Config:
+class Config(KeyView):
   model: ModelKeys
   attention: AttentionKeys
   experts: ExpertKeys
@@ -44,9 +47,34 @@ class Config:
   def __getitem__(self, name: str) -> Any:
     return getattr(getattr(self, SECTION_OF[name]), name)
 
-  def cite(self, name: str) -> str:
-    """The key, its value and where it was set, for messages."""
-    return str(self.settings[name])
+  @property
+  def for_model(self) -> ModelConfig:
+    return ModelConfig(
+      model=self.model,
+      attention=self.attention,
+      experts=self.experts,
+      compute=self.compute,
+      remat=self.remat,
+      init_weights_seed=self.run.init_weights_seed,
+      constructor_keys={name: self[name] for name in SECTION_OF},
+      settings=self.settings,
+    )
+
+  @property
+  def for_data(self) -> DataConfig:
+    # Whichever command runs, it leaves the same files out of the data.
+    written = [*self.mesh.sharding_report, *(self[key] for key in _OUTPUT_KEYS)]
+    return DataConfig(
+      data=self.data,
+      vocab_size=self.model.vocab_size,
+      evaluates=self.run.eval_interval > 0,
+      generates=self.command in ("decode", "convert"),
+      encodes_prompts=self.command == "decode",
+      leaves_bos_to_tokenizer=self.leaves_bos_to_tokenizer,
+      output_directory=self.run.base_output_directory,
+      output_paths=tuple(path for path in written if path),
+      settings=self.settings,
+    )
 
   def uses_axis(self, axis: str) -> bool:
     return any(self[parallelism_key(network, axis)] != 1 for network in ("ici", "dcn"))
@@ -62,10 +90,6 @@ class Config:
 
   def origin(self, name: str) -> Origin:
     return self.settings[name].origin
-
-  def is_auto(self, name: str) -> bool:
-    """Whether the key's value is `auto`, or `run_name` empty. Its section holds what that came to."""
-    return self.settings[name].is_auto
 
   def is_set(self, name: str) -> bool:
     """Whether the user gave this key a value. Outside `config`, only the planner and checkpoint inheritance ask."""
@@ -85,11 +109,6 @@ class Config:
   def leaves_bos_to_tokenizer(self) -> bool:
     """With add_bos=auto, a Hugging Face model gets text as transformers would give it."""
     return self.model.model_name.startswith("hf:") and self.is_auto("add_bos")
-
-  @property
-  def names_eval_split(self) -> bool:
-    """Whether `eval_split` names a split, which `evaluate` then reads in place of the training data."""
-    return not self.is_auto("eval_split")
 
   @property
   def own_tiles(self) -> dict[str, int]:

@@ -4,7 +4,7 @@ import enum
 import hashlib
 import os
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ import yaml
 from MaxText.config.bounded_yaml import MOST_CHARACTERS, Unbounded, YamlLoader, check_bounds
 from MaxText.system.errors import UsageError, first_line
 from MaxText.system.hardware.host import expand
+from MaxText.system.parts import import_part
 
 SECRET_KEYS = ("hf_access_token",)
 MOST_FILES_IN_A_CHAIN = 100
@@ -22,7 +23,11 @@ _PACKAGE = Path(__file__).resolve().parents[1]
 CONFIGS = (_PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs").resolve()
 _PACKAGED_PREFIXES = ("configs/", "MaxText/configs/", "src/MaxText/configs/")
 # How the SHA-256 of each earlier release's base.yml starts. An exact copy of one stands for today's.
-_EARLIER_BASES = ("391b4e1b32f77699179bcf7599741e4f", "3b095ed2cd9781f34032b9055f1b9e5f")
+_EARLIER_BASES = (
+  "391b4e1b32f77699179bcf7599741e4f",
+  "3b095ed2cd9781f34032b9055f1b9e5f",
+  "67bf76e91fa05e6d4f6eeeda2d4657ee",
+)
 
 
 class OriginKind(enum.Enum):
@@ -62,6 +67,10 @@ class Setting:
   origin: Origin
   item_origins: tuple[Origin, ...] = ()  # of a list in a file
   is_auto: bool = False  # it was left to us, and `value` is what that came to
+  part: Any = field(default=None, compare=False)  # the object that `fit` was given, of which `value` is the name
+
+  def load_part(self) -> Any:
+    return import_part(self.value, str(self)) if self.part is None else self.part
 
   def __str__(self) -> str:
     # The value of a misspelt secret key is still a secret.

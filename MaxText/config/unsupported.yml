@@ -330,7 +330,6 @@
     vllm_additional_config: {}
     hf_lora_adapter_path: ""
     default_prompt: ""
-    trainable_parameters_mask: []
     vllm_hf_overrides: {}
     distill_alpha: 0.5
     distill_temperature: 1.0
@@ -495,9 +494,7 @@
   reason: That architecture option is not implemented.
   defaults:
     mlp_activations_limit: -1.0
-    mlp_bias: false
     inhomogeneous_layer_cycle_interval: 1
-    attention_bias: false
     attention_sink: false
     chunk_attn_window_size: 0
     moba: false

@@ -11,7 +11,24 @@ from typing import Any
 import jax
 import numpy as np
 
-from MaxText.data.dataset import Batch, Dataset
+from MaxText.data.dataset import FIELDS, Dataset
+
+
+@jax.tree_util.register_pytree_with_keys_class
+class Batch(dict[str, Any]):
+  """Arrays by name: the FIELDS, and any that a user's data adds. As a pytree it has the FIELDS first, in order."""
+
+  @classmethod
+  def of(cls, *arrays: Any) -> "Batch":
+    return cls(zip(FIELDS, arrays, strict=True))
+
+  def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], tuple[str, ...]]:
+    names = (*(name for name in FIELDS if name in self), *sorted(self.keys() - FIELDS))
+    return [(jax.tree_util.DictKey(name), self[name]) for name in names], names
+
+  @classmethod
+  def tree_unflatten(cls, names: tuple[str, ...], arrays: Sequence[Any]) -> "Batch":
+    return cls(zip(names, arrays))
 
 
 @dataclass(frozen=True)
@@ -42,7 +59,7 @@ def batches(rows: Dataset, first: int, like: jax.ShapeDtypeStruct, most: int | N
   stream = rows.stream(_OwnRows(starts, own.tolist(), end))
 
   def load() -> Batch:
-    read = np.zeros((len(Batch._fields), len(own), length), np.int32)
+    read = np.zeros((len(FIELDS), len(own), length), np.int32)
     for place, row in enumerate(itertools.islice(stream, len(own))):
       read[:, place] = row
 
@@ -52,7 +69,7 @@ def batches(rows: Dataset, first: int, like: jax.ShapeDtypeStruct, most: int | N
 
       return jax.make_array_from_callback(like.shape, like.sharding, shard)
 
-    return Batch(*map(spread, read))
+    return Batch.of(*map(spread, read))
 
   with ThreadPoolExecutor(1, "prefetch") as pool:
     for current, _ in itertools.pairwise(itertools.chain((pool.submit(load) for _ in starts), [None])):

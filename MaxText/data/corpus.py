@@ -10,8 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from MaxText.config import Config
-from MaxText.config.loader import with_settings
+from MaxText.config.views import DataConfig
 from MaxText.data import description
 from MaxText.data.chat.encoding import Chat
 from MaxText.data.dataset import Dataset, row_of, synthetic_dataset
@@ -32,7 +31,7 @@ from MaxText.system.phrases import abbreviate
 ROWS_VERSION = 3
 
 
-def _shape(config: Config, version: int) -> RowShape:
+def _shape(config: DataConfig, version: int) -> RowShape:
   data, length = config.data, config.data.max_target_length
   most = 1 if not data.packing else length if data.max_segments_per_seq < 0 else data.max_segments_per_seq
   if version == 1:
@@ -42,7 +41,7 @@ def _shape(config: Config, version: int) -> RowShape:
   return RowShape(length, most, if_long="split_all" if version == 2 else "truncate")
 
 
-def _cache(config: Config, tokenizer: Tokenizer, for_evaluation: bool, version: int) -> cache.TokenCache:
+def _cache(config: DataConfig, tokenizer: Tokenizer, for_evaluation: bool, version: int) -> cache.TokenCache:
   data = config.data
   columns = data.eval_data_columns if for_evaluation else data.train_data_columns
   needs_ids = not (data.tokenize_eval_data if for_evaluation else data.tokenize_train_data)
@@ -60,7 +59,7 @@ def _files_to_read(source: Source, reading: Reading) -> list[File]:
   return [file for file in source.files if file not in tables]
 
 
-def _check_has_text(source: Source, shards: Sequence[Shard], config: Config) -> None:
+def _check_has_text(source: Source, shards: Sequence[Shard], config: DataConfig) -> None:
   if sum(map(len, shards)):
     return
   if any(shard.rows.footer.get("cut_trained") for shard in shards):
@@ -70,10 +69,10 @@ def _check_has_text(source: Source, shards: Sequence[Shard], config: Config) -> 
   raise UsageError(f"There is no text to learn from in {source.cited}: its documents are empty. Name other files.")
 
 
-def _check(source: Source, shards: Sequence[Shard], config: Config) -> None:
+def _check(source: Source, shards: Sequence[Shard], config: DataConfig) -> None:
   _check_has_text(source, shards, config)
   for shard in shards:
-    if (largest := shard.tokens.footer["largest"]) >= config.model.vocab_size:
+    if (largest := shard.tokens.footer["largest"]) >= config.vocab_size:
       raise UsageError(
         f"There is a token with the id {largest} for {shard.files[shard.tokens.footer['largest_in']]}, but "
         f"{config.cite('vocab_size')}. Raise vocab_size to the tokenizer's size, or use the model's own tokenizer."
@@ -88,7 +87,7 @@ def _crc_of_tokens(shard: Shard) -> int:
   return crc
 
 
-def _shuffled(shards: Sequence[Shard], config: Config, for_evaluation: bool) -> Any:
+def _shuffled(shards: Sequence[Shard], config: DataConfig, for_evaluation: bool) -> Any:
   import grain
 
   data, firsts = config.data, np.cumsum([0, *map(len, shards)])
@@ -112,7 +111,7 @@ def _shuffled(shards: Sequence[Shard], config: Config, for_evaluation: bool) -> 
   return order.map(read)
 
 
-def _rows(parts: Sequence[tuple[Source, Sequence[Shard]]], config: Config, for_evaluation: bool) -> Dataset:
+def _rows(parts: Sequence[tuple[Source, Sequence[Shard]]], config: DataConfig, for_evaluation: bool) -> Dataset:
   import grain  # slow to load, and synthetic runs do without it
 
   datasets = [_shuffled(shards, config, for_evaluation) for _, shards in parts]
@@ -140,7 +139,12 @@ def _rows(parts: Sequence[tuple[Source, Sequence[Shard]]], config: Config, for_e
 
 
 def _text_rows(
-  sources: Sequence[Source], config: Config, tokenizer: Tokenizer, for_evaluation: bool, version: int, head_start: float
+  sources: Sequence[Source],
+  config: DataConfig,
+  tokenizer: Tokenizer,
+  for_evaluation: bool,
+  version: int,
+  head_start: float,
 ) -> Dataset:
   held, parts = _cache(config, tokenizer, for_evaluation, version), []
   for source in sources:
@@ -160,10 +164,10 @@ def _text_rows(
 
 
 def open_datasets(
-  config: Config, version: int = ROWS_VERSION, head_start: float = 0.0
+  config: DataConfig, version: int = ROWS_VERSION, head_start: float = 0.0
 ) -> tuple[Dataset, Dataset | None]:
   """The rows to train on, and those to evaluate on if the run evaluates."""
-  evaluates = config.run.eval_interval > 0
+  evaluates = config.evaluates
   if config.data.kind == "synthetic":
     return synthetic_dataset(config, False), synthetic_dataset(config, True) if evaluates else None
   if config.data.kind == "built-in":
@@ -177,22 +181,22 @@ def open_datasets(
   return rows, _text_rows(held_out, config, tokenizer, True, ROWS_VERSION, head_start) if evaluates else None
 
 
-def open_evaluation_rows(config: Config) -> Dataset:
+def open_evaluation_rows(config: DataConfig) -> Dataset:
   """Each row once, in order: of the held-out data if the keys name any, or else of what they do name."""
   data = config.data
   if data.kind == "synthetic":
     return synthetic_dataset(config, True)
   if data.kind == "built-in" and data.names_held_out:
     kind = "text" if data.eval_dataset_path else "grain" if data.grain_eval_files else "hf"
-    config = with_settings(config, {"dataset_type": kind}, "implied")
-  held_out = data.names_held_out or data.kind in ("built-in", "tfds") or config.names_eval_split
+    config = replace(config, data=data.model_copy(update={"dataset_type": kind}))
+  held_out = data.names_held_out or data.kind in ("built-in", "tfds") or not config.is_auto("eval_split")
   return _text_rows(find_sources(config, held_out), config, open_tokenizer(config), True, ROWS_VERSION, 0)
 
 
-def prepare(config: Config) -> None:
+def prepare(config: DataConfig) -> None:
   """Builds this worker's share of the cache that a run with the same keys will read."""
   data, tokenizer, earlier = config.data, open_tokenizer(config), 0
-  for for_evaluation in (False, True) if config.run.eval_interval > 0 or data.names_held_out else (False,):
+  for for_evaluation in (False, True) if config.evaluates or data.names_held_out else (False,):
     held = replace(_cache(config, tokenizer, for_evaluation, ROWS_VERSION), checks_all=True)
     for source in find_sources(config, for_evaluation):
       groups = cache.group_into_shards(_files_to_read(source, held.reading), cache.SHARD_BYTES)

@@ -2,23 +2,15 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
 
 import numpy as np
 
-from MaxText.config import Config
+from MaxText.config.views import DataConfig
 
 UNTRAINED = np.int32(-(2**31))  # this bit marks a token id that gets no loss as a target
 
-
-class Batch(NamedTuple):
-  """Int32 arrays whose last dimension is the row's length."""
-
-  inputs: Any
-  targets: Any
-  positions: Any  # within the document's piece
-  segment_ids: Any  # 0 is padding
-  loss_mask: Any
+# Each is int32 [..., length]. A position counts from the start of its document's piece, and segment 0 is padding.
+FIELDS = ("inputs", "targets", "positions", "segment_ids", "loss_mask")
 
 
 @dataclass(frozen=True)
@@ -31,23 +23,23 @@ class Dataset:
 
 
 def row_of(pieces: Sequence[np.ndarray], length: int) -> np.ndarray:
-  row, at = np.zeros((len(Batch._fields), length), np.int32), 0
-  fields, positions = Batch(*row), np.arange(length)
+  row, at = np.zeros((len(FIELDS), length), np.int32), 0
+  fields, positions = dict(zip(FIELDS, row)), np.arange(length)
   for segment, tokens in enumerate(pieces, 1):
     span = slice(at, at + len(tokens) - 1)
-    fields.inputs[span], fields.targets[span] = tokens[:-1], tokens[1:]
-    fields.positions[span], fields.segment_ids[span] = positions[: len(tokens) - 1], segment
+    fields["inputs"][span], fields["targets"][span] = tokens[:-1], tokens[1:]
+    fields["positions"][span], fields["segment_ids"][span] = positions[: len(tokens) - 1], segment
     at = span.stop
-  fields.loss_mask[:at] = fields.targets[:at] >= 0
+  fields["loss_mask"][:at] = fields["targets"][:at] >= 0
   row[:2] &= ~UNTRAINED
   return row
 
 
-def synthetic_dataset(config: Config, for_evaluation: bool) -> Dataset:
+def synthetic_dataset(config: DataConfig, for_evaluation: bool) -> Dataset:
   length = config.data.max_target_length
 
   def read(index: int) -> np.ndarray:
     generator = np.random.default_rng([config.data.data_shuffle_seed, for_evaluation, index])
-    return row_of([generator.integers(config.model.vocab_size, size=length + 1)], length)
+    return row_of([generator.integers(config.vocab_size, size=length + 1)], length)
 
   return Dataset(None, lambda numbers: map(read, numbers))

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from MaxText.config import Config
+from MaxText.config.views import DataConfig
 from MaxText.data.dataset import UNTRAINED
 from MaxText.data.token_cache.shards import RowShape, Shard
 from MaxText.data.tokenizers.tokenizer import Tokenizer
@@ -39,7 +39,7 @@ def summary(shards: Sequence[Shard], length: int) -> str:
   )
 
 
-def _report_lengths(counts: Counter[str], shape: RowShape, cited: str, config: Config) -> None:
+def _report_lengths(counts: Counter[str], shape: RowShape, cited: str, config: DataConfig) -> None:
   limit = config.cite("max_target_length")
   if counts["long"] and shape.if_long == "truncate":
     warn(
@@ -57,7 +57,7 @@ def _report_lengths(counts: Counter[str], shape: RowShape, cited: str, config: C
     log(f"  {empty:,} record(s) are empty or of one token, and are passed over.")
 
 
-def report_losses(shards: Sequence[Shard], shape: RowShape, cited: str, config: Config) -> None:
+def report_losses(shards: Sequence[Shard], shape: RowShape, cited: str, config: DataConfig) -> None:
   """Names all that the files hold and the rows do not."""
   _report_lengths(_counts(shards), shape, cited, config)
 

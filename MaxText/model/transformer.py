@@ -8,7 +8,7 @@ import numpy as np
 from flax import nnx
 from jax.typing import ArrayLike
 
-from MaxText.config import Config
+from MaxText.config.views import ModelConfig
 from MaxText.model.families.parts import StackSpec
 from MaxText.model.kernels import cross_entropy
 from MaxText.model.kernels.attention.context import balanced_order
@@ -26,7 +26,7 @@ from MaxText.system.errors import UsageError
 
 
 class Decoder(nnx.Module):
-  def __init__(self, config: Config, layers: Sequence[StackSpec], ctx: LayerContext, rngs: nnx.Rngs) -> None:
+  def __init__(self, config: ModelConfig, layers: Sequence[StackSpec], ctx: LayerContext, rngs: nnx.Rngs) -> None:
     model, present = config.model, [run for run in layers if run.depth]
     remat = Remat.named(config.remat.remat_policy, config.remat.model_dump(exclude={"remat_policy"}))
     self.stacks = tuple(
@@ -70,7 +70,7 @@ class Decoder(nnx.Module):
 
 
 class Transformer(nnx.Module):
-  def __init__(self, config: Config, layers: Sequence[StackSpec], ctx: LayerContext, rngs: nnx.Rngs) -> None:
+  def __init__(self, config: ModelConfig, layers: Sequence[StackSpec], ctx: LayerContext, rngs: nnx.Rngs) -> None:
     model = config.model
     self.ctx, self.tied = ctx, model.logits_via_embedding
     self.logit_scale = model.emb_dim**-0.5 if self.tied and model.normalize_embedding_logits else 1.0

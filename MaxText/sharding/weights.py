@@ -4,7 +4,7 @@ import functools
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import jax
 import numpy as np
@@ -14,17 +14,42 @@ from MaxText.sharding.layout import Layout
 from MaxText.sharding.rules import Axes, dividing_axes
 
 Params = dict[str, Any]  # nested by the parts of each weight's path
+Role = Literal["embedding", "matrix", "expert_matrix", "norm", "bias", "router", "router_bias", "head", "other"]
+
+
+class RopePairing(NamedTuple):
+  """How RoPE rotates the end of a weight's last dimension."""
+
+  rotated: int  # elements
+  interleaved: bool  # pairs neighbours, instead of i with i + rotated / 2
 
 
 @dataclass(frozen=True)
 class WeightInfo:
+  """What a weight is, as the layer that makes it says, so that nobody parses its path."""
+
   keys: tuple[Any, ...]  # names, and indices of lists
   shape: tuple[int, ...]
   dtype: np.dtype
   logical_axes: tuple[str | None, ...]
+  role: Role = "other"
+  input_dims: tuple[int, ...] = ()  # those that its matmul contracts; empty for a vector or a table
+  output_dims: tuple[int, ...] = ()  # all the others, but those that count layers or experts
   uses: float = 0.0  # multiplications by each element for each token, on average
-  trained: bool = True
-  stacked_on: int | None = None  # the dimension that counts layers
+  produces: str = ""  # the name that remat policies have for its matmul's result
+  trainable: bool = True  # a frozen weight gets no gradient and no optimizer state
+  is_added: bool = False  # by `model_transform`, so that stored weights may lack it
+
+  stack: str = ""  # the run of layers that it belongs to; empty outside them
+  stacked_on: int | None = None  # the dimension that counts layers, if they are scanned
+  layer_index: int | None = None  # within its stack, if they are not
+  blocks: range = range(0)  # for each of its layers, the number of its transformer block in the whole model
+  path_in_block: str = ""  # such as self_attention/query/kernel; outside the stacks, its path below the model
+
+  rope_pairing: RopePairing | None = None
+  score_scale: float | None = None  # on the last weights that make the queries: what the model multiplies those by
+  logit_scale: float | None = None  # on the norm before a tied head: what the model multiplies the logits by
+
   filled: tuple[Axes, ...] | None = None  # the rules' axes with the auto-sharder's, if it ran
   filling_reasons: tuple[str, ...] = ()  # the auto-sharder's, for each dimension
 
@@ -84,7 +109,15 @@ def describe(model: nnx.Module) -> list[WeightInfo]:
     if stack_dim is not None:
       names.insert(stack_dim, stack_name)
     weights.append(
-      WeightInfo(keys, value.shape, value.dtype, tuple(names), uses, notes.get("trained", True), stack_dim)
+      WeightInfo(
+        keys,
+        value.shape,
+        value.dtype,
+        tuple(names),
+        uses=uses,
+        stacked_on=stack_dim,
+        role="other" if notes.get("trained", True) else "router_bias",
+      )
     )
   return sorted(weights, key=lambda weight: weight.keys)
 

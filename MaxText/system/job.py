@@ -18,7 +18,6 @@ from typing import Any, NoReturn
 import jax
 from jax._src.distributed import global_state
 
-from MaxText.config import Config
 from MaxText.system import mishaps
 from MaxText.system.errors import Interrupted, RunError, UsageError, first_line
 from MaxText.system.hardware import gpu_environment, host
@@ -49,9 +48,9 @@ def _take_gpus_that_are_not_shared(cluster: dict[str, Any], timeout: int) -> Non
     jax.config.update("jax_cuda_visible_devices", "all")
 
 
-def join(config: Config, platform: str) -> int:
+def join(platform: str, *, is_skipped: bool, timeout: int, cited_timeout: str, heartbeat_timeout: int) -> int:
   """Starts `jax.distributed` if the environment describes a job, and gives the number of processes stated there."""
-  may_start = not (config.mesh.skip_jax_distributed_system or jax.distributed.is_initialized())
+  may_start = not (is_skipped or jax.distributed.is_initialized())
   cluster = find_cluster(platform) if may_start else None
   if platform == "gpu" and (cluster or global_state.num_processes > 1):
     gpu_environment.autotune_in_each_process()
@@ -59,7 +58,7 @@ def join(config: Config, platform: str) -> int:
     return 1
 
   jax.config.update("jax_enable_preemption_service", False)  # it would take SIGTERM for itself
-  timeout, errors = config.mesh.jax_distributed_initialization_timeout, list[Exception]()
+  errors: list[Exception] = []
 
   def initialize() -> None:
     try:
@@ -67,7 +66,7 @@ def join(config: Config, platform: str) -> int:
       jax.distributed.initialize(
         **(cluster or {}),
         initialization_timeout=timeout + 10,
-        heartbeat_timeout_seconds=config.failures.heartbeat_timeout_seconds + 30,
+        heartbeat_timeout_seconds=heartbeat_timeout + 30,
       )
       if cluster and platform == "gpu":
         _take_gpus_that_are_not_shared(cluster, timeout + 10)
@@ -85,7 +84,7 @@ def join(config: Config, platform: str) -> int:
       raise Interrupted(
         f"Cannot join the other processes{where}: {first_line(errors[0]) if errors else 'the time is up.'}\n"
         f"Check that they all start, and can reach process 0 within "
-        f"{config.cite('jax_distributed_initialization_timeout')}."
+        f"{cited_timeout}."
       )
   except (Interrupted, KeyboardInterrupt) as error:
     status, message = _outcome(error)
@@ -153,10 +152,9 @@ def end(status: int, message: str) -> NoReturn:
 
 
 @contextlib.contextmanager
-def ending_if_hung(config: Config, what: str, remedy: str) -> Iterator[None]:
+def ending_if_hung(seconds: int, cited: str, what: str, remedy: str) -> Iterator[None]:
   """For work on the devices before the loop's watchdog starts. A hung kernel cannot be interrupted."""
-  seconds = config.failures.hang_timeout_seconds
-  message = f"{what} has not ended in {seconds} s.\n{remedy}, or raise {config.cite('hang_timeout_seconds')}."
+  message = f"{what} has not ended in {seconds} s.\n{remedy}, or raise {cited}."
   timer = threading.Timer(seconds, end, (RunError.status, message))
   timer.daemon = True
   if seconds:

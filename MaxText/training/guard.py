@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from MaxText.checkpoint.checksums import by_path
 from MaxText.checks import branched_error_if, error_if
 from MaxText.config import Config
-from MaxText.data.dataset import Batch
+from MaxText.data.batches import Batch
 
 BAD_TOKEN = "a token id is outside the vocabulary"
 
@@ -31,7 +31,9 @@ def check_step(
   squares = jnp.stack(list(norms.values()))
   figures = jnp.stack([loss, jnp.sqrt(squares.sum())])
   is_finite = jnp.isfinite(figures)
-  outside = jnp.stack([((ids < 0) | (ids >= config.model.vocab_size)).any() for ids in (batch.inputs, batch.targets)])
+  outside = jnp.stack(
+    [((ids < 0) | (ids >= config.model.vocab_size)).any() for ids in (batch["inputs"], batch["targets"])]
+  )
   error_if(None, outside, BAD_TOKEN, on_error="raise")
 
   if keys.abort_on_nan_loss:

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
@@ -12,17 +11,17 @@ import numpy as np
 from etils import epath
 
 from MaxText.checkpoint import restack, restore, save
-from MaxText.checkpoint.hf.importing import Importer
 from MaxText.checkpoint.metadata import CheckpointMetadata, Damaged, has_lost_its_record, read_metadata
 from MaxText.config import Config
 from MaxText.config.loader import with_settings
 from MaxText.config.paths import run_folder
-from MaxText.model.families import Transformer
-from MaxText.sharding.weights import Params, as_tree
+from MaxText.model.transformer import Transformer
+from MaxText.sharding.weights import Params
 from MaxText.system import job, storage
 from MaxText.system.errors import UsageError
-from MaxText.system.log import log, log_progress, warn
+from MaxText.system.log import log, warn
 from MaxText.training import compatibility
+from MaxText.training.hf_import import import_params, open_importer
 from MaxText.training.setup.run_spec import make_run_spec
 from MaxText.training.step import State, StepFunctions, stored_part
 
@@ -150,16 +149,11 @@ def _as_stored(steps: StepFunctions, start: ResumePoint) -> StepFunctions:
   return steps if config is steps.config else StepFunctions(make_run_spec(config, steps.spec.target), steps.ctx)
 
 
-@functools.lru_cache(1)
-def _importer(steps: StepFunctions) -> Importer:
-  return Importer(steps.config, steps.spec.model)
-
-
 def check_start(steps: StepFunctions, start: ResumePoint) -> None:
   if start.items:
     restore.check_fits(start.items, _wanted(_as_stored(steps, start), start))
   elif start.hf_model:
-    _importer(steps)
+    open_importer(steps)
   if start.record and (changes := compatibility.model_changes(steps.config, start.record)):
     warn(f"these weights were trained as another model: {'; '.join(changes)}.")
 
@@ -175,24 +169,10 @@ def _restore(steps: StepFunctions, start: ResumePoint) -> State:
   return restack.restacked(state, stored.spec.model, steps.spec.model, _wanted(steps, start))
 
 
-def _import(steps: StepFunctions) -> Params:
-  """Each device reads its own shards."""
-  importer, layout, arrays = _importer(steps), steps.ctx.layout, {}
-  planned = {weight.keys: weight for weight in steps.spec.weights}
-  with log_progress("Still reading the weights"):
-    for link in importer.links:
-      weight, read = planned[link.weight.keys], functools.partial(importer.read, link)
-      arrays[weight.keys] = jax.make_array_from_callback(
-        weight.shape, layout.sharding(*weight.dividing_axes(layout)), read
-      )
-  _importer.cache_clear()
-  return {"params": as_tree(steps.spec.weights, lambda weight: arrays[weight.keys])}
-
-
 def load_params(steps: StepFunctions, start: ResumePoint) -> Params:
   if start.items:
     return _restore(steps, dataclasses.replace(start, whole=False))["params"]
-  return _import(steps) if start.hf_model else steps.initial_params()
+  return import_params(steps) if start.hf_model else steps.initial_params()
 
 
 def _with_recent_steps(state: State, steps: StepFunctions, record: CheckpointMetadata | None) -> State:

@@ -12,10 +12,12 @@ import optax
 from flax import nnx
 
 from MaxText.checks import checked, error_if
-from MaxText.data.dataset import Batch
-from MaxText.model.families import Transformer, build_model
+from MaxText.data.batches import Batch
+from MaxText.data.dataset import FIELDS
+from MaxText.model.build import build_model
 from MaxText.model.layers import balancing
 from MaxText.model.layers.context import LayerContext, Statistics
+from MaxText.model.transformer import Transformer
 from MaxText.sharding.activations import scope
 from MaxText.sharding.host_memory import on_host
 from MaxText.sharding.layout import RESIDUAL, over_axis
@@ -47,7 +49,7 @@ def _norm(tree: Any) -> jax.Array:
 
 
 def _losses(model: Transformer, rows: Batch, weights: jax.Array) -> tuple[jax.Array, Statistics]:
-  return model.losses(rows.inputs, rows.positions, rows.segment_ids, rows.targets, weights)
+  return model.losses(rows["inputs"], rows["positions"], rows["segment_ids"], rows["targets"], weights)
 
 
 class StepFunctions:
@@ -62,7 +64,7 @@ class StepFunctions:
     self._moment_shardings = self._shardings(spec.moment_axes)
 
   def _graph_for(self, ctx: LayerContext) -> Any:
-    return nnx.graphdef(jax.eval_shape(lambda: build_model(self.config, ctx)))
+    return nnx.graphdef(jax.eval_shape(lambda: build_model(self.config.for_model, ctx)))
 
   def _shardings(self, axes: Callable[[WeightInfo], Sequence[Axes]]) -> Params:
     return {"params": as_tree(self.spec.weights, lambda weight: self.ctx.layout.sharding(*axes(weight)))}
@@ -106,7 +108,7 @@ class StepFunctions:
     """Each device draws only its own shards."""
 
     def draw() -> Params:
-      return {"params": nnx.to_pure_dict(nnx.state(build_model(self.config, self.ctx)))}
+      return {"params": nnx.to_pure_dict(nnx.state(build_model(self.config.for_model, self.ctx)))}
 
     # On a CPU, LLVM's higher levels triple the time to compile the generator, and do not make it faster.
     options = {"xla_backend_optimization_level": 1} if self.spec.target.platform == "cpu" else None
@@ -135,7 +137,7 @@ class StepFunctions:
   ) -> tuple[jax.Array, Metrics]:
     """Divided by the totals of the whole batch, so that the sum over its parts is what one large pass would give."""
     total_weights, real_tokens = (jnp.maximum(total, 1) for total in totals)
-    entropy, statistics = _losses(nnx.merge(graph, params["params"]), rows, rows.loss_mask / total_weights)
+    entropy, statistics = _losses(nnx.merge(graph, params["params"]), rows, rows["loss_mask"] / total_weights)
     balance = statistics.pop("loss") / real_tokens
     return entropy + balance, {"loss": entropy + balance, "moe_lb_loss": balance, **statistics}
 
@@ -154,9 +156,9 @@ class StepFunctions:
     return objective, jax.lax.with_sharding_constraint(copies, shardings), shardings
 
   def gradients(self, params: Params, batch: Batch) -> tuple[Params, Metrics]:
-    totals = batch.loss_mask.sum(), (batch.segment_ids != 0).sum()
+    totals = batch["loss_mask"].sum(), (batch["segment_ids"] != 0).sum()
     objective: Callable[..., Any] = functools.partial(self._objective, self._graph, totals)
-    shardings, sums_once = self._param_shardings, len(batch.inputs) > 1 and self.spec.has_replicas
+    shardings, sums_once = self._param_shardings, len(batch["inputs"]) > 1 and self.spec.has_replicas
     if sums_once:
       objective, params, shardings = self._by_replica(totals, params)
 
@@ -169,7 +171,7 @@ class StepFunctions:
       grads, figures = jax.lax.optimization_barrier(one_pass(rows))
       return optax.tree.add(total, grads), figures
 
-    if len(batch.inputs) == 1:
+    if len(batch["inputs"]) == 1:
       grads, figures = one_pass(jax.tree.map(lambda field: field[0], batch))
     else:
       nothing = jax.lax.with_sharding_constraint(optax.tree.zeros_like(params, jnp.float32), shardings)
@@ -200,7 +202,11 @@ class StepFunctions:
     updates, opt_state = make_optimizer(self.config, rate).update(optax.tree.scale(shrink, grads), moments, decayed)
     records = {"params": as_tree(self.spec.weights, lambda weight: weight)}
     params = jax.tree.map(
-      lambda new, old, weight: new if weight.trained else balancing.update_router_bias(self.config, weight, old, picks),
+      lambda new, old, weight: (
+        new
+        if weight.role != "router_bias"
+        else balancing.update_router_bias(self.config.experts.routed_bias_update_rate, weight, old, picks)
+      ),
       optax.apply_updates(old, updates),
       old,
       records,
@@ -222,10 +228,10 @@ class StepFunctions:
   def eval_step(self, params: Params, batch: Batch) -> tuple[jax.Array, jax.Array]:
     """The sum of the cross-entropies, and their number."""
     rows = jax.tree.map(lambda field: field[0], batch)
-    return _losses(self.model(params), rows, rows.loss_mask.astype(jnp.float32))[0], rows.loss_mask.sum()
+    return _losses(self.model(params), rows, rows["loss_mask"].astype(jnp.float32))[0], rows["loss_mask"].sum()
 
   def _abstract_batch(self, for_evaluation: bool) -> Batch:
-    return Batch(*[self.abstract_field(for_evaluation)] * len(Batch._fields))
+    return Batch.of(*[self.abstract_field(for_evaluation)] * len(FIELDS))
 
   def trace_train_step(self) -> jax.stages.Traced:
     """The program gives the new state and metrics, and beside them the failures of its checks."""

@@ -10,7 +10,7 @@ from typing import Any
 import jax
 
 from MaxText.config import Config
-from MaxText.data.dataset import Batch
+from MaxText.data.batches import Batch
 from MaxText.sharding.weights import Params
 from MaxText.system.errors import Diverged, first_line
 from MaxText.system.log import log, warn

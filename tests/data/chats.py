@@ -58,7 +58,7 @@ def write_records(*records, path="chats.jsonl"):
 def encoder(*keys):
   """From a record to its ids, and whether each gets a loss."""
   config = load_config(words(DENSE, SFT, "dataset_path=chats.jsonl", *keys))
-  chat = Chat(config, open_tokenizer(config))
+  chat = Chat(config.for_data, open_tokenizer(config.for_data))
 
   def encode(record):
     marked, _ = chat.encode(record, "the record", Notes())

@@ -2,6 +2,7 @@
 
 import json
 import struct
+from collections import namedtuple
 from pathlib import Path
 
 import numpy as np
@@ -10,13 +11,15 @@ from tensorboardX.record_writer import RecordWriter
 
 from MaxText.config import load_config
 from MaxText.data.corpus import open_datasets
-from MaxText.data.dataset import Batch
+from MaxText.data.dataset import FIELDS
 from tests.helpers import DENSE, words
+
+Fields = namedtuple("Fields", FIELDS)
 
 
 def rows_of(*arguments, split=0):
-  rows = open_datasets(load_config(words(DENSE, *arguments)))[split]
-  return Batch(*np.stack(list(rows.stream(range(rows.count))), axis=1))
+  rows = open_datasets(load_config(words(DENSE, *arguments)).for_data)[split]
+  return Fields(*np.stack(list(rows.stream(range(rows.count))), axis=1))
 
 
 def tokens_of(*arguments, split=0):

@@ -11,8 +11,8 @@ import tokenizers
 import MaxText
 from MaxText.config import load_config
 from MaxText.data.corpus import open_datasets
-from MaxText.data.dataset import Batch
 from tests.data import chats
+from tests.data.reading import Fields
 from tests.helpers import DENSE, column, read_json, words, write_corpus
 
 CHATML = (
@@ -47,7 +47,7 @@ def write_chats(*records):
 
 
 def first_row(*keys):
-  return Batch(*next(open_datasets(load_config(words(SFT, *keys)))[0].stream([0])))
+  return Fields(*next(open_datasets(load_config(words(SFT, *keys)).for_data)[0].stream([0])))
 
 
 @pytest.mark.parametrize(

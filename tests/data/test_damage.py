@@ -50,7 +50,7 @@ def test_any_flipped_bit_is_noticed_and_mended(checked_at_once, monkeypatch, cap
 
 def test_a_cache_that_is_lost_during_a_run_is_made_again_unless_the_data_changed():
   write_text()
-  rows, _ = open_datasets(load_config(words(DENSE, KEYS)))
+  rows, _ = open_datasets(load_config(words(DENSE, KEYS)).for_data)
   expected = list(rows.stream(range(rows.count)))
   shutil.rmtree(CACHE)
   np.testing.assert_array_equal(list(rows.stream(range(rows.count))), expected)

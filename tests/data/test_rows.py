@@ -72,7 +72,7 @@ def test_a_mixture_keeps_its_weights_in_every_stretch_and_repeats_no_row():
 def test_a_row_depends_only_on_its_number_whatever_the_batch_and_mesh():
   write_corpus()
   keys = "dataset_path=corpus.jsonl num_epoch=2"
-  expected, (rows, _) = rows_of(keys).inputs, open_datasets(load_config(words(DENSE, keys)))
+  expected, (rows, _) = rows_of(keys).inputs, open_datasets(load_config(words(DENSE, keys)).for_data)
   sharding = NamedSharding(jax.make_mesh((4, 2), ("a", "b")), PartitionSpec(None, "a"))
   read = [batch.inputs for batch in batches(rows, 7, jax.ShapeDtypeStruct((3, 8, 16), np.int32, sharding=sharding))]
   flat = np.concatenate(jax.device_get(read)).reshape(-1, 16)
@@ -87,5 +87,5 @@ def test_evaluating_on_training_files_gets_a_warning(capsys):
 
 
 def test_built_in_text_holds_some_out():
-  training, evaluation = open_datasets(load_config(words(DENSE, "eval_interval=1 max_target_length=512")))
+  training, evaluation = open_datasets(load_config(words(DENSE, "eval_interval=1 max_target_length=512")).for_data)
   assert training.count > 5 * evaluation.count > 0

@@ -13,7 +13,7 @@ from MaxText.config import load_config
 from MaxText.data.chat.encoding import Chat
 from MaxText.data.tokenizers.tokenizer import open_tokenizer
 from MaxText.system.errors import UsageError
-from tests.conversion import published
+from tests.checkpoint.hf import published
 from tests.data.chats import OPEN, PLAIN, SFT, bot, encoder, seen, user, write_records, write_tokenizer
 from tests.helpers import DENSE, words
 
@@ -182,5 +182,5 @@ def test_the_tokens_that_stop_generation(name, closing):
   template = TEMPLATES.get(name) or TEMPLATES["deepseek"].replace("- eos_token -", " eos_token if not turn.tool_calls ")
   write_tokenizer(template, special=["<|eot_id|>", "<|eom_id|>", "<|call_end|>"])
   config = load_config(words(DENSE, SFT, "dataset_path=chats.jsonl"))
-  tokenizer = open_tokenizer(config)
-  assert Chat(config, tokenizer).closing_tokens() == [tokenizer.added[text] for text in closing]
+  tokenizer = open_tokenizer(config.for_data)
+  assert Chat(config.for_data, tokenizer).closing_tokens() == [tokenizer.added[text] for text in closing]

@@ -11,7 +11,7 @@ import tokenizers
 from MaxText.config import load_config
 from MaxText.data.tokenizers.export import write_tokenizer as export
 from MaxText.system.errors import UsageError
-from tests.conversion import published
+from tests.checkpoint.hf import published
 from tests.data.chats import PLAIN, bot, encoder, user, write_tokenizer
 from tests.data.reading import tokens_of, write_lines
 from tests.helpers import DENSE, words

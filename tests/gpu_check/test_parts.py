@@ -24,7 +24,7 @@ from MaxText.training.setup import expert_kernels
 from MaxText.training.setup.run_spec import make_context, make_run_spec
 from MaxText.training.setup.topology import topology_devices
 from tests.helpers import needs_gpu_compiler
-from tests.kernels import emulated_cudnn
+from tests.model.kernels import emulated_cudnn
 
 HOPPER = Gpu(9, 132, is_present=True)
 AMPERE = Gpu(8, 108, is_present=True)

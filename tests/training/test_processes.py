@@ -139,9 +139,10 @@ def test_the_coordinator_leaves_last_even_if_it_is_not_process_0():
   program = """
 import os, sys, time, jax
 from MaxText.config import load_config
-from MaxText.runtime import job
+from MaxText.system import job
+from MaxText.training.setup.devices import join_job
 
-job.join(load_config(sys.argv[1:]), "cpu")
+join_job(load_config(sys.argv[1:]), "cpu")
 job.gather()
 rank = jax.process_index()
 jax.process_index = lambda: 1 - rank  # a TPU pod numbers processes by their places in it
@@ -162,13 +163,13 @@ job.end(75, "The end.")
 )
 def test_the_tasks_of_a_gpu_job_use_every_gpu_and_autotune_alone(shown, taken):
   program = f"""
-import os, sys, jax, MaxText.training.run
+import os, sys, jax, MaxText.commands.train
 from MaxText.config import load_config
-from MaxText.runtime import job
+from MaxText.training.setup.devices import join_job
 
 rank = os.environ["OMPI_COMM_WORLD_RANK"]
 os.environ["CUDA_VISIBLE_DEVICES"] = {shown.split()}[int(rank)]
-job.join(load_config(sys.argv[1:]), "gpu")
+join_job(load_config(sys.argv[1:]), "gpu")
 print("takes", jax.config.values["jax_cuda_visible_devices"])
 jax.jit(abs, compiler_options=dict(xla_dump_to=rank))(1.0)
 """

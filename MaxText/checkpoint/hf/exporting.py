@@ -12,7 +12,7 @@ from MaxText.checkpoint.hf import safetensors
 from MaxText.checkpoint.hf.weight_map import weight_maps
 from MaxText.config import Config
 from MaxText.data.tokenizers.export import write_tokenizer
-from MaxText.model.families import Transformer
+from MaxText.model.transformer import Transformer
 from MaxText.system.errors import UsageError
 
 
@@ -28,7 +28,7 @@ def export(
   """`model` is abstract, and stacked as the checkpoint is. `is_tuned` says that it was trained on conversations."""
   found, keys = weight_maps(config, model, hf_config), config.convert
   dtype = keys.convert_dtype or stored_dtype(items, f"params/{found[0].weight.path}")
-  special_ids = write_tokenizer(config, folder, is_tuned)
+  special_ids = write_tokenizer(config.for_data, folder, is_tuned)
   shapes = {name: link.shape for link in found for name, *_ in link.pieces()}
   biases = [name for link in found if not link.weight.trained for name, *_ in link.pieces()]
   tensors = safetensors.create(folder, shapes, dtype, keys.convert_shard_bytes, exact=biases)

@@ -8,7 +8,7 @@ from MaxText.checkpoint.hf.safetensors import TensorReader
 from MaxText.checkpoint.hf.weight_map import Index, WeightMap, weight_maps
 from MaxText.config import Config
 from MaxText.config.hf import matching
-from MaxText.model.families import Transformer
+from MaxText.model.transformer import Transformer
 from MaxText.system.errors import UsageError
 from MaxText.system.hub.repository import Repository
 from MaxText.system.log import log, warn

@@ -11,7 +11,8 @@ import numpy as np
 from MaxText.config import Config
 from MaxText.config.hf import architecture, rope
 from MaxText.config.hf.families import HFFamily
-from MaxText.model.families import Transformer, parts
+from MaxText.model.families import parts
+from MaxText.model.transformer import Transformer
 from MaxText.sharding.weights import WeightInfo, describe
 
 Index = tuple[slice, ...]
@@ -95,7 +96,7 @@ def _name(weight: WeightInfo, family: HFFamily, firsts: Mapping[str, int]) -> tu
 
 def _order(config: Config, hf_config: Mapping[str, Any], length: int) -> np.ndarray | None:
   """RoPE pairs neighbours or halves. Their latent attention pairs neighbours, and all their other models halves."""
-  ours = parts.heads(config).rope
+  ours = parts.heads(config.for_model).rope
   if ours.interleaved == (config.attention.attention_type == "mla" and hf_config.get("rope_interleave", True)):
     return None
   rotated = 2 * len(ours.frequencies)
@@ -107,7 +108,7 @@ def _order(config: Config, hf_config: Mapping[str, Any], length: int) -> np.ndar
 
 def _scales(config: Config, model: Transformer, hf_config: Mapping[str, Any]) -> dict[str, Any]:
   """The factors that one side keeps in a weight and the other applies as it computes."""
-  heads, keys = parts.heads(config), architecture.to_keys(hf_config, "")
+  heads, keys = parts.heads(config.for_model), architecture.to_keys(hf_config, "")
   theirs = hf_config.get("query_pre_attn_scalar", heads.qk_dim) ** -0.5
   embedding = config.model.emb_dim**-0.5 if architecture.family_of(hf_config).scales_embedding else 1.0
   scales: dict[str, Any] = {

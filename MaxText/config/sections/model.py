@@ -14,6 +14,7 @@ from MaxText.config.sections.values import (
   Size,
   SizeOrAuto,
   key,
+  name_or_part,
   nothing_means,
 )
 
@@ -38,9 +39,16 @@ RematPolicy = Literal[
   "minimal_offloaded",
   "custom",
 ]
-AttentionName = Literal[
-  "autoselected", "dot_product", "blockwise", "splash", "cudnn", "flash", "cudnn_flash_te", "cudnn_flash_jax"
-]
+ATTENTION_KERNELS = (
+  "autoselected",
+  "dot_product",
+  "blockwise",
+  "splash",
+  "cudnn",
+  "flash",
+  "cudnn_flash_te",
+  "cudnn_flash_jax",
+)
 
 
 class ModelKeys(Section):
@@ -51,6 +59,12 @@ class ModelKeys(Section):
   )
   override_model_config: bool = key("Lets the command line change keys that the preset sets.")
   decoder_block: str = key(f"The family ({', '.join(f'`{name}`' for name in FAMILIES)}), or `package.module:Block`.")
+  model_class: Annotated[str, name_or_part("")] = key(
+    "A whole model of your own, as `package.module:Model`, in place of a family."
+  )
+  model_transform: Annotated[str, name_or_part("")] = key(
+    "A function that changes the model before it is trained, as `package.module:function`. It may add weights."
+  )
   global_parameter_scale: Size = key(
     "A power of two that scales the `base_*` sizes to about that many times the weights."
   )
@@ -67,6 +81,7 @@ class ModelKeys(Section):
     "One activation for each input projection of an MLP; the results are multiplied."
   )
   normalization_layer_epsilon: Positive = key("Epsilon of RMSNorm.")
+  mlp_bias: bool = key("Adds a bias to each projection of a dense MLP.")
   use_post_attn_norm: bool = key("Gemma: normalizes attention's result before it joins the residual stream.")
   use_post_ffw_norm: bool = key("Gemma: the same for the MLP's.")
   logits_via_embedding: bool = key("Ties the output projection to the embedding table.")
@@ -80,7 +95,8 @@ class ModelKeys(Section):
 
   @property
   def is_custom(self) -> bool:
-    return ":" in self.decoder_block
+    """Whether code of the user's is part of the model, which may then read any key and mix tokens in any way."""
+    return ":" in self.decoder_block or bool(self.model_class or self.model_transform)
 
   def _scaled(self, size: int, least_remainder: int) -> int:
     doublings, remainder = divmod(self.global_parameter_scale.bit_length() - 1, 3)
@@ -108,6 +124,7 @@ class AttentionKeys(Section):
   )
   attn_logits_soft_cap: NonNegative = key("Caps attention scores softly at this size; 0 is off.")
   use_qk_norm: bool = key("Normalizes each query and key head before RoPE, as Qwen3 does.")
+  attention_bias: bool = key("Adds a bias to attention's projections; in `qwen2`, to all but the output's.")
   q_lora_rank: Count = key("MLA: rank of the query's low-rank projection; 0 projects directly.")
   kv_lora_rank: Size = key("MLA: rank of the compressed keys and values.")
   qk_nope_head_dim: Size = key("MLA: width of the part of a query or key head without RoPE.")
@@ -175,9 +192,10 @@ class ComputeKeys(Section):
   weight_dtype: DType = key("Type in which weights are stored. `auto` is float32, and in `decode` it is `dtype`.")
   matmul_precision: Literal["default", "high", "highest", "bfloat16", "float32"] = key("Precision of XLA's matmuls.")
   logits_dot_in_fp32: bool = key("Gives the output projection float32 operands.")
-  attention: AttentionName = key(
+  attention: Annotated[str, name_or_part(*ATTENTION_KERNELS)] = key(
     "The attention backend. `autoselected` picks by hardware and length; `flash` by hardware alone; "
-    "`cudnn_flash_te` and `cudnn_flash_jax` mean `cudnn` on a GPU and `flash` elsewhere."
+    "`cudnn_flash_te` and `cudnn_flash_jax` mean `cudnn` on a GPU and `flash` elsewhere. "
+    "Yours is `package.module:KERNEL`."
   )
   megablox: bool = key("On TPU, multiplies experts with the megablox kernel; false uses `lax.ragged_dot`.")
   sparse_matmul: bool = key("False multiplies experts with ordinary matmuls, a tile of rows at a time, on TPU too.")

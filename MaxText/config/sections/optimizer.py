@@ -12,6 +12,7 @@ from MaxText.config.sections.values import (
   Section,
   SizeOrAuto,
   key,
+  name_or_part,
   nothing_means,
 )
 
@@ -19,7 +20,15 @@ from MaxText.config.sections.values import (
 class OptimizerKeys(Section):
   """Optimizer"""
 
-  opt_type: Literal["adamw", "adam_pax", "sgd"] = key("`adam_pax` is AdamW that stores its moments bias-corrected.")
+  opt_type: Annotated[str, name_or_part("adamw", "adam_pax", "sgd")] = key(
+    "`adamw`, `sgd`, `adam_pax` (AdamW that stores its moments bias-corrected), or yours as `package.module:function`."
+  )
+  objective: Annotated[str, name_or_part("next_token")] = key(
+    "The loss: `next_token`, or yours as `package.module:Objective`."
+  )
+  trainable_parameters_mask: Annotated[tuple[re.Pattern[str], ...], AsList] = key(
+    "Regular expressions for the paths of the weights that train; empty is all. The others get no gradient or moments."
+  )
   learning_rate: NonNegative = key("The peak learning rate.")
   learning_rate_schedule_steps: SizeOrAuto = key(
     "Length of the schedule, after which the rate is 0; -1 is `steps`. With `steps=auto`, -1 keeps a resumed run's."

@@ -1,13 +1,16 @@
 """The types of config values. Every value arrives as text and is parsed by its key's type, never by its look."""
 
 import contextlib
+import functools
 from decimal import Decimal
 from typing import Annotated, Any
 
 import yaml
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
 from MaxText.config.bounded_yaml import check_bounds
+from MaxText.system.parts import is_part_name
+from MaxText.system.phrases import suggest
 
 _NOTHING = ("", "none", "null")
 
@@ -70,6 +73,18 @@ Decay = Annotated[float, Field(ge=0, lt=1)]
 AsList = BeforeValidator(as_list)
 Names = Annotated[tuple[str, ...], BeforeValidator(_flattened)]
 Rules = Annotated[tuple[tuple[str, Annotated[tuple[str, ...], BeforeValidator(_mesh_axes)]], ...], AsList]
+
+
+def _name_or_part(choices: tuple[str, ...], value: str) -> str:
+  if value not in choices and not is_part_name(value):
+    named = f"{', '.join(filter(None, choices))}, or " if any(choices) else ""
+    raise ValueError(f"it should be {named}your own as package.module:name.{suggest(value, choices)}".rstrip("."))
+  return value
+
+
+def name_or_part(*choices: str) -> AfterValidator:
+  """One of the built-in names, or `package.module:name`."""
+  return AfterValidator(functools.partial(_name_or_part, choices))
 
 
 def key(description: str) -> Any:

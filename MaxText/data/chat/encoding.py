@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from MaxText.config import Config
+from MaxText.config.views import DataConfig
 from MaxText.data.chat import conversations, fitting
 from MaxText.data.chat.answers import Answers, Layout, find_layout
 from MaxText.data.chat.conversations import Conversation, Record
@@ -51,7 +51,7 @@ def _marked(ids: np.ndarray, has_loss: np.ndarray) -> np.ndarray:
 
 
 class Chat:
-  def __init__(self, config: Config, tokenizer: Tokenizer, columns: Sequence[str] = ()) -> None:
+  def __init__(self, config: DataConfig, tokenizer: Tokenizer, columns: Sequence[str] = ()) -> None:
     self._tokenizer = tokenizer
     self.answers_only = config.data.sft_train_on_completion_only
     self.columns = () if tuple(columns) == ("text",) else tuple(columns)  # the default names no conversation
@@ -234,7 +234,7 @@ class Chat:
     return ids, talk.fields
 
 
-def stopping_at_turns(config: Config, tokenizer: Tokenizer) -> Tokenizer:
+def stopping_at_turns(config: DataConfig, tokenizer: Tokenizer) -> Tokenizer:
   """Adds the tokens that close the assistant's turns to those that end generated text."""
   try:
     closing = Chat(config, tokenizer).closing_tokens()

@@ -5,7 +5,7 @@ import json
 import re
 from typing import Any, NoReturn
 
-from MaxText.config import Config
+from MaxText.config.views import DataConfig
 from MaxText.system import storage
 from MaxText.system.errors import UsageError, first_line
 
@@ -20,7 +20,7 @@ class TemplateError(Exception):
   """The template fails on a conversation, or does not show what its assistant writes."""
 
 
-def own_template(config: Config) -> str:
+def own_template(config: DataConfig) -> str:
   """The one that the config gives in place of the tokenizer's, if any."""
   if not (path := config.data.chat_template_path):
     return config.data.chat_template

@@ -8,8 +8,8 @@ from typing import Any
 
 import yaml
 
-from MaxText.config import Config
 from MaxText.config.datasets import HF_FORMATS
+from MaxText.config.views import DataConfig
 from MaxText.data.sources import listings, splits
 from MaxText.data.sources.files import File, reading
 from MaxText.data.sources.search import Search
@@ -27,7 +27,7 @@ def _configurations(tree: Tree, root: str) -> list[dict[str, Any]]:
   return (yaml.safe_load(header[1]) or {}).get("configs", []) if header else []
 
 
-def _chosen(configurations: list[dict[str, Any]], config: Config) -> dict[str, Any]:
+def _chosen(configurations: list[dict[str, Any]], config: DataConfig) -> dict[str, Any]:
   by_name, name = {str(entry["config_name"]): entry for entry in configurations}, config.data.hf_name
   if not name and len(configurations) <= 1:
     return configurations[0] if configurations else {}
@@ -51,7 +51,7 @@ def _stated_patterns(entry: dict[str, Any]) -> dict[str, list[str]]:
   return patterns
 
 
-def _split_files(config: Config, search: Search, root: str, split_key: str) -> list[File]:
+def _split_files(config: DataConfig, search: Search, root: str, split_key: str) -> list[File]:
   data = config.data
   split = config[split_key]
   with reading(search.cited, "Check the name; a gated data set needs HF_TOKEN to be set."):
@@ -79,7 +79,7 @@ def _root(path: str) -> str:
   return f"hf://datasets/{path}"
 
 
-def hub_files(config: Config, for_evaluation: bool, cache: str, outputs: Collection[str]) -> tuple[str, list[File]]:
+def hub_files(config: DataConfig, for_evaluation: bool, cache: str, outputs: Collection[str]) -> tuple[str, list[File]]:
   """How to cite the source, and its files. `cache` is the token cache's folder, and `outputs` are as for `Search`."""
   data = config.data
   key = "hf_eval_files" if for_evaluation else "hf_train_files"

@@ -8,9 +8,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from MaxText.config import Config
 from MaxText.config.mixtures import split_mixture
-from MaxText.config.paths import named_paths
+from MaxText.config.views import DataConfig
 from MaxText.data.sources import listings, names, splits
 from MaxText.data.sources.files import File, builtin_files, reading
 from MaxText.data.sources.hub import hub_files
@@ -31,18 +30,18 @@ class Source:
   weight: float = 1.0
 
 
-def cache_folder(config: Config) -> str:
+def cache_folder(config: DataConfig) -> str:
   """The token cache's folder, as a path that holds from any working folder."""
-  return storage.absolute(config.data.token_cache_dir or os.path.join(config.run.base_output_directory, "token_cache"))
+  return storage.absolute(config.data.token_cache_dir or os.path.join(config.output_directory, "token_cache"))
 
 
-def _outputs(config: Config) -> set[str]:
+def _outputs(config: DataConfig) -> set[str]:
   """The real paths of what the command writes, which may lie in a folder of data."""
-  absolute = map(storage.absolute, [cache_folder(config), *named_paths(config)])
+  absolute = map(storage.absolute, [cache_folder(config), *config.output_paths])
   return {path.rstrip("/") if storage.is_remote(path) else os.path.realpath(path) for path in absolute}
 
 
-def _files(config: Config, pattern: str, cited: str, fallback: str, for_evaluation: bool) -> list[File]:
+def _files(config: DataConfig, pattern: str, cited: str, fallback: str, for_evaluation: bool) -> list[File]:
   def find() -> list[File]:
     search = Search(pattern, cited, _outputs(config), splits.HELD_OUT if for_evaluation else splits.TRAINING)
     files = search.find(pattern, fallback)
@@ -64,7 +63,7 @@ def _weight(value: object, cited: str) -> float:
   return weight
 
 
-def _mixture(config: Config, key: str, for_evaluation: bool, fallback: str = "") -> list[Source]:
+def _mixture(config: DataConfig, key: str, for_evaluation: bool, fallback: str = "") -> list[Source]:
   parts = split_mixture(config[key])
   cited = config.cite(key)
   if len(parts) <= 1:
@@ -76,7 +75,7 @@ def _mixture(config: Config, key: str, for_evaluation: bool, fallback: str = "")
   return _weighted(config, named, fallback, for_evaluation)
 
 
-def _weighted(config: Config, parts: Sequence[Sequence[Any]], fallback: str, for_evaluation: bool) -> list[Source]:
+def _weighted(config: DataConfig, parts: Sequence[Sequence[Any]], fallback: str, for_evaluation: bool) -> list[Source]:
   """The sources of a mixture, from how to cite each, its pattern and its weight."""
   return [
     Source(cited, _files(config, pattern, cited, fallback, for_evaluation), _weight(weight, cited))
@@ -84,7 +83,7 @@ def _weighted(config: Config, parts: Sequence[Sequence[Any]], fallback: str, for
   ]
 
 
-def _mixture_file(config: Config) -> list[Source]:
+def _mixture_file(config: DataConfig) -> list[Source]:
   path = storage.absolute(config.data.grain_train_mixture_config_path)
   cited = config.cite("grain_train_mixture_config_path")
 
@@ -99,7 +98,7 @@ def _mixture_file(config: Config) -> list[Source]:
   return _weighted(config, parts, config.data.grain_file_type, for_evaluation=False)
 
 
-def _tfds_split(config: Config, search: Search, pattern: str, split_key: str) -> list[File]:
+def _tfds_split(config: DataConfig, search: Search, pattern: str, split_key: str) -> list[File]:
   """The split's files in the newest version that the pattern matches."""
   versions: dict[tuple[int, ...], dict[str, list[File]]] = {}
   for file in search.find(pattern):
@@ -122,7 +121,7 @@ def _tfds_split(config: Config, search: Search, pattern: str, split_key: str) ->
   return files
 
 
-def _tfds(config: Config, name_key: str, split_key: str) -> Source:
+def _tfds(config: DataConfig, name_key: str, split_key: str) -> Source:
   """TFDS keeps NAME/CONFIG:VERSION as NAME/CONFIG/VERSION/NAME-SPLIT.tfrecord-00000-of-00008."""
   name, _, version = config[name_key].partition(":")
   cited = f"{config.cite(name_key)} under {config.cite('dataset_path')}"
@@ -156,7 +155,7 @@ def _warn_of_repeats(sources: Sequence[Source]) -> None:
       )
 
 
-def _sources(config: Config, for_evaluation: bool) -> list[Source]:
+def _sources(config: DataConfig, for_evaluation: bool) -> list[Source]:
   data = config.data
   if data.kind == "built-in":
     return [Source("the built-in text", builtin_files(for_evaluation))]
@@ -173,7 +172,7 @@ def _sources(config: Config, for_evaluation: bool) -> list[Source]:
   return _mixture(config, "eval_dataset_path" if for_evaluation else "dataset_path", for_evaluation)
 
 
-def find_sources(config: Config, for_evaluation: bool) -> list[Source]:
+def find_sources(config: DataConfig, for_evaluation: bool) -> list[Source]:
   """The parts of the training or the evaluation data. The log names what is left out or read twice."""
   sources = _sources(config, for_evaluation)
   _warn_of_repeats(sources)

@@ -9,7 +9,7 @@ import numpy as np
 import tokenizers as library
 from tokenizers import decoders, models, processors
 
-from MaxText.config import Config
+from MaxText.config.views import DataConfig
 from MaxText.data.chat.encoding import stopping_at_turns
 from MaxText.data.chat.templates import own_template
 from MaxText.data.tokenizers import backends
@@ -82,7 +82,7 @@ def _template_files(templates: dict[str, str]) -> dict[str, bytes]:
   return {paths[name]: source.encode() for name, source in templates.items()}
 
 
-def _files(config: Config, tokenizer: tokenizers.Tokenizer) -> dict[str, bytes]:
+def _files(config: DataConfig, tokenizer: tokenizers.Tokenizer) -> dict[str, bytes]:
   if tokenizer.kind == "bytes":
     files = {"tokenizer.json": _with_bos(_of_bytes(), tokenizer.bos)}
     settings: dict[str, Any] = _PLAIN_CLASS | {"bos_token": "<s>", "eos_token": "</s>"}
@@ -113,7 +113,7 @@ def _stopping_at(hf_config: bytes, stops: tuple[int, ...]) -> bytes:
   )
 
 
-def write_tokenizer(config: Config, folder: Path, is_tuned: bool = False) -> dict[str, Any]:
+def write_tokenizer(config: DataConfig, folder: Path, is_tuned: bool = False) -> dict[str, Any]:
   """Returns the special tokens' entries for config.json. A model that is tuned on conversations stops after a turn."""
   files: dict[str, bytes] = {}
   ids: dict[str, Any] = dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id"))

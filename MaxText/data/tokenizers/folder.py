@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from MaxText.config import Config
+from MaxText.config.views import DataConfig
 from MaxText.system import storage
 from MaxText.system.hub.repository import Repository, is_hub_name
 
@@ -109,7 +109,7 @@ class Folder:
     return {"default": stated} if isinstance(stated, str) else stated
 
 
-def _on_hub(config: Config, names: tuple[str, ...]) -> Folder:
+def _on_hub(config: DataConfig, names: tuple[str, ...]) -> Folder:
   secret = config.data.hf_access_token.get_secret_value()
   repository = Repository(config.data.tokenizer_path, config.cite("tokenizer_path"), secret)
 
@@ -123,7 +123,7 @@ def _on_hub(config: Config, names: tuple[str, ...]) -> Folder:
   return Folder(read, list_templates, names)
 
 
-def open_folder(config: Config) -> Folder:
+def open_folder(config: DataConfig) -> Folder:
   """The one that tokenizer_path names, or that holds the file that it names."""
   path = config.data.tokenizer_path
   is_binary = config.data.tokenizer_type in ("sentencepiece", "tiktoken")

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from MaxText.config import Config
+from MaxText.config.views import DataConfig
 from MaxText.data.tokenizers import backends
 from MaxText.data.tokenizers.folder import Folder, open_folder
 from MaxText.system import storage
@@ -285,7 +285,7 @@ def _warn_of_moved_tokens(tokenizer: Tokenizer, folder: Folder) -> None:
     )
 
 
-def _load(config: Config) -> Tokenizer:
+def _load(config: DataConfig) -> Tokenizer:
   folder = open_folder(config)
   _, model = folder.vocabulary
   kind = _type_of(model)
@@ -296,7 +296,7 @@ def _load(config: Config) -> Tokenizer:
 
   tokenizer = replace(_LOADERS[kind](model, folder), name=config.data.tokenizer_path, kind=kind)
   _warn_of_moved_tokens(tokenizer, folder)
-  generates = config.command in ("decode", "convert")
+  generates = config.generates
   if generates:
     stops = folder.json("generation_config.json").get("eos_token_id")
     tokenizer = replace(tokenizer, stops=() if stops is None else tuple(np.ravel(stops).tolist()))
@@ -305,7 +305,7 @@ def _load(config: Config) -> Tokenizer:
   return tokenizer
 
 
-def open_tokenizer(config: Config) -> Tokenizer:
+def open_tokenizer(config: DataConfig) -> Tokenizer:
   """The config's tokenizer, with only those of BOS and EOS that documents are to get."""
   try:
     tokenizer = _load(config) if config.data.tokenizer_path else BYTES
@@ -324,7 +324,7 @@ def open_tokenizer(config: Config) -> Tokenizer:
     ) from None
 
   for name, token in (("bos", tokenizer.bos), ("eos", tokenizer.eos)):
-    if config[f"add_{name}"] and token is None and config.command != "decode" and not config.data.use_sft:
+    if config[f"add_{name}"] and token is None and not config.encodes_prompts and not config.data.use_sft:
       log(f"The tokenizer {tokenizer.name} names no {name.upper()} token, so add_{name} adds none.")
   adds_bos = config.data.add_bos and (tokenizer.usually_adds_bos or not config.leaves_bos_to_tokenizer)
   return replace(

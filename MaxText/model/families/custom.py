@@ -11,8 +11,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from MaxText.config import Config
-from MaxText.config.schema import SECTION_OF
+from MaxText.config.views import ModelConfig
 from MaxText.model.families import parts
 from MaxText.model.layers.attention import SelfAttention
 from MaxText.model.layers.context import LayerContext, Statistics
@@ -35,7 +34,7 @@ class Kit:
   """What a block gets if its signature names `kit`: the built-in layers, sized by the config."""
 
   _env: LayerContext
-  _config: Config = field(compare=False)
+  _config: ModelConfig = field(compare=False)
 
   def attention(self, rngs: nnx.Rngs) -> SelfAttention:
     """Called as `layer(x, positions, segment_ids)`."""
@@ -59,7 +58,7 @@ class Kit:
     return self._env.layout.constrain(x, logical_axes)
 
 
-def _find_class(config: Config) -> Any:
+def _find_class(config: ModelConfig) -> Any:
   module_name, _, name = config.model.decoder_block.partition(":")
   try:
     module = importlib.import_module(module_name)
@@ -73,18 +72,22 @@ def _find_class(config: Config) -> Any:
   return found
 
 
-def _arguments(kind: Any, config: Config, ctx: LayerContext) -> dict[str, Any]:
+def _arguments(kind: Any, config: ModelConfig, ctx: LayerContext) -> dict[str, Any]:
   """Values for the parameters after `emb_dim` that name the kit or a config key."""
   signature, cited = inspect.signature(kind.__init__), config.cite("decoder_block")
   names = list(signature.parameters)[2:]
   arguments = {
-    name: Kit(ctx, config) if name == "kit" else config[name] for name in names if name in ("kit", *SECTION_OF)
+    name: Kit(ctx, config) if name == "kit" else config.constructor_keys[name]
+    for name in names
+    if name in ("kit", *config.constructor_keys)
   }
   try:
     signature.bind("self", "emb_dim", rngs=None, **arguments)
     inspect.signature(kind.__call__).bind("self", "x", "positions", "segment_ids")
   except TypeError as error:
-    hints = "".join(suggest(name, SECTION_OF) for name in names if name not in arguments and repr(name) in str(error))
+    hints = "".join(
+      suggest(name, config.constructor_keys) for name in names if name not in arguments and repr(name) in str(error)
+    )
     raise UsageError(
       f"{cited}: {error}.{hints}\nA block is built as Block(emb_dim, rngs=rngs), plus the config keys that it names, "
       "and called as block(x, positions, segment_ids)."
@@ -103,7 +106,7 @@ def _problems(block: nnx.Module) -> Iterator[str]:
       yield f"{name} needs a logical name or None for each dimension of {weight.shape}."
 
 
-def stacks(config: Config, ctx: LayerContext) -> list[parts.StackSpec]:
+def stacks(config: ModelConfig, ctx: LayerContext) -> list[parts.StackSpec]:
   kind, cited = _find_class(config), config.cite("decoder_block")
   arguments = _arguments(kind, config, ctx)
 

@@ -4,7 +4,7 @@ import functools
 
 from flax import nnx
 
-from MaxText.config import Config
+from MaxText.config.views import ModelConfig
 from MaxText.model.families import llama, parts
 from MaxText.model.layers.block import Block
 from MaxText.model.layers.context import LayerContext
@@ -12,7 +12,7 @@ from MaxText.model.layers.moe import ExpertsWithShared
 from MaxText.model.layers.router import Routing
 
 
-def stacks(config: Config, ctx: LayerContext) -> list[parts.StackSpec]:
+def stacks(config: ModelConfig, ctx: LayerContext) -> list[parts.StackSpec]:
   keys = config.experts
   routing = Routing(
     keys.num_experts,

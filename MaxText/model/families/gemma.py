@@ -4,13 +4,15 @@ from collections.abc import Iterator
 
 from flax import nnx
 
-from MaxText.config import Config
+from MaxText.config.views import ModelConfig
 from MaxText.model.families import parts
 from MaxText.model.layers.block import Block, Branch
 from MaxText.model.layers.context import LayerContext
 
 
-def _branches(config: Config, ctx: LayerContext, rngs: nnx.Rngs, suffix: str, window: int | None) -> Iterator[Branch]:
+def _branches(
+  config: ModelConfig, ctx: LayerContext, rngs: nnx.Rngs, suffix: str, window: int | None
+) -> Iterator[Branch]:
   model = config.model
   attention, mlp = parts.attention(config, ctx, rngs, window), parts.mlp(config, model.base_mlp_dim, ctx, rngs)
   for name, norm, layer, has_norm_after in (
@@ -20,7 +22,7 @@ def _branches(config: Config, ctx: LayerContext, rngs: nnx.Rngs, suffix: str, wi
     yield Branch(name + suffix, layer, f"pre_{norm}{suffix}", f"post_{norm}{suffix}" if has_norm_after else "")
 
 
-def stacks(config: Config, ctx: LayerContext) -> list[parts.StackSpec]:
+def stacks(config: ModelConfig, ctx: LayerContext) -> list[parts.StackSpec]:
   pair = {"_local": config.attention.sliding_window_size, "_global": 0}
   windows = pair if config.model.decoder_block == "gemma2" else {"": None}
 

@@ -2,14 +2,14 @@
 
 from flax import nnx
 
-from MaxText.config import Config
+from MaxText.config.views import ModelConfig
 from MaxText.model.families import parts
 from MaxText.model.layers.block import Block
 from MaxText.model.layers.context import LayerContext
 from MaxText.model.layers.router import Routing
 
 
-def stacks(config: Config, ctx: LayerContext) -> list[parts.StackSpec]:
+def stacks(config: ModelConfig, ctx: LayerContext) -> list[parts.StackSpec]:
   keys = config.experts
   routing = Routing(keys.num_experts, keys.num_experts_per_tok, keys.load_balance_loss_weight)
 

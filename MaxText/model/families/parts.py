@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from flax import nnx
 
-from MaxText.config import Config
+from MaxText.config.views import ModelConfig
 from MaxText.model.layers import rope
 from MaxText.model.layers.attention import GroupedQueryAttention, Heads, LatentAttention, SelfAttention
 from MaxText.model.layers.block import Block, Branch
@@ -28,7 +28,7 @@ class StackSpec(NamedTuple):
   call: CallLayer = operator.call
 
 
-def _rope(config: Config, dim: int) -> rope.Rope:
+def _rope(config: ModelConfig, dim: int) -> rope.Rope:
   keys = config.attention
   frequencies = rope.plain_frequencies(dim, keys.rope_min_timescale, keys.rope_max_timescale)
   if keys.rope_type == "llama3.1" and keys.rope_use_scale:
@@ -43,7 +43,7 @@ def _rope(config: Config, dim: int) -> rope.Rope:
   return rope.Rope(tuple((frequencies / keys.rope_linear_scaling_factor).tolist()), interleaved, keys.rope_gain)
 
 
-def heads(config: Config) -> Heads:
+def heads(config: ModelConfig) -> Heads:
   model, keys = config.model, config.attention
   count, cap = model.widened(model.base_num_query_heads), keys.attn_logits_soft_cap
   if keys.attention_type == "mla":
@@ -59,7 +59,7 @@ def heads(config: Config) -> Heads:
   return Heads(count, model.widened(model.base_num_kv_heads), dim, dim, _rope(config, dim), window, cap, scale)
 
 
-def attention(config: Config, ctx: LayerContext, rngs: nnx.Rngs, window: int | None = None) -> SelfAttention:
+def attention(config: ModelConfig, ctx: LayerContext, rngs: nnx.Rngs, window: int | None = None) -> SelfAttention:
   keys, emb_dim = config.attention, config.model.emb_dim
   shape = heads(config) if window is None else replace(heads(config), window=window)
   if keys.attention_type == "mla":
@@ -68,20 +68,20 @@ def attention(config: Config, ctx: LayerContext, rngs: nnx.Rngs, window: int | N
 
 
 def block(
-  config: Config, ctx: LayerContext, attention: SelfAttention, name: str, layer: MLP | Experts | ExpertsWithShared
+  config: ModelConfig, ctx: LayerContext, attention: SelfAttention, name: str, layer: MLP | Experts | ExpertsWithShared
 ) -> Block:
   """Attention and a feed-forward layer, with the names of their norms in most families."""
   first = Branch("self_attention", attention, "pre_self_attention_layer_norm")
   return Block(config.model.emb_dim, ctx, first, Branch(name, layer, "post_self_attention_layer_norm"))
 
 
-def mlp(config: Config, base_width: int, ctx: LayerContext, rngs: nnx.Rngs) -> MLP:
+def mlp(config: ModelConfig, base_width: int, ctx: LayerContext, rngs: nnx.Rngs) -> MLP:
   model = config.model
   return MLP(model.emb_dim, model.widened(base_width), model.mlp_activations, ctx, rngs)
 
 
 def experts(
-  config: Config, routing: Routing, ctx: LayerContext, rngs: nnx.Rngs, kind: type[Experts] = Experts
+  config: ModelConfig, routing: Routing, ctx: LayerContext, rngs: nnx.Rngs, kind: type[Experts] = Experts
 ) -> Experts:
   model, routing = config.model, replace(routing, capacity_factor=max(config.experts.capacity_factor, 0))
   return kind(model.emb_dim, model.widened(config.experts.base_moe_mlp_dim), model.mlp_activations, routing, ctx, rngs)

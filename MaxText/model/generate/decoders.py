@@ -9,9 +9,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from MaxText.model.families import Transformer
 from MaxText.model.layers.block import Block
 from MaxText.model.layers.kv_cache import SLOT_AXIS, KVArrays, KVCache
+from MaxText.model.transformer import Transformer
 
 _LEAST_SLOTS = 128
 Entries = dict[str, KVArrays]

@@ -3,7 +3,6 @@
 import jax
 import jax.numpy as jnp
 
-from MaxText.config import Config
 from MaxText.sharding.weights import WeightInfo
 
 
@@ -16,11 +15,11 @@ def figures(picks: jax.Array, dropped: jax.Array) -> dict[str, jax.Array]:
   }
 
 
-def update_router_bias(config: Config, weight: WeightInfo, value: jax.Array, picks: jax.Array | None) -> jax.Array:
+def update_router_bias(rate: float, weight: WeightInfo, value: jax.Array, picks: jax.Array | None) -> jax.Array:
   """A router's bias rises for experts that got less than their share, and falls for the others."""
-  if picks is None or not config.experts.routed_bias_update_rate or weight.keys[-2:] != ("gate", "bias"):
+  if picks is None or not rate or weight.keys[-2:] != ("gate", "bias"):
     return value
-  change = config.experts.routed_bias_update_rate * jnp.sign(picks.mean(-1, keepdims=True) - picks)
+  change = rate * jnp.sign(picks.mean(-1, keepdims=True) - picks)
   if weight.stacked_on is None:
     return value + change[int(weight.keys[1].rpartition("_")[2])].astype(value.dtype)
   return value + jnp.moveaxis(change, 0, weight.stacked_on).astype(value.dtype)

@@ -16,7 +16,7 @@ from MaxText.sharding.layout import QUERIES, Layout
 from MaxText.sharding.rules import dividing_axes, without
 from MaxText.system import job
 from MaxText.system.errors import UsageError
-from MaxText.training.setup.devices import DeviceSet
+from MaxText.training.setup.devices import DeviceSet, ending_if_hung
 
 
 def balances_context(config: Config) -> bool:
@@ -43,7 +43,7 @@ def most_documents(config: Config) -> int:
 
 def attention_shape(config: Config, target: DeviceSet, layout: Layout, heads: Sequence[Heads]) -> AttentionShape:
   """`heads` are those of the model's layers."""
-  heads = heads or [parts.heads(config)]
+  heads = heads or [parts.heads(config.for_model)]
   length = config.data.max_target_length
   batch_axes, length_axes, head_axes = layout.requested_axes(QUERIES)[:3]
   shards = layout.size(dividing_axes(length_axes, length, layout.sizes))
@@ -82,7 +82,7 @@ def attention_kernel(
   if may_use_cudnn(config, platform) and documents_in_data and _data_bounds_documents(config):
     shape = replace(shape, documents=documents_in_data())
   try:
-    with job.ending_if_hung(config, "The trial of cuDNN attention", "Try attention=blockwise"):
+    with ending_if_hung(config, "The trial of cuDNN attention", "Try attention=blockwise"):
       backend, form = choose_attention_and_form(requested, platform, shape, job.gather)
   except UsageError as refusal:
     raise UsageError(f"{config.cite('attention')} {refusal}") from None

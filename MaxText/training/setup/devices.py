@@ -162,6 +162,21 @@ def _platform(config: Config) -> str:
   return platform
 
 
+def join_job(config: Config, platform: str) -> int:
+  """Joins the job that the environment describes, if any, and gives the number of its processes."""
+  return job.join(
+    platform,
+    is_skipped=config.mesh.skip_jax_distributed_system,
+    timeout=config.mesh.jax_distributed_initialization_timeout,
+    cited_timeout=config.cite("jax_distributed_initialization_timeout"),
+    heartbeat_timeout=config.failures.heartbeat_timeout_seconds,
+  )
+
+
+def ending_if_hung(config: Config, what: str, remedy: str) -> contextlib.AbstractContextManager[None]:
+  return job.ending_if_hung(config.failures.hang_timeout_seconds, config.cite("hang_timeout_seconds"), what, remedy)
+
+
 def local_devices(config: Config, joins_job: bool = False) -> DeviceSet:
   """Starts JAX on this host's best devices, or on simulated ones; and on those of the job's other processes."""
   platform = _platform(config)
@@ -169,7 +184,7 @@ def local_devices(config: Config, joins_job: bool = False) -> DeviceSet:
     gpu_environment.set_memory_fraction()
     gpu_environment.raise_pinned_memory_limit()
   use_platform(platform)
-  processes = job.join(config, platform) if joins_job or platform == "tpu" else 1
+  processes = join_job(config, platform) if joins_job or platform == "tpu" else 1
   target = _simulated(config, processes) if platform == "cpu" else _accelerators(config, platform)
   if jax.process_index():
     messages.mute()

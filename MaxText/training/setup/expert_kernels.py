@@ -21,7 +21,7 @@ from MaxText.system import job
 from MaxText.system.errors import RunError, UsageError
 from MaxText.system.hardware.gpus import Gpu
 from MaxText.system.log import log, log_progress
-from MaxText.training.setup.devices import DeviceSet, axis_sizes
+from MaxText.training.setup.devices import DeviceSet, axis_sizes, ending_if_hung
 
 OLDEST_JAX_FOR_MOSAIC = (0, 11, 2)
 _MOST_RAGGED_PEERS = 32
@@ -50,7 +50,7 @@ def _tried_by_all(config: Config, key: str, name: str, check: Callable[[], str |
   """The first obstacle that any process meets, since they must all compile the same step."""
   what = f"the {name} {_NOUNS[key]}"
   remedy = f"Try {key}={_NEXT_KERNEL[name]}" if name in _NEXT_KERNEL else "Check the GPUs"
-  with log_progress(f"Trying {what}"), job.ending_if_hung(config, f"The trial of {what}", remedy):
+  with log_progress(f"Trying {what}"), ending_if_hung(config, f"The trial of {what}", remedy):
     obstacles = job.gather(check())
   for process, obstacle in enumerate(obstacles):
     if obstacle:

@@ -10,7 +10,7 @@ from jax.sharding import AbstractMesh, PartitionSpec
 
 from MaxText.auto_shard import api
 from MaxText.auto_shard.program import pins_of
-from MaxText.model.families import Transformer
+from MaxText.model.transformer import Transformer
 from MaxText.sharding.layout import ACTIVATIONS, KEYS, RESIDUAL, Layout
 from MaxText.sharding.rules import Rule, spec_entry, without
 from MaxText.sharding.weights import WeightInfo, as_tree

@@ -9,12 +9,13 @@ from jax.sharding import Mesh
 
 from MaxText.config import Config, validation
 from MaxText.config.sections.mesh import AUTO, parallelism_key
-from MaxText.model.families import Transformer, build_model
+from MaxText.model.build import build_model
 from MaxText.model.kernels.choice import AttentionShape, Backends, choose_backends
 from MaxText.model.layers.attention import Heads
 from MaxText.model.layers.context import LayerContext
 from MaxText.model.layers.pipeline import Pipeline
 from MaxText.model.layers.remat import Remat
+from MaxText.model.transformer import Transformer
 from MaxText.sharding.layout import ACTIVATIONS, LOGITS, RESIDUAL, Layout
 from MaxText.sharding.mesh import build_mesh, outermost_first, straddling_axes
 from MaxText.sharding.rules import Axes, Rule
@@ -173,7 +174,7 @@ def _env(config: Config) -> LayerContext:
 def abstract_model(config: Config) -> Transformer:
   """With the plainest kernels, in whose traces the auto-sharder sees what the layers do."""
   ctx = replace(_env(config), backends=Backends(attention="dot_product", grouped_matmul="ragged_dot"))
-  return jax.eval_shape(lambda: build_model(config, ctx))
+  return jax.eval_shape(lambda: build_model(config.for_model, ctx))
 
 
 def _refuse_idle_masks(spec: RunSpec) -> None:

@@ -16,8 +16,8 @@ from MaxText.model.kernels.attention.forms import Form
 from MaxText.model.kernels.attention.masks import HeadSizes
 from MaxText.model.layers.remat import Remat
 from MaxText.sharding.layout import Layout
-from tests.kernels.emulated_cudnn import emulate
-from tests.kernels.test_cudnn import split
+from tests.model.kernels.emulated_cudnn import emulate
+from tests.model.kernels.test_cudnn import split
 
 FORMS = [Form("causal"), Form("packed", 3), Form("chunked", chunk=128), Form("masked")]
 SEGMENTS = np.ones((2, 512), np.int32)

@@ -6,7 +6,8 @@ from pathlib import Path
 
 import jax
 
-from MaxText.data.dataset import Batch
+from MaxText.data.batches import Batch
+from MaxText.data.dataset import FIELDS
 from MaxText.model.kernels.choice import choose_backends
 from MaxText.system.hardware.compiler_options import compiler_options
 from MaxText.system.log import log_progress
@@ -63,7 +64,7 @@ def test_the_whole_step_lowers_for_cuda():
   keys = "dtype=bfloat16 head_dim=64 max_target_length=128 ici_expert_parallelism=2 ici_tensor_parallelism=2"
   on_cpu = make_steps(MIXTRAL, ON_EIGHT, keys)
   steps = StepFunctions(on_cpu.spec, replace(on_cpu.ctx, backends=choose_backends("gpu", "cudnn", True, True)))
-  batch = Batch(*[steps.abstract_field()] * len(Batch._fields))
+  batch = Batch.of(*[steps.abstract_field()] * len(FIELDS))
   traced = jax.jit(steps.gradients).trace(steps.abstract_state["params"], batch)
   text = traced.lower(lowering_platforms=("cuda",)).as_text()
   assert "__cudnn$fmhaScaleBiasSoftmaxBackward" in text and "ragged_all_to_all" in text

@@ -7,7 +7,7 @@ from jax.sharding import Mesh
 
 from MaxText.model.kernels.cross_entropy import LossOptions, cross_entropy
 from MaxText.sharding.layout import Layout
-from tests.kernels.reference import assert_same_both_ways, normal
+from tests.model.kernels.reference import assert_same_both_ways, normal
 
 
 @pytest.mark.parametrize("cap", [0.0, 2.0])

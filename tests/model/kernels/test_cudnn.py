@@ -14,9 +14,9 @@ from MaxText.model.kernels.attention.context import balanced_order
 from MaxText.model.kernels.attention.forms import Form
 from MaxText.sharding.layout import QUERIES, Layout
 from MaxText.system.errors import UsageError
-from tests.kernels import emulated_cudnn
-from tests.kernels.emulated_cudnn import emulate
-from tests.kernels.reference import assert_same_both_ways, normal, plain_attention
+from tests.model.kernels import emulated_cudnn
+from tests.model.kernels.emulated_cudnn import emulate
+from tests.model.kernels.reference import assert_same_both_ways, normal, plain_attention
 
 CHUNKED = Form("chunked", chunk=128)
 

@@ -12,8 +12,8 @@ from MaxText.model.kernels.attention.masks import HeadSizes
 from MaxText.model.kernels.choice import choose_attention, choose_attention_and_form
 from MaxText.system.errors import UsageError
 from MaxText.system.hardware.gpus import Gpu
-from tests.kernels import emulated_cudnn
-from tests.kernels.emulated_cudnn import emulate
+from tests.model.kernels import emulated_cudnn
+from tests.model.kernels.emulated_cudnn import emulate
 
 A100, H100 = Gpu(8, 108, is_present=False), Gpu(9, 132, is_present=False)
 LLAMA, LATENT, TINY = HeadSizes(32, 8, 128, 128), HeadSizes(16, 16, 192, 128), HeadSizes(2, 1, 8, 8)

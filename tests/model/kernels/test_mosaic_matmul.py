@@ -9,7 +9,7 @@ import pytest
 
 from MaxText.model.kernels import grouped_matmul
 from MaxText.training.setup.expert_kernels import OLDEST_JAX_FOR_MOSAIC
-from tests.kernels.reference import normal
+from tests.model.kernels.reference import normal
 
 pytestmark = pytest.mark.skipif(
   jax.__version_info__ < OLDEST_JAX_FOR_MOSAIC, reason="the Mosaic GPU kernels need a newer JAX"

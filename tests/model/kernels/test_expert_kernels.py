@@ -8,8 +8,8 @@ from jax.sharding import Mesh, PartitionSpec
 
 from MaxText.model.kernels import exchange, grouped_matmul
 from MaxText.model.kernels.grouped_matmul import batched
-from tests.kernels.ragged_all_to_all import emulated_ragged_all_to_all
-from tests.kernels.reference import assert_same_both_ways, normal
+from tests.model.kernels.ragged_all_to_all import emulated_ragged_all_to_all
+from tests.model.kernels.reference import assert_same_both_ways, normal
 
 KERNELS = {name: grouped_matmul.BACKENDS[name] for name in ("tiled", "static", "ragged_dot")}
 KERNELS["megablox"] = functools.partial(grouped_matmul.megablox, interpret=True)

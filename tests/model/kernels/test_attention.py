@@ -7,7 +7,7 @@ from MaxText.model.kernels import choice
 from MaxText.model.kernels.attention import AttentionOptions, Tokens, attend
 from MaxText.sharding.layout import Layout
 from MaxText.system.errors import UsageError
-from tests.kernels.reference import assert_same_both_ways, normal, plain_attention
+from tests.model.kernels.reference import assert_same_both_ways, normal, plain_attention
 
 
 def check(backend, segments, kv_heads=2, dims=(16, 16), window=0, cap=0.0, **options):

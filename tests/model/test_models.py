@@ -4,7 +4,7 @@ import pytest
 from flax import nnx
 
 import MaxText
-from MaxText.data.dataset import Batch
+from MaxText.data.batches import Batch
 from MaxText.training import resume
 from tests.helpers import (
   DEEPSEEK,
@@ -17,7 +17,7 @@ from tests.helpers import (
   packed_batch,
   words,
 )
-from tests.models import numpy_model
+from tests.model import numpy_model
 
 
 @needs_recordings
@@ -37,7 +37,7 @@ def test_recorded_logits_and_losses(family):
   state, step = resume.load_state(steps, resume.named_start(steps.config))[0], steps.lower_train_step().compile()
   fields = (inputs, expected["targets"], positions, segments, expected["targets_segmentation"] != 0)
   for loss, norm, rate in zip(expected["loss"], expected["raw_grad_norm"], expected["learning_rate"]):
-    (state, metrics), _ = step(state, Batch(*(np.int32(field)[None] for field in fields)))
+    (state, metrics), _ = step(state, Batch.of(*(np.int32(field)[None] for field in fields)))
     assert [metrics["loss"], metrics["raw_grad_norm"]] == pytest.approx([loss, norm], abs=5e-2 if is_rounded else 1e-3)
     assert metrics["current_learning_rate"] == pytest.approx(rate, rel=1e-5)
 
@@ -58,7 +58,7 @@ def test_packed_rows_match_a_numpy_model_of_each_document_alone(arguments):
   generator = np.random.default_rng(0)
   params = jax.tree.map(lambda w: np.float32(w + 0.1 * generator.standard_normal(w.shape)), steps.initial_params())
   batch = packed_batch(rows=3)
-  rows = Batch(*(field[0] for field in batch))
+  rows = Batch.of(*(field[0] for field in batch))
   logits = steps.model(params)(rows.inputs, rows.positions, rows.segment_ids)
 
   entropies, balance = [], 0

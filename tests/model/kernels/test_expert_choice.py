@@ -20,8 +20,8 @@ from MaxText.system.hardware.gpus import Gpu
 from MaxText.training.setup import expert_kernels
 from MaxText.training.step import StepFunctions
 from tests.helpers import DENSE, MIXTRAL, ON_EIGHT, make_steps, packed_batch
-from tests.kernels.ragged_all_to_all import emulated_ragged_all_to_all
-from tests.kernels.reference import assert_same_both_ways, normal
+from tests.model.kernels.ragged_all_to_all import emulated_ragged_all_to_all
+from tests.model.kernels.reference import assert_same_both_ways, normal
 
 BFLOAT16 = "dtype=bfloat16"
 EXCHANGING = f"{ON_EIGHT} ici_expert_parallelism=4"

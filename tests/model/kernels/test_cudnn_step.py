@@ -26,7 +26,7 @@ from MaxText.training.setup.topology import topology_devices
 from MaxText.training.step import StepFunctions
 from tests.data.reading import write_lines
 from tests.helpers import DENSE, QUIET, column, make_steps, needs_gpu_compiler, packed_batch, python, words
-from tests.kernels.emulated_cudnn import emulate
+from tests.model.kernels.emulated_cudnn import emulate
 
 ABSENT = Gpu(9, 132, is_present=False)
 OWN_BLOCK = "decoder_block=tests.training.user_blocks:HalfAnnotated num_experts=2 base_moe_mlp_dim=16"
@@ -71,7 +71,7 @@ def test_the_bound_from_a_mixture_is_that_of_its_fullest_row_in_new_caches_and_o
   write_lines("long.jsonl", ["a" * 7] * 6)
   write_lines("short.jsonl", ["b" * 15, *"cdefg"])
   config = load_config(words(DENSE, "dataset_path='long.jsonl,1;short.jsonl,1' num_epoch=4 token_cache_dir=cache"))
-  rows, _ = open_datasets(config)
+  rows, _ = open_datasets(config.for_data)
   assert rows.most_documents() == max(row[3].max() for row in rows.stream(range(rows.count))) == 5
 
   for path in Path("cache").rglob("*.rows"):
@@ -79,7 +79,7 @@ def test_the_bound_from_a_mixture_is_that_of_its_fullest_row_in_new_caches_and_o
     start = len(content) - 8 - int.from_bytes(content[-8:], "little")
     footer = json.dumps({key: x for key, x in json.loads(content[start:-8]).items() if key != "most_pieces"}).encode()
     path.write_bytes(content[:start] + footer + len(footer).to_bytes(8, "little"))
-  assert open_datasets(config)[0].most_documents() == 5
+  assert open_datasets(config.for_data)[0].most_documents() == 5
 
 
 def test_a_run_takes_the_form_for_its_training_and_evaluation_data(train, monkeypatch):

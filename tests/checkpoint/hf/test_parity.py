@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import MaxText
-from tests.conversion import published
-from tests.conversion.published import TOKENS
+from tests.checkpoint.hf import published
+from tests.checkpoint.hf.published import TOKENS
 from tests.helpers import DEEPSEEK, DENSE, RECORDED, ROOT, needs_recordings, read_json, words, write_corpus
 
 PLAIN = "dtype=float32 log_config=false cpu_devices=1"

@@ -1,0 +1,59 @@
+"""The parts of a config that `model` and `data` get. Neither can reach a key that is not its own."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from MaxText.config.sections.data import DataKeys
+from MaxText.config.sections.model import AttentionKeys, ComputeKeys, ExpertKeys, ModelKeys, RematKeys
+from MaxText.config.sections.values import Section
+from MaxText.config.sources import Setting
+
+
+class KeyView:
+  """Reads the keys of some sections by their flat names."""
+
+  settings: Mapping[str, Setting]  # each key as it was written, and where
+
+  def __getitem__(self, name: str) -> Any:
+    for section in vars(self).values():
+      if isinstance(section, Section) and name in type(section).model_fields:
+        return getattr(section, name)
+    raise KeyError(name)
+
+  def cite(self, name: str) -> str:
+    """The key, its value and where it was set, for messages."""
+    return str(self.settings[name])
+
+  def is_auto(self, name: str) -> bool:
+    """Whether the key's value is `auto`, or `run_name` empty. Its section holds what that came to."""
+    return self.settings[name].is_auto
+
+  def part(self, name: str) -> Any:
+    """The user's object that a key names as `package.module:name`, or that `fit` was given for it."""
+    return self.settings[name].load_part()
+
+
+@dataclass(frozen=True, eq=False)
+class ModelConfig(KeyView):
+  model: ModelKeys
+  attention: AttentionKeys
+  experts: ExpertKeys
+  compute: ComputeKeys
+  remat: RematKeys
+  init_weights_seed: int
+  constructor_keys: Mapping[str, Any]  # every key, only for a user's class, whose signature may name any
+  settings: Mapping[str, Setting] = field(repr=False)
+
+
+@dataclass(frozen=True, eq=False)
+class DataConfig(KeyView):
+  data: DataKeys
+  vocab_size: int
+  evaluates: bool
+  generates: bool  # the tokenizer serves generation, now or in an export
+  encodes_prompts: bool  # and no documents, so it needs no BOS or EOS
+  leaves_bos_to_tokenizer: bool
+  output_directory: str
+  output_paths: tuple[str, ...]  # what commands write, which is never data
+  settings: Mapping[str, Setting] = field(repr=False)
