@@ -22,7 +22,9 @@ jax.devices()
 
 @pytest.fixture(autouse=True, scope="session")
 def compile_each_program_once(tmp_path_factory):
-  jax.config.update("jax_compilation_cache_dir", str(tmp_path_factory.mktemp("compiled")))
+  jax.config.update(
+    "jax_compilation_cache_dir", os.environ.get("TEST_COMPILE_CACHE") or str(tmp_path_factory.mktemp("compiled"))
+  )
   jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.3)
 
 

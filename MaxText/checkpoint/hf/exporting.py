@@ -30,7 +30,7 @@ def export(
   dtype = keys.convert_dtype or stored_dtype(items, f"params/{found[0].weight.path}")
   special_ids = write_tokenizer(config.for_data, folder, is_tuned)
   shapes = {name: link.shape for link in found for name, *_ in link.pieces()}
-  biases = [name for link in found if not link.weight.trained for name, *_ in link.pieces()]
+  biases = [name for link in found if link.weight.role == "router_bias" for name, *_ in link.pieces()]
   tensors = safetensors.create(folder, shapes, dtype, keys.convert_shard_bytes, exact=biases)
   for link in found:
     for index, block in read_chunks(items, f"params/{link.weight.path}", checksums):
