@@ -82,10 +82,34 @@ def problems(config: Config, command: str) -> Iterator[str]:
   yield from _tokenizer_problems(config)
 
 
+def problems_with_own_data(config: Config) -> Iterator[str]:
+  """The checks when `fit` is given the training data. Keys may then name only data to evaluate on."""
+  data = config.data
+  training_keys = ["dataset_type", "dataset_path", "hf_train_files", "grain_train_files"]
+  training_keys += ["grain_train_mixture_config_path"]
+  if not (data.hf_eval_files or data.hf_eval_split):
+    training_keys += ["hf_path"]
+  for key in training_keys:
+    if config[key]:
+      yield f"{config.cite(key)} names training data, and so does the argument `data` of fit. Keep one."
+
+  if config.run.eval_interval <= 0:
+    return
+  if not data.names_held_out:
+    yield (
+      f"{config.cite('eval_interval')} needs text to evaluate on, and the argument `data` of fit is only for training. "
+      "Add eval_dataset_path=GLOB, or evaluate in a hook."
+    )
+  yield from _tokenizer_problems(config)
+
+
 def unused_cases(config: Config) -> Iterator[tuple[bool, str, str]]:
   """Whether a case applies, the keys that it leaves unread, and why."""
   data = config.data
   others = "|".join(name for name in SOURCE_KEYS if not re.fullmatch(_KEYS_OF_KIND.get(data.kind, ""), name))
+  if config.has_own_data:
+    yield True, "(eval_)?dataset_name|train_split", "with the argument `data` of fit"
+    return
   if data.kind == "synthetic":
     yield True, f"{others}|token.*|num_epoch|show_examples", "on synthetic data"
     return

@@ -136,8 +136,9 @@ def _merge_rules(files: Sequence[Layer], preset: Layer, overrides: Layer, replac
   return replace(setting, value=[rule for rule, _ in rules], item_origins=tuple(origin for _, origin in rules))
 
 
-def _typed(settings: Layer, arguments: Sequence[str], command: Command) -> Config:
-  first = Config(**parse_sections(settings), settings=settings, arguments=tuple(arguments), command=command)
+def _typed(settings: Layer, arguments: Sequence[str], command: Command, has_own_data: bool) -> Config:
+  sections = parse_sections(settings)
+  first = Config(**sections, settings=settings, arguments=tuple(arguments), command=command, has_own_data=has_own_data)
   settings = settings | resolve.following(first)
   return replace(first, **parse_sections(settings), settings=settings)
 
@@ -147,7 +148,7 @@ def with_settings(
 ) -> Config:
   """The same config with some keys changed. Messages cite `place` as their origin."""
   changed = {name: resolve.without_auto(Setting(name, value, Origin(kind, place))) for name, value in values.items()}
-  return _typed({**config.settings, **changed}, config.arguments, config.command)
+  return _typed({**config.settings, **changed}, config.arguments, config.command, config.has_own_data)
 
 
 def to_arguments(overrides: Mapping[str, object]) -> list[str]:
@@ -162,7 +163,10 @@ def to_arguments(overrides: Mapping[str, object]) -> list[str]:
 
 
 def load_config(
-  arguments: Sequence[str], command: Command = "train", parts: Mapping[str, object] | None = None
+  arguments: Sequence[str],
+  command: Command = "train",
+  parts: Mapping[str, object] | None = None,
+  has_own_data: bool = False,
 ) -> Config:
   """Reads a command line: an optional YAML path, then `key=value` overrides. `parts` are objects in place of names."""
   path, overrides = read_arguments(arguments)
@@ -177,7 +181,7 @@ def load_config(
   own = without_copied_defaults(own, base)
 
   given = _flatten([*packaged, *own, overrides])
-  quickstart = _quickstart_layer(given, bool(own), command)
+  quickstart = _quickstart_layer(given, bool(own) or has_own_data, command)
   files = [base, quickstart, *(layer for layer in packaged if "quickstart" not in layer), *own]
 
   unsupported.refuse_unknown(given)
@@ -187,8 +191,10 @@ def load_config(
   settings = resolve.filled_in(settings, base)
 
   reads_text = command in ("train", "prepare_data", "evaluate") and settings["dataset_type"].value != "synthetic"
+  if has_own_data:
+    reads_text = parse(settings["eval_interval"]) > 0
   unsupported.screen([setting for name, setting in settings.items() if name not in SECTION_OF], reads_text)
-  config = _typed(settings, arguments, command)
+  config = _typed(settings, arguments, command, has_own_data)
   user_rules = [(layer[_RULES], parse(layer[_RULES])) for layer in (*own, overrides) if _RULES in layer]
   validation.check_rule_axes(config, user_rules, known=default_rules())
   if not config.model.is_custom:

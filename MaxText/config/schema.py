@@ -10,7 +10,7 @@ from MaxText.config.sections.mesh import MeshKeys, ParallelismKeys, PipelineKeys
 from MaxText.config.sections.model import AttentionKeys, ComputeKeys, ExpertKeys, ModelKeys, RematKeys, TileKeys
 from MaxText.config.sections.optimizer import OptimizerKeys
 from MaxText.config.sections.run import CheckpointKeys, FailureKeys, LoggingKeys, RunKeys
-from MaxText.config.sections.values import Section
+from MaxText.config.sections.section import Section
 from MaxText.config.sources import SECRET_KEYS, Origin, Setting
 from MaxText.config.views import DataConfig, KeyView, ModelConfig
 
@@ -43,6 +43,7 @@ class Config(KeyView):
   settings: Mapping[str, Setting]  # each key as it was written, and where
   arguments: tuple[str, ...]  # the command line
   command: Command
+  has_own_data: bool = False  # `fit` was given the training data as an object, so no key names it
 
   def __getitem__(self, name: str) -> Any:
     return getattr(getattr(self, SECTION_OF[name]), name)

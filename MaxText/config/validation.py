@@ -202,7 +202,9 @@ def check(config: Config, command: str, reads_text: bool) -> None:
     yield from _run_problems(config, command)
     yield from _sampling_problems(config)
     yield from _remote_paths(config, command)
-    if reads_text:
+    if config.has_own_data:
+      yield from datasets.problems_with_own_data(config)
+    elif reads_text:
       yield from datasets.problems(config, command)
 
   _refuse(limits.problems(config))

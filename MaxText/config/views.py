@@ -6,7 +6,7 @@ from typing import Any
 
 from MaxText.config.sections.data import DataKeys
 from MaxText.config.sections.model import AttentionKeys, ComputeKeys, ExpertKeys, ModelKeys, RematKeys
-from MaxText.config.sections.values import Section
+from MaxText.config.sections.section import Section
 from MaxText.config.sources import Setting
 
 

@@ -4,7 +4,8 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from MaxText.config.sections.values import Count, NonNegative, Section, Seed, Size, SizeOrAuto, key, nothing_means
+from MaxText.config.sections.section import Section, key
+from MaxText.config.sections.values import Count, NonNegative, Seed, Size, SizeOrAuto, nothing_means
 
 
 class CompileKeys(Section):

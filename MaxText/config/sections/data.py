@@ -5,7 +5,8 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, Field, SecretStr
 
-from MaxText.config.sections.values import Count, Names, Section, Seed, Size, SizeOrAuto, key
+from MaxText.config.sections.section import Effect, Section, key
+from MaxText.config.sections.values import Count, Names, Seed, Size, SizeOrAuto
 
 Column = Annotated[Names, Field(min_length=1, max_length=3)]
 Date = Annotated[str, AfterValidator(lambda text: datetime.date.fromisoformat(text).isoformat())]
@@ -13,6 +14,8 @@ Date = Annotated[str, AfterValidator(lambda text: datetime.date.fromisoformat(te
 
 class DataKeys(Section):
   """Data"""
+
+  affects = (Effect.DATA,)
 
   dataset_type: Literal["", "text", "synthetic", "tfds", "hf", "grain", "c4_mlperf"] = key(
     "Which keys name the data. Empty follows those that you set, or else is built-in text. "
@@ -31,9 +34,9 @@ class DataKeys(Section):
   tokenize_eval_data: bool = key("The same, for evaluation.")
   use_sft: bool = key("Records are conversations: `messages`, `prompt` and `completion`, ShareGPT or Alpaca.")
   sft_train_on_completion_only: bool = key("Counts the loss on the assistant's turns only.")
-  chat_template: str = key("A Jinja template in place of the tokenizer's.")
-  chat_template_path: str = key("A file with one: Jinja, or JSON with `chat_template`.")
-  chat_template_date: Date = key("The day that a template takes for today, as YYYY-MM-DD.")
+  chat_template: str = key("A Jinja template in place of the tokenizer's.", affects={Effect.TOKENIZER})
+  chat_template_path: str = key("A file with one: Jinja, or JSON with `chat_template`.", affects={Effect.TOKENIZER})
+  chat_template_date: Date = key("The day that a template takes for today, as YYYY-MM-DD.", affects={Effect.TOKENIZER})
   hf_path: str = key("`hf`: a hub data set or folder; or `parquet`, `arrow`, `json`, `csv` or `text` for files.")
   hf_name: str = key("`hf`: one of the configurations in the data set's card.")
   hf_data_dir: str = key("`hf`: a folder within the data set.")
@@ -51,27 +54,39 @@ class DataKeys(Section):
   train_split: str = key("`tfds` and `hf`: the split to train on.")
   eval_split: str = key("`tfds` and `hf`: the split to evaluate on. `auto` is `validation`.")
   tokenizer_type: Literal["", "bytes", "huggingface", "sentencepiece", "tiktoken"] = key(
-    "Empty follows the content of `tokenizer_path`, and is `bytes` without one."
+    "Empty follows the content of `tokenizer_path`, and is `bytes` without one.", affects={Effect.TOKENIZER}
   )
-  tokenizer_path: str = key("A tokenizer's file, a folder with one, or a Hugging Face name.")
-  hf_access_token: SecretStr = key("For a gated tokenizer or data set. It is never logged or saved.")
-  token_cache_dir: str = key("Holds tokenized text. Empty is `token_cache` in `base_output_directory`.")
+  tokenizer_path: str = key(
+    "A tokenizer's file, a folder with one, or a Hugging Face name.", affects={Effect.TOKENIZER}
+  )
+  hf_access_token: SecretStr = key("For a gated tokenizer or data set. It is never logged or saved.", affects=())
+  token_cache_dir: str = key("Holds tokenized text. Empty is `token_cache` in `base_output_directory`.", affects=())
   token_file_dtype: Literal["uint16", "uint32"] = key("The type of the ids in a `.bin` file without a `.idx`.")
-  show_examples: Count = key("Examples to print as the model will see them, before training and in `prepare_data`.")
-  prepare_num_workers: Size = key("`prepare_data`: how many machines share the work.")
-  prepare_worker: Count = key("`prepare_data`: which of them this is, from 0.")
+  show_examples: Count = key(
+    "Examples to print as the model will see them, before training and in `prepare_data`.", affects=()
+  )
+  prepare_num_workers: Size = key("`prepare_data`: how many machines share the work.", affects=())
+  prepare_worker: Count = key("`prepare_data`: which of them this is, from 0.", affects=())
   add_bos: bool = key(
     "Starts each document with the tokenizer's beginning token, if it has one. "
-    "`auto` is true, except that an `hf:` model's tokenizer decides, as in transformers."
+    "`auto` is true, except that an `hf:` model's tokenizer decides, as in transformers.",
+    affects={Effect.TOKENIZER},
   )
-  add_eos: bool = key("Ends each document with its end token, if it has one.")
-  max_target_length: Size = key("Tokens in a row. A longer document is split; a longer conversation is cut short.")
-  packing: bool = key("Puts several documents in a row; they never attend to each other.")
-  max_segments_per_seq: SizeOrAuto = key("The most documents in a row; -1 is as many as fit.")
-  num_epoch: Size = key("Passes over the data. The run ends when they do.")
-  enable_data_shuffling: bool = key("Shuffles the rows anew in each epoch.")
-  data_shuffle_seed: Seed = key("Seed of the shuffle and of synthetic data.")
-  reuse_example_batch: bool = key("Trains on the first batch at every step, to measure speed without input.")
+  add_eos: bool = key("Ends each document with its end token, if it has one.", affects={Effect.TOKENIZER})
+  max_target_length: Size = key(
+    "Tokens in a row. A longer document is split; a longer conversation is cut short.",
+    affects={Effect.SYNTHETIC_ROWS, Effect.COMPILED_STEP, Effect.PLAN_SIZE},
+  )
+  packing: bool = key("Puts several documents in a row; they never attend to each other.", affects={Effect.ROW_ORDER})
+  max_segments_per_seq: SizeOrAuto = key(
+    "The most documents in a row; -1 is as many as fit.", affects={Effect.ROW_ORDER}
+  )
+  num_epoch: Size = key("Passes over the data. The run ends when they do.", affects=())
+  enable_data_shuffling: bool = key("Shuffles the rows anew in each epoch.", affects={Effect.ROW_ORDER})
+  data_shuffle_seed: Seed = key("Seed of the shuffle and of synthetic data.", affects={Effect.SYNTHETIC_ROWS})
+  reuse_example_batch: bool = key(
+    "Trains on the first batch at every step, to measure speed without input.", affects=()
+  )
 
   @property
   def names_held_out(self) -> bool:

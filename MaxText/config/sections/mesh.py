@@ -4,16 +4,15 @@ from typing import Annotated, Any, Literal
 
 from pydantic import create_model
 
+from MaxText.config.sections.section import Effect, Section, key
 from MaxText.config.sections.values import (
   AsList,
   Count,
   Names,
   NonNegative,
   Rules,
-  Section,
   Size,
   SizeOrAuto,
-  key,
   nothing_means,
 )
 
@@ -53,26 +52,38 @@ class MeshKeys(Section):
   num_slices: SizeOrAuto = key("Slices to expect, or to simulate on a CPU; -1 takes what is there.")
   skip_jax_distributed_system: bool = key("Runs as one process, whatever cluster the environment describes.")
   jax_distributed_initialization_timeout: Size = key("Seconds to wait for all processes of a job to start.")
-  mesh_axes: Names = key("The mesh axes, outermost first. An axis of size 1 may be left out.")
+  mesh_axes: Names = key(
+    "The mesh axes, outermost first. An axis of size 1 may be left out.",
+    affects={Effect.COMPILED_STEP, Effect.PLAN_SIZE},
+  )
   logical_axis_rules: Rules = key(
-    "Pairs of a logical name and mesh axes. They replace earlier rules of the same names."
+    "Pairs of a logical name and mesh axes. They replace earlier rules of the same names.",
+    affects={Effect.COMPILED_STEP, Effect.PLAN_SIZE},
   )
   override_logical_axis_rules: bool = key("Makes your `logical_axis_rules` replace the whole list.")
-  auto_shard: bool = key("Fills in the dimensions of weights that no rule covers; false leaves them replicated.")
+  auto_shard: bool = key(
+    "Fills in the dimensions of weights that no rule covers; false leaves them replicated.",
+    affects={Effect.COMPILED_STEP},
+  )
   data_sharding: Names = key(
-    "Of the axes that split the batch, those that already split its rows as they are put on the devices."
+    "Of the axes that split the batch, those that already split its rows as they are put on the devices.",
+    affects={Effect.COMPILED_STEP},
   )
   custom_mesh: Literal["", "hybrid_ring_64x4", "hybrid_ring_32x8"] = key(
     "On a 16 x 16 TPU slice, lays the smaller axis in little rings."
   )
   context_parallel_strategy: Literal["all_gather", "ring"] = key(
-    "Gathers a row's keys and values, or passes them round."
+    "Gathers a row's keys and values, or passes them round.", affects={Effect.COMPILED_STEP}
   )
   context_parallel_load_balance: bool = key(
-    "Gives each device an early and a late piece of the row, for equal causal work."
+    "Gives each device an early and a late piece of the row, for equal causal work.", affects={Effect.COMPILED_STEP}
   )
-  shard_optimizer_over_data: bool = key("Splits the optimizer's state over the `data` axis too (ZeRO-1).")
-  optimizer_memory_host_offload: bool = key("Keeps the optimizer's state in the host's memory between updates.")
+  shard_optimizer_over_data: bool = key(
+    "Splits the optimizer's state over the `data` axis too (ZeRO-1).", affects={Effect.COMPILED_STEP}
+  )
+  optimizer_memory_host_offload: bool = key(
+    "Keeps the optimizer's state in the host's memory between updates.", affects={Effect.COMPILED_STEP}
+  )
   sharding_tolerance: NonNegative = key("Replicated weight allowed, as a fraction of an even split.")
   debug_sharding: bool = key("Prints the sharding table. `auto` does so in `train_compile`.")
   explain_sharding: str = key("Prints why the weights and activations that match this glob are split as they are.")
@@ -89,6 +100,8 @@ ParallelismKeys = create_model("Parallelism", __base__=Section, __doc__="Axis si
 
 class PipelineKeys(Section):
   """Pipeline"""
+
+  affects = (Effect.COMPILED_STEP,)
 
   num_pipeline_microbatches: SizeOrAuto = key(
     "Parts of a pass that go through the stages in turn; -1 is one for each stage."

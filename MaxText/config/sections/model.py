@@ -5,15 +5,14 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, create_model
 
+from MaxText.config.sections.section import Effect, Section, key
 from MaxText.config.sections.values import (
   AsList,
   Count,
   NonNegative,
   Positive,
-  Section,
   Size,
   SizeOrAuto,
-  key,
   name_or_part,
   nothing_means,
 )
@@ -54,13 +53,19 @@ ATTENTION_KERNELS = (
 class ModelKeys(Section):
   """Model"""
 
+  affects = (Effect.MODEL,)
+
   model_name: str = key(
-    "A preset from `configs/models/`, `default`, or a Hugging Face model: `hf:ORG/NAME`, `hf:FOLDER`."
+    "A preset from `configs/models/`, `default`, or a Hugging Face model: `hf:ORG/NAME`, `hf:FOLDER`.",
+    affects={Effect.COMPILED_STEP},
   )
-  override_model_config: bool = key("Lets the command line change keys that the preset sets.")
-  decoder_block: str = key(f"The family ({', '.join(f'`{name}`' for name in FAMILIES)}), or `package.module:Block`.")
+  override_model_config: bool = key("Lets the command line change keys that the preset sets.", affects=())
+  decoder_block: str = key(
+    f"The family ({', '.join(f'`{name}`' for name in FAMILIES)}), or `package.module:Block`.",
+    affects={Effect.WEIGHT_NAMES},
+  )
   model_class: Annotated[str, name_or_part("")] = key(
-    "A whole model of your own, as `package.module:Model`, in place of a family."
+    "A whole model of your own, as `package.module:Model`, in place of a family.", affects={Effect.WEIGHT_NAMES}
   )
   model_transform: Annotated[str, name_or_part("")] = key(
     "A function that changes the model before it is trained, as `package.module:function`. It may add weights."
@@ -81,17 +86,24 @@ class ModelKeys(Section):
     "One activation for each input projection of an MLP; the results are multiplied."
   )
   normalization_layer_epsilon: Positive = key("Epsilon of RMSNorm.")
-  mlp_bias: bool = key("Adds a bias to each projection of a dense MLP.")
-  use_post_attn_norm: bool = key("Gemma: normalizes attention's result before it joins the residual stream.")
-  use_post_ffw_norm: bool = key("Gemma: the same for the MLP's.")
+  mlp_bias: bool = key("Adds a bias to each projection of a dense MLP.", affects={Effect.WEIGHT_NAMES})
+  use_post_attn_norm: bool = key(
+    "Gemma: normalizes attention's result before it joins the residual stream.", affects={Effect.WEIGHT_NAMES}
+  )
+  use_post_ffw_norm: bool = key("Gemma: the same for the MLP's.", affects={Effect.WEIGHT_NAMES})
   logits_via_embedding: bool = key("Ties the output projection to the embedding table.")
-  normalize_embedding_logits: bool = key("Divides tied logits by the square root of the embedding width.")
+  normalize_embedding_logits: bool = key(
+    "Divides tied logits by the square root of the embedding width.", affects={Effect.FOLDED_SCALE}
+  )
   final_logits_soft_cap: NonNegative = key("Caps logits softly at this size; 0 is off.")
   scan_layers: bool = key(
     "Stacks the layers' weights and loops over them, so that depth does not slow compilation. "
-    "`auto` is true, except in `decode`."
+    "`auto` is true, except in `decode`.",
+    affects={Effect.STACKING},
   )
-  param_scan_axis: Annotated[Count, Field(le=1)] = key("The dimension, 0 or 1, on which scanned layers are stacked.")
+  param_scan_axis: Annotated[Count, Field(le=1)] = key(
+    "The dimension, 0 or 1, on which scanned layers are stacked.", affects={Effect.STACKING}
+  )
 
   @property
   def is_custom(self) -> bool:
@@ -118,13 +130,19 @@ class ModelKeys(Section):
 class AttentionKeys(Section):
   """Attention"""
 
+  affects = (Effect.MODEL,)
+
   attention_type: Literal["global", "local_sliding", "mla"] = key("Causal, sliding-window or latent attention.")
   sliding_window_size: Count = key(
     "Tokens that `local_sliding` attention or a local block of `gemma2` sees, its own included."
   )
   attn_logits_soft_cap: NonNegative = key("Caps attention scores softly at this size; 0 is off.")
-  use_qk_norm: bool = key("Normalizes each query and key head before RoPE, as Qwen3 does.")
-  attention_bias: bool = key("Adds a bias to attention's projections; in `qwen2`, to all but the output's.")
+  use_qk_norm: bool = key(
+    "Normalizes each query and key head before RoPE, as Qwen3 does.", affects={Effect.WEIGHT_NAMES}
+  )
+  attention_bias: bool = key(
+    "Adds a bias to attention's projections; in `qwen2`, to all but the output's.", affects={Effect.WEIGHT_NAMES}
+  )
   q_lora_rank: Count = key("MLA: rank of the query's low-rank projection; 0 projects directly.")
   kv_lora_rank: Size = key("MLA: rank of the compressed keys and values.")
   qk_nope_head_dim: Size = key("MLA: width of the part of a query or key head without RoPE.")
@@ -141,14 +159,16 @@ class AttentionKeys(Section):
   llama3_low_freq_factor: Positive = key("`llama3.1`: frequencies with fewer turns than this in it are slowed.")
   llama3_high_freq_factor: Positive = key("`llama3.1`: frequencies with more turns than this stay as they are.")
   rope_factor: Positive = key("YaRN: how many times the context was extended.")
-  max_position_embeddings: Size = key("YaRN: the extended context length.")
+  max_position_embeddings: Size = key("YaRN: the extended context length.", affects={Effect.FOLDED_SCALE})
   original_max_position_embeddings: Size = key("YaRN: the context length before it was extended.")
   beta_fast: Positive = key("YaRN: frequencies with more turns than this in the original context stay as they are.")
   beta_slow: Positive = key("YaRN: frequencies with fewer turns than this are divided by `rope_factor`.")
   rope_truncate: bool = key("YaRN: rounds the ends of the blended range to whole dimensions.")
   rope_attention_scaling: bool = key("YaRN: multiplies the rotation by 0.1 ln(`rope_factor`) + 1.")
   rope_attention_factor: NonNegative = key("YaRN: multiplies the rotation by this instead; 0 is off.")
-  mscale: NonNegative = key("MLA: strength of the score correction for an extended context.")
+  mscale: NonNegative = key(
+    "MLA: strength of the score correction for an extended context.", affects={Effect.FOLDED_SCALE}
+  )
 
   @property
   def rope_gain(self) -> float:
@@ -159,16 +179,19 @@ class AttentionKeys(Section):
 class ExpertKeys(Section):
   """Mixture of experts"""
 
+  affects = (Effect.MODEL,)
+
   num_experts: Size = key("Routed experts in an MoE layer.")
   num_experts_per_tok: Size = key("Experts that each token visits.")
   base_moe_mlp_dim: Size = key(
     "Width of one expert. `auto` is `base_mlp_dim` in `mixtral` and `qwen3_moe`, and otherwise 7168."
   )
   load_balance_loss_weight: NonNegative = key(
-    "Weight of the balance loss, which is part of the reported training loss."
+    "Weight of the balance loss, which is part of the reported training loss.", affects={Effect.COMPILED_STEP}
   )
   capacity_factor: float = key(
-    "An expert takes at most so many times its share of a row, earliest first; -1 is dropless."
+    "An expert takes at most so many times its share of a row, earliest first; -1 is dropless.",
+    affects={Effect.COMPILED_STEP},
   )
   norm_topk_prob: bool = key("`qwen3_moe`: scales the chosen experts' probabilities to sum to 1.")
   first_num_dense_layers: Count = key("DeepSeek: dense layers before the first MoE layer.")
@@ -176,8 +199,13 @@ class ExpertKeys(Section):
   routed_score_func: Annotated[Literal["", "softmax", "sigmoid"], nothing_means("")] = key(
     "DeepSeek: turns router logits into scores. Empty takes the softmax of the chosen experts' logits, as Mixtral does."
   )
-  routed_bias: bool = key("DeepSeek: adds `gate/bias` to the scores when choosing experts. It gets no gradient.")
-  routed_bias_update_rate: NonNegative = key("DeepSeek: moves that bias by this much each step, towards an even load.")
+  routed_bias: bool = key(
+    "DeepSeek: adds `gate/bias` to the scores when choosing experts. It gets no gradient.",
+    affects={Effect.WEIGHT_NAMES},
+  )
+  routed_bias_update_rate: NonNegative = key(
+    "DeepSeek: moves that bias by this much each step, towards an even load.", affects={Effect.COMPILED_STEP}
+  )
   routed_scaling_factor: Positive = key("DeepSeek: multiplies the routed experts' weights.")
   n_routing_groups: SizeOrAuto = key("DeepSeek: splits the experts into this many groups; -1 is off.")
   topk_routing_group: SizeOrAuto = key("DeepSeek: a token chooses only among this many best groups.")
@@ -186,10 +214,16 @@ class ExpertKeys(Section):
 class ComputeKeys(Section):
   """Precision and kernels"""
 
+  affects = (Effect.COMPILED_STEP,)
+
   dtype: DType = key(
-    "Type of activations and matmul operands. `auto` is bfloat16, except that a CPU decodes in float32."
+    "Type of activations and matmul operands. `auto` is bfloat16, except that a CPU decodes in float32.",
+    affects={Effect.COMPILED_STEP, Effect.PLAN_SIZE},
   )
-  weight_dtype: DType = key("Type in which weights are stored. `auto` is float32, and in `decode` it is `dtype`.")
+  weight_dtype: DType = key(
+    "Type in which weights are stored. `auto` is float32, and in `decode` it is `dtype`.",
+    affects={Effect.COMPILED_STEP, Effect.PLAN_SIZE},
+  )
   matmul_precision: Literal["default", "high", "highest", "bfloat16", "float32"] = key("Precision of XLA's matmuls.")
   logits_dot_in_fp32: bool = key("Gives the output projection float32 operands.")
   attention: Annotated[str, name_or_part(*ATTENTION_KERNELS)] = key(
@@ -228,12 +262,20 @@ _TILES: dict[str, Any] = {
     for side in ("batch_seq", "embed_dim", "mlp_dim")
   },
 }
-TileKeys = create_model("Tiles", __base__=Section, __doc__="Tiles of the TPU kernels", **_TILES)
+
+
+class _CompiledKeys(Section):
+  affects = (Effect.COMPILED_STEP,)
+
+
+TileKeys = create_model("Tiles", __base__=_CompiledKeys, __doc__="Tiles of the TPU kernels", **_TILES)
 TILE_SIZES = tuple(name for name, (kind, _) in _TILES.items() if kind is _Tile)
 
 
 class RematKeys(Section):
   """Recomputation"""
+
+  affects = (Effect.COMPILED_STEP,)
 
   remat_policy: RematPolicy = key(
     "What a layer keeps for the backward pass. `auto` keeps the most that fits; `custom` reads the keys below."

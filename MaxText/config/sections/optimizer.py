@@ -4,14 +4,13 @@ import re
 from typing import Annotated, Literal
 
 from MaxText.config.sections.model import DType
+from MaxText.config.sections.section import Effect, Section, key
 from MaxText.config.sections.values import (
   AsList,
   Decay,
   Fraction,
   NonNegative,
-  Section,
   SizeOrAuto,
-  key,
   name_or_part,
   nothing_means,
 )
@@ -20,14 +19,18 @@ from MaxText.config.sections.values import (
 class OptimizerKeys(Section):
   """Optimizer"""
 
+  affects = (Effect.COMPILED_STEP,)
+
   opt_type: Annotated[str, name_or_part("adamw", "adam_pax", "sgd")] = key(
-    "`adamw`, `sgd`, `adam_pax` (AdamW that stores its moments bias-corrected), or yours as `package.module:function`."
+    "`adamw`, `sgd`, `adam_pax` (AdamW that stores its moments bias-corrected), or yours as `package.module:function`.",
+    affects={Effect.COMPILED_STEP, Effect.PLAN_SIZE},
   )
   objective: Annotated[str, name_or_part("next_token")] = key(
     "The loss: `next_token`, or yours as `package.module:Objective`."
   )
   trainable_parameters_mask: Annotated[tuple[re.Pattern[str], ...], AsList] = key(
-    "Regular expressions for the paths of the weights that train; empty is all. The others get no gradient or moments."
+    "Regular expressions for the paths of the weights that train; empty is all. The others get no gradient or moments.",
+    affects={Effect.COMPILED_STEP, Effect.PLAN_SIZE},
   )
   learning_rate: NonNegative = key("The peak learning rate.")
   learning_rate_schedule_steps: SizeOrAuto = key(
@@ -46,5 +49,5 @@ class OptimizerKeys(Section):
   )
   grad_dtype: DType = key("Type of the gradients that the optimizer gets.")
   mu_dtype: Annotated[Literal["", "bfloat16", "float32"], nothing_means("")] = key(
-    "Type of the first moment; empty is `weight_dtype`."
+    "Type of the first moment; empty is `weight_dtype`.", affects={Effect.COMPILED_STEP, Effect.PLAN_SIZE}
   )

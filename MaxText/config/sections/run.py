@@ -4,16 +4,15 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
+from MaxText.config.sections.section import Effect, Section, key
 from MaxText.config.sections.values import (
   Count,
   Int,
   NonNegative,
   Positive,
-  Section,
   Seed,
   Size,
   SizeOrAuto,
-  key,
   nothing_means,
 )
 
@@ -30,17 +29,23 @@ class RunKeys(Section):
     "Steps to train, those before a resume included. `auto` is as many as the data lasts, up to 150,001 (200 in the "
     "first run); -1 is `learning_rate_schedule_steps`."
   )
-  per_device_batch_size: Positive = key("Rows for each device in one forward pass. May be a fraction.")
-  gradient_accumulation_steps: Size = key("Forward passes in one step.")
+  per_device_batch_size: Positive = key(
+    "Rows for each device in one forward pass. May be a fraction.", affects={Effect.COMPILED_STEP, Effect.PLAN_SIZE}
+  )
+  gradient_accumulation_steps: Size = key("Forward passes in one step.", affects={Effect.COMPILED_STEP})
   init_weights_seed: Seed = key("Seed of the initial weights, which do not depend on the mesh.")
-  eval_interval: Int = key("Evaluates after every so many steps; -1 or 0 is never.")
-  eval_steps: Int = key("Batches in one evaluation; -1 or 0 is the whole set.")
-  eval_per_device_batch_size: NonNegative = key("Rows for each device in evaluation; 0 is `per_device_batch_size`.")
+  eval_interval: Int = key("Evaluates after every so many steps; -1 or 0 is never.", affects={Effect.PLAN_SIZE})
+  eval_steps: Int = key("Batches in one evaluation; -1 or 0 is the whole set.", affects={Effect.PLAN_SIZE})
+  eval_per_device_batch_size: NonNegative = key(
+    "Rows for each device in evaluation; 0 is `per_device_batch_size`.", affects={Effect.PLAN_SIZE}
+  )
   target_eval_loss: NonNegative = key("Ends the run once the evaluation loss is this low; 0 is off.")
 
 
 class FailureKeys(Section):
   """Bad steps and lost hosts"""
+
+  affects = (Effect.COMPILED_STEP,)
 
   abort_on_nan_loss: bool = key(
     "Ends the run at a loss or gradient that is not finite. False skips that update. "
@@ -52,9 +57,11 @@ class FailureKeys(Section):
     "How many steps are recent. So many skipped steps in a row end the run."
   )
   skip_step_scaling_factor: Positive = key("A spike is so many standard deviations above the recent mean.")
-  heartbeat_timeout_seconds: Size = key("A process that is silent for so long is taken for dead, and the others exit.")
+  heartbeat_timeout_seconds: Size = key(
+    "A process that is silent for so long is taken for dead, and the others exit.", affects=()
+  )
   hang_timeout_seconds: Count = key(
-    "Exits if a step takes so long, and ten times as long as any before it; 0 waits for ever."
+    "Exits if a step takes so long, and ten times as long as any before it; 0 waits for ever.", affects=()
   )
 
 

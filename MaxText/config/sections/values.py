@@ -6,7 +6,7 @@ from decimal import Decimal
 from typing import Annotated, Any
 
 import yaml
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import AfterValidator, BeforeValidator, Field
 
 from MaxText.config.bounded_yaml import check_bounds
 from MaxText.system.parts import is_part_name
@@ -85,11 +85,3 @@ def _name_or_part(choices: tuple[str, ...], value: str) -> str:
 def name_or_part(*choices: str) -> AfterValidator:
   """One of the built-in names, or `package.module:name`."""
   return AfterValidator(functools.partial(_name_or_part, choices))
-
-
-def key(description: str) -> Any:
-  return Field(description=description)
-
-
-class Section(BaseModel):
-  model_config = ConfigDict(frozen=True, allow_inf_nan=False, protected_namespaces=())
