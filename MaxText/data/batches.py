@@ -3,7 +3,7 @@
 import bisect
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
@@ -12,6 +12,8 @@ import jax
 import numpy as np
 
 from MaxText.data.dataset import FIELDS, Dataset
+
+_ENDLESS = 2**62  # rows
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -46,32 +48,62 @@ class _OwnRows(Sequence[int]):
     batch, place = divmod(index, len(self.places))
     return self.starts[batch] + self.places[place]
 
+  def __iter__(self) -> Iterator[int]:
+    return map(self.__getitem__, range(len(self)))
 
-def batches(rows: Dataset, first: int, like: jax.ShapeDtypeStruct, most: int | None = None) -> Iterator[Batch]:
-  """Rows from `first` on, as [passes, rows, length]. Those past the end of the data are padding."""
+
+def _own_places(places: np.ndarray, like: jax.ShapeDtypeStruct) -> np.ndarray:
+  """Those of a batch's rows that this host's devices hold, in order."""
+  indices = like.sharding.addressable_devices_indices_map(like.shape).values()
+  return np.unique(np.concatenate([places[index[:2]].ravel() for index in indices if index]))
+
+
+def _one_ahead(load: Callable[[], Batch | None], count: int) -> Iterator[Batch]:
+  """Calls `load` up to `count` times in a thread, until it gives None."""
+  with ThreadPoolExecutor(1, "prefetch") as pool:
+    upcoming = pool.submit(load)
+    for number in range(1, count + 1):
+      current = upcoming
+      if number < count:
+        upcoming = pool.submit(load)
+
+      batch = current.result()
+      if batch is None:
+        return
+      yield batch
+
+
+def batches(dataset: Dataset, first: int, like: jax.ShapeDtypeStruct, most: int | None = None) -> Iterator[Batch]:
+  """At most `most` batches of the rows from `first` on, until the data ends. The last is filled up with padding.
+
+  Every field has its own dtype, and the sharding and the shape of `like`: [accumulation steps, rows, length].
+  """
   *grid, length = like.shape
   places = np.arange(math.prod(grid)).reshape(grid)
-  indices = like.sharding.addressable_devices_indices_map(like.shape).values()
-  own = np.unique(np.concatenate([places[index[:2]].ravel() for index in indices if index]))
-  end = 2**62 if rows.count is None else rows.count
-  if not (starts := range(first, end, places.size)[:most]):
+  # Where the end is not known, all hosts read all rows, so that they find it in the same batch.
+  own = places.ravel() if dataset.is_sequential else _own_places(places, like)
+
+  end = _ENDLESS if dataset.count is None else dataset.count
+  starts = range(first, end, places.size)[:most]
+  if not starts:
     return
-  stream = rows.stream(_OwnRows(starts, own.tolist(), end))
+  stream = dataset.stream(_OwnRows(starts, own.tolist(), end))
 
-  def load() -> Batch:
-    read = np.zeros((len(FIELDS), len(own), length), np.int32)
+  def on_devices(field: np.ndarray) -> jax.Array:
+    def shard(index: Any) -> np.ndarray:
+      return field[own.searchsorted(places[index[:2]])]
+
+    return jax.make_array_from_callback(like.shape, like.sharding, shard)
+
+  def load() -> Batch | None:
+    fields = [np.zeros((len(own), length), dtype) for dtype in dataset.fields.values()]
+    place = None
     for place, row in enumerate(itertools.islice(stream, len(own))):
-      read[:, place] = row
+      for index, field in enumerate(fields):
+        field[place] = row[index]
 
-    def spread(field: np.ndarray) -> jax.Array:
-      def shard(index: Any) -> np.ndarray:
-        return field[own.searchsorted(places[index[:2]])]
+    if place is None and dataset.is_sequential:
+      return None
+    return Batch(zip(dataset.fields, map(on_devices, fields)))
 
-      return jax.make_array_from_callback(like.shape, like.sharding, shard)
-
-    return Batch.of(*map(spread, read))
-
-  with ThreadPoolExecutor(1, "prefetch") as pool:
-    for current, _ in itertools.pairwise(itertools.chain((pool.submit(load) for _ in starts), [None])):
-      assert current is not None
-      yield current.result()
+  yield from _one_ahead(load, len(starts))

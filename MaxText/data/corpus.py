@@ -1,20 +1,22 @@
 """A run's text: its sources, tokenized into the cache, shuffled and mixed with Grain."""
 
 import hashlib
+import itertools
 import math
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
 from MaxText.config.views import DataConfig
-from MaxText.data import description
+from MaxText.data import description, order
 from MaxText.data.chat.encoding import Chat
 from MaxText.data.dataset import Dataset, row_of, synthetic_dataset
+from MaxText.data.examples import RowsMethod
 from MaxText.data.formats.readers import Reading, side_tables
+from MaxText.data.objective_rows import objective_dataset
 from MaxText.data.sources.files import File
 from MaxText.data.sources.keys import Source, cache_folder, find_sources
 from MaxText.data.token_cache import cache
@@ -32,7 +34,8 @@ ROWS_VERSION = 3
 
 
 def _shape(config: DataConfig, version: int) -> RowShape:
-  data, length = config.data, config.data.max_target_length
+  data = config.data
+  length = data.max_target_length
   most = 1 if not data.packing else length if data.max_segments_per_seq < 0 else data.max_segments_per_seq
   if version == 1:
     return RowShape(length, most, window=2**62, tightly=False)
@@ -81,64 +84,58 @@ def _check(source: Source, shards: Sequence[Shard], config: DataConfig) -> None:
 
 def _crc_of_tokens(shard: Shard) -> int:
   """Checkpoints of format version 1 know their text by this."""
-  crc, total, dtype = 0, shard.tokens.footer["tokens"], np.min_scalar_type(shard.tokens.footer["largest"])
+  total = shard.tokens.footer["tokens"]
+  dtype = np.min_scalar_type(shard.tokens.footer["largest"])
+
+  crc = 0
   for start in range(0, total, 2**22):
     crc = zlib.crc32(shard.tokens.values([(start, min(2**22, total - start))])[0].astype(dtype).data, crc)
   return crc
 
 
-def _shuffled(shards: Sequence[Shard], config: DataConfig, for_evaluation: bool) -> Any:
-  import grain
-
-  data, firsts = config.data, np.cumsum([0, *map(len, shards)])
-  order = grain.MapDataset.range(int(firsts[-1]))
-  if not for_evaluation:
-    order = (order.shuffle(data.data_shuffle_seed) if data.enable_data_shuffling else order).repeat(data.num_epoch)
+def _shuffled(shards: Sequence[Shard], config: DataConfig, for_evaluation: bool) -> order.MapDataset:
+  first_rows = np.cumsum([0, *map(len, shards)])
 
   def read(number: int) -> np.ndarray:
-    index = int(np.searchsorted(firsts, number, side="right")) - 1
+    index = int(np.searchsorted(first_rows, number, side="right")) - 1
+    shard = shards[index]
     try:
-      return row_of(shards[index][number - int(firsts[index])], data.max_target_length)
+      return row_of(shard[number - int(first_rows[index])], config.data.max_target_length)
     except RunError:
       raise
     except (OSError, RuntimeError, ValueError) as error:
       cause = storage.remote_trouble(error) or first_line(error)
       raise RunError(
-        f"Cannot read a row of {shards[index].files[0]} through {shards[index].tokens.url}: {cause}.\n"
+        f"Cannot read a row of {shard.files[0]} through {shard.tokens.url}: {cause}.\n"
         "Run again with the same run_name; if this repeats, delete that file of the cache first."
       ) from None
 
-  return order.map(read)
+  return order.in_epochs(int(first_rows[-1]), read, config, for_evaluation)
 
 
-def _rows(parts: Sequence[tuple[Source, Sequence[Shard]]], config: DataConfig, for_evaluation: bool) -> Dataset:
-  import grain  # slow to load, and synthetic runs do without it
-
-  datasets = [_shuffled(shards, config, for_evaluation) for _, shards in parts]
-  total = sum(source.weight for source, _ in parts)
-  weights = [source.weight / total for source, _ in parts]
-  if len(parts) == 1:
-    mixed = datasets[0]
-  else:  # an evaluation covers every part whole
-    mixed = grain.MapDataset.concatenate(datasets) if for_evaluation else grain.MapDataset.mix(datasets, weights)
-  urls = [url for _, shards in parts for url in (shards[0].tokens.url, shards[0].files[0].url)]
-  # Threads hide a bucket's latency, and would only contend for the interpreter on a local disk.
-  options = grain.ReadOptions(num_threads=32 if any(map(storage.is_remote, urls)) else 1, prefetch_buffer_size=64)
-
-  def stream(numbers: Sequence[int]) -> Iterator[np.ndarray]:
-    return iter(grain.MapDataset.source(numbers).map(mixed.__getitem__).to_iter_dataset(options))
-
-  def most_documents() -> int:
-    with ThreadPoolExecutor(16) as pool:
-      return max(pool.map(Shard.most_pieces, (shard for _, shards in parts for shard in shards)))
-
-  facts = [
-    (f"{weight:.9g}", [s.tokens.footer["digest"] for s in shards]) for weight, (_, shards) in zip(weights, parts)
-  ]
-  return Dataset(len(mixed), stream, hashlib.sha256(repr(facts).encode()).hexdigest(), most_documents=most_documents)
+def _fingerprint(parts: Sequence[Sequence[Shard]], weights: Sequence[float], version: int) -> str:
+  if version == 1:
+    return str(_crc_of_tokens(parts[-1][0]))
+  digests = [[shard.tokens.footer["digest"] for shard in shards] for shards in parts]
+  facts = [(f"{share:.9g}", of_part) for share, of_part in zip(order.shares(weights), digests)]
+  return hashlib.sha256(repr(facts).encode()).hexdigest()
 
 
-def _text_rows(
+def _most_documents(parts: Sequence[Sequence[Shard]]) -> int:
+  with ThreadPoolExecutor(16) as pool:
+    return max(pool.map(Shard.most_pieces, itertools.chain.from_iterable(parts)))
+
+
+def _open_shards(source: Source, token_cache: cache.TokenCache, version: int, head_start: float) -> Sequence[Shard]:
+  if version > 1:
+    groups = cache.group_into_shards(_files_to_read(source, token_cache.reading), cache.SHARD_BYTES)
+  else:
+    known = [file for file in source.files if file.format in ("txt", "jsonl") and file.compression != "zstd"]
+    groups = cache.group_into_shards(known or _files_to_read(source, token_cache.reading), math.inf)
+  return token_cache.open(groups, head_start)
+
+
+def _text_dataset(
   sources: Sequence[Source],
   config: DataConfig,
   tokenizer: Tokenizer,
@@ -146,66 +143,110 @@ def _text_rows(
   version: int,
   head_start: float,
 ) -> Dataset:
-  held, parts = _cache(config, tokenizer, for_evaluation, version), []
+  """Tokenizes what the cache lacks, and tells the user what each source holds."""
+  token_cache = _cache(config, tokenizer, for_evaluation, version)
+  parts = []
   for source in sources:
-    known_at_first = [file for file in source.files if file.format in ("txt", "jsonl") and file.compression != "zstd"]
-    files = known_at_first if version == 1 and known_at_first else _files_to_read(source, held.reading)
-    shards = held.open(cache.group_into_shards(files, cache.SHARD_BYTES if version > 1 else math.inf), head_start)
+    shards = _open_shards(source, token_cache, version, head_start)
     _check(source, shards, config)
+    parts.append(shards)
+
     which = f" from {source.cited}, weight {source.weight:g}" if len(sources) > 1 else ""
     summary = description.summary(shards, config.data.max_target_length)
     log(f"{'Evaluation' if for_evaluation else 'Training'} data{which} ({tokenizer.name}): {summary}.")
-    description.report_losses(shards, held.shape, source.cited, config)
+    description.report_losses(shards, token_cache.shape, source.cited, config)
     if not for_evaluation:
       description.show_examples(shards, tokenizer, config.data.show_examples)
-    parts.append((source, shards))
-  rows = replace(_rows(parts, config, for_evaluation), version=version)
-  return rows if version > 1 else replace(rows, fingerprint=str(_crc_of_tokens(shards[0])))
+
+  weights = [source.weight for source in sources]
+  mixed = order.mixed([_shuffled(shards, config, for_evaluation) for shards in parts], weights, for_evaluation)
+  # Threads hide a bucket's latency, and would only contend for the interpreter on a local disk.
+  urls = [url for shards in parts for url in (shards[0].tokens.url, shards[0].files[0].url)]
+  threads = 32 if any(map(storage.is_remote, urls)) else 1
+  return Dataset(
+    count=len(mixed),
+    stream=order.prefetching(mixed, threads),
+    fingerprint=_fingerprint(parts, weights, version),
+    version=version,
+    most_documents=lambda: _most_documents(parts),
+  )
+
+
+def _synthetic(config: DataConfig, for_evaluation: bool, rows: RowsMethod | None) -> Dataset:
+  if rows:
+    raise UsageError(
+      f"The objective makes its examples from records, but {config.cite('dataset_type')} has none. "
+      "Name files with dataset_path=GLOB instead."
+    )
+  return synthetic_dataset(config, for_evaluation)
+
+
+def _warn_of_overlap(training: Sequence[Source], held_out: Sequence[Source]) -> None:
+  trained_on = {file.identity for source in training for file in source.files}
+  both = [file.url for source in held_out for file in source.files if file.identity in trained_on]
+  if both:
+    warn(f"these files are both trained and evaluated on: {abbreviate(both, 3)}.")
 
 
 def open_datasets(
-  config: DataConfig, version: int = ROWS_VERSION, head_start: float = 0.0
+  config: DataConfig, version: int = ROWS_VERSION, head_start: float = 0.0, rows: RowsMethod | None = None
 ) -> tuple[Dataset, Dataset | None]:
-  """The rows to train on, and those to evaluate on if the run evaluates."""
-  evaluates = config.evaluates
+  """The data set to train on, and the one to evaluate on if the run evaluates.
+
+  `head_start` is the fraction of the shards at which this host starts to tokenize, so that hosts share the work.
+  `rows` is the objective's, if that makes its own examples from the records.
+  """
   if config.data.kind == "synthetic":
-    return synthetic_dataset(config, False), synthetic_dataset(config, True) if evaluates else None
+    return _synthetic(config, False, rows), _synthetic(config, True, rows) if config.evaluates else None
   if config.data.kind == "built-in":
     log("No data was named, so this run reads built-in text: Python's standard library. dataset_path=GLOB names yours.")
-  training, held_out = find_sources(config, False), find_sources(config, True) if evaluates else []
-  trained_on = {file.identity for source in training for file in source.files}
-  if both := [file.url for source in held_out for file in source.files if file.identity in trained_on]:
-    warn(f"these files are both trained and evaluated on: {abbreviate(both, 3)}.")
+
+  training = find_sources(config, False)
+  held_out = find_sources(config, True) if config.evaluates else []
+  _warn_of_overlap(training, held_out)
+
+  if rows:
+    dataset = objective_dataset(training, config, rows, False)
+    return dataset, objective_dataset(held_out, config, rows, True, dataset.fields) if held_out else None
+
   tokenizer = open_tokenizer(config)
-  rows = _text_rows(training, config, tokenizer, False, version, head_start)
-  return rows, _text_rows(held_out, config, tokenizer, True, ROWS_VERSION, head_start) if evaluates else None
+  dataset = _text_dataset(training, config, tokenizer, False, version, head_start)
+  return dataset, _text_dataset(held_out, config, tokenizer, True, ROWS_VERSION, head_start) if held_out else None
 
 
-def open_evaluation_rows(config: DataConfig) -> Dataset:
+def open_evaluation_rows(config: DataConfig, rows: RowsMethod | None = None) -> Dataset:
   """Each row once, in order: of the held-out data if the keys name any, or else of what they do name."""
   data = config.data
   if data.kind == "synthetic":
-    return synthetic_dataset(config, True)
+    return _synthetic(config, True, rows)
   if data.kind == "built-in" and data.names_held_out:
     kind = "text" if data.eval_dataset_path else "grain" if data.grain_eval_files else "hf"
     config = replace(config, data=data.model_copy(update={"dataset_type": kind}))
-  held_out = data.names_held_out or data.kind in ("built-in", "tfds") or not config.is_auto("eval_split")
-  return _text_rows(find_sources(config, held_out), config, open_tokenizer(config), True, ROWS_VERSION, 0)
+
+  is_held_out = data.names_held_out or data.kind in ("built-in", "tfds") or not config.is_auto("eval_split")
+  sources = find_sources(config, is_held_out)
+  if rows:
+    return objective_dataset(sources, config, rows, True)
+  return _text_dataset(sources, config, open_tokenizer(config), True, ROWS_VERSION, 0)
 
 
 def prepare(config: DataConfig) -> None:
   """Builds this worker's share of the cache that a run with the same keys will read."""
-  data, tokenizer, earlier = config.data, open_tokenizer(config), 0
+  data = config.data
+  tokenizer = open_tokenizer(config)
+  earlier_shards = 0  # of other sources, so that small sources do not all fall to worker 0
   for for_evaluation in (False, True) if config.evaluates or data.names_held_out else (False,):
-    held = replace(_cache(config, tokenizer, for_evaluation, ROWS_VERSION), checks_all=True)
+    token_cache = replace(_cache(config, tokenizer, for_evaluation, ROWS_VERSION), checks_all=True)
     for source in find_sources(config, for_evaluation):
-      groups = cache.group_into_shards(_files_to_read(source, held.reading), cache.SHARD_BYTES)
-      shards = held.open(groups[(data.prepare_worker - earlier) % data.prepare_num_workers :: data.prepare_num_workers])
-      earlier += len(groups)
+      groups = cache.group_into_shards(_files_to_read(source, token_cache.reading), cache.SHARD_BYTES)
+      first = (data.prepare_worker - earlier_shards) % data.prepare_num_workers
+      shards = token_cache.open(groups[first :: data.prepare_num_workers])
+      earlier_shards += len(groups)
       if len(shards) == len(groups):
         _check_has_text(source, shards, config)
-      summary = f": {description.summary(shards, data.max_target_length)}" if shards else ""
-      log(f"{len(shards):,} of the {len(groups):,} shard(s) of {source.cited} are ready in {held.folder}{summary}.")
-      description.report_losses(shards, held.shape, source.cited, config)
+
+      ready = f"{len(shards):,} of the {len(groups):,} shard(s) of {source.cited} are ready in {token_cache.folder}"
+      log(f"{ready}: {description.summary(shards, data.max_target_length)}." if shards else f"{ready}.")
+      description.report_losses(shards, token_cache.shape, source.cited, config)
       if not for_evaluation:
         description.show_examples(shards, tokenizer, data.show_examples)

@@ -1,7 +1,7 @@
-"""What a row holds, and the synthetic source of rows."""
+"""What a data set is to the trainer: numbered rows of `max_target_length` tokens. Also the synthetic one."""
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -12,30 +12,46 @@ UNTRAINED = np.int32(-(2**31))  # this bit marks a token id that gets no loss as
 # Each is int32 [..., length]. A position counts from the start of its document's piece, and segment 0 is padding.
 FIELDS = ("inputs", "targets", "positions", "segment_ids", "loss_mask")
 
+Row = np.ndarray | Sequence[np.ndarray]  # [fields, length], in the order of its data set's `fields`
+
+
+def standard_fields() -> dict[str, np.dtype]:
+  return dict.fromkeys(FIELDS, np.dtype(np.int32))
+
 
 @dataclass(frozen=True)
 class Dataset:
-  count: int | None  # None is endless
-  stream: Callable[[Sequence[int]], Iterator[np.ndarray]]  # the rows of these numbers: [the fields of Batch, length]
+  count: int | None  # of rows, over all epochs. None is endless or unknown
+  stream: Callable[[Sequence[int]], Iterator[Row]]  # the rows of these numbers
   fingerprint: str | None = None  # of the tokens, to notice other text on a resume
   version: int | None = None  # of the way in which files become rows
   most_documents: Callable[[], int] = lambda: 1  # in any row; finding it may read the cache
+  fields: Mapping[str, np.dtype] = field(default_factory=standard_fields)  # the FIELDS first
+  is_sequential: bool = False  # it can only be read in order, and `stream` stops where it ends, if it does
 
 
 def row_of(pieces: Sequence[np.ndarray], length: int) -> np.ndarray:
-  row, at = np.zeros((len(FIELDS), length), np.int32), 0
-  fields, positions = dict(zip(FIELDS, row)), np.arange(length)
+  """Lays pieces of documents end to end, each as a segment whose targets are its next tokens. Gives [5, length]."""
+  row = np.zeros((len(FIELDS), length), np.int32)
+  inputs, targets, positions, segment_ids, loss_mask = row
+  counting = np.arange(length)
+
+  filled = 0
   for segment, tokens in enumerate(pieces, 1):
-    span = slice(at, at + len(tokens) - 1)
-    fields["inputs"][span], fields["targets"][span] = tokens[:-1], tokens[1:]
-    fields["positions"][span], fields["segment_ids"][span] = positions[: len(tokens) - 1], segment
-    at = span.stop
-  fields["loss_mask"][:at] = fields["targets"][:at] >= 0
+    span = slice(filled, filled + len(tokens) - 1)
+    inputs[span] = tokens[:-1]
+    targets[span] = tokens[1:]
+    positions[span] = counting[: len(tokens) - 1]
+    segment_ids[span] = segment
+    filled = span.stop
+
+  loss_mask[:filled] = targets[:filled] >= 0
   row[:2] &= ~UNTRAINED
   return row
 
 
 def synthetic_dataset(config: DataConfig, for_evaluation: bool) -> Dataset:
+  """Endless rows of random tokens."""
   length = config.data.max_target_length
 
   def read(index: int) -> np.ndarray:

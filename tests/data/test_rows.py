@@ -74,7 +74,7 @@ def test_a_row_depends_only_on_its_number_whatever_the_batch_and_mesh():
   keys = "dataset_path=corpus.jsonl num_epoch=2"
   expected, (rows, _) = rows_of(keys).inputs, open_datasets(load_config(words(DENSE, keys)).for_data)
   sharding = NamedSharding(jax.make_mesh((4, 2), ("a", "b")), PartitionSpec(None, "a"))
-  read = [batch.inputs for batch in batches(rows, 7, jax.ShapeDtypeStruct((3, 8, 16), np.int32, sharding=sharding))]
+  read = [batch["inputs"] for batch in batches(rows, 7, jax.ShapeDtypeStruct((3, 8, 16), np.int32, sharding=sharding))]
   flat = np.concatenate(jax.device_get(read)).reshape(-1, 16)
   assert (flat[: len(expected) - 7] == expected[7:]).all()
   assert not flat[len(expected) - 7 :].any() and len(flat) < len(expected) - 7 + 24

@@ -28,12 +28,17 @@ def decompressed(file: File, raw: IO[bytes]) -> IO[bytes]:
   return _zstd_file(raw) if file.compression == "zstd" else raw
 
 
-def records(file: File, raw: IO[bytes], column: str, is_wanted: Callable[[str], bool]) -> Iterator[tuple[Any, str]]:
-  """Each record, and where it is. A bare text is given as the field `column`. An unwanted field may be None."""
+def records(
+  file: File, raw: IO[bytes], column: str, is_wanted: Callable[[str], bool], whole: bool = False
+) -> Iterator[tuple[Any, str]]:
+  """Each record, and where it is. A bare text is given as the field `column`. An unwanted field may be None.
+
+  With `whole`, a tf.train.Example also gives its floats, and its text as str.
+  """
   if file.format == "arrayrecord":
-    return record_files.array_records(file)
+    return record_files.array_records(file, whole)
   if file.format == "tfrecord":
-    return record_files.tfrecords(raw, file.url)
+    return record_files.tfrecords(raw, file.url, whole)
   if file.format == "parquet":
     return arrow_files.parquet_rows(raw, file.url, is_wanted)
   if file.format == "arrow":

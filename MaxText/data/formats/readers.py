@@ -204,3 +204,20 @@ def read_parts(file: File, raw: IO[bytes], reading: Reading, notes: Notes) -> It
     yield from (
       _in_parts([content]) if isinstance(content, str) and len(content) > PART_CHARACTERS else [DocumentPart(content)]
     )
+
+
+def whole_records(file: File, column: str) -> Iterator[tuple[dict[str, Any], str]]:
+  """Each record with all of its fields, and where it is. Bare text, such as a .txt file, is the field `column`."""
+  if file.format in TOKEN_FORMATS:
+    raise UsageError(f"{file} holds bare tokens, but the objective's rows() needs records. Name JSON lines or a table.")
+
+  with data_files.reading(file), file.open() as raw:
+    stream = containers.decompressed(file, raw)
+    if file.format == "txt":
+      yield {column: "".join(text_files.Text(stream, file.url).trimmed_chunks())}, file.url
+      return
+
+    for record, where in containers.records(file, stream, column, lambda name: True, whole=True):
+      if not isinstance(record, dict):
+        raise UsageError(f'{where}: each record must be an object, such as {{"{column}": "..."}}.')
+      yield record, where

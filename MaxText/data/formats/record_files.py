@@ -17,7 +17,8 @@ _EXAMPLE = """
   name: "example.proto" syntax: "proto3"
   message_type { name: "Bytes" field { name: "value" number: 1 label: LABEL_REPEATED type: TYPE_BYTES } }
   message_type { name: "Ints" field { name: "value" number: 1 label: LABEL_REPEATED type: TYPE_INT64 } }
-  message_type { name: "Feature"
+  message_type { name: "Floats" field { name: "value" number: 1 label: LABEL_REPEATED type: TYPE_FLOAT } }
+  message_type { name: "Feature" field { name: "floats" number: 2 type_name: "Floats" }
     field { name: "bytes" number: 1 type_name: "Bytes" } field { name: "ints" number: 3 type_name: "Ints" } }
   message_type { name: "Entry"
     field { name: "key" number: 1 type: TYPE_STRING } field { name: "value" number: 2 type_name: "Feature" } }
@@ -28,7 +29,7 @@ _EXAMPLE = """
 
 @functools.cache
 def _example_class() -> Any:
-  """As much of tf.train.Example as text and token ids need."""
+  """A message class that reads tf.train.Example."""
   from google.protobuf import descriptor_pb2, descriptor_pool, message_factory, text_format
 
   pool = descriptor_pool.DescriptorPool()
@@ -36,15 +37,27 @@ def _example_class() -> Any:
   return message_factory.GetMessageClass(pool.FindMessageTypeByName("Example"))
 
 
-def parse_record(data: bytes, where: str) -> Any:
+def _text_or_ids(feature: Any) -> bytes | list[int] | None:
+  if feature.HasField("ints"):
+    return feature.ints.value[:]
+  return b"\n".join(feature.bytes.value) if feature.HasField("bytes") or not feature.ByteSize() else None
+
+
+def _any_value(feature: Any) -> Any:
+  if feature.HasField("floats"):
+    return feature.floats.value[:]
+  value = _text_or_ids(feature)
+  try:
+    return value.decode() if isinstance(value, bytes) else value
+  except UnicodeDecodeError:
+    return value
+
+
+def parse_record(data: bytes, where: str, whole: bool = False) -> Any:
   """The fields of a tf.train.Example or a JSON object."""
   from google.protobuf.message import DecodeError
 
-  def content(feature: Any) -> Any:
-    if feature.HasField("ints"):
-      return feature.ints.value[:]
-    return b"\n".join(feature.bytes.value) if feature.HasField("bytes") or not feature.ByteSize() else None
-
+  content = _any_value if whole else _text_or_ids
   if len(data) > text_files.RECORD_LIMIT:
     raise text_files.too_large(where)
   try:
@@ -55,7 +68,7 @@ def parse_record(data: bytes, where: str) -> Any:
     raise UsageError(f"{where}: this is neither a tf.train.Example nor a JSON object. Write the records so.") from None
 
 
-def tfrecords(raw: IO[bytes], name: str) -> Iterator[tuple[Any, str]]:
+def tfrecords(raw: IO[bytes], name: str, whole: bool) -> Iterator[tuple[Any, str]]:
   import google_crc32c
 
   def checked(size: int, where: str) -> bytes:
@@ -71,7 +84,7 @@ def tfrecords(raw: IO[bytes], name: str) -> Iterator[tuple[Any, str]]:
       return
     if (size := int.from_bytes(header, "little")) > text_files.RECORD_LIMIT:
       raise text_files.too_large(where)
-    yield parse_record(checked(size, where), where), where
+    yield parse_record(checked(size, where), where, whole), where
 
 
 def open_array_records(url: str, for_random_access: bool) -> Any:
@@ -82,8 +95,8 @@ def open_array_records(url: str, for_random_access: bool) -> Any:
   return ArrayRecordReader(url, "readahead_buffer_size:0,max_parallelism:0" if for_random_access else "")
 
 
-def array_records(file: File) -> Iterator[tuple[Any, str]]:
+def array_records(file: File, whole: bool) -> Iterator[tuple[Any, str]]:
   with contextlib.closing(open_array_records(file.url, for_random_access=False)) as reader:
     for number in range(1, reader.num_records() + 1):
       where = f"{file}, record {number}"
-      yield parse_record(reader.read(), where), where
+      yield parse_record(reader.read(), where, whole), where

@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+WINDOW = 2**17  # pieces packed at a time, which bounds the memory
+
 
 class Pieces(NamedTuple):
   documents: np.ndarray

@@ -15,14 +15,14 @@ from MaxText.data.formats.readers import Reading, content_of
 from MaxText.data.notes import Notes
 from MaxText.data.sources.files import File
 from MaxText.data.token_cache.entries import CacheFile, writing_entry
-from MaxText.data.token_cache.packing import Pieces, pack
+from MaxText.data.token_cache.packing import WINDOW, Pieces, pack
 
 
 @dataclass(frozen=True)
 class RowShape:
   length: int
   most_pieces: int
-  window: int = 2**17  # pieces packed at a time, which bounds the memory
+  window: int = WINDOW
   tightly: bool = True
   # What becomes of a document that is longer than a row. Only `split_all` keeps pieces that have no target.
   if_long: Literal["split", "truncate", "split_all"] = "split"
