@@ -12,12 +12,11 @@ import numpy as np
 
 from end_to_end.gpu_parts import references
 from end_to_end.gpu_parts.comparing import Case, compare, normal, start, worst_errors
-from MaxText.model.kernels.attention import AttentionOptions, Tokens, attend
-from MaxText.model.kernels.attention.choice import AttentionShape, candidates, obstacle
+from MaxText.model.kernels.attention import AttentionOptions, Tokens, attend, banded
+from MaxText.model.kernels.attention.choice import candidates, obstacle
 from MaxText.model.kernels.attention.cudnn import check as trial
 from MaxText.model.kernels.attention.forms import Form
-from MaxText.model.kernels.attention.masks import HeadSizes
-from MaxText.model.kernels.choice import SHORT_ROW
+from MaxText.model.kernels.attention.protocol import AttentionProblem, HeadSizes
 from MaxText.sharding.layout import Layout
 from MaxText.system.hardware.gpus import Gpu
 
@@ -82,10 +81,10 @@ def _case(kernel: str, backend: str, form: Form, kind: str, length: int, documen
 
 def _forms(heads: HeadSizes, length: int, documents: int, gpu: Gpu, **split: Any) -> list[Form]:
   """Those that a run on this GPU could take, the fastest first."""
-  shape = AttentionShape(
-    length, heads.qk_dim, "bfloat16", AttentionOptions(), (heads,), _ROWS, documents, gpu=gpu, **split
+  problem = AttentionProblem(
+    platform="gpu", length=length, dtype="bfloat16", heads=(heads,), rows=_ROWS, documents=documents, gpu=gpu, **split
   )
-  return [] if obstacle(shape) else candidates(shape)
+  return [] if obstacle(problem) else candidates(problem)
 
 
 def _split_errors(form: Form, heads: HeadSizes) -> dict[str, float]:
@@ -93,12 +92,21 @@ def _split_errors(form: Form, heads: HeadSizes) -> dict[str, float]:
   return trial.errors(form, heads, is_split=True, balanced=True)._asdict()
 
 
+def _title(form: Form) -> str:
+  words = ["cuDNN attention", form.name]
+  if form.has_plain_chunks:
+    words.append("plain chunks")
+  if form.pads_values:
+    words.append("padded")
+  return ", ".join(words)
+
+
 def _cudnn_cases(length: int, gpu: Gpu) -> Iterator[tuple[str, Case]]:
   for kind, (name, documents) in itertools.product(_HEADS, _DOCUMENTS_OF_FORM.items()):
     for form in _forms(_HEADS[kind], length, documents, gpu):
       if form.name == name:
-        kernel = f"cuDNN attention, {name}" + ", plain chunks" * form.has_plain_chunks + ", padded" * form.pads_values
-        yield "plain_chunks" if form.has_plain_chunks else name, _case(kernel, "cudnn", form, kind, length, documents)
+        group = "plain_chunks" if form.has_plain_chunks else name
+        yield group, _case(_title(form), "cudnn", form, kind, length, documents)
 
   heads = _HEADS["grouped"]
   for documents, is_ring in itertools.product((1, _MOST_DOCUMENTS), (False, True)):
@@ -117,7 +125,7 @@ def cases(length: int, gpu: Gpu | None) -> dict[str, list[Case]]:
     _case("blockwise attention", "blockwise", Form(), kind, length, _MOST_DOCUMENTS) for kind in _HEADS
   ]
   for backend in ("banded", "dot_product"):  # which hold the scores, and so serve short rows
-    by_group["xla"].append(_case(f"{backend} attention", backend, Form(), "windowed", min(length, SHORT_ROW), 5))
+    by_group["xla"].append(_case(f"{backend} attention", backend, Form(), "windowed", min(length, banded.LONGEST), 5))
   return by_group
 
 

@@ -14,10 +14,7 @@ from end_to_end.gpu_parts.comparing import compare
 from MaxText.analysis import preflight
 from MaxText.config import load_config
 from MaxText.model.kernels import grouped_matmul
-from MaxText.model.kernels.attention import blockwise
-from MaxText.model.kernels.attention.choice import AttentionShape
-from MaxText.model.kernels.attention.masks import AttentionOptions
-from MaxText.model.kernels.choice import choose_attention
+from MaxText.model.kernels.attention import blockwise, table
 from MaxText.system.errors import RunError
 from MaxText.system.hardware.gpus import Gpu
 from MaxText.training.setup import expert_kernels
@@ -25,6 +22,7 @@ from MaxText.training.setup.run_spec import make_context, make_run_spec
 from MaxText.training.setup.topology import topology_devices
 from tests.helpers import needs_gpu_compiler
 from tests.model.kernels import emulated_cudnn
+from tests.model.kernels.reference import problem
 
 HOPPER = Gpu(9, 132, is_present=True)
 AMPERE = Gpu(8, 108, is_present=True)
@@ -67,7 +65,7 @@ def test_a_window_of_one_key_too_many_fails(monkeypatch):
   def wider(q, k, v, queries, keys, options):
     return right(q, k, v, queries, keys, dataclasses.replace(options, window=options.window + 1))
 
-  monkeypatch.setattr(blockwise, "attend", wider)
+  monkeypatch.setitem(table.KERNELS, "blockwise", dataclasses.replace(blockwise.KERNEL, attend=wider))
   cases = [case for case in attention.cases(320, None)["xla"] if "blockwise" in case.kernel and "window" in case.inputs]
   with pytest.raises(RunError, match="is off by"):
     outcomes(cases, attention.TOLERANCE)
@@ -162,7 +160,7 @@ def test_the_kernels_of_a_gpu_are_read_from_the_log(capsys):
 @pytest.mark.parametrize(("dtype", "saying"), [("bfloat16", "causal form.*failed to build"), ("float32", "^None$")])
 def test_a_failed_trial_of_cudnn_is_read_from_the_log(monkeypatch, capsys, dtype, saying):
   emulated_cudnn.emulate(monkeypatch, forward=None)
-  choose_attention("autoselected", "gpu", AttentionShape(1024, 8, dtype, AttentionOptions(), documents=1, gpu=HOPPER))
+  table.choose("autoselected", problem(length=1024, dtype=dtype, documents=1, gpu=HOPPER))
   found = choices.read(capsys.readouterr().out)
   assert found["fallbacks"]
   assert re.search(saying, str(choices.fault(found)))

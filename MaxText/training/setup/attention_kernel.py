@@ -6,21 +6,23 @@ from dataclasses import replace
 
 from MaxText.config import Config
 from MaxText.model.families import parts
-from MaxText.model.kernels.attention import AttentionOptions, usable_backend
-from MaxText.model.kernels.attention.choice import ANY_IDS, AttentionShape
+from MaxText.model.kernels.attention import table, verify
 from MaxText.model.kernels.attention.forms import Form
-from MaxText.model.kernels.attention.masks import HeadSizes
-from MaxText.model.kernels.choice import choose_attention_and_form
+from MaxText.model.kernels.attention.protocol import ANY_IDS, AttentionProblem, HeadSizes
 from MaxText.model.layers.attention import Heads
 from MaxText.sharding.layout import QUERIES, Layout
 from MaxText.sharding.rules import dividing_axes, without
 from MaxText.system import job
 from MaxText.system.errors import UsageError
+from MaxText.system.log import warn
+from MaxText.system.parts import check_protocol, is_part_name
 from MaxText.training.setup.devices import DeviceSet, ending_if_hung
+
+_WITHOUT_GRADIENTS = ("load", "decode", "evaluate", "convert")
 
 
 def balances_context(config: Config) -> bool:
-  # A user's block may rely on the order of a row's tokens.
+  """Whether split sequences are stored in the balanced order. A user's code may rely on their own order."""
   return config.mesh.context_parallel_load_balance and not config.model.is_custom and config.command != "decode"
 
 
@@ -30,7 +32,7 @@ def _data_bounds_documents(config: Config) -> bool:
 
 
 def most_documents(config: Config) -> int:
-  """In any row that the keys allow, whatever the data holds."""
+  """In any sequence that the keys allow, whatever the data holds."""
   data = config.data
   if config.command in ("load", "decode"):
     return ANY_IDS
@@ -41,24 +43,32 @@ def most_documents(config: Config) -> int:
   return data.max_target_length if data.max_segments_per_seq < 0 else data.max_segments_per_seq
 
 
-def attention_shape(config: Config, target: DeviceSet, layout: Layout, heads: Sequence[Heads]) -> AttentionShape:
-  """`heads` are those of the model's layers."""
-  heads = heads or [parts.heads(config.for_model)]
+def attention_shape(config: Config, target: DeviceSet, layout: Layout, heads: Sequence[Heads]) -> AttentionProblem:
+  """What the run asks of attention on each device. `heads` are those of the model's attention layers."""
+  if not heads and not config.model.model_class:
+    heads = [parts.heads(config.for_model)]
+
   length = config.data.max_target_length
-  batch_axes, length_axes, head_axes = layout.requested_axes(QUERIES)[:3]
+  batch_axes, length_axes, head_axes, _ = layout.requested_axes(QUERIES)
+  head_axes = without(head_axes, batch_axes + length_axes)
   shards = layout.size(dividing_axes(length_axes, length, layout.sizes))
 
-  def on_a_device(one: Heads) -> HeadSizes:
-    ways = layout.size(dividing_axes(without(head_axes, batch_axes + length_axes), one.count, layout.sizes))
-    kv_count = one.kv_count // math.gcd(ways, one.kv_count)
-    return HeadSizes(one.count // ways, kv_count, one.qk_dim, one.v_dim, one.window if one.window < length else 0)
+  def on_a_device(layer: Heads) -> HeadSizes:
+    head_shards = layout.size(dividing_axes(head_axes, layer.count, layout.sizes))
+    return HeadSizes(
+      count=layer.count // head_shards,
+      kv_count=layer.kv_count // math.gcd(head_shards, layer.kv_count),
+      qk_dim=layer.qk_dim,
+      v_dim=layer.v_dim,
+      window=layer.window if layer.window < length else 0,
+    )
 
-  return AttentionShape(
+  return AttentionProblem(
+    platform=target.platform,
     length=length,
-    head_dim=max(max(one.qk_dim, one.v_dim) for one in heads),
     dtype=config.compute.dtype,
-    options=AttentionOptions(soft_cap=max(one.soft_cap for one in heads)),
     heads=tuple(dict.fromkeys(map(on_a_device, heads))),
+    soft_cap=max((layer.soft_cap for layer in heads), default=0.0),
     rows=math.ceil(config.run.per_device_batch_size * target.devices / layout.size(batch_axes)),
     documents=most_documents(config),
     shards=shards,
@@ -69,27 +79,63 @@ def attention_shape(config: Config, target: DeviceSet, layout: Layout, heads: Se
 
 
 def may_use_cudnn(config: Config, platform: str) -> bool:
-  return platform == "gpu" and config.compute.attention not in ("dot_product", "blockwise", "splash")
+  """Whether the key may come to a kernel that is tried first, and whose form depends on the data."""
+  return any(kernel.trial for kernel in table.candidates(config.compute.attention, platform).values())
+
+
+def _why_no_kernel_runs(config: Config, problem: AttentionProblem) -> str | None:
+  if not problem.heads:
+    return "the model has none of the built-in attention layers"
+  if config.command == "decode" and not config.model.is_custom:
+    return "decode attends through its KV cache, by plain dot-product attention"
+  return None
+
+
+def _choose(config: Config, requested: str, problem: AttentionProblem) -> tuple[str, Form]:
+  try:
+    with ending_if_hung(config, "The trial of cuDNN attention", "Try attention=blockwise"):
+      return table.choose(requested, problem, job.gather)
+  except UsageError as error:
+    raise UsageError(f"{config.cite('attention')} {error}") from None
+
+
+def _users_kernel(config: Config, problem: AttentionProblem) -> str:
+  """The name for `Backends`, once the user's kernel is known to meet the protocol and to serve the run."""
+  cited = config.cite("attention")
+  part = config.part("attention")
+  check_protocol(part, cited, "attention kernel", verify.METHODS)
+
+  unused = _why_no_kernel_runs(config, problem)
+  if unused:
+    warn(f"{cited} has no effect: {unused}.")
+    return table.GENERAL
+
+  kernel = table.as_entry(part)
+  fault = verify.fault(kernel, problem, trains=config.command not in _WITHOUT_GRADIENTS)
+  if fault:
+    raise UsageError(f"{cited} is no attention kernel: {fault}.\ndocs/extending.md describes the protocol.")
+
+  name, _ = _choose(config, config.compute.attention, problem)
+  if problem.is_ring and not kernel.fetches_keys:
+    warn(f"{config.cite('context_parallel_strategy')} has no effect: {cited} is given the whole sequence's keys.")
+  return name
 
 
 def attention_kernel(
-  config: Config, platform: str, shape: AttentionShape, documents_in_data: Callable[[], int] | None
+  config: Config, platform: str, problem: AttentionProblem, documents_in_data: Callable[[], int] | None
 ) -> tuple[str, Form]:
-  """The backend, and the form that counts if that is cuDNN. Only that asks about the data."""
-  requested = config.compute.attention
-  if may_use_cudnn(config, platform) and config.command == "decode" and not config.model.is_custom:
-    requested = "blockwise"  # the cache attends by itself, so there is no kernel to try
-  if may_use_cudnn(config, platform) and documents_in_data and _data_bounds_documents(config):
-    shape = replace(shape, documents=documents_in_data())
-  try:
-    with ending_if_hung(config, "The trial of cuDNN attention", "Try attention=blockwise"):
-      backend, form = choose_attention_and_form(requested, platform, shape, job.gather)
-  except UsageError as refusal:
-    raise UsageError(f"{config.cite('attention')} {refusal}") from None
+  """The kernel's name, and the form that counts if that is cuDNN's.
 
-  usable = "ring" if shape.is_ring and backend != "cudnn" else usable_backend(backend, shape.length, shape.shards)
-  if usable != backend and requested == "splash":
-    raise UsageError(
-      f"{config.cite('attention')} cannot take a row that is split so over context. Use attention=autoselected."
-    )
-  return usable, form
+  `documents_in_data` may have to read the data, so it is called only where the answer matters.
+  """
+  problem = replace(problem, platform=platform)
+  requested = config.compute.attention
+  if is_part_name(requested):
+    return _users_kernel(config, problem), Form()
+
+  if may_use_cudnn(config, platform):
+    if _why_no_kernel_runs(config, problem):
+      requested = table.GENERAL  # which spares the trial
+    elif documents_in_data and _data_bounds_documents(config):
+      problem = replace(problem, documents=documents_in_data())
+  return _choose(config, requested, problem)

@@ -4,6 +4,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from MaxText.model.kernels.attention.protocol import AttentionProblem, HeadSizes
+
+
+def problem(platform="gpu", length=16, heads=None, dtype="bfloat16", **others):
+  heads = heads or HeadSizes(2, 2, 8, 8)
+  return AttentionProblem(platform=platform, length=length, dtype=dtype, heads=(heads,), **others)
+
 
 def normal(seed, *shapes):
   generator = np.random.default_rng(seed)

@@ -3,11 +3,18 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from MaxText.model.kernels import choice
-from MaxText.model.kernels.attention import AttentionOptions, Tokens, attend
+from MaxText.config.sections.model import ATTENTION_KERNELS
+from MaxText.model.kernels.attention import AttentionOptions, Tokens, attend, table
 from MaxText.sharding.layout import Layout
 from MaxText.system.errors import UsageError
-from tests.model.kernels.reference import assert_same_both_ways, normal, plain_attention
+from MaxText.system.hardware.gpus import Gpu
+from tests.helpers import python
+from tests.model.kernels.reference import assert_same_both_ways, normal, plain_attention, problem
+
+ABSENT = Gpu(9, 132, is_present=False)
+RING = {"shards": 2, "is_ring": True}
+# A kernel with a trial needs its device, and is emulated in test_cudnn.py. test_context.py splits the sequence.
+UNSPLIT_KERNELS = [name for name, kernel in table.KERNELS.items() if kernel.takes_split(300, 1) and not kernel.trial]
 
 
 def check(backend, segments, kv_heads=2, dims=(16, 16), window=0, cap=0.0, **options):
@@ -24,7 +31,7 @@ def check(backend, segments, kv_heads=2, dims=(16, 16), window=0, cap=0.0, **opt
   )
 
 
-@pytest.mark.parametrize("backend", ["dot_product", "banded", "blockwise", "splash"])
+@pytest.mark.parametrize("backend", UNSPLIT_KERNELS)
 @pytest.mark.parametrize("shape", [{}, {"kv_heads": 4, "dims": (24, 16)}, {"kv_heads": 1, "window": 70, "cap": 3.0}])
 def test_backends_match_plain_attention(backend, shape):
   # Longer than a block and no multiple of one; documents cross blocks, and one row ends in padding.
@@ -45,26 +52,54 @@ def test_blockwise_memory_grows_with_the_length_and_not_its_square():
   assert temporaries(8192) < 8192**2 // 8
 
 
-def shape_of(length):
-  return choice.AttentionShape(length, 16, "bfloat16", AttentionOptions())
+@pytest.mark.parametrize(
+  ("requested", "platform", "length", "split", "expected"),
+  [
+    ("autoselected", "cpu", 512, {}, "banded"),
+    ("autoselected", "cpu", 513, {}, "blockwise"),
+    ("autoselected", "cpu", 64, {"shards": 2}, "blockwise"),
+    ("autoselected", "cpu", 64, RING, "ring"),
+    ("flash", "cpu", 64, {}, "blockwise"),
+    ("cudnn_flash_te", "cpu", 64, {}, "blockwise"),
+    ("cudnn_flash_te", "tpu", 64, {}, "splash"),
+    ("autoselected", "tpu", 64, {}, "splash"),
+    ("autoselected", "tpu", 256, {"shards": 2}, "splash"),
+    ("autoselected", "tpu", 384, {"shards": 2}, "blockwise"),
+    ("autoselected", "tpu", 256, RING, "ring"),
+    ("dot_product", "tpu", 2048, {}, "dot_product"),
+    ("dot_product", "tpu", 2048, RING, "ring"),
+    ("blockwise", "gpu", 64, {}, "blockwise"),
+    ("flash", "gpu", 64, {"gpu": ABSENT}, "cudnn"),
+    ("cudnn", "gpu", 64, RING | {"gpu": ABSENT}, "cudnn"),
+  ],
+)
+def test_choice(requested, platform, length, split, expected, capsys):
+  assert table.choose(requested, problem(platform, length, **split))[0] == expected
+  assert not capsys.readouterr().out
 
 
 @pytest.mark.parametrize(
-  ("requested", "platform", "length", "expected"),
+  ("requested", "refused", "saying"),
   [
-    ("autoselected", "cpu", 64, "banded"),
-    ("autoselected", "cpu", 2048, "blockwise"),
-    ("flash", "cpu", 64, "blockwise"),
-    ("cudnn_flash_te", "cpu", 64, "blockwise"),
-    ("autoselected", "tpu", 64, "splash"),
-    ("dot_product", "tpu", 2048, "dot_product"),
-    ("blockwise", "gpu", 64, "blockwise"),
+    ("splash", problem("cpu"), "needs a TPU, and these devices are CPUs"),
+    ("cudnn", problem("tpu"), "needs a GPU, and these devices are TPUs"),
+    ("splash", problem("tpu", 384, shards=2), "multiple of 128"),
+    ("splash", problem("tpu", 256, **RING), "context_parallel_strategy=all_gather"),
   ],
 )
-def test_choice(requested, platform, length, expected):
-  assert choice.choose_attention(requested, platform, shape_of(length)) == expected
+def test_a_named_kernel_raises_its_obstacle(requested, refused, saying):
+  with pytest.raises(UsageError, match=saying):
+    table.choose(requested, refused)
 
 
-def test_a_backend_for_other_devices_is_refused():
-  with pytest.raises(UsageError, match="needs a TPU"):
-    choice.choose_attention("splash", "cpu", shape_of(2048))
+def test_every_value_of_the_key_comes_to_a_kernel_on_some_platform():
+  for name in ATTENTION_KERNELS:
+    assert any(table.candidates(name, platform) for platform in ("cpu", "gpu", "tpu")), name
+
+
+def test_the_table_loads_neither_pallas_nor_cudnn():
+  code = (
+    "import sys, MaxText.model.kernels.attention.table;"
+    "print([name for name in sys.modules if name.endswith(('experimental.pallas', 'attention.cudnn'))])"
+  )
+  assert python("-c", code).out.strip() == "[]"

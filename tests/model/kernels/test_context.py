@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from jax.sharding import Mesh
 
-from MaxText.model.kernels.attention import AttentionOptions, Tokens, attend
+from MaxText.model.kernels.attention import AttentionOptions, Tokens, attend, table
 from MaxText.model.kernels.attention.context import balanced_order
 from MaxText.sharding.layout import QUERIES, Layout
 
@@ -14,11 +14,21 @@ def split(balanced):
   return Layout((("context", 4),), ((QUERIES[1], ("context",)),), Mesh(jax.devices()[:4], ("context",)), (), balanced)
 
 
+# A kernel with a trial needs its device, and is emulated in test_cudnn.py.
 @pytest.mark.parametrize(
-  ("backend", "window", "balanced"),
-  [("splash", 0, True), ("splash", 200, False), ("ring", 0, True), ("ring", 200, False), ("blockwise", 200, True)],
+  "backend", [name for name, kernel in table.KERNELS.items() if kernel.takes_split(1024, 4) and not kernel.trial]
 )
+@pytest.mark.parametrize(("window", "balanced"), [(0, True), (200, False)])
 def test_results_and_gradients(backend, window, balanced):
+  assert_equal_to_unsplit(backend, window, balanced)
+
+
+@pytest.mark.parametrize("backend", ["blockwise", "tests.model.kernels.user_kernels:FETCHING"])
+def test_a_window_in_the_balanced_order(backend):
+  assert_equal_to_unsplit(backend, 200, True)
+
+
+def assert_equal_to_unsplit(backend, window, balanced):
   length, layout, options = 1024, split(balanced), AttentionOptions(window, blocks=(("block_q", 128),), interpret=True)
   q, k, v, d_out = np.random.default_rng(0).standard_normal((4, 1, length, 1, 128), np.float32) / 3
   segments = np.searchsorted([300, 301, 900], np.arange(length))[None].astype(np.int32)

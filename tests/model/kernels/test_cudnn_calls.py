@@ -10,13 +10,14 @@ import pytest
 from jax._src.cudnn import fused_attention_stablehlo as private
 
 from MaxText.model.kernels.attention import AttentionOptions, Tokens, attend
-from MaxText.model.kernels.attention.choice import AttentionShape, workspace
+from MaxText.model.kernels.attention.choice import workspace
 from MaxText.model.kernels.attention.cudnn import call
 from MaxText.model.kernels.attention.forms import Form
-from MaxText.model.kernels.attention.masks import HeadSizes
+from MaxText.model.kernels.attention.protocol import HeadSizes
 from MaxText.model.layers.remat import Remat
 from MaxText.sharding.layout import Layout
 from tests.model.kernels.emulated_cudnn import emulate
+from tests.model.kernels.reference import problem
 from tests.model.kernels.test_cudnn import split
 
 FORMS = [Form("causal"), Form("packed", 3), Form("chunked", chunk=128), Form("masked")]
@@ -80,8 +81,7 @@ def test_the_estimate_of_the_workspace_is_that_of_the_largest_stand_in(shards, i
   calls = lowered_calls(attention(form, window, split(shards, balanced=False)))
   largest = max(int(re.findall(r"u8\[(\d+)\]", results)[0]) for *_, results in calls)
   heads = HeadSizes(4, 2, 64, 64, window)
-  shape = AttentionShape(512, 64, "bfloat16", AttentionOptions(), (heads,), rows=2, shards=shards, is_ring=is_ring)
-  assert workspace(form, shape) == largest
+  assert workspace(form, problem(length=512, heads=heads, rows=2, shards=shards, is_ring=is_ring)) == largest
 
 
 @pytest.mark.parametrize("name", ["causal", "packed", "masked"])

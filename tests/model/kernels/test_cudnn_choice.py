@@ -5,23 +5,22 @@ import dataclasses
 import jax.numpy as jnp
 import pytest
 
-from MaxText.model.kernels.attention import AttentionOptions, choice
+from MaxText.model.kernels.attention import choice, table
 from MaxText.model.kernels.attention.cudnn import check
 from MaxText.model.kernels.attention.forms import Form
-from MaxText.model.kernels.attention.masks import HeadSizes
-from MaxText.model.kernels.choice import choose_attention, choose_attention_and_form
+from MaxText.model.kernels.attention.protocol import ANY_IDS, HeadSizes
 from MaxText.system.errors import UsageError
 from MaxText.system.hardware.gpus import Gpu
 from tests.model.kernels import emulated_cudnn
 from tests.model.kernels.emulated_cudnn import emulate
+from tests.model.kernels.reference import problem
 
 A100, H100 = Gpu(8, 108, is_present=False), Gpu(9, 132, is_present=False)
 LLAMA, LATENT, TINY = HeadSizes(32, 8, 128, 128), HeadSizes(16, 16, 192, 128), HeadSizes(2, 1, 8, 8)
 
 
 def shape(heads=LLAMA, gpu=H100, length=4096, **changes):
-  plain = choice.AttentionShape(length, heads.qk_dim, "bfloat16", AttentionOptions(), (heads,), documents=500, gpu=gpu)
-  return dataclasses.replace(plain, **changes)
+  return dataclasses.replace(problem(length=length, heads=heads, documents=500, gpu=gpu), **changes)
 
 
 def present(**changes):
@@ -39,11 +38,11 @@ def present(**changes):
     ({"documents": 4, "shards": 4}, "chunked"),
     ({"documents": 4, "heads": LATENT}, "chunked"),
     ({}, "chunked"),
-    ({"documents": choice.ANY_IDS}, "masked"),
+    ({"documents": ANY_IDS}, "masked"),
   ],
 )
 def test_the_form_for_an_absent_gpu_is_an_untried_stand_in(changes, name):
-  backend, form = choose_attention_and_form("autoselected", "gpu", shape(**changes))
+  backend, form = table.choose("autoselected", shape(**changes))
   assert (backend, form.name, form.is_stand_in) == ("cudnn", name, True)
 
 
@@ -56,18 +55,18 @@ def test_the_workspace_does_not_grow_with_hundreds_of_documents():
   ("changes", "cause"),
   [
     ({"dtype": "float32"}, "dtype=float32"),
-    ({"options": AttentionOptions(soft_cap=50)}, "attn_logits_soft_cap"),
+    ({"soft_cap": 50}, "attn_logits_soft_cap"),
     ({"heads": LATENT, "gpu": A100}, "heads of at most 128"),
     ({"gpu": Gpu(7, 80, is_present=False)}, "Ampere"),
     ({"length": 4100, "shards": 4}, "they are of 1025"),
-    ({"length": 2**17, "documents": choice.ANY_IDS}, "too large a mask"),
+    ({"length": 2**17, "documents": ANY_IDS}, "too large a mask"),
   ],
 )
 def test_a_fall_to_another_kernel_gives_its_cause(changes, cause, capsys):
-  assert choose_attention("autoselected", "gpu", shape(**changes)) == "blockwise"
+  assert table.choose("autoselected", shape(**changes))[0] == "blockwise"
   assert cause in capsys.readouterr().out
   with pytest.raises(UsageError, match=cause):
-    choose_attention("cudnn", "gpu", shape(**changes))
+    table.choose("cudnn", shape(**changes))
 
 
 @pytest.mark.parametrize(
@@ -132,18 +131,18 @@ def test_a_cudnn_without_masks_gets_the_next_form(monkeypatch, capsys):
     return emulated_cudnn.forward(*operands, variadic_args=variadic_args, **parameters)
 
   emulate(monkeypatch, no_bias)
-  backend, form = choose_attention_and_form("cudnn", "gpu", present())
+  backend, form = table.choose("cudnn", present())
   assert (backend, form.name, form.has_plain_chunks) == ("cudnn", "chunked", True)
   assert "it failed to build: No valid engine configs" in capsys.readouterr().out
 
 
 def test_calls_that_cannot_be_built_are_never_used(capsys):
   """Here they are real, and this is no GPU."""
-  any_ids = present(documents=choice.ANY_IDS)
-  assert choose_attention("autoselected", "gpu", any_ids) == "blockwise"
+  any_ids = present(documents=ANY_IDS)
+  assert table.choose("autoselected", any_ids)[0] == "blockwise"
   assert "Not using cuDNN attention: no form of it passed the check" in capsys.readouterr().out
   with pytest.raises(UsageError, match=r"cannot run here: .* failed to build"):
-    choose_attention("cudnn_flash_jax", "gpu", any_ids)
+    table.choose("cudnn_flash_jax", any_ids)
 
 
 def test_a_form_that_fails_in_another_process_is_not_used(monkeypatch, capsys):

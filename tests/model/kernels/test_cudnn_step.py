@@ -14,11 +14,11 @@ from MaxText.analysis.cost.memory import footprint
 from MaxText.analysis.cost.workload import DeviceWorkload
 from MaxText.config import load_config
 from MaxText.data.corpus import open_datasets
-from MaxText.model.kernels.attention import AttentionOptions
-from MaxText.model.kernels.attention.choice import ANY_IDS, AttentionShape, workspace
+from MaxText.model.kernels.attention.choice import workspace
 from MaxText.model.kernels.attention.cudnn import check
 from MaxText.model.kernels.attention.cudnn.call import BACKWARD_STAND_IN, FORWARD_STAND_IN
 from MaxText.model.kernels.attention.forms import Form
+from MaxText.model.kernels.attention.protocol import ANY_IDS
 from MaxText.system.hardware.gpus import Gpu
 from MaxText.training.setup import attention_kernel
 from MaxText.training.setup import run_spec as planning
@@ -27,6 +27,7 @@ from MaxText.training.step import StepFunctions
 from tests.data.reading import write_lines
 from tests.helpers import DENSE, QUIET, column, make_steps, needs_gpu_compiler, packed_batch, python, words
 from tests.model.kernels.emulated_cudnn import emulate
+from tests.model.kernels.reference import problem
 
 ABSENT = Gpu(9, 132, is_present=False)
 OWN_BLOCK = "decoder_block=tests.training.user_blocks:HalfAnnotated num_experts=2 base_moe_mlp_dim=16"
@@ -60,9 +61,7 @@ def test_the_bound_from_the_keys(keys, command, documents):
 )
 def test_one_document_a_row_counts_only_where_attention_sees_the_data_as_it_is(keys, command, backend, name):
   config = load_config(words(DENSE, keys), command)
-  shape = AttentionShape(
-    16, 8, "bfloat16", AttentionOptions(), documents=attention_kernel.most_documents(config), gpu=ABSENT
-  )
+  shape = problem(documents=attention_kernel.most_documents(config), gpu=ABSENT)
   chosen, form = attention_kernel.attention_kernel(config, "gpu", shape, (lambda: 1) if command == "train" else None)
   assert (chosen, form.name) == (backend, name)
 

@@ -1,29 +1,18 @@
-"""Causal attention within documents.
-
-Every backend takes q [batch, queries, heads, dim], already scaled; k [batch, keys, kv_heads, dim];
-v [batch, keys, kv_heads, v_dim]; the Tokens of queries and of keys; and Options.
-"""
+"""Causal attention within documents. `protocol` says what a kernel is, and `table` lists the built-in ones."""
 
 import dataclasses
 import functools
-import importlib
 import math
 
 import jax
 import jax.numpy as jnp
 
-from MaxText.model.kernels.attention import context
+from MaxText.model.kernels.attention import context, table
 from MaxText.model.kernels.attention.masks import AttentionOptions, Tokens
+from MaxText.model.kernels.attention.protocol import AttentionKernel
 from MaxText.sharding.layout import QUERIES, Layout, partition_spec
 
-__all__ = ["Options", "Tokens", "attend", "usable_backend"]
-
-
-def usable_backend(backend: str, length: int, shards: int) -> str:
-  """Blockwise attention stands in for one that cannot take a row that is split in so many."""
-  if shards == 1:
-    return "blockwise" if backend == "ring" else backend
-  return "blockwise" if backend == "banded" or (backend == "splash" and length % (128 * shards)) else backend
+__all__ = ["AttentionOptions", "Tokens", "attend"]
 
 
 def attend(
@@ -33,25 +22,48 @@ def attend(
   queries: Tokens,
   keys: Tokens,
   options: AttentionOptions,
-  backend: str,
+  kernel_name: str,
   layout: Layout,
 ) -> jax.Array:
-  """Runs the named backend on each device's rows and heads."""
-  batch, length, heads, _ = layout.dividing_axes(QUERIES, q.shape)
-  if length:
-    order = context.balanced_order(layout, q.shape[1])
-    options = dataclasses.replace(options, context=length, order=None if order is None else tuple(order.tolist()))
+  """Runs the named kernel on each device's sequences and heads.
+
+  q: [batch, length, heads, qk_dim], already scaled. k: [batch, length, kv_heads, qk_dim].
+  v: [batch, length, kv_heads, v_dim]. Returns [batch, length, heads, v_dim].
+  """
+  length = q.shape[1]
+  batch_axes, length_axes, head_axes, _ = layout.dividing_axes(QUERIES, q.shape)
+  kernel = table.for_split(kernel_name, length, layout.size(length_axes))
+
+  if length_axes:
+    order = context.balanced_order(layout, length)
+    options = dataclasses.replace(options, context=length_axes, order=None if order is None else tuple(order.tolist()))
     if order is not None:
-      queries = keys = queries._replace(positions=jnp.broadcast_to(order, queries.positions.shape))
-  backend = usable_backend(backend, q.shape[1], layout.size(length))
-  # Imported on use, since Pallas is slow to load.
-  kernel = importlib.import_module(f"{__name__}.{backend}").attend
-  if length and backend not in ("ring", "cudnn"):  # those two fetch the other devices' keys themselves
-    kernel = functools.partial(context.with_gathered_keys, kernel)
+      queries = queries._replace(positions=jnp.broadcast_to(order, queries.positions.shape))
+      keys = queries
+
   # With fewer KV heads than shards, each shard gets a copy of the one that its queries read.
-  copies = layout.size(heads) // math.gcd(layout.size(heads), k.shape[2])
+  head_shards = layout.size(head_axes)
+  copies = head_shards // math.gcd(head_shards, k.shape[2])
   if copies > 1:
-    k, v = jnp.repeat(k, copies, axis=2), jnp.repeat(v, copies, axis=2)
-  arrays, rows = partition_spec(batch, length, heads), partition_spec(batch, length)
-  sharded = layout.per_device(functools.partial(kernel, options=options), (arrays, arrays, arrays, rows, rows), arrays)
+    k = jnp.repeat(k, copies, axis=2)
+    v = jnp.repeat(v, copies, axis=2)
+
+  on_a_device = functools.partial(_attend_on_a_device, kernel, options)
+  by_head = partition_spec(batch_axes, length_axes, head_axes)
+  by_token = partition_spec(batch_axes, length_axes)
+  sharded = layout.per_device(on_a_device, (by_head, by_head, by_head, by_token, by_token), by_head)
   return sharded(q, k, v, queries, keys)
+
+
+def _attend_on_a_device(
+  kernel: AttentionKernel,
+  options: AttentionOptions,
+  q: jax.Array,
+  k: jax.Array,
+  v: jax.Array,
+  queries: Tokens,
+  keys: Tokens,
+) -> jax.Array:
+  if options.context and not kernel.fetches_keys:
+    k, v, keys = context.whole_sequence((k, v, keys), options)
+  return kernel.attend(q, k, v, queries, keys, options)

@@ -1,21 +1,39 @@
 """Flash attention in plain JAX: one block of scores at a time, skipping blocks in which nothing is visible.
 
-Inside, arrays are cut along their length: q is [blocks, batch, kv_heads, group, block, dim] and k is
-[blocks, batch, kv_heads, block, dim].
+`in_blocks` cuts the arrays along their length. From there on, their shapes are these:
+
+    q, out      [blocks, batch, kv_heads, group, block, dim]
+    log_total   [blocks, batch, kv_heads, group, block, 1]
+    k, v        [blocks, batch, kv_heads, block, dim]
+    Tokens      [blocks, batch, block]
 """
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 
+from MaxText.model.kernels.attention.entry import KernelEntry
 from MaxText.model.kernels.attention.masks import MASKED, AttentionOptions, Tokens, pad_length, soft_cap, visible
+from MaxText.model.kernels.attention.protocol import Attend, no_obstacle
 
 BLOCK = 256
 UNSKIPPED_BLOCK = 512  # a GPU pays for each kernel that it launches
+
+
+class Residuals(NamedTuple):
+  """What the backward pass needs of the forward pass."""
+
+  q: jax.Array
+  k: jax.Array
+  v: jax.Array
+  queries: Tokens
+  keys: Tokens
+  out: jax.Array
+  log_total: jax.Array  # the logarithm of each query's total weight
 
 
 def _einsum(options: AttentionOptions) -> Callable[..., jax.Array]:
@@ -27,12 +45,19 @@ def _scores(q: jax.Array, k: jax.Array, options: AttentionOptions) -> jax.Array:
 
 
 def _if_visible(mask: jax.Array, options: AttentionOptions, update: Callable[..., Any], *state: Any) -> Any:
-  """On a GPU the host would wait for each block's condition. A block with nothing visible may as well be computed."""
-  return jax.lax.cond(mask.any(), update, lambda *state: state, *state) if options.skips_blocks else update(*state)
+  """`update(*state)`, which would change nothing for a block with nothing visible.
+
+  On a GPU the host would wait for each block's condition, so there such a block is computed all the same.
+  """
+  if not options.skips_blocks:
+    return update(*state)
+  return jax.lax.cond(mask.any(), update, lambda *state: state, *state)
 
 
-def forward(q: jax.Array, k: jax.Array, v: jax.Array, queries: Tokens, keys: Tokens, options: AttentionOptions) -> Any:
-  """The result, and the logarithm of each query's total weight."""
+def forward(
+  q: jax.Array, k: jax.Array, v: jax.Array, queries: Tokens, keys: Tokens, options: AttentionOptions
+) -> tuple[jax.Array, jax.Array]:
+  """`out` and `log_total`, by a softmax that keeps each query's running maximum, total weight and weighted sum."""
 
   def query_block(block: Any) -> tuple[jax.Array, jax.Array]:
     q, queries = block
@@ -44,7 +69,8 @@ def forward(q: jax.Array, k: jax.Array, v: jax.Array, queries: Tokens, keys: Tok
       def update(top: jax.Array, total: jax.Array, out: jax.Array) -> Any:
         scores = jnp.where(mask, _scores(q, k, options), MASKED)
         new_top = jnp.maximum(top, scores.max(-1, keepdims=True))
-        weights, fade = jnp.exp(scores - new_top), jnp.exp(top - new_top)
+        weights = jnp.exp(scores - new_top)
+        fade = jnp.exp(top - new_top)  # of what was summed under the old maximum
         mixed = _einsum(options)("bhgqk,bhkd->bhgqd", weights.astype(v.dtype), v)
         return new_top, total * fade + weights.sum(-1, keepdims=True), out * fade + mixed
 
@@ -53,22 +79,25 @@ def forward(q: jax.Array, k: jax.Array, v: jax.Array, queries: Tokens, keys: Tok
     zeros = jnp.zeros((*q.shape[:-1], 1))
     start = (zeros + MASKED, zeros, jnp.zeros((*q.shape[:-1], v.shape[-1])))
     (top, total, out), _ = jax.lax.scan(key_block, start, (k, v, keys))
+
     total = jnp.maximum(total, 1)  # only a query that saw no key has less
     return (out / total).astype(q.dtype), top + jnp.log(total)
 
   return jax.lax.map(query_block, (q, queries))
 
 
-def with_residuals(*operands_and_results: Any) -> Any:
-  *operands, out, log_total = operands_and_results
-  out, log_total = checkpoint_name(out, "context"), checkpoint_name(log_total, "context")
-  return out, (*operands, out, log_total)
+def with_residuals(residuals: Residuals) -> tuple[jax.Array, Residuals]:
+  """What the forward rule of a `custom_vjp` returns, with the results named so that a remat policy can keep them."""
+  out = checkpoint_name(residuals.out, "context")
+  log_total = checkpoint_name(residuals.log_total, "context")
+  return out, residuals._replace(out=out, log_total=log_total)
 
 
-def backward(options: AttentionOptions, saved: Any, d_out: jax.Array) -> Any:
-  q, k, v, queries, keys, out, log_total = saved
+def backward(options: AttentionOptions, residuals: Residuals, d_out: jax.Array) -> Any:
+  """The gradients of q, k and v, and None for the Tokens. Each block's scores are computed again."""
+  q, k, v, queries, keys, out, log_total = residuals
   einsum = _einsum(options)
-  expected = (out.astype(jnp.float32) * d_out).sum(-1, keepdims=True)
+  expected = (out.astype(jnp.float32) * d_out).sum(-1, keepdims=True)  # the weighted mean of the weights' gradients
 
   def query_block(dkv: Any, block: Any) -> tuple[Any, jax.Array]:
     q, queries, d_out, log_total, expected = block
@@ -84,9 +113,12 @@ def backward(options: AttentionOptions, saved: Any, d_out: jax.Array) -> Any:
         if options.soft_cap:
           d_scores *= 1 - jnp.square(scores / options.soft_cap)
         d_scores = d_scores.astype(q.dtype)
-        dk = dkv[0] + einsum("bhgqk,bhgqd->bhkd", d_scores, q)
-        dv = dkv[1] + einsum("bhgqk,bhgqd->bhkd", weights.astype(v.dtype), d_out)
-        return dq + einsum("bhgqk,bhkd->bhgqd", d_scores, k), (dk, dv)
+
+        dk, dv = dkv
+        dk += einsum("bhgqk,bhgqd->bhkd", d_scores, q)
+        dv += einsum("bhgqk,bhgqd->bhkd", weights.astype(v.dtype), d_out)
+        dq += einsum("bhgqk,bhkd->bhgqd", d_scores, k)
+        return dq, (dk, dv)
 
       return _if_visible(mask, options, update, dq, dkv)
 
@@ -101,23 +133,31 @@ def backward(options: AttentionOptions, saved: Any, d_out: jax.Array) -> Any:
 @functools.partial(jax.custom_vjp, nondiff_argnums=(5,))
 def _attend_blocks(
   q: jax.Array, k: jax.Array, v: jax.Array, queries: Tokens, keys: Tokens, options: AttentionOptions
-) -> Any:
+) -> jax.Array:
   return forward(q, k, v, queries, keys, options)[0]
 
 
-_attend_blocks.defvjp(lambda *arguments: with_residuals(*arguments[:5], *forward(*arguments)), backward)
+def _forward_rule(
+  q: jax.Array, k: jax.Array, v: jax.Array, queries: Tokens, keys: Tokens, options: AttentionOptions
+) -> tuple[jax.Array, Residuals]:
+  out, log_total = forward(q, k, v, queries, keys, options)
+  return with_residuals(Residuals(q=q, k=k, v=v, queries=queries, keys=keys, out=out, log_total=log_total))
+
+
+_attend_blocks.defvjp(_forward_rule, backward)
 
 
 def _cut(options: AttentionOptions, tokens: Tokens, *arrays: jax.Array) -> Any:
-  """[batch, length, ...] to [blocks, batch, block, ...]"""
+  """The tokens and the arrays, from [batch, length, ...] to [blocks, batch, block, ...]."""
   batch, length = tokens.segments.shape
   block = min(BLOCK if options.skips_blocks else UNSKIPPED_BLOCK, length)
-  padded = (tokens.padded(-length % block), *(pad_length(x, -length % block) for x in arrays))
+  extra = -length % block
+  padded = (tokens.padded(extra), *(pad_length(x, extra) for x in arrays))
   return jax.tree.map(lambda x: x.reshape(batch, -1, block, *x.shape[2:]).swapaxes(0, 1), padded)
 
 
 def in_blocks(
-  attend_blocks: Callable[..., jax.Array],
+  attend_blocks: Attend,
   q: jax.Array,
   k: jax.Array,
   v: jax.Array,
@@ -125,11 +165,17 @@ def in_blocks(
   keys: Tokens,
   options: AttentionOptions,
 ) -> jax.Array:
-  batch, length, heads, _ = q.shape
-  (queries, q), (keys, k, v) = _cut(options, queries, q), _cut(options, keys, k, v)
-  q = jnp.einsum("nbqhgd->nbhgqd", q.reshape(*q.shape[:3], k.shape[3], -1, q.shape[4]))
+  """Calls `attend_blocks` with the arrays cut into blocks. The shapes here are those of `AttentionKernel`."""
+  batch, length, heads, dim = q.shape
+  kv_heads = k.shape[2]
+
+  queries, q = _cut(options, queries, q)
+  keys, k, v = _cut(options, keys, k, v)
+  q = jnp.einsum("nbqhgd->nbhgqd", q.reshape(*q.shape[:3], kv_heads, -1, dim))
+
   out = attend_blocks(q, k.swapaxes(2, 3), v.swapaxes(2, 3), queries, keys, options)
   return jnp.einsum("nbhgqd->bnqhgd", out).reshape(batch, -1, heads, v.shape[-1])[:, :length]
 
 
 attend = functools.partial(in_blocks, _attend_blocks)
+KERNEL = KernelEntry(attend, no_obstacle)

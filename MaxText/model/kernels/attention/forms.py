@@ -1,4 +1,7 @@
-"""The ways in which rows of documents are handed to cuDNN, and the memory that each takes."""
+"""The ways in which rows of documents are handed to cuDNN, and the memory that each takes.
+
+Here and in `cudnn`, a row is one sequence of the batch, since cuDNN calls each document of a packed row a sequence.
+"""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -39,8 +42,12 @@ class Form:
       "chunked": "any number of documents a row",
       "masked": "any segment ids",
     }
-    variants = ", with plain chunks" * self.has_plain_chunks + ", with padded values" * self.pads_values
-    return f"{self.name} form (for {rows[self.name]}{variants})"
+    details = [f"for {rows[self.name]}"]
+    if self.has_plain_chunks:
+      details.append("with plain chunks")
+    if self.pads_values:
+      details.append("with padded values")
+    return f"{self.name} form ({', '.join(details)})"
 
 
 def round_up(size: int, multiple: int = ALIGNMENT) -> int:

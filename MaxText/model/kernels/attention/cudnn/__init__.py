@@ -1,6 +1,7 @@
-"""cuDNN's fused attention, in the form that `Options.cudnn` names. No form has a branch or a loop of unknown length.
+"""cuDNN's fused attention, in the form that `AttentionOptions.cudnn` names.
 
-Queries and keys must be the same tokens: a row in order, or a device's part of it.
+Queries and keys must be the same tokens: a row in order, or a device's part of it. No form has a branch or a loop of
+unknown length.
 """
 
 import dataclasses
@@ -29,8 +30,10 @@ def _in_rows(arrays: Any, options: AttentionOptions) -> Any:
 
 
 def _forward(queries: Queries, keys: Keys, gathered: Keys | None, options: AttentionOptions) -> tuple[jax.Array, Any]:
+  """Attends within each of the device's stretches, then to earlier ones: in `gathered`, or else round the ring."""
   own_queries, own_keys = _in_stretches((queries, keys), options)
   result = _in_rows(stretch.forward(own_queries, own_keys, options.window, options.cudnn), options)
+
   if gathered:
     result = split.add_keys(result, queries, gathered, options)
   elif options.context:
@@ -43,9 +46,11 @@ def _forward(queries: Queries, keys: Keys, gathered: Keys | None, options: Atten
 
 
 def _backward(options: AttentionOptions, saved: Any, d_out: jax.Array) -> Any:
+  """The gradients of the queries, the device's own keys and the gathered ones, in the steps of `_forward`."""
   queries, keys, gathered, result = saved
   own_queries, own_keys, *own_saved = _in_stretches((queries, keys, result, d_out), options)
   total = _in_rows(stretch.backward(own_queries, own_keys, options.window, options.cudnn, *own_saved), options)
+
   d_gathered = None
   if gathered:
     dq, dk, dv = split.gradients(queries, gathered, options, result, d_out)
@@ -53,8 +58,9 @@ def _backward(options: AttentionOptions, saved: Any, d_out: jax.Array) -> Any:
     d_gathered = Keys(dk.astype(d_out.dtype), dv.astype(d_out.dtype), None)  # type: ignore[arg-type]
   elif options.context:
     total = jax.tree.map(jnp.add, total, split.ring_gradients(queries, keys, options, result, d_out))
-  dq, dk, dv = (x.astype(d_out.dtype) for x in total)
-  return Queries(dq, None), Keys(dk, dv, None), d_gathered  # type: ignore[arg-type]
+
+  total = jax.tree.map(lambda x: x.astype(d_out.dtype), total)
+  return Queries(total.q, None), Keys(total.k, total.v, None), d_gathered  # type: ignore[arg-type]
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(3,))
@@ -68,9 +74,10 @@ _attend.defvjp(_forward, _backward)
 def _attend_masked(queries: Queries, keys: Keys, options: AttentionOptions) -> jax.Array:
   """The mask covers the whole row's keys, so all of a device's queries count as one stretch."""
   length = queries.q.shape[1]
-  extra = round_up(length) - length  # cuDNN takes no mask of an odd size
   if options.context:
-    keys = context.whole_row(keys, options)
+    keys = context.whole_sequence(keys, options)
+
+  extra = round_up(length) - length  # cuDNN takes no mask of an odd size
   extra_keys = round_up(keys.k.shape[1] + extra) - keys.k.shape[1]
   queries = Queries(pad_length(queries.q, extra), queries.tokens.padded(extra))
   keys = Keys(pad_length(keys.k, extra_keys), pad_length(keys.v, extra_keys), keys.tokens.padded(extra_keys))
@@ -78,12 +85,13 @@ def _attend_masked(queries: Queries, keys: Keys, options: AttentionOptions) -> j
 
 
 def _attend_in_stretches(queries: Queries, keys: Keys, options: AttentionOptions) -> jax.Array:
+  """Every form but the masked one."""
   ids = keys.tokens.segments
   gathered = None
   if options.context and options.cudnn.is_ring:
-    ids = context.whole_row(ids, options)
+    ids = context.whole_sequence(ids, options)
   elif options.context:
-    gathered = context.whole_row(keys, options)
+    gathered = context.whole_sequence(keys, options)
     ids = gathered.tokens.segments
 
   # The form is chosen to suit the data. Should other rows reach it, the values make its results NaN, and not wrong.
@@ -92,21 +100,27 @@ def _attend_in_stretches(queries: Queries, keys: Keys, options: AttentionOptions
 
 
 def _widened(x: jax.Array, dim: int) -> jax.Array:
+  """[batch, length, heads, any] to [batch, length, heads, dim], with zeros."""
   return jnp.pad(x, ((0, 0), (0, 0), (0, 0), (0, dim - x.shape[3])))
 
 
 def attend(
   q: jax.Array, k: jax.Array, v: jax.Array, queries: Tokens, keys: Tokens, options: AttentionOptions
 ) -> jax.Array:
+  """The shapes are those of `AttentionKernel`."""
   form = options.cudnn
   if options.soft_cap or (form.name == "packed" and options.context):
     raise ValueError("cuDNN takes no soft cap, and no split row in its packed form. Use another backend or form.")
-  if options.window >= q.shape[1] * (jax.lax.axis_size(options.context) if options.context else 1):
+
+  shards = jax.lax.axis_size(options.context) if options.context else 1
+  if options.window >= q.shape[1] * shards:
     options = dataclasses.replace(options, window=0)
 
-  qk_dim, v_dim = round_up(q.shape[3], 8), round_up(v.shape[3], 8)
+  qk_dim = round_up(q.shape[3], 8)
+  v_dim = round_up(v.shape[3], 8)
   if form.pads_values or form.name == "packed":  # whose offsets serve queries and results alike
-    qk_dim = v_dim = max(qk_dim, v_dim)
+    qk_dim = max(qk_dim, v_dim)
+    v_dim = qk_dim
   own_queries = Queries(_widened(q, qk_dim), queries)
   own_keys = Keys(_widened(k, qk_dim), _widened(v, v_dim), keys)
 

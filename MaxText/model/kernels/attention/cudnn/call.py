@@ -56,6 +56,7 @@ class Mask:
   offsets: tuple[jax.Array, ...] = ()  # of the same, if packed: [batch, sequences + 1], in elements
 
   def sequences(self, batch: int) -> int:
+    """As cuDNN counts them: in the packed layout, each document is one."""
     return self.lengths[0].size if self.offsets else batch
 
 
@@ -68,17 +69,25 @@ def _operands(q: jax.Array, k: jax.Array, v: jax.Array, mask: Mask) -> tuple[jax
   """Those that both primitives start with. The last two are page tables."""
   unused = jnp.zeros(0, q.dtype)
   bias = unused if mask.bias is None else mask.bias
-  return q, k, v, bias, *(mask.lengths or (unused, unused)), *(mask.offsets or (unused, unused)), unused, unused
+  lengths = mask.lengths or (unused, unused)
+  offsets = mask.offsets or (unused, unused)
+  return q, k, v, bias, *lengths, *offsets, unused, unused
+
+
+def _mask_type(mask: Mask) -> Any:
+  if mask.lengths:
+    return private.MaskType["PADDING_CAUSAL" if mask.is_causal else "PADDING"]
+  return private.MaskType["CAUSAL" if mask.is_causal else "NO_MASK"]
 
 
 def _parameters(mask: Mask) -> dict[str, Any]:
-  kinds = ("PADDING", "PADDING_CAUSAL") if mask.lengths else ("NO_MASK", "CAUSAL")
+  """Those that both primitives take."""
   parameters = {
     "scale": 1.0,
     "seed": 0,
     "dropout_rate": 0.0,
     "variadic_args": (mask.bias is not None, False),  # a bias, and a gradient for it
-    "mask_type": private.MaskType[kinds[mask.is_causal]],
+    "mask_type": _mask_type(mask),
     "layout": private.AttentionLayout.BTNH.value,
     "sliding_window_length": mask.window or None,
   }
@@ -96,6 +105,7 @@ def _stand_in(name: str, results: list[Any], workspace: int, *operands: Any) -> 
 def _forward(is_stand_in: bool, q: jax.Array, k: jax.Array, v: jax.Array, mask: Mask) -> Any:
   if not is_stand_in:
     return private._dot_product_attention_fwd_p.bind(*_operands(q, k, v, mask), is_training=True, **_parameters(mask))
+
   batch, length, heads, _ = q.shape
   out = jax.ShapeDtypeStruct((batch, length, heads, v.shape[3]), q.dtype)
   statistics = jax.ShapeDtypeStruct((mask.sequences(batch), heads, length), jnp.float32)
@@ -105,6 +115,7 @@ def _forward(is_stand_in: bool, q: jax.Array, k: jax.Array, v: jax.Array, mask: 
 def _backward(is_stand_in: bool, q: jax.Array, k: jax.Array, v: jax.Array, mask: Mask, *saved: jax.Array) -> Any:
   if not is_stand_in:
     return private._dot_product_attention_bwd_p.bind(*_operands(q, k, v, mask), *saved, **_parameters(mask))
+
   statistics, out, d_out = saved
   batch, length, heads, dim = q.shape
   workspace = workspace_bytes(mask.sequences(batch), length, k.shape[1], heads, k.shape[2], dim, v.shape[3])
@@ -120,6 +131,8 @@ def _flops(q: jax.Array, k: jax.Array, mask: Mask) -> float:
 
 
 def forward(q: jax.Array, k: jax.Array, v: jax.Array, mask: Mask, form: Form) -> Result:
+  """One forward call. The shapes are those of `Queries` and `Keys`."""
+
   @sequential_vmap  # the primitives have no rule for vmap
   def call(q: jax.Array, k: jax.Array, v: jax.Array, mask: Mask) -> tuple[jax.Array, jax.Array]:
     out, statistics = _forward(form.is_stand_in, q, k, v, mask)
@@ -132,7 +145,7 @@ def forward(q: jax.Array, k: jax.Array, v: jax.Array, mask: Mask, form: Form) ->
 def backward(
   q: jax.Array, k: jax.Array, v: jax.Array, mask: Mask, form: Form, result: Result, d_out: jax.Array
 ) -> Gradients:
-  """`result` may be that of more keys than these. The gradients are then these keys' terms of the whole."""
+  """One backward call. If `result` is that of more keys than these, the gradients are these keys' terms of it."""
 
   @sequential_vmap
   def call(q: jax.Array, k: jax.Array, v: jax.Array, mask: Mask, *saved: jax.Array) -> Gradients:

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -11,7 +10,8 @@ import numpy as np
 
 from MaxText.model.kernels.attention import blockwise, context, cudnn
 from MaxText.model.kernels.attention.forms import ALIGNMENT, Form
-from MaxText.model.kernels.attention.masks import AttentionOptions, HeadSizes, Tokens
+from MaxText.model.kernels.attention.masks import AttentionOptions, Tokens
+from MaxText.model.kernels.attention.protocol import Attend, HeadSizes
 from MaxText.system.errors import first_line
 
 TOLERANCE = 0.02  # rounding to bfloat16 makes errors of about 0.004
@@ -47,23 +47,26 @@ def _segments(form: Form) -> np.ndarray:
   return np.stack([places < _LENGTH - 50, many]).astype(np.int32)
 
 
-def _both_passes(kernel: Callable[..., jax.Array], options: AttentionOptions, inputs: _Inputs) -> tuple[jax.Array, ...]:
+def _both_passes(kernel: Attend, options: AttentionOptions, inputs: _Inputs) -> tuple[jax.Array, ...]:
+  """The result, and the gradients of q, k and v."""
   q, k, v, d_out, tokens = inputs
   out, pull = jax.vjp(lambda q, k, v: kernel(q, k, v, tokens, tokens, options), q, k, v)
   return out, *pull(d_out)
 
 
 def _as_if_split(options: AttentionOptions, inputs: _Inputs, balanced: bool) -> list[jax.Array]:
-  """A mapped axis plays the devices, so that no process waits for another whose check has failed."""
+  """`_both_passes` on a split row. A mapped axis plays the devices, so that no process waits for a failed one."""
   order = context.early_and_late(_LENGTH, _SHARDS) if balanced else np.arange(_LENGTH)
   options = dataclasses.replace(options, context=("context",), order=tuple(order.tolist()) if balanced else None)
+
   shards = jax.tree.map(lambda x: x[:, order.reshape(_SHARDS, -1)], inputs)  # [batch, shards, length, ...]
   results = jax.vmap(functools.partial(_both_passes, cudnn.attend, options), 1, 1, axis_name="context")(shards)
   return [x.reshape(len(x), _LENGTH, *x.shape[3:])[:, np.argsort(order)] for x in results]
 
 
 def _inputs(form: Form, heads: HeadSizes) -> _Inputs:
-  segments, generator = _segments(form), np.random.default_rng(0)
+  segments = _segments(form)
+  generator = np.random.default_rng(0)
 
   def normal(count: int, dim: int, scale: Any = 1) -> Any:
     return (generator.standard_normal((*segments.shape, count, dim), np.float32) * scale).astype(jnp.bfloat16)
@@ -79,7 +82,8 @@ def _inputs(form: Form, heads: HeadSizes) -> _Inputs:
 
 def _relative_errors(got: jax.Array, wanted: jax.Array) -> jax.Array:
   """[batch, length]"""
-  error, size = (jnp.sqrt(jnp.square(x).sum((2, 3))) for x in (got - wanted, wanted))
+  error = jnp.sqrt(jnp.square(got - wanted).sum((2, 3)))
+  size = jnp.sqrt(jnp.square(wanted).sum((2, 3)))
   return error / (size + size.mean())
 
 
@@ -91,13 +95,15 @@ def errors(form: Form, heads: HeadSizes, is_split: bool = False, balanced: bool 
 
   def compare(inputs: _Inputs) -> list[jax.Array]:
     got = _as_if_split(options, inputs, balanced) if is_split else _both_passes(cudnn.attend, options, inputs)
-    q, k, v, d_out = (x.astype(jnp.float32) for x in inputs[:4])
-    wanted = _both_passes(blockwise.attend, options, _Inputs(q, k, v, d_out, inputs.tokens))
+    in_float32 = [x.astype(jnp.float32) for x in (inputs.q, inputs.k, inputs.v, inputs.d_out)]
+    wanted = _both_passes(blockwise.attend, options, _Inputs._make([*in_float32, inputs.tokens]))
+
     out, *gradients = map(_relative_errors, got, wanted)
     # The causal form lets padding see the document, which is harmless so long as its results are finite.
     return [jnp.where((inputs.tokens.segments == 0) & jnp.isfinite(out), 0, out), *gradients]
 
-  return Errors(*(float(np.asarray(error).max()) for error in jax.jit(compare)(_inputs(form, heads))))
+  by_token = jax.jit(compare)(_inputs(form, heads))
+  return Errors._make(float(np.asarray(error).max()) for error in by_token)
 
 
 def fault(form: Form, heads: HeadSizes, is_split: bool = False, balanced: bool = False) -> str | None:
@@ -106,10 +112,11 @@ def fault(form: Form, heads: HeadSizes, is_split: bool = False, balanced: bool =
     found = errors(form, heads, is_split, balanced)
   except Exception as error:  # cuDNN, XLA and a JAX whose private module has changed each raise their own types
     return f"it failed to build: {first_line(error).rstrip('.')}"
+
   names = ("results", "gradients of the queries", "gradients of the keys", "gradients of the values")
   for name, size in zip(names, found):
-    if not size <= TOLERANCE:
-      return (
-        f"its {name} differ from the reference's by {size:.1%}" if np.isfinite(size) else f"its {name} are not finite"
-      )
+    if not np.isfinite(size):
+      return f"its {name} are not finite"
+    if size > TOLERANCE:
+      return f"its {name} differ from the reference's by {size:.1%}"
   return None

@@ -23,6 +23,7 @@ def _scores(queries: Queries, keys: Keys, window: int) -> jax.Array:
 
 
 def forward(queries: Queries, keys: Keys, window: int) -> Result:
+  """As `call.forward` with the mask of `visible`."""
   scores = _scores(queries, keys, window)
   log_total = jax.nn.logsumexp(scores, axis=-1, keepdims=True)
   weights = jnp.exp(scores - log_total).astype(keys.v.dtype)
@@ -31,7 +32,12 @@ def forward(queries: Queries, keys: Keys, window: int) -> Result:
 
 
 def backward(queries: Queries, keys: Keys, window: int, result: Result, d_out: jax.Array) -> Gradients:
-  q, out, log_total, d_out = (_grouped(x, keys) for x in (queries.q, *result, d_out))
+  """As `call.backward` with the mask of `visible`."""
+  q = _grouped(queries.q, keys)
+  out = _grouped(result.out, keys)
+  log_total = _grouped(result.log_total, keys)
+  d_out = _grouped(d_out, keys)
+
   weights = jnp.exp(_scores(queries, keys, window) - log_total[..., None])
   expected = (out.astype(jnp.float32) * d_out).sum(-1, keepdims=True)
   d_scores = (weights * (_einsum("bqhgd,bkhd->bqhgk", d_out, keys.v) - expected)).astype(q.dtype)

@@ -16,10 +16,12 @@ from MaxText.model.kernels.attention.masks import AttentionOptions
 
 
 def stretches(options: AttentionOptions) -> int:
+  """How many a device holds of each row."""
   return 1 if options.order is None else 2
 
 
 def _each_stretch(arrays: Any, options: AttentionOptions) -> list[Any]:
+  """Arrays [batch, length, ...], cut into a copy of the tree for each stretch."""
   count = stretches(options)
   return [jax.tree.map(lambda x, at=at: jnp.split(x, count, axis=1)[at], arrays) for at in range(count)]
 
@@ -31,18 +33,28 @@ def _keys_of_each_stretch(keys: Keys, options: AttentionOptions) -> list[Keys]:
 
 def add_keys(result: Result, queries: Queries, keys: Keys, options: AttentionOptions) -> Result:
   """Extends the result to those of these keys that come before each stretch."""
-  pairs = zip(_each_stretch(queries, options), _keys_of_each_stretch(keys, options))
-  parts = [earlier.forward(*pair, options.window, options.cudnn) for pair in pairs]
-  return earlier.merged(result, jax.tree.map(lambda *pieces: jnp.concatenate(pieces, axis=1), *parts))
+  parts = []
+  for own, seen in zip(_each_stretch(queries, options), _keys_of_each_stretch(keys, options)):
+    parts.append(earlier.forward(own, seen, options.window, options.cudnn))
+
+  from_earlier = jax.tree.map(lambda *pieces: jnp.concatenate(pieces, axis=1), *parts)
+  return earlier.merged(result, from_earlier)
 
 
 def gradients(queries: Queries, keys: Keys, options: AttentionOptions, result: Result, d_out: jax.Array) -> Gradients:
   """The terms that `add_keys` contributes."""
-  pairs = zip(_each_stretch((queries, result, d_out), options), _keys_of_each_stretch(keys, options))
-  parts = [earlier.backward(own, seen, options.window, options.cudnn, *saved) for (own, *saved), seen in pairs]
-  dq, dk, dv = zip(*parts)
-  dk, dv = (functools.reduce(jnp.add, earlier.resized(terms, keys.k.shape[1])) for terms in (dk, dv))
-  return Gradients(jnp.concatenate(dq, axis=1), dk, dv)
+  by_stretch = _each_stretch((queries, result, d_out), options)
+  parts = []
+  for (own, own_result, own_d_out), seen in zip(by_stretch, _keys_of_each_stretch(keys, options)):
+    parts.append(earlier.backward(own, seen, options.window, options.cudnn, own_result, own_d_out))
+
+  def summed(terms: list[jax.Array]) -> jax.Array:
+    return functools.reduce(jnp.add, earlier.resized(terms, keys.k.shape[1]))
+
+  dk = summed([part.k for part in parts])
+  dv = summed([part.v for part in parts])
+  dq = jnp.concatenate([part.q for part in parts], axis=1)
+  return Gradients(dq, dk, dv)
 
 
 def add_ring(result: Result, queries: Queries, keys: Keys, options: AttentionOptions) -> Result:
@@ -52,7 +64,7 @@ def add_ring(result: Result, queries: Queries, keys: Keys, options: AttentionOpt
     result, visitors = state
     return (add_keys(result, queries, visitors, options), onward(visitors, options)), None
 
-  start = Result(result.out.astype(jnp.float32), result.log_total), keys
+  start = (Result(result.out.astype(jnp.float32), result.log_total), keys)
   (result, last), _ = jax.lax.scan(turn, start, length=jax.lax.axis_size(options.context) - 1)
   return add_keys(result, queries, last, options)
 
@@ -68,7 +80,7 @@ def ring_gradients(
   of_keys = functools.partial(gradients, queries, options=options, result=result, d_out=d_out)
 
   def narrowed(terms: Gradients) -> Gradients:
-    """For the way: a reduce-scatter of gathered keys' gradients rounds as often."""
+    """Rounds those that travel. A reduce-scatter of gathered keys' gradients rounds as often."""
     return Gradients(terms.q, terms.k.astype(d_out.dtype), terms.v.astype(d_out.dtype))
 
   def with_keys(total: Gradients, visitors: Keys) -> Gradients:
@@ -81,7 +93,8 @@ def ring_gradients(
 
   visitors = onward(keys, options)
   total = narrowed(of_keys(visitors))
-  if (size := jax.lax.axis_size(options.context)) > 2:
-    (total, last), _ = jax.lax.scan(turn, (total, onward(visitors, options)), length=size - 3)
+  devices = jax.lax.axis_size(options.context)
+  if devices > 2:  # the first visitors, the last ones and the device's own keys are outside the loop
+    (total, last), _ = jax.lax.scan(turn, (total, onward(visitors, options)), length=devices - 3)
     total = narrowed(with_keys(total, last))
   return with_keys(total, keys)

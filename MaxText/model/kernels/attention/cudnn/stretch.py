@@ -21,6 +21,9 @@ from MaxText.model.kernels.attention.forms import Form, round_up
 from MaxText.model.kernels.attention.masks import MASKED, Tokens, visible
 from MaxText.system.errors import UsageError
 
+_FIRST = 0  # of a pair of halves
+_SECOND = 1
+
 
 def _starts(segments: jax.Array) -> jax.Array:
   """[batch, length]: where a document or the padding begins."""
@@ -31,10 +34,12 @@ def suits(segments: jax.Array, form: Form) -> jax.Array:
   """Whether the form gives the right result for these ids."""
   if form.name == "masked":
     return jnp.array(True)
+
   ranks = jnp.where(segments == 0, jnp.iinfo(jnp.int32).max, segments)
   counts_up = (ranks[:, 1:] >= ranks[:, :-1]).all()
   most = {"causal": 1, "packed": form.documents, "chunked": segments.shape[1]}[form.name]
-  return counts_up & ((_starts(segments) & (segments != 0)).sum(1) <= most).all()
+  documents = (_starts(segments) & (segments != 0)).sum(1)
+  return counts_up & (documents <= most).all()
 
 
 def _packed_mask(queries: Queries, keys: Keys, window: int, form: Form) -> call.Mask:
@@ -44,8 +49,10 @@ def _packed_mask(queries: Queries, keys: Keys, window: int, form: Form) -> call.
       f"cuDNN's packed layout counts in 32 bits, and cannot take {len(queries.q)} rows on a device. "
       "Lower eval_per_device_batch_size."
     )
+
   segments = queries.tokens.segments
-  batch, sequences = len(segments), form.sequences
+  batch = len(segments)
+  sequences = form.sequences
   (edges,) = jnp.nonzero(_starts(segments).ravel(), size=batch * (sequences + 1), fill_value=segments.size)
   edges = edges.astype(jnp.int32)
   lengths = jnp.diff(edges)[: batch * sequences].reshape(batch, sequences)
@@ -58,6 +65,7 @@ def _mask(queries: Queries, keys: Keys, window: int, form: Form) -> call.Mask:
     return call.Mask(is_causal=True, window=window)
   if form.name == "packed":
     return _packed_mask(queries, keys, window, form)
+
   # The bias says it all, and `is_causal` spares half of the work. Keys that were gathered are longer, even padded.
   bias = call.bias_of(visible(queries.tokens, keys.tokens, window), keys.k.dtype)
   return call.Mask(is_causal=queries.q.shape[1] == keys.k.shape[1], bias=bias)
@@ -82,8 +90,10 @@ def _half(arrays: Any, size: int, which: int) -> Any:
 
 def _from_half(x: jax.Array, length: int, which: int, elsewhere: float = 0) -> jax.Array:
   """Undoes `_half`."""
-  widths = [(0, 0), (which, 1 - which), *[(0, 0)] * (x.ndim - 1)]
-  return _in_rows_of(jnp.pad(x[:, None], widths, constant_values=elsewhere).reshape(-1, *x.shape[1:]), length)
+  widths = [(0, 0)] * (x.ndim + 1)
+  widths[1] = (which, 1 - which)
+  pairs = jnp.pad(x[:, None], widths, constant_values=elsewhere)  # [pairs, 2, size, ...]
+  return _in_rows_of(pairs.reshape(-1, *x.shape[1:]), length)
 
 
 def _padded(queries: Queries, keys: Keys, length: int) -> tuple[Queries, Keys]:
@@ -112,37 +122,52 @@ def _backward_in_one_call(
 
 
 def forward(queries: Queries, keys: Keys, window: int, form: Form) -> Result:
+  """Attends within each row of the arrays, which is one stretch."""
   if form.name != "chunked":
     return _forward_in_one_call(queries, keys, window, form)
-  given = queries.q.shape[1]
-  sizes = _sizes(given, form)
-  chunk, length = sizes[0], sizes[-1]
+
+  given_length = queries.q.shape[1]
+  sizes = _sizes(given_length, form)
+  chunk = sizes[0]
+  length = sizes[-1]
   queries, keys = _padded(queries, keys, length)
 
-  result = _in_rows_of(
-    _forward_in_one_call(_in_rows_of(queries, chunk), _in_rows_of(keys, chunk), window, form), length
-  )
+  in_chunks = _forward_in_one_call(_in_rows_of(queries, chunk), _in_rows_of(keys, chunk), window, form)
+  result = _in_rows_of(in_chunks, length)
+
   for size in sizes[:-1]:
-    out, log_total = earlier.forward(_half(queries, size, 1), _half(keys, size, 0), _window_across(size, window), form)
-    result = earlier.merged(result, Result(_from_half(out, length, 1), _from_half(log_total, length, 1, MASKED)))
-  return resized(result, given)
+    later_queries = _half(queries, size, _SECOND)
+    earlier_keys = _half(keys, size, _FIRST)
+    part = earlier.forward(later_queries, earlier_keys, _window_across(size, window), form)
+    out = _from_half(part.out, length, _SECOND)
+    log_total = _from_half(part.log_total, length, _SECOND, MASKED)
+    result = earlier.merged(result, Result(out, log_total))
+  return resized(result, given_length)
 
 
 def backward(queries: Queries, keys: Keys, window: int, form: Form, result: Result, d_out: jax.Array) -> Gradients:
+  """The terms of the gradients from within each stretch, by the calls of `forward`."""
   if form.name != "chunked":
     return _backward_in_one_call(queries, keys, window, form, result, d_out)
-  given = queries.q.shape[1]
-  sizes = _sizes(given, form)
-  chunk, length = sizes[0], sizes[-1]
+
+  given_length = queries.q.shape[1]
+  sizes = _sizes(given_length, form)
+  chunk = sizes[0]
+  length = sizes[-1]
   queries, keys = _padded(queries, keys, length)
   saved = resized((result, d_out), length)
 
-  in_chunks = _in_rows_of(queries, chunk), _in_rows_of(keys, chunk)
-  dq, dk, dv = _in_rows_of(_backward_in_one_call(*in_chunks, window, form, *_in_rows_of(saved, chunk)), length)
+  in_chunks = _backward_in_one_call(
+    _in_rows_of(queries, chunk), _in_rows_of(keys, chunk), window, form, *_in_rows_of(saved, chunk)
+  )
+  dq, dk, dv = _in_rows_of(in_chunks, length)
+
   for size in sizes[:-1]:
-    halves = _half(queries, size, 1), _half(keys, size, 0)
-    part = earlier.backward(*halves, _window_across(size, window), form, *_half(saved, size, 1))
-    dq += _from_half(part.q, length, 1)
-    dk += _from_half(part.k, length, 0)
-    dv += _from_half(part.v, length, 0)
-  return resized(Gradients(dq, dk, dv), given)
+    later_queries = _half(queries, size, _SECOND)
+    earlier_keys = _half(keys, size, _FIRST)
+    later_saved = _half(saved, size, _SECOND)
+    part = earlier.backward(later_queries, earlier_keys, _window_across(size, window), form, *later_saved)
+    dq += _from_half(part.q, length, _SECOND)
+    dk += _from_half(part.k, length, _FIRST)
+    dv += _from_half(part.v, length, _FIRST)
+  return resized(Gradients(dq, dk, dv), given_length)
