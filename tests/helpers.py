@@ -47,6 +47,7 @@ DEEPSEEK = (
 )
 ON_EIGHT = "cpu_devices=8 per_device_batch_size=1"  # the same global batch
 QUIET = "enable_checkpointing=false enable_tensorboard=false"
+QUICK_COMPILING = ("XLA_FLAGS", "JAX_COMPILATION_CACHE_DIR", "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS")
 
 
 def recorded(name):
@@ -106,9 +107,13 @@ def column(metrics, tag="learning/loss"):
   return [line[tag] for line in metrics if tag in line]
 
 
-def python(*arguments, status=0, **environment):
-  """A real process, with none of the settings that the tests made for themselves."""
+def python(*arguments, status=0, as_a_user=False, **environment):
+  """A real process. Of the tests' own settings it gets only `QUICK_COMPILING`, and `as_a_user` none."""
   clean = {name: value for name, value in os.environ.items() if not name.startswith(("JAX_", "TPU_", "XLA_"))}
+  if not as_a_user:
+    clean |= {name: os.environ[name] for name in QUICK_COMPILING if name in os.environ}
+  if any("compiled_trainstep_file" in str(argument) for argument in arguments):
+    clean.pop("JAX_COMPILATION_CACHE_DIR", None)  # XLA drops the code when it saves a CPU program from the cache
   done = subprocess.run(
     [sys.executable, *arguments], env=clean | environment, capture_output=True, text=True, timeout=600, check=False
   )
@@ -119,8 +124,8 @@ def python(*arguments, status=0, **environment):
 
 def make_steps(*parts):
   config = load_config(words(*parts, "dataset_type=synthetic"))
-  plan = make_run_spec(config, local_devices(config))
-  return StepFunctions(plan, make_context(plan))
+  spec = make_run_spec(config, local_devices(config))
+  return StepFunctions(spec, make_context(spec))
 
 
 def packed_batch(rows=8, length=16, passes=1, seed=0):
