@@ -4,7 +4,6 @@ Usage: python -m end_to_end.benchmark_convert      Needs 18 GB of temporary disk
 """
 
 import json
-import math
 import os
 import subprocess
 import sys
@@ -19,27 +18,29 @@ MOST_ABOVE = 10**9
 def write_model(folder: Path) -> None:
   import numpy as np
 
-  from MaxText.checkpoint.hf import safetensors, weight_map
+  from MaxText.checkpoint.hf import safetensors
+  from MaxText.checkpoint.hf.weight_map import weight_maps
   from MaxText.config import load_config
   from MaxText.config.hf import matching
+  from MaxText.sharding.weights import describe
   from MaxText.training.setup.run_spec import abstract_model
 
   config = load_config(MODEL.split())
-  stated = matching.stated_for(config)
-  shapes = {
-    name: link.shape
-    for link in weight_map.weight_maps(config, abstract_model(config), stated)
-    for name, *_ in link.pieces()
-  }
-  (folder / "config.json").write_text(json.dumps(stated))
+  hf_config = matching.hf_config_for(config)
+  (folder / "config.json").write_text(json.dumps(hf_config))
+
+  specs = {}
+  for weight_map in weight_maps(config.for_model, describe(abstract_model(config)), hf_config):
+    specs |= dict.fromkeys(weight_map.tensor_names, safetensors.TensorSpec(weight_map.shape, "bfloat16"))
   values = np.random.default_rng(0).standard_normal(2**22, np.float32).astype("bfloat16")
-  for tensor in safetensors.create(folder, shapes, "bfloat16", 2 * 10**9).values():
+  for tensor in safetensors.create(folder, specs, 2 * 10**9).values():
     tensor.mapped("r+")[...] = np.resize(values, tensor.shape)
-  (folder / "largest").write_text(str(2 * max(map(math.prod, shapes.values()))))
+  (folder / "largest").write_text(str(max(spec.bytes for spec in specs.values())))
 
 
 def peak_bytes(*keys: str) -> int:
-  began, process = time.perf_counter(), subprocess.Popen([sys.executable, "-m", "MaxText.convert", *keys])
+  began = time.perf_counter()
+  process = subprocess.Popen([sys.executable, "-m", "MaxText.convert", *keys])
   _, status, usage = os.wait4(process.pid, 0)
   assert status == 0
   print(f"  {time.perf_counter() - began:.0f} s, peak {usage.ru_maxrss * 1024 / 1e9:.2f} GB", flush=True)
@@ -51,9 +52,11 @@ if __name__ == "__main__":
     write_model(Path(sys.argv[1]))
     sys.exit()
   with tempfile.TemporaryDirectory() as scratch:
-    (source := Path(scratch, "source")).mkdir()
+    source = Path(scratch, "source")
+    source.mkdir()
     subprocess.run([sys.executable, "-m", "end_to_end.benchmark_convert", source], check=True)
-    largest, size = int((source / "largest").read_text()), sum(path.stat().st_size for path in source.iterdir())
+    largest = int((source / "largest").read_text())
+    size = sum(path.stat().st_size for path in source.iterdir())
     print(f"The model has {size / 1e9:.2f} GB in bfloat16, and its largest tensor {largest / 1e9:.2f} GB.", flush=True)
     peaks = [
       peak_bytes(f"model_name=hf:{source}", f"convert_output={scratch}/ours"),

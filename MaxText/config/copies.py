@@ -18,7 +18,7 @@ _ONLY_PRINT = ("debug_sharding", "log_config")
 
 
 def _has_value(setting: Setting, value: object) -> bool:
-  """However it is spelt."""
+  """Whether the setting has this value, however either is spelt."""
   if setting.value == value:
     return True
   if "auto" in (setting.value, value):
@@ -50,12 +50,13 @@ def without_copied_defaults(files: Sequence[Layer], base: Layer) -> list[Layer]:
 
 def warn_of_values_read_as_auto(config: Config, dropped: Layer) -> None:
   """Names the lines of a copy whose values the run does not take. `steps=auto` has a line of its own in the log."""
-  changed = [
-    str(setting)
-    for key, setting in dropped.items()
-    if key in USUAL and key not in _ONLY_PRINT and setting.value != "auto"
-    if config[key] != parse(setting) or (key == "add_bos" and config.leaves_bos_to_tokenizer)
-  ]
+  changed = []
+  for key, setting in dropped.items():
+    if key not in USUAL or key in _ONLY_PRINT or setting.value == "auto":
+      continue
+    if config[key] != parse(setting) or (key == "add_bos" and config.leaves_bos_to_tokenizer):
+      changed.append(str(setting))
+
   if changed:
     warn(
       f"these defaults in a copy of base.yml are read as auto, which means something else here: {', '.join(changed)}. "

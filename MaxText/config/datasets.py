@@ -1,20 +1,28 @@
 """Which keys each kind of data reads, and the checks on them."""
 
-import re
 from collections.abc import Iterator
 from pathlib import Path
 
 from MaxText.config.schema import Config
 from MaxText.config.sections.data import DataKeys
 
-_KEYS_OF_KIND = {
-  "built-in": "",
-  "text": "(eval_)?dataset_path",
-  "tfds": "dataset_path|(eval_)?dataset_name|(train|eval)_split",
-  "hf": "hf_(?!access_token).*|(train|eval)_split",
-  "grain": "grain_.*",
+# The keys that say where each kind of data is.
+KEYS_OF_KIND = {
+  "text": ("dataset_path", "eval_dataset_path"),
+  "tfds": ("dataset_path", "dataset_name", "eval_dataset_name", "train_split", "eval_split"),
+  "hf": (
+    "hf_path",
+    "hf_name",
+    "hf_data_dir",
+    "hf_train_files",
+    "hf_eval_split",
+    "hf_eval_files",
+    "train_split",
+    "eval_split",
+  ),
+  "grain": ("grain_train_files", "grain_eval_files", "grain_train_mixture_config_path", "grain_file_type"),
 }
-SOURCE_KEYS = [name for name in DataKeys.model_fields if re.fullmatch("|".join(_KEYS_OF_KIND.values()), name)]
+SOURCE_KEYS = [key for key in DataKeys.model_fields if any(key in keys for keys in KEYS_OF_KIND.values())]
 HF_FORMATS = {"parquet": "parquet", "json": "json", "text": "lines", "csv": "csv", "arrow": "arrow"}
 
 # Tokenizers that MaxText ships and this project does not, and their Hugging Face equivalents.
@@ -36,17 +44,22 @@ def _has_evaluation_data(data: DataKeys) -> bool:
   return bool({"text": data.eval_dataset_path, "grain": data.grain_eval_files}.get(data.kind, True))
 
 
-def _source_problems(config: Config, command: str) -> Iterator[str]:
-  data, cite, kind = config.data, config.cite, config.data.kind
-  if kind == "c4_mlperf":
+def _format_problems(config: Config) -> Iterator[str]:
+  data = config.data
+  cite = config.cite
+  if data.kind == "c4_mlperf":
     yield f"{cite('dataset_type')} is not supported. dataset_type=tfds reads the same files."
   for key in ("train_data_columns", "eval_data_columns"):
     if len(config[key]) > 1 and not data.use_sft:
       yield f"{cite(key)} names several fields, which only use_sft=true reads, as a conversation. Name one."
   if data.chat_template and data.chat_template_path:
     yield f"{cite('chat_template_path')} and chat_template are both set. Keep one."
-  if command == "evaluate" and data.names_held_out:
-    return
+
+
+def _source_problems(config: Config, command: str) -> Iterator[str]:
+  data = config.data
+  kind = data.kind
+  cite = config.cite
   if kind in ("text", "tfds") and not data.dataset_path:
     what = "GLOB, which names the files" if kind == "text" else "FOLDER, under which the data set is prepared"
     yield f"{cite('dataset_type')} needs dataset_path={what}."
@@ -57,6 +70,7 @@ def _source_problems(config: Config, command: str) -> Iterator[str]:
   if config.run.eval_interval > 0 and not _has_evaluation_data(data):
     key = {"hf": "hf_eval_files", "grain": "grain_eval_files"}.get(kind, "eval_dataset_path")
     yield f"{cite('eval_interval')} needs text to evaluate on. Add {key}=GLOB."
+
   if command == "prepare_data" and kind == "built-in":
     yield "No data is named. Add dataset_path=GLOB, or the keys of another dataset_type."
   if command == "prepare_data" and data.prepare_worker >= data.prepare_num_workers:
@@ -64,7 +78,9 @@ def _source_problems(config: Config, command: str) -> Iterator[str]:
 
 
 def _tokenizer_problems(config: Config) -> Iterator[str]:
-  data, cite, path = config.data, config.cite, Path(config.data.tokenizer_path)
+  data = config.data
+  cite = config.cite
+  path = Path(data.tokenizer_path)
   is_missing = "://" not in data.tokenizer_path and not path.exists()
   if is_missing and (path.name in _BUNDLED_TOKENIZERS or path.parent.name == "assets"):
     yield (
@@ -78,7 +94,10 @@ def _tokenizer_problems(config: Config) -> Iterator[str]:
 
 
 def problems(config: Config, command: str) -> Iterator[str]:
-  yield from _source_problems(config, command)
+  """The checks for a command that reads the text that the keys name."""
+  yield from _format_problems(config)
+  if not (command == "evaluate" and config.data.names_held_out):  # then it needs no training data
+    yield from _source_problems(config, command)
   yield from _tokenizer_problems(config)
 
 
@@ -100,20 +119,5 @@ def problems_with_own_data(config: Config) -> Iterator[str]:
       f"{config.cite('eval_interval')} needs text to evaluate on, and the argument `data` of fit is only for training. "
       "Add eval_dataset_path=GLOB, or evaluate in a hook."
     )
+  yield from _format_problems(config)
   yield from _tokenizer_problems(config)
-
-
-def unused_cases(config: Config) -> Iterator[tuple[bool, str, str]]:
-  """Whether a case applies, the keys that it leaves unread, and why."""
-  data = config.data
-  others = "|".join(name for name in SOURCE_KEYS if not re.fullmatch(_KEYS_OF_KIND.get(data.kind, ""), name))
-  if config.has_own_data:
-    yield True, "(eval_)?dataset_name|train_split", "with the argument `data` of fit"
-    return
-  if data.kind == "synthetic":
-    yield True, f"{others}|token.*|num_epoch|show_examples", "on synthetic data"
-    return
-  yield True, others, f"on {data.kind} data"
-  if data.kind == "hf":
-    yield bool(data.hf_train_files), "train_split|hf_name", "with hf_train_files"
-    yield bool(data.hf_eval_files), "(hf_)?eval_split", "with hf_eval_files"

@@ -37,7 +37,8 @@ LIMITS = {key: limit for limit, keys in KEYS_BY_LIMIT.items() for key in keys}
 
 def problems(config: Config) -> Iterator[str]:
   cite = config.cite
-  if too_large := [key for key, limit in LIMITS.items() if config[key] > limit]:
+  too_large = [key for key, limit in LIMITS.items() if config[key] > limit]
+  if too_large:
     yield from (f"{cite(key)} is above the limit of {LIMITS[key]:,}. Lower it." for key in too_large)
     return
 

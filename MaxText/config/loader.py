@@ -6,12 +6,12 @@ import os
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from MaxText.config import resolve, unsupported, unused, validation
 from MaxText.config.copies import warn_of_values_read_as_auto, without_copied_defaults
-from MaxText.config.hf import architecture
 from MaxText.config.parsing import parse, parse_sections
+from MaxText.config.presets import preset_layer, preset_names
 from MaxText.config.schema import SECTION_OF, Command, Config
 from MaxText.config.sources import (
   CONFIGS,
@@ -19,6 +19,7 @@ from MaxText.config.sources import (
   Origin,
   OriginKind,
   Setting,
+  base_layer,
   find_config,
   read_arguments,
   read_environment,
@@ -26,10 +27,11 @@ from MaxText.config.sources import (
   read_yaml_chain,
 )
 from MaxText.system.errors import UsageError
-from MaxText.system.hub.repository import Repository
 from MaxText.system.log import warn
 from MaxText.system.parts import name_of
 from MaxText.system.phrases import suggest
+
+__all__ = ["ALIASES", "default_rules", "load_config", "preset_names", "to_arguments", "with_settings"]
 
 ALIASES = {"learning_rate_final_fraction": "cosine_learning_rate_final_fraction"}
 _RULES = "logical_axis_rules"
@@ -39,127 +41,147 @@ _NAMES_MODEL_OR_DATA = re.compile(
 )
 
 
-def preset_names() -> list[str]:
-  return sorted(path.stem for path in (CONFIGS / "models").glob("*.yml"))
+class _Files(NamedTuple):
+  """The YAML file on the command line and its parents, oldest first."""
+
+  packaged: list[Layer]  # without base.yml, which lies below everything anyway
+  own: list[Layer]  # the user's, without what a copy of base.yml leaves unchanged
+  as_written: Layer  # all that the user's say
 
 
 @functools.cache
 def default_rules() -> tuple[validation.Rule, ...]:
-  return parse(read_yaml(CONFIGS / "base.yml")[_RULES])
+  return parse(base_layer()[_RULES])
 
 
 def _flatten(layers: Sequence[Layer]) -> Layer:
-  return {
-    ALIASES.get(name, name): replace(setting, key=ALIASES.get(name, name))
-    for layer in layers
-    for name, setting in layer.items()
-  }
+  """One layer, in which later settings win and aliases have their keys' names."""
+  flat = {}
+  for layer in layers:
+    for name, setting in layer.items():
+      if name in ALIASES:
+        setting = replace(setting, key=ALIASES[name])
+      flat[setting.key] = setting
+  return flat
 
 
-def _read_overrides(arguments: Layer) -> Layer:
-  if not any(name.startswith("M_") for name in os.environ):
-    return arguments
-  environment = read_environment({*SECTION_OF, *ALIASES, *unsupported.keys()})
-  for name in os.environ:
-    if name.startswith("M_") and name[2:].lower() not in environment and (hint := suggest(name[2:], SECTION_OF)):
+def _read_base() -> Layer:
+  base = base_layer()
+  missing = [key for key in SECTION_OF if key not in base]
+  if missing:
+    raise UsageError(f"{CONFIGS / 'base.yml'} has no default for {', '.join(missing)}. Add a line for each key.")
+  return base
+
+
+def _read_files(path: str | None, base: Layer) -> _Files:
+  chain = read_yaml_chain(find_config(path)) if path else []
+  own = [layer for layer in chain if not layer or any(setting.origin.is_users for setting in layer.values())]
+  packaged = [layer for layer in chain if layer not in own and layer != base]
+  return _Files(packaged, without_copied_defaults(own, base), _flatten(own))
+
+
+def _environment_layer() -> Layer:
+  variables = [name for name in os.environ if name.startswith("M_")]
+  if not variables:  # spares reading the list of unsupported keys
+    return {}
+
+  layer = read_environment({*SECTION_OF, *ALIASES, *unsupported.keys()})
+  for name in variables:
+    hint = "" if name[2:].lower() in layer else suggest(name[2:], SECTION_OF)
+    if hint:
       warn(f"the environment variable {name} names no key.{hint}")
-  for name in environment.keys() & arguments.keys():
-    raise UsageError(f"{arguments[name]} is also given as {environment[name]}. Set it in one place.")
-  return environment | arguments
-
-
-def _parts_layer(parts: Mapping[str, object], overrides: Layer) -> Layer:
-  origin = Origin(OriginKind.COMMAND_LINE, "argument of fit")
-  layer = {key: Setting(key, name_of(part), origin, part=part) for key, part in parts.items()}
-  for key in layer.keys() & overrides.keys():
-    raise UsageError(f"{overrides[key]} is also given as {layer[key]}. Set it in one place.")
   return layer
 
 
-def _quickstart_layer(given: Layer, own_yaml: bool, command: Command) -> Layer:
-  forced = parse(given["quickstart"]) if "quickstart" in given else None
-  named = own_yaml or any(_NAMES_MODEL_OR_DATA.fullmatch(name) for name in given)
-  if not (command == "train" and not named if forced is None else forced):
+def _parts_layer(parts: Mapping[str, object]) -> Layer:
+  origin = Origin(OriginKind.COMMAND_LINE, "argument of fit")
+  return {key: Setting(key, name_of(part), origin, part=part) for key, part in parts.items()}
+
+
+def _joined(first: Layer, second: Layer) -> Layer:
+  """The settings of two sources, of which neither wins over the other."""
+  for key in first:
+    if key in second:
+      raise UsageError(f"{first[key]} is also given as {second[key]}. Set it in one place.")
+  return second | first
+
+
+def _quickstart_layer(given: Layer, is_default: bool) -> Layer:
+  """The first run's settings. Unless the key `quickstart` decides, they apply by default where nothing is named."""
+  applies = parse(given["quickstart"]) if "quickstart" in given else None
+  if applies is None:
+    applies = is_default and not any(_NAMES_MODEL_OR_DATA.fullmatch(name) for name in given)
+  if not applies:
     return {}
+
   layer = read_yaml(CONFIGS / "quickstart.yml")
   if any(name.startswith("ici_") and setting.origin.is_users for name, setting in given.items()):
     return {name: setting for name, setting in layer.items() if not name.startswith("ici_")}
   return layer
 
 
-def _preset_layer(settings: Layer, files: Layer, overrides: Layer) -> Layer:
-  chosen = settings["model_name"]
-  name = parse(chosen)
-  if name == "default":
-    return {}
-  if name.startswith("hf:"):
-    token = parse(settings["hf_access_token"]).get_secret_value()
-    keys = architecture.to_keys(Repository(name[3:], str(chosen), token).config(), str(chosen))
-    origin = Origin(OriginKind.PRESET, f"config.json of {name[3:]}")
-    preset = {key: Setting(key, value, origin) for key, value in keys.items()}
-  elif name in preset_names():
-    preset = read_yaml(CONFIGS / "models" / f"{name}.yml")
-  else:
-    hint = f" For a Hugging Face model, write model_name=hf:{name}." if "/" in name else suggest(name, preset_names())
-    raise UsageError(f"{chosen} is not one of the presets.{hint}\nThe presets: default, {', '.join(preset_names())}.")
-
-  def changes(layer: Layer) -> list[Setting]:
-    shared = [key for key in layer if key in preset and key != _RULES]
-    return [
-      layer[key] for key in shared if layer[key].value != preset[key].value and parse(layer[key]) != parse(preset[key])
-    ]
-
-  if (changed := changes(overrides)) and not parse(settings["override_model_config"]):
-    lines = [f"{setting} changes the preset's {preset[setting.key]}." for setting in changed]
-    raise UsageError("\n".join([*lines, "Add override_model_config=true if you mean it."]))
-  if lost := [str(setting) for setting in changes(files) if setting.key not in overrides]:
-    warn(
-      f"the preset {name} wins over {', '.join(lost)}. "
-      "To change a preset's key, give it on the command line with override_model_config=true."
-    )
-  return preset
-
-
 def _merge_rules(files: Sequence[Layer], preset: Layer, overrides: Layer, replace_all: bool) -> Setting:
   """The user's YAML states the whole list. A preset or an override replaces only the rules of the names it mentions."""
   rules: list[tuple[validation.Rule, Origin]] = []
-  setting = files[0][_RULES]
-  for layer in (layer for layer in (*files, preset, overrides) if _RULES in layer):
+  cited = files[0][_RULES]  # the setting that messages name
+  for layer in (*files, preset, overrides):
+    if _RULES not in layer:
+      continue
     new = layer[_RULES]
     added = list(zip(parse(new), new.item_origins or itertools.repeat(new.origin)))
+
     if new.origin.is_users and (replace_all or layer is not overrides):
-      rules, setting = added, new
-    elif not (replace_all and setting.origin.is_users):
+      rules = added
+    elif not (replace_all and cited.origin.is_users):
       names = {name for (name, _), _ in added}
-      rules = [*((rule, origin) for rule, origin in rules if rule[0] not in names), *added]
-      setting = new if new.origin.is_users else setting
-  return replace(setting, value=[rule for rule, _ in rules], item_origins=tuple(origin for _, origin in rules))
+      rules = [(rule, origin) for rule, origin in rules if rule[0] not in names] + added
+    if new.origin.is_users:
+      cited = new
+  return replace(cited, value=[rule for rule, _ in rules], item_origins=tuple(origin for _, origin in rules))
 
 
-def _typed(settings: Layer, arguments: Sequence[str], command: Command, has_own_data: bool) -> Config:
-  sections = parse_sections(settings)
-  first = Config(**sections, settings=settings, arguments=tuple(arguments), command=command, has_own_data=has_own_data)
-  settings = settings | resolve.following(first)
-  return replace(first, **parse_sections(settings), settings=settings)
+def _changed(config: Config, changes: Layer) -> Config:
+  """Parses only the sections that change, since the planner tries thousands of configs."""
+  if not changes:
+    return config
+  settings = {**config.settings, **changes}
+  sections = parse_sections(settings, {SECTION_OF[key] for key in changes})
+  return replace(config, **sections, settings=settings)
 
 
 def with_settings(
   config: Config, values: Mapping[str, Any], place: str, kind: OriginKind = OriginKind.DERIVED
 ) -> Config:
-  """The same config with some keys changed. Messages cite `place` as their origin."""
-  changed = {name: resolve.without_auto(Setting(name, value, Origin(kind, place))) for name, value in values.items()}
-  return _typed({**config.settings, **changed}, config.arguments, config.command, config.has_own_data)
+  """The same config with some keys changed, and those that follow them. Messages cite `place` as their origin."""
+  origin = Origin(kind, place)
+  config = _changed(config, {key: resolve.without_auto(Setting(key, value, origin)) for key, value in values.items()})
+  return _changed(config, resolve.following(config))
+
+
+def _as_typed(value: object) -> str:
+  if isinstance(value, float):
+    return f"{value:.10g}"
+  return str(value).lower() if isinstance(value, bool) else str(value)
 
 
 def to_arguments(overrides: Mapping[str, object]) -> list[str]:
-  """As they would be typed."""
+  """The `key=value` arguments for these values."""
+  return [f"{key}={_as_typed(value)}" for key, value in overrides.items()]
 
-  def text(value: object) -> str:
-    return (
-      f"{value:.10g}" if isinstance(value, float) else str(value).lower() if isinstance(value, bool) else str(value)
-    )
 
-  return [f"{key}={text(value)}" for key, value in overrides.items()]
+def _reads_text(settings: Layer, command: Command, has_own_data: bool) -> bool:
+  if has_own_data:
+    return parse(settings["eval_interval"]) > 0
+  return command in ("train", "prepare_data", "evaluate") and settings["dataset_type"].value != "synthetic"
+
+
+def _check(config: Config, users_layers: Sequence[Layer], reads_text: bool) -> None:
+  users_rules = [(layer[_RULES], parse(layer[_RULES])) for layer in users_layers if _RULES in layer]
+  if users_rules:
+    validation.check_rule_axes(config, users_rules, default_rules())
+  if not config.model.is_custom:
+    validation.check_rule_names(config)
+  validation.check(config, config.command, reads_text)
 
 
 def load_config(
@@ -168,38 +190,37 @@ def load_config(
   parts: Mapping[str, object] | None = None,
   has_own_data: bool = False,
 ) -> Config:
-  """Reads a command line: an optional YAML path, then `key=value` overrides. `parts` are objects in place of names."""
-  path, overrides = read_arguments(arguments)
-  overrides = _flatten([_read_overrides(overrides)])
-  overrides |= _parts_layer(parts or {}, overrides)
-  base = read_yaml(CONFIGS / "base.yml")
-  chain = read_yaml_chain(find_config(path)) if path else []
-  own = [layer for layer in chain if not layer or any(setting.origin.is_users for setting in layer.values())]
-  # A packaged file in the chain: base.yml lies below everything anyway, and quickstart.yml is layered by its own key.
-  packaged = [layer for layer in chain if layer not in own and layer != base]
-  written = _flatten(own)
-  own = without_copied_defaults(own, base)
+  """Reads and checks a command line: an optional YAML path, then `key=value` overrides.
 
-  given = _flatten([*packaged, *own, overrides])
-  quickstart = _quickstart_layer(given, bool(own) or has_own_data, command)
-  files = [base, quickstart, *(layer for layer in packaged if "quickstart" not in layer), *own]
+  `fit` passes the other two arguments: `parts` are objects for the keys that would name them, and `has_own_data` says
+  that it was given the training data.
+  """
+  path, typed = read_arguments(arguments)
+  overrides = _flatten([_joined(typed, _environment_layer())])
+  overrides = _joined(overrides, _parts_layer(parts or {}))
+  base = _read_base()
+  files = _read_files(path, base)
 
+  given = _flatten([*files.packaged, *files.own, overrides])
+  quickstart = _quickstart_layer(given, is_default=command == "train" and not files.own and not has_own_data)
   unsupported.refuse_unknown(given)
-  preset = _preset_layer(_flatten([*files, overrides]), _flatten(own), overrides)
-  settings = _flatten([*files, preset, overrides])
-  settings[_RULES] = _merge_rules(files, preset, overrides, parse(settings["override_logical_axis_rules"]))
+
+  # If quickstart.yml is among the files, its own key has layered it already.
+  packaged = [layer for layer in files.packaged if "quickstart" not in layer]
+  below_preset = [base, quickstart, *packaged, *files.own]
+  preset = preset_layer(_flatten([*below_preset, overrides]), _flatten(files.own), overrides)
+  settings = _flatten([*below_preset, preset, overrides])
+  settings[_RULES] = _merge_rules(below_preset, preset, overrides, parse(settings["override_logical_axis_rules"]))
   settings = resolve.filled_in(settings, base)
 
-  reads_text = command in ("train", "prepare_data", "evaluate") and settings["dataset_type"].value != "synthetic"
-  if has_own_data:
-    reads_text = parse(settings["eval_interval"]) > 0
-  unsupported.screen([setting for name, setting in settings.items() if name not in SECTION_OF], reads_text)
-  config = _typed(settings, arguments, command, has_own_data)
-  user_rules = [(layer[_RULES], parse(layer[_RULES])) for layer in (*own, overrides) if _RULES in layer]
-  validation.check_rule_axes(config, user_rules, known=default_rules())
-  if not config.model.is_custom:
-    validation.check_rule_names(config)
-  validation.check(config, command, reads_text)
-  warn_of_values_read_as_auto(config, {key: written[key] for key in written if key not in given and key not in preset})
-  unused.warn_of_unused_keys(config, differs=lambda name: config[name] != parse(base[name]))
+  reads_text = _reads_text(settings, command, has_own_data)
+  unsupported.screen([setting for key, setting in settings.items() if key not in SECTION_OF], reads_text)
+  sections = parse_sections(settings)
+  config = Config(**sections, settings=settings, arguments=tuple(arguments), command=command, has_own_data=has_own_data)
+  config = _changed(config, resolve.following(config))
+  _check(config, [*files.own, overrides], reads_text)
+
+  dropped = {key: setting for key, setting in files.as_written.items() if key not in given and key not in preset}
+  warn_of_values_read_as_auto(config, dropped)
+  unused.warn_of_unused_keys(config, unused.unused_keys(config))
   return config

@@ -9,17 +9,24 @@ _WEIGHTED = re.compile(r"(.+)[,:]\s*([-+]?[\d.]+(?:[eE][-+]?\d+)?)\s*")
 
 def _parts(text: str) -> Iterator[str]:
   """The text between semicolons, except those in the name of a folder that exists."""
-  while text := text.lstrip():
-    folders = (slash.end() for slash in re.finditer("/", text))
-    start = max((end for end in folders if os.path.isdir(os.path.expanduser(text[:end]))), default=0)
-    tail, _, rest = text[start:].partition(";")
-    if part := (text[:start] + tail).strip():
+  text = text.lstrip()
+  while text:
+    slashes = [slash.end() for slash in re.finditer("/", text)]
+    folder_end = max((end for end in slashes if os.path.isdir(os.path.expanduser(text[:end]))), default=0)
+    tail, _, rest = text[folder_end:].partition(";")
+    part = (text[:folder_end] + tail).strip()
+    if part:
       yield part
-    text = rest
+    text = rest.lstrip()
+
+
+def _pattern_and_weight(part: str) -> tuple[str, str | None]:
+  match = _WEIGHTED.fullmatch(part)
+  return (match[1], match[2]) if match else (part, None)
 
 
 def split_mixture(text: str) -> list[tuple[str, str | None]]:
   """The patterns of `a,0.7;b,0.3`, and their weights as written. A path that exists is never split."""
   if os.path.exists(os.path.expanduser(text)):
     return [(text, None)]
-  return [(match[1], match[2]) if (match := _WEIGHTED.fullmatch(part)) else (part, None) for part in _parts(text)]
+  return [_pattern_and_weight(part) for part in _parts(text)]

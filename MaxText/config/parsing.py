@@ -1,7 +1,7 @@
 """From settings, which are text, to typed values."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
@@ -14,11 +14,14 @@ from MaxText.system.phrases import suggest
 
 
 def _explain(setting: Setting, error: Mapping[str, Any]) -> str:
+  """A message for one of pydantic's errors."""
   if setting.key == "logical_axis_rules" and error["type"] != "value_error":
     return f"{setting}: each rule is a logical name and its mesh axes, as in [[embed, [fsdp]], [mlp, tensor]]."
+
   problem = error["msg"].removeprefix("Value error, ").replace("Input should be", "it should be")
   choices = re.findall(r"'([^']+)'", error.get("ctx", {}).get("expected", ""))
-  choices += ["auto"] if setting.key in USUAL else []
+  if setting.key in USUAL:
+    choices.append("auto")
   return f"{setting}: {problem}.{suggest(str(error['input'])[:200], choices)}"
 
 
@@ -31,17 +34,20 @@ def parse(setting: Setting) -> Any:
     raise UsageError(_explain(setting, error.errors()[0])) from None
 
 
-def parse_sections(settings: Layer) -> dict[str, Any]:
-  """Each section by its name. A refusal names every bad key."""
+def parse_sections(settings: Layer, names: Collection[str] = SECTIONS) -> dict[str, Any]:
+  """These sections, each by its name. The error names every bad key."""
   sections: dict[str, Any] = {}
   problems: dict[str, str] = {}
   for name, section in SECTIONS.items():
+    if name not in names:
+      continue
     try:
       sections[name] = section(**{key: settings[key].value for key in section.model_fields})
     except ValidationError as errors:
       for error in errors.errors():
-        if (key := str(error["loc"][0])) not in problems:
-          problems[key] = _explain(settings[key], error)
+        key = str(error["loc"][0])
+        problems.setdefault(key, _explain(settings[key], error))
+
   if problems:
     raise UsageError("\n".join(problems.values()))
   return sections

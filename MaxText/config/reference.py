@@ -3,14 +3,18 @@
 import re
 import textwrap
 import typing
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
+
+from pydantic.fields import FieldInfo
 
 from MaxText.config import bounded_yaml, limits, unsupported
 from MaxText.config.copies import DEFAULTS_IN_A_COPY
-from MaxText.config.hf.architecture import MOST_STATED_LAYERS
+from MaxText.config.families import all_families
+from MaxText.config.hf.model import MOST_HF_LAYERS
 from MaxText.config.loader import ALIASES, preset_names
 from MaxText.config.schema import SECTION_OF, SECTIONS
-from MaxText.config.sources import CONFIGS, MOST_FILES_IN_A_CHAIN, Layer, read_yaml
+from MaxText.config.sections.section import Section
+from MaxText.config.sources import MOST_FILES_IN_A_CHAIN, base_layer
 from MaxText.system.hardware.topologies import MOST_CPU_DEVICES, MOST_DEVICES
 from MaxText.system.phrases import suggest
 
@@ -43,20 +47,30 @@ their defaults stand for it. The log names those for which `auto` comes to anoth
 """
 
 
-def _default(name: str, base: Layer) -> str:
-  value = base[name].value
-  if isinstance(value, list):
-    return (
-      "see base.yml" if len(value) > 2 or any(isinstance(item, list) for item in value) else f"[{', '.join(value)}]"
-    )
-  return value or '""'
+def _sections() -> list[type[Section]]:
+  return [section for section in SECTIONS.values() if section.model_fields]
+
+
+def _default(name: str) -> str:
+  value = base_layer()[name].value
+  if not isinstance(value, list):
+    return value or '""'
+  is_short = len(value) <= 2 and not any(isinstance(item, list) for item in value)
+  return f"[{', '.join(value)}]" if is_short else "see base.yml"
+
+
+def _choices(name: str, field: FieldInfo) -> Collection[str]:
+  if name == "decoder_block":
+    return all_families()
+  if typing.get_origin(field.annotation) is typing.Literal:
+    return typing.get_args(field.annotation)
+  return ()
 
 
 def _description(name: str) -> str:
   field = SECTIONS[SECTION_OF[name]].model_fields[name]
-  choices = typing.get_args(field.annotation) if typing.get_origin(field.annotation) is typing.Literal else ()
-  listed = f" Values: {', '.join(f'`{choice}`' for choice in choices if choice)}." if choices else ""
-  return f"{field.description}{listed}"
+  listed = ", ".join(f"`{choice}`" for choice in _choices(name, field) if choice)
+  return f"{field.description} Values: {listed}." if listed else f"{field.description}"
 
 
 def _limit_lines() -> Iterator[str]:
@@ -69,7 +83,7 @@ def _limit_lines() -> Iterator[str]:
     "`steps`, `learning_rate_schedule_steps`, seeds": 2**31 - 1,
     "Layers, after `global_parameter_scale`": limits.MOST_LAYERS,
     "Layers with `scan_layers=false`": limits.MOST_UNSCANNED_LAYERS,
-    "`num_hidden_layers` in a Hugging Face `config.json`, before your overrides": MOST_STATED_LAYERS,
+    "`num_hidden_layers` in a Hugging Face `config.json`, before your overrides": MOST_HF_LAYERS,
     "`max_target_length` when training on a CPU": limits.MOST_LENGTH_ON_A_CPU,
     "Devices of a `compile_topology`, in all slices": MOST_DEVICES,
     "CPU devices in one process: `cpu_devices`, `cpu-N`, or the product of the axis sizes": MOST_CPU_DEVICES,
@@ -82,15 +96,15 @@ def _limit_lines() -> Iterator[str]:
 
 
 def _markdown_lines() -> Iterator[str]:
-  base = read_yaml(CONFIGS / "base.yml")
   yield _INTRODUCTION
   yield f"Presets: {', '.join(f'`{name}`' for name in preset_names())}."
-  for section in SECTIONS.values():
+  for section in _sections():
     yield f"\n## {section.__doc__}\n\n| Key | Status | Default | Meaning |\n|---|---|---|---|"
     for name in section.model_fields:
-      yield f"| `{name}` | works | `{_default(name, base)}` | {_description(name)} |"
-      for alias in (alias for alias, target in ALIASES.items() if target == name):
-        yield f"| `{alias}` | works | | Another name for `{name}`. |"
+      yield f"| `{name}` | works | `{_default(name)}` | {_description(name)} |"
+      for alias, target in ALIASES.items():
+        if target == name:
+          yield f"| `{alias}` | works | | Another name for `{name}`. |"
   yield from _limit_lines()
   yield "\n## MaxText's other keys\n\n| Keys | Status | Why |\n|---|---|---|"
   for group in unsupported.groups():
@@ -105,11 +119,10 @@ def markdown() -> str:
 def help_text(topics: list[str]) -> str:
   """What the keys that contain any of these words mean; with no words, the names of all that work."""
   if not topics:
-    lists = [f"{section.__doc__}: {', '.join(section.model_fields)}" for section in SECTIONS.values()]
+    lists = [f"{section.__doc__}: {', '.join(section.model_fields)}" for section in _sections()]
     lists.append(f"Presets for model_name: {', '.join(preset_names())}")
     return "\n\n".join(textwrap.fill(text, 110, subsequent_indent="  ", break_on_hyphens=False) for text in lists)
-  base = read_yaml(CONFIGS / "base.yml")
-  entries = {name: f"{name}={_default(name, base)}\n  {_description(name)}" for name in SECTION_OF}
+  entries = {name: f"{name}={_default(name)}\n  {_description(name)}" for name in SECTION_OF}
   entries |= {name: f"{name}: {group.status}\n  {group.reason}" for name, group in unsupported.keys().items()}
   found = [text for name, text in entries.items() if any(topic in name for topic in topics)]
   return "\n".join(found) or f"No key contains {' or '.join(topics)}.{suggest(topics[0], entries)}"

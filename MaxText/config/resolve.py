@@ -9,6 +9,7 @@ import time
 from dataclasses import replace
 from typing import Any
 
+from MaxText.config.families import all_families
 from MaxText.config.schema import Config
 from MaxText.config.sections.mesh import parallelism_key
 from MaxText.config.sections.model import TILE_SIZES
@@ -58,7 +59,9 @@ def _derived(key: str, value: Any, reason: str, is_auto: bool = False) -> Settin
 def _fill_in_hf_model(settings: Layer) -> None:
   model_name = str(settings["model_name"].value)
   if model_name.startswith("hf:") and settings["hf_model_path"].is_auto:
-    settings["hf_model_path"] = _derived("hf_model_path", model_name[3:], "from model_name", is_auto=True)
+    settings["hf_model_path"] = _derived(
+      "hf_model_path", model_name.removeprefix("hf:"), "from model_name", is_auto=True
+    )
 
   name = str(settings["hf_model_path"].value)
   has_tokenizer = is_hub_name(name) or (name and any(expand(name).glob("tokenizer.*")))
@@ -67,11 +70,12 @@ def _fill_in_hf_model(settings: Layer) -> None:
 
 
 def _fill_in_expert_width(settings: Layer) -> None:
-  """A width that the user gives also wins over the experts' width of a preset, or of the first run."""
+  """Without dense MLPs, `base_mlp_dim` sizes the experts. The user's wins over a preset's or the first run's width."""
   width = settings["base_mlp_dim"]
   expert_width = settings["base_moe_mlp_dim"]
   follows = expert_width.is_auto or (width.origin.is_users and not expert_width.origin.is_users)
-  if settings["decoder_block"].value in ("mixtral", "qwen3_moe") and follows:
+  family = all_families().get(str(settings["decoder_block"].value))
+  if follows and family and not family.has_dense_mlp:
     settings["base_moe_mlp_dim"] = replace(width, key="base_moe_mlp_dim")
 
 
@@ -94,7 +98,7 @@ def filled_in(given: Layer, base: Layer) -> Layer:
 
 
 def following(config: Config) -> Layer:
-  """The settings that follow other keys, and change with them when a checkpoint supplies those."""
+  """The settings that follow other keys, where they have yet to. A checkpoint may change those other keys."""
   decode = config.decode
   samples = decode.decode_sampling_top_k or decode.decode_sampling_nucleus_p > 0
   samples = samples or not config.is_auto("decode_sampling_temperature")
@@ -111,7 +115,8 @@ def following(config: Config) -> Layer:
 
   if config.command == "train" and config.run.quickstart and decode.prompt == _DEFAULT_PROMPT:
     values["prompt"] = "def " if config.data.kind == "built-in" else "The "
-  return {key: replace(config.settings[key], value=value) for key, value in values.items()}
+  settings = config.settings
+  return {key: replace(settings[key], value=value) for key, value in values.items() if value != settings[key].value}
 
 
 def for_decoding(asked: Config, trained_dtype: str, platform: str) -> dict[str, Any]:

@@ -1,9 +1,11 @@
 """The whole config: every section of keys, and where each value came from."""
 
+import functools
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from MaxText.config.families import section_of_own_keys
 from MaxText.config.sections.commands import CompileKeys, ConvertKeys, DecodeKeys, PlanningKeys
 from MaxText.config.sections.data import DataKeys
 from MaxText.config.sections.mesh import MeshKeys, ParallelismKeys, PipelineKeys, parallelism_key
@@ -19,11 +21,17 @@ _OUTPUT_KEYS = ("metrics_file", "compiled_trainstep_file", "plan_file", "complet
 Command = Literal["train", "train_compile", "plan", "prepare_data", "decode", "evaluate", "convert", "load"]
 
 
+FamilyKeys = section_of_own_keys()
+
+
 @dataclass(frozen=True)
 class Config(KeyView):
+  """Every key, by section or as `config["name"]`. `load_config` makes one, and `with_settings` a changed copy."""
+
   model: ModelKeys
   attention: AttentionKeys
   experts: ExpertKeys
+  family_keys: FamilyKeys  # type: ignore[valid-type]
   compute: ComputeKeys
   tiles: TileKeys  # type: ignore[valid-type]
   remat: RematKeys
@@ -48,7 +56,7 @@ class Config(KeyView):
   def __getitem__(self, name: str) -> Any:
     return getattr(getattr(self, SECTION_OF[name]), name)
 
-  @property
+  @functools.cached_property
   def for_model(self) -> ModelConfig:
     return ModelConfig(
       model=self.model,
@@ -56,6 +64,7 @@ class Config(KeyView):
       experts=self.experts,
       compute=self.compute,
       remat=self.remat,
+      family_keys=self.family_keys,
       init_weights_seed=self.run.init_weights_seed,
       constructor_keys={name: self[name] for name in SECTION_OF},
       settings=self.settings,
@@ -77,7 +86,12 @@ class Config(KeyView):
       settings=self.settings,
     )
 
+  @property
+  def has_experts(self) -> bool:
+    return self.for_model.has_experts
+
   def uses_axis(self, axis: str) -> bool:
+    """Whether the keys may give this mesh axis a size above 1."""
     return any(self[parallelism_key(network, axis)] != 1 for network in ("ici", "dcn"))
 
   @property
@@ -98,13 +112,12 @@ class Config(KeyView):
 
   def to_dict(self) -> dict[str, Any]:
     """All keys as plain JSON values, without secrets."""
-    sections: list[Section] = [getattr(self, name) for name in SECTIONS]
-    values = {
-      name: value
-      for section in sections
-      for name, value in section.model_dump(mode="json", exclude=set(SECRET_KEYS)).items()
-    }
-    return values | {"steps": "auto"} if self.is_auto("steps") else values
+    values = {}
+    for name in SECTIONS:
+      values |= getattr(self, name).model_dump(mode="json", exclude=set(SECRET_KEYS))
+    if self.is_auto("steps"):
+      values["steps"] = "auto"
+    return values
 
   @property
   def leaves_bos_to_tokenizer(self) -> bool:
@@ -133,7 +146,17 @@ class Config(KeyView):
     return length if length > 0 else self.steps
 
 
+def _section_of_each_key(sections: Mapping[str, type[Section]]) -> dict[str, str]:
+  section_of: dict[str, str] = {}
+  for name, section in sections.items():
+    for key in section.model_fields:
+      if key in section_of:
+        raise TypeError(f"The key {key} is declared in both {section_of[key]} and {name}. Rename one.")
+      section_of[key] = name
+  return section_of
+
+
 SECTIONS: dict[str, type[Section]] = {
   name: kind for name, kind in Config.__annotations__.items() if isinstance(kind, type) and issubclass(kind, Section)
 }
-SECTION_OF = {field: name for name, section in SECTIONS.items() for field in section.model_fields}
+SECTION_OF = _section_of_each_key(SECTIONS)

@@ -1,7 +1,9 @@
 """Reads settings, still as text, from YAML files, the command line and the environment."""
 
 import enum
+import functools
 import hashlib
+import itertools
 import os
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
@@ -62,6 +64,8 @@ COMMAND_LINE = Origin(OriginKind.COMMAND_LINE, "command line")
 
 @dataclass(frozen=True)
 class Setting:
+  """A key as it was written, and where. Its text cites it in messages."""
+
   key: str
   value: Any  # text, or lists and dicts of text
   origin: Origin
@@ -82,6 +86,7 @@ Layer = dict[str, Setting]
 
 
 def find_config(name: str) -> Path:
+  """The file itself, or the packaged config that MaxText has at that path."""
   path = expand(name)
   if os.path.isfile(path):
     return path
@@ -128,6 +133,7 @@ def _compose(path: Path) -> tuple[yaml.Node | None, Origin]:
 
 
 def read_yaml(path: Path) -> Layer:
+  """The settings of one file, each with its line."""
   root, file = _compose(path)
   if root is not None and not isinstance(root, yaml.MappingNode):
     raise UsageError(f"{path}:{root.start_mark.line + 1}: a config is made of `key: value` lines.")
@@ -143,6 +149,12 @@ def read_yaml(path: Path) -> Layer:
       raise UsageError(f"{setting} is a duplicate of {layer[setting.key]}. Keep one of them.")
     layer[setting.key] = setting
   return layer
+
+
+@functools.cache
+def base_layer() -> Layer:
+  """The defaults, from configs/base.yml. All callers share the result, so none may change it."""
+  return read_yaml(CONFIGS / "base.yml")
 
 
 def read_yaml_chain(path: Path, children: tuple[Path, ...] = ()) -> list[Layer]:
@@ -168,28 +180,35 @@ def read_yaml_chain(path: Path, children: tuple[Path, ...] = ()) -> list[Layer]:
   return [*read_yaml_chain(found, children), layer]
 
 
+def _is_path(argument: str) -> bool:
+  return not argument.startswith("-") and ("=" not in argument or os.path.isfile(argument))
+
+
 def read_arguments(arguments: Sequence[str]) -> tuple[str | None, Layer]:
   """The config path, if the first argument is one, and the `key=value` overrides."""
-  has_path = bool(arguments) and ("=" not in arguments[0] or os.path.isfile(arguments[0]))
-  has_path = has_path and not arguments[0].startswith("-")
+  path = None
+  if arguments and _is_path(arguments[0]):
+    path, *arguments = arguments
+
   layer: Layer = {}
-  for before, argument in zip(["", *arguments[has_path:]], arguments[has_path:]):
+  for previous, argument in itertools.pairwise(["", *arguments]):
     name, equals, value = argument.partition("=")
     if not equals or not name or name.startswith("-"):
-      shown = "***" if before.endswith("_token=") else name  # a secret, after a stray space
+      shown = "***" if previous.endswith("_token=") else name  # a secret, after a stray space
       raise UsageError(
         f"Cannot read the argument {shown!r}. Give an optional YAML file first, then key=value pairs, "
         "without dashes or spaces around the =."
       )
     # Scripts pass key='""' for an empty value, and repeat a key to override it: the last one wins.
     layer[name] = Setting(name, "" if value in ('""', "''") else value, COMMAND_LINE)
-  return (arguments[0] if has_path else None), layer
+  return path, layer
 
 
 def read_environment(keys: Collection[str]) -> Layer:
   """`M_<KEY>` variables. Other programs use the prefix too, so only names of keys count."""
-  return {
-    name[2:].lower(): Setting(name[2:].lower(), value, Origin(OriginKind.ENVIRONMENT, f"environment variable {name}"))
-    for name, value in os.environ.items()
-    if name.startswith("M_") and name[2:].lower() in keys
-  }
+  layer: Layer = {}
+  for name, value in os.environ.items():
+    key = name.removeprefix("M_").lower()
+    if name.startswith("M_") and key in keys:
+      layer[key] = Setting(key, value, Origin(OriginKind.ENVIRONMENT, f"environment variable {name}"))
+  return layer

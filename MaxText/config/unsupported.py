@@ -16,7 +16,7 @@ from MaxText.system.errors import UsageError
 from MaxText.system.log import warn
 from MaxText.system.phrases import suggest
 
-MOST_PROBLEMS = 50  # in one refusal: finding a hint for each takes time
+MOST_PROBLEMS = 50  # in one error: finding a hint for each takes time
 _TRUTH = {"true": 1.0, "yes": 1.0, "on": 1.0, "false": 0.0, "no": 0.0, "off": 0.0}
 
 
@@ -30,7 +30,13 @@ class Group:
 
 @functools.cache
 def groups() -> list[Group]:
-  return [Group(**group) for group in yaml.load(Path(__file__).with_name("unsupported.yml").read_bytes(), YamlLoader)]
+  """Those of unsupported.yml, without the keys that a family has come to implement."""
+  found = []
+  for entry in yaml.load(Path(__file__).with_name("unsupported.yml").read_bytes(), YamlLoader):
+    entry["defaults"] = {key: value for key, value in entry["defaults"].items() if key not in SECTION_OF}
+    if entry["defaults"]:
+      found.append(Group(**entry))
+  return found
 
 
 @functools.cache
@@ -69,17 +75,20 @@ def refuse_unknown(settings: Layer) -> None:
 
 
 def screen(settings: Sequence[Setting], reads_text: bool) -> None:
-  idle, refused = [], []
+  """Refuses or warns of those of these unsupported keys that are not at their defaults."""
+  without_effect = []
+  refused = []
   for setting in settings:
     group = keys()[setting.key]
     default = group.defaults[setting.key]
     if _comparable(setting.value) == _comparable(default):
       continue
     if group.status == "no effect" or (group.about_data and not reads_text):
-      idle.append(str(setting))
+      without_effect.append(str(setting))
     else:
       refused.append(f"{setting} is not supported. {group.reason} Remove it, or leave it at {default!r}.")
+
   if refused:
     raise UsageError("\n".join(refused))
-  if idle:
-    warn(f"no effect here: {', '.join(idle)}. The config reference says why.")
+  if without_effect:
+    warn(f"no effect here: {', '.join(without_effect)}. The config reference says why.")

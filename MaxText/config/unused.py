@@ -1,114 +1,232 @@
-"""Keys that the rest of a config leaves unread."""
+"""Keys that the rest of a config leaves unread, so that setting one gets a warning instead of silence.
 
-import re
-from collections.abc import Callable
+Each function below yields the cases that apply to a config. Where several cover a key, the first gives the reason.
+"""
 
-from MaxText.config import datasets
-from MaxText.config.schema import SECTION_OF, Config
+import fnmatch
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from typing import NamedTuple
+
+from MaxText.config.datasets import KEYS_OF_KIND, SOURCE_KEYS
+from MaxText.config.families import all_families
+from MaxText.config.family import Family
+from MaxText.config.parsing import parse
+from MaxText.config.schema import SECTION_OF, SECTIONS, Config
 from MaxText.config.sections.mesh import PipelineKeys
-from MaxText.config.sections.model import MOE_FAMILIES, ExpertKeys, RematKeys
+from MaxText.config.sections.model import RematKeys
 from MaxText.config.sections.optimizer import OptimizerKeys
+from MaxText.config.sources import base_layer
 from MaxText.system.log import warn
 
+_EXPERT_KEYS = ("num_experts*", "base_moe_mlp_dim", "load_balance_loss_weight", "capacity_factor")
+_TPU_EXPERT_KERNEL_KEYS = ("megablox", "sparse_matmul", "wi_tile_*", "wo_tile_*")
+_LATENT_ATTENTION_KEYS = ("*_lora_rank", "qk_*_head_dim", "v_head_dim", "mscale", "mla_q", "mla_kv")
+_EVALUATION_KEYS = tuple(key for key in SECTION_OF if "eval" in key.split("_") and key != "eval_interval")
+_GENERATION_KEYS = ("decode_*", "max_new_tokens", "prompts_file", "completions_file", "use_chat_template")
 
-def _cases(config: Config) -> list[tuple[bool, str, str]]:
-  """Whether each applies, the keys that it leaves unread, and why."""
-  block, attention, training = config.model.decoder_block, config.attention, config.command == "train"
-  latent = attention.attention_type == "mla"
-  for_all_experts = "num_experts|num_experts_per_tok|base_moe_mlp_dim|load_balance_loss_weight|capacity_factor"
-  for_matmul = "megablox|sparse_matmul|w[io]_tile_.*"
-  for_deepseek = "|".join(
-    name for name in ExpertKeys.model_fields if not re.fullmatch(f"{for_all_experts}|norm_.*", name)
-  )
-  tensors = "|".join(name for name in RematKeys.model_fields if name != "remat_policy")
-  other_width = block in ("mixtral", "qwen3_moe") and config.model.base_mlp_dim != config.experts.base_moe_mlp_dim
-  exports = bool(config["load_parameters_path"] or config["load_full_state_path"]) or not config.is_auto("run_name")
-  command, keys = config.command, config.decode
+
+class Unused(NamedTuple):
+  keys: Collection[str]  # names, or globs
+  reason: str  # completes "no effect ..."
+
+
+def _by_family(family: Family) -> Iterator[Unused]:
+  """Derived from what the families declare."""
+  if not family.has_experts:
+    yield Unused((*_EXPERT_KEYS, *_TPU_EXPERT_KERNEL_KEYS, "grouped_matmul", "expert_exchange"), "in a dense model")
+
+  for key, section in SECTION_OF.items():
+    is_per_family = section == "family_keys" or SECTIONS[section].is_per_family(key)
+    if is_per_family and key not in family.keys:
+      readers = [name for name, other in all_families().items() if key in other.keys]
+      yield Unused([key], f"without decoder_block={' or '.join(readers)}")
+
+
+def _in_experts(config: Config, family: Family) -> Iterator[Unused]:
+  experts = config.experts
+  if config.compute.grouped_matmul != "autoselected":
+    yield Unused(_TPU_EXPERT_KERNEL_KEYS, "with grouped_matmul set")
+  if experts.n_routing_groups < 0:
+    yield Unused(["topk_routing_group"], "without n_routing_groups")
+  if not experts.routed_bias:
+    yield Unused(["routed_bias_update_rate"], "without routed_bias")
+  if not family.has_dense_mlp and config.model.base_mlp_dim != experts.base_moe_mlp_dim:
+    yield Unused(["base_mlp_dim"], f"in {config.model.decoder_block}, whose experts have base_moe_mlp_dim")
+
+
+def _in_attention(config: Config) -> Iterator[Unused]:
+  attention = config.attention
+  is_latent = attention.attention_type == "mla"
+  if is_latent:
+    yield Unused(["head_dim", "use_qk_norm"], "with attention_type=mla")
+  else:
+    yield Unused(_LATENT_ATTENTION_KEYS, "without attention_type=mla")
+  if not config.for_model.has_sliding_window:
+    yield Unused(["sliding_window_size"], "without attention_type=local_sliding")
+
+  if attention.rope_type != "yarn":
+    yield Unused(["beta_fast", "beta_slow", "rope_truncate", "rope_attention_*"], "without rope_type=yarn")
+  if attention.rope_type != "yarn" and not is_latent:  # whose scores depend on these with any RoPE
+    yield Unused(["rope_factor", "*max_position_embeddings"], "without rope_type=yarn")
+  if attention.rope_type != "llama3.1":
+    yield Unused(["rope_use_scale", "llama3_*"], "without rope_type=llama3.1")
+
+
+def _in_the_model(config: Config) -> Iterator[Unused]:
+  family = config.model.family
+  if family is None:  # a user's class may read any of these
+    return
+  yield from _by_family(family)
+  yield from _in_experts(config, family)
+  yield from _in_attention(config)
+  if not config.model.logits_via_embedding:
+    yield Unused(["normalize_embedding_logits"], "without logits_via_embedding")
+
+
+def _is_left_to_planner(config: Config, key: str) -> bool:
+  return config.is_planned and (not config.is_set(key) or config[key] in (-1, "auto"))
+
+
+def _in_the_step(config: Config) -> Iterator[Unused]:
+  if config.remat.remat_policy != "custom" and not _is_left_to_planner(config, "remat_policy"):
+    yield Unused(RematKeys.model_fields.keys() - {"remat_policy"}, "without remat_policy=custom")
+  if config.optimizer.opt_type == "sgd":  # a user's optimizer gets these keys, and may read them
+    yield Unused(["adam*", "mu_dtype"], "with opt_type=sgd")
+  if not config.failures.skip_step_on_spikes:
+    yield Unused(["skip_step_scaling_factor"], "without skip_step_on_spikes")
+  if not config.uses_axis("stage") and not _is_left_to_planner(config, "ici_pipeline_parallelism"):
+    yield Unused(PipelineKeys.model_fields, "without a pipeline axis")
+  if not config.uses_axis("context") and not _is_left_to_planner(config, "ici_context_parallelism"):
+    yield Unused(["context_parallel_*"], "without a context axis")
+
+
+def _in_training(config: Config) -> Iterator[Unused]:
+  if config.command != "train":
+    return
+  if config.run.eval_interval <= 0:
+    yield Unused(_EVALUATION_KEYS, "without eval_interval")
+  if not config.logging.profiler:
+    yield Unused(["profiler_steps", "skip_first_n_steps_for_profiler"], "without profiler=xplane")
+  if not config.checkpoints.enable_checkpointing:
+    yield Unused(["checkpoint_period", "max_num_checkpoints_to_keep"], "without checkpointing")
+  if not config.data.use_sft:
+    yield Unused(["chat_template*"], "without use_sft")
+
+
+def _in_the_data(config: Config) -> Iterator[Unused]:
+  data = config.data
+  if not data.use_sft:
+    yield Unused(["sft_*"], "without use_sft")
+  if config.command not in ("train", "prepare_data"):
+    return
+
+  if config.has_own_data:
+    yield Unused(["dataset_name", "eval_dataset_name", "train_split"], "with the argument `data` of fit")
+    return
+
+  of_other_kinds = [key for key in SOURCE_KEYS if key not in KEYS_OF_KIND.get(data.kind, ())]
+  yield Unused(of_other_kinds, f"on {data.kind} data")
+  if data.kind == "synthetic":
+    yield Unused(["token*", "num_epoch", "show_examples"], "on synthetic data")
+  if data.kind == "hf" and data.hf_train_files:
+    yield Unused(["train_split", "hf_name"], "with hf_train_files")
+  if data.kind == "hf" and data.hf_eval_files:
+    yield Unused(["eval_split", "hf_eval_split"], "with hf_eval_files")
+
+
+def _in_generation(config: Config) -> Iterator[Unused]:
+  keys = config.decode
+  if config.command != "decode":
+    yield Unused(_GENERATION_KEYS, "outside decode")
+  if config.command != "decode" and not config.run.quickstart:
+    yield Unused(["prompt"], "outside decode and the first run")
+  if keys.prompts_file:
+    yield Unused(["prompt"], "with prompts_file")
+  if config.command == "decode" and not (keys.use_chat_template or keys.prompts_file):
+    yield Unused(["chat_template*"], "without use_chat_template")
+
   strategy = keys.decode_sampling_strategy
+  if strategy not in ("topk", "composite"):
+    yield Unused(["decode_sampling_top_k"], f"with {strategy} sampling")
+  if strategy not in ("nucleus", "composite"):
+    yield Unused(["decode_sampling_nucleus_p"], f"with {strategy} sampling")
+  if strategy == "greedy":
+    yield Unused(["decode_sampling_temperature", "decode_seed"], "with greedy sampling")
 
-  def is_open(key: str) -> bool:
-    return config.is_planned and (not config.is_set(key) or config[key] in (-1, "auto"))
 
-  return [
-    (block not in MOE_FAMILIES, f"{for_all_experts}|{for_matmul}|grouped_matmul|expert_exchange", "in a dense model"),
-    (config.compute.grouped_matmul != "autoselected", for_matmul, "with grouped_matmul set"),
-    (block != "deepseek", for_deepseek, "without decoder_block=deepseek"),
-    (block == "deepseek" and config.experts.n_routing_groups < 0, "topk_routing_group", "without n_routing_groups"),
-    (other_width, "base_mlp_dim", f"in {block}, whose experts have base_moe_mlp_dim"),
-    (not latent, ".*_lora_rank|qk_.*_dim|v_head_dim|mscale|mla_.*", "without attention_type=mla"),
-    (block != "qwen3_moe", "norm_topk_prob", "without decoder_block=qwen3_moe"),
-    (not block.startswith("gemma"), "use_post_.*", "outside Gemma"),
-    (latent, "head_dim|use_qk_norm", "with attention_type=mla"),
-    (
-      attention.attention_type != "local_sliding" and block != "gemma2",
-      "sliding_window_size",
-      "without attention_type=local_sliding",
-    ),
-    (attention.rope_type != "yarn", "beta_.*|rope_(truncate|attention_.*)", "without rope_type=yarn"),
-    (attention.rope_type != "yarn" and not latent, "rope_factor|.*_position_embeddings", "without rope_type=yarn"),
-    (attention.rope_type != "llama3.1", "rope_use_scale|llama3_.*", "without rope_type=llama3.1"),
-    (config.remat.remat_policy != "custom" and not is_open("remat_policy"), tensors, "without remat_policy=custom"),
-    (config.optimizer.opt_type == "sgd", "adam.*|mu_dtype", "with opt_type=sgd"),
-    (training and config.run.eval_interval <= 0, "(?!eval_interval)(.*_)?eval_.*", "without eval_interval"),
-    (training and not config.logging.profiler, "profiler_steps|.*_for_profiler", "without profiler=xplane"),
-    *(datasets.unused_cases(config) if command in ("train", "prepare_data") else ()),
-    (command != "prepare_data", "prepare_.*", "outside prepare_data"),
-    (not config.failures.skip_step_on_spikes, "skip_step_scaling_factor", "without skip_step_on_spikes"),
-    (training and not config.checkpoints.enable_checkpointing, "checkpoint_period|max_num_.*", "without checkpointing"),
-    (not config.compile.compile_topology, "compile_topology_num_slices", "without compile_topology"),
-    (not config.model.logits_via_embedding, "normalize_embedding_logits", "without logits_via_embedding"),
-    (not config.data.use_sft, "sft_.*", "without use_sft"),
-    (training and not config.data.use_sft, "chat_template.*", "without use_sft"),
-    (command != "decode", "decode_.*|max_new_tokens|prompts_file|completions_file|use_chat_template", "outside decode"),
-    (command != "decode" and not config.run.quickstart, "prompt", "outside decode and the first run"),
-    (bool(keys.prompts_file), "prompt", "with prompts_file"),
-    (strategy not in ("topk", "composite"), "decode_sampling_top_k", f"with {strategy} sampling"),
-    (strategy not in ("nucleus", "composite"), "decode_sampling_nucleus_p", f"with {strategy} sampling"),
-    (strategy == "greedy", "decode_sampling_temperature|decode_seed", "with greedy sampling"),
-    (
-      command == "decode" and not (keys.use_chat_template or keys.prompts_file),
-      "chat_template.*",
-      "without use_chat_template",
-    ),
-    (
-      command in ("decode", "convert"),
-      "|".join((*datasets.SOURCE_KEYS, "metrics_file", "dataset_type")),
-      f"in {command}",
-    ),
-    (command in ("decode", "convert", "evaluate"), "|".join((*OptimizerKeys.model_fields, "steps")), f"in {command}"),
-    (command == "convert" and exports, "weight_dtype", "in an export, whose type is convert_dtype"),
-    (command == "convert" and not exports, "convert_(dtype|shard_bytes)", "in an import, whose type is weight_dtype"),
-    (command != "convert", "convert_.*", "outside convert"),
-    (not config.experts.routed_bias, "routed_bias_update_rate", "without routed_bias"),
-    (
-      not config.uses_axis("stage") and not is_open("ici_pipeline_parallelism"),
-      "|".join(PipelineKeys.model_fields),
-      "without a pipeline axis",
-    ),
-    (
-      not config.uses_axis("context") and not is_open("ici_context_parallelism"),
-      "context_parallel_.*",
-      "without a context axis",
-    ),
-    (not config.compile.dump_hlo, "dump_hlo_.*", "without dump_hlo"),
-    (command not in ("train", "train_compile"), "explain_sharding|compiled_.*|dump_hlo|auto_parallelism", "here"),
-    (command not in ("train", "train_compile", "plan"), "sharding_report", "here"),
-    (command == "plan", "debug_sharding|skip_compile", "in plan"),
-    (command != "train_compile", "require_compiler", "outside train_compile"),
-    (command != "plan", "plan_.*|verify", "outside plan"),
-    (bool(config.compile.compile_topology), "cpu_devices|hardware", "with compile_topology"),
-  ]
+def _in_conversion(config: Config) -> Iterator[Unused]:
+  checkpoints = config.checkpoints
+  if config.command != "convert":
+    yield Unused(["convert_*"], "outside convert")
+  elif checkpoints.load_parameters_path or checkpoints.load_full_state_path or not config.is_auto("run_name"):
+    yield Unused(["weight_dtype"], "in an export, whose type is convert_dtype")
+  else:
+    yield Unused(["convert_dtype", "convert_shard_bytes"], "in an import, whose type is weight_dtype")
+
+
+def _in_compilation(config: Config) -> Iterator[Unused]:
+  if config.compile.compile_topology:
+    yield Unused(["cpu_devices", "hardware"], "with compile_topology")
+  else:
+    yield Unused(["compile_topology_num_slices"], "without compile_topology")
+  if not config.compile.dump_hlo:
+    yield Unused(["dump_hlo_*"], "without dump_hlo")
+
+
+def _by_command(config: Config) -> Iterator[Unused]:
+  command = config.command
+  if command != "prepare_data":
+    yield Unused(["prepare_*"], "outside prepare_data")
+  if command in ("decode", "convert"):
+    yield Unused([*SOURCE_KEYS, "dataset_type", "metrics_file"], f"in {command}")
+  if command in ("decode", "convert", "evaluate"):
+    yield Unused([*OptimizerKeys.model_fields, "steps"], f"in {command}")
+  if command not in ("train", "train_compile"):
+    yield Unused(["explain_sharding", "compiled_trainstep_file", "dump_hlo", "auto_parallelism"], "here")
+  if command not in ("train", "train_compile", "plan"):
+    yield Unused(["sharding_report"], "here")
+  if command != "train_compile":
+    yield Unused(["require_compiler"], "outside train_compile")
+  if command == "plan":
+    yield Unused(["debug_sharding", "skip_compile"], "in plan")
+  else:
+    yield Unused(["plan_*", "verify"], "outside plan")
+
+
+_TOPICS = (
+  _in_the_model,
+  _in_the_step,
+  _in_training,
+  _in_the_data,
+  _in_generation,
+  _in_conversion,
+  _in_compilation,
+  _by_command,
+)
+
+
+def _matching_keys(patterns: Iterable[str]) -> Iterator[str]:
+  for pattern in patterns:
+    yield from fnmatch.filter(SECTION_OF, pattern) if "*" in pattern else [pattern]
 
 
 def unused_keys(config: Config) -> dict[str, str]:
-  """Each with its reason. A user's block may read any key."""
-  cases = [] if config.model.is_custom else [case for case in reversed(_cases(config)) if case[0]]
-  return {key: reason for _, pattern, reason in cases for key in SECTION_OF if re.fullmatch(pattern, key)}
+  """The keys that nothing reads under this config, each with its reason."""
+  reasons: dict[str, str] = {}
+  for topic in _TOPICS:
+    for case in topic(config):
+      for key in _matching_keys(case.keys):
+        reasons.setdefault(key, case.reason)
+  return reasons
 
 
-def warn_of_unused_keys(config: Config, differs: Callable[[str], bool]) -> None:
-  """Names those that the user changed."""
-  idle = unused_keys(config)
-  changed = [key for key in SECTION_OF if key in idle and config.is_set(key) and differs(key)]
-  for reason in dict.fromkeys(idle[key] for key in changed):
-    warn(f"no effect {reason}: {', '.join(config.cite(key) for key in changed if idle[key] == reason)}.")
+def warn_of_unused_keys(config: Config, reasons: Mapping[str, str]) -> None:
+  """Gives one warning for each reason, with the keys that the user changed from their defaults."""
+  base = base_layer()
+  cited_by_reason: dict[str, list[str]] = {}
+  for key in SECTION_OF:
+    if key in reasons and config.is_set(key) and config[key] != parse(base[key]):
+      cited_by_reason.setdefault(reasons[key], []).append(config.cite(key))
+
+  for reason, cited in cited_by_reason.items():
+    warn(f"no effect {reason}: {', '.join(cited)}.")

@@ -41,9 +41,22 @@ class ModelConfig(KeyView):
   experts: ExpertKeys
   compute: ComputeKeys
   remat: RematKeys
+  family_keys: Section  # those that families add, read as config["name"]
   init_weights_seed: int
   constructor_keys: Mapping[str, Any]  # every key, only for a user's class, whose signature may name any
   settings: Mapping[str, Setting] = field(repr=False)
+
+  @property
+  def has_experts(self) -> bool:
+    """A block or a model of the user's is taken to have them if `num_experts` asks for any."""
+    family = self.model.family
+    return family.has_experts if family else self.experts.num_experts > 1
+
+  @property
+  def has_sliding_window(self) -> bool:
+    """Whether any block reads `sliding_window_size`."""
+    family = self.model.family
+    return self.attention.attention_type == "local_sliding" or bool(family and "sliding_window_size" in family.reads)
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,29 +1,45 @@
 """Puts a Hugging Face model's weights on the devices."""
 
 import functools
+from collections.abc import Iterable
 
 import jax
 
 from MaxText.checkpoint.hf.importing import Importer
-from MaxText.sharding.weights import Params, as_tree
+from MaxText.config import Config
+from MaxText.config.hf import matching
+from MaxText.sharding.weights import Params, WeightInfo, as_tree
+from MaxText.system.hub.repository import Repository
 from MaxText.system.log import log_progress
 from MaxText.training.step import StepFunctions
 
 
+def make_importer(config: Config, weights: Iterable[WeightInfo]) -> Importer:
+  """Opens the model that `hf_model_path` names, and refuses it unless it is the config's."""
+  matching.refuse_own_model(config)
+  name = config.checkpoints.hf_model_path
+  repository = Repository(name, name, config.data.hf_access_token.get_secret_value())
+  hf_config = repository.config()
+  matching.check_same_model(config, hf_config, name)
+  return Importer(config.for_model, weights, repository, hf_config)
+
+
 @functools.lru_cache(1)
 def open_importer(steps: StepFunctions) -> Importer:
-  return Importer(steps.config, steps.spec.model)
+  """A run opens the model before it compiles, to refuse it early, and `import_params` finds it open."""
+  return make_importer(steps.config, steps.spec.weights)
 
 
 def import_params(steps: StepFunctions) -> Params:
-  """Each device reads its own shards."""
-  importer, layout, arrays = open_importer(steps), steps.ctx.layout, {}
-  planned = {weight.keys: weight for weight in steps.spec.weights}
+  """The weights, without those that a `model_transform` added. Each device reads its own shards."""
+  importer = open_importer(steps)
+  layout = steps.ctx.layout
+
+  def read(weight: WeightInfo) -> jax.Array:
+    sharding = layout.sharding(*weight.dividing_axes(layout))
+    return jax.make_array_from_callback(weight.shape, sharding, functools.partial(importer.read, weight))
+
   with log_progress("Still reading the weights"):
-    for link in importer.links:
-      weight, read = planned[link.weight.keys], functools.partial(importer.read, link)
-      arrays[weight.keys] = jax.make_array_from_callback(
-        weight.shape, layout.sharding(*weight.dividing_axes(layout)), read
-      )
+    params = as_tree(importer.weights, read)
   open_importer.cache_clear()
-  return {"params": as_tree(steps.spec.weights, lambda weight: arrays[weight.keys])}
+  return {"params": params}

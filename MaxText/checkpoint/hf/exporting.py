@@ -1,40 +1,31 @@
-"""Writes a checkpoint as a Hugging Face model, one stored chunk at a time."""
+"""Writes a checkpoint's weights as Hugging Face's tensors, one stored chunk at a time."""
 
-import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 from etils import epath
 
-from MaxText.checkpoint.chunks import read_chunks, stored_dtype
+from MaxText.checkpoint.chunks import read_chunks
 from MaxText.checkpoint.hf import safetensors
-from MaxText.checkpoint.hf.weight_map import weight_maps
-from MaxText.config import Config
-from MaxText.data.tokenizers.export import write_tokenizer
-from MaxText.model.transformer import Transformer
+from MaxText.checkpoint.hf.weight_map import WeightMap
 from MaxText.system.errors import UsageError
 
 
-def export(
-  config: Config,
-  model: Transformer,
-  hf_config: dict[str, Any],
-  items: epath.Path,
-  checksums: Mapping[str, str],
-  folder: Path,
-  is_tuned: bool,
+def export_weights(
+  maps: Sequence[WeightMap], items: epath.Path, checksums: Mapping[str, str], folder: Path, dtype: str, shard_bytes: int
 ) -> None:
-  """`model` is abstract, and stacked as the checkpoint is. `is_tuned` says that it was trained on conversations."""
-  found, keys = weight_maps(config, model, hf_config), config.convert
-  dtype = keys.convert_dtype or stored_dtype(items, f"params/{found[0].weight.path}")
-  special_ids = write_tokenizer(config.for_data, folder, is_tuned)
-  shapes = {name: link.shape for link in found for name, *_ in link.pieces()}
-  biases = [name for link in found if link.weight.role == "router_bias" for name, *_ in link.pieces()]
-  tensors = safetensors.create(folder, shapes, dtype, keys.convert_shard_bytes, exact=biases)
-  for link in found:
-    for index, block in read_chunks(items, f"params/{link.weight.path}", checksums):
-      for name, place, within in link.pieces(index):
-        if not link.write(tensors[name].mapped("r+"), within, block[place]):
-          raise UsageError(f"{link.weight.path} has values that are not finite in {dtype}. Try convert_dtype=bfloat16.")
-  (folder / "config.json").write_text(json.dumps(hf_config | special_ids | {"torch_dtype": dtype}, indent=2) + "\n")
+  """Fills `folder` with safetensors files. The maps' weights must be stacked as those in `items` are."""
+  specs = {}
+  for weight_map in maps:
+    # Rounding a router's bias would change which experts are picked.
+    tensor_dtype = "float32" if weight_map.weight.role == "router_bias" else dtype
+    specs |= dict.fromkeys(weight_map.tensor_names, safetensors.TensorSpec(weight_map.shape, tensor_dtype))
+  tensors = safetensors.create(folder, specs, shard_bytes)
+
+  for weight_map in maps:
+    path = weight_map.weight.path
+    for index, chunk in read_chunks(items, f"params/{path}", checksums):
+      for piece in weight_map.pieces(index):
+        is_finite = weight_map.write(tensors[piece.name].mapped("r+"), piece.in_tensor, chunk[piece.in_chunk])
+        if not is_finite:
+          raise UsageError(f"{path} has values that are not finite in {dtype}. Try convert_dtype=bfloat16.")

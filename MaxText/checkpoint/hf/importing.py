@@ -1,74 +1,101 @@
-"""Reads any block of any of our weights from a Hugging Face model."""
+"""Reads any chunk of any of our weights from a Hugging Face model."""
 
 import re
+from collections.abc import Iterable
 
 import numpy as np
 
 from MaxText.checkpoint.hf.safetensors import TensorReader
-from MaxText.checkpoint.hf.weight_map import Index, WeightMap, weight_maps
-from MaxText.config import Config
-from MaxText.config.hf import matching
-from MaxText.model.transformer import Transformer
+from MaxText.checkpoint.hf.weight_map import Index, weight_maps
+from MaxText.config.hf.architecture import find_architecture
+from MaxText.config.hf.model import HFConfig
+from MaxText.config.views import ModelConfig
+from MaxText.sharding.weights import WeightInfo
 from MaxText.system.errors import UsageError
 from MaxText.system.hub.repository import Repository
-from MaxText.system.log import log, warn
+from MaxText.system.log import log
 from MaxText.system.phrases import shape_differences
+
+Shapes = dict[str, tuple[int, ...]]  # by the tensors' names
+
+_ROWS_COMPARED_AT_ONCE = 1024
 
 
 class Importer:
-  """Refuses a model that is not the config's, before any weight is read."""
+  """Refuses a model whose tensors do not fit the weights, before any is imported.
 
-  def __init__(self, config: Config, model: Transformer) -> None:
-    name, token = config.checkpoints.hf_model_path, config.data.hf_access_token.get_secret_value()
-    repository = Repository(name, name, token)
-    hf_config = repository.config()
-    if found := matching.differences(config, hf_config, name):
-      if not config.model.override_model_config or any(
-        line.startswith(("decoder_block", "use_", "routed_b")) for line in found
-      ):
-        raise UsageError(
-          "\n".join([f"{name} is another model than this config's:", *found, f"model_name=hf:{name} takes its keys."])
-        )
-      warn(f"these weights were trained as another model: {'; '.join(found)}.")
-    self.links = weight_maps(config, model, hf_config)
-    self._reader = TensorReader(
-      repository, (hf_config.get("quantization_config") or {}).get("weight_block_size", (128, 128))
-    )
-    self._check(config, name, hf_config["num_hidden_layers"], hf_config["vocab_size"])
+  `weights` are those that it supplies: all but the ones that a `model_transform` added.
+  """
 
-  def _check(self, config: Config, source: str, layers: int, rows: int) -> None:
-    def shape(link: WeightMap) -> tuple[int, ...]:
-      return (min(rows, link.shape[0]), *link.shape[1:]) if "vocab" in link.weight.logical_axes else link.shape
+  def __init__(
+    self, config: ModelConfig, weights: Iterable[WeightInfo], repository: Repository, hf_config: HFConfig
+  ) -> None:
+    _, self._hf_model = find_architecture(hf_config)
+    self._hf_config = self._hf_model.completed(hf_config)
+    self._source = repository.name
+    self.weights = [weight for weight in weights if not weight.is_added]
+    self._maps = {weight_map.weight.keys: weight_map for weight_map in weight_maps(config, self.weights, hf_config)}
 
-    stored, needed = self._reader.shapes, {name: shape(link) for link in self.links for name, *_ in link.pieces()}
-    unused = [name for name in stored if name not in needed and not name.endswith("inv_freq") and all(stored[name])]
-    if "lm_head.weight" in unused and "model.embed_tokens.weight" in stored:
-      unused.remove("lm_head.weight")
-      head, table = (
-        self._reader.read(name, stored[name][0]) for name in ("lm_head.weight", "model.embed_tokens.weight")
-      )
-      if head.shape != table.shape or not all(
-        np.array_equal(head[at : at + 1024], table[at : at + 1024]) for at in range(0, len(head), 1024)
-      ):
-        raise UsageError(
-          f"{source} ties its output to its embedding, but stores another lm_head.weight. "
-          "Set tie_word_embeddings to false in its config.json."
-        )
-    if config.model.decoder_block == "deepseek":
-      further = {
-        name for name in unused if (match := re.match(r"model\.layers\.(\d+)\.", name)) and int(match[1]) >= layers
-      }
-      unused = [name for name in unused if name not in further]
-      if further:
-        log(f"Leaving out the {len(further)} tensors of multi-token prediction, which is not implemented.")
-    if lines := shape_differences(
-      {name: stored[name] for name in stored if name in needed} | {name: stored[name] for name in unused}, needed
-    ):
+    quantization = hf_config.get("quantization_config") or {}
+    self._reader = TensorReader(repository, quantization.get("weight_block_size", (128, 128)))
+    self._check_shapes()
+
+  def read(self, weight: WeightInfo, index: Index) -> np.ndarray:
+    """The chunk `weight[index]`."""
+    weight_map = self._maps[weight.keys]
+    chunk = np.empty([len(range(length)[part]) for length, part in zip(weight.shape, index)], weight.dtype)
+    for piece in weight_map.pieces(index):
+      tensor = self._reader.read(piece.name, weight_map.shape[0])
+      chunk[piece.in_chunk] = weight_map.read(tensor, piece.in_tensor)
+    return chunk
+
+  def _needed_shapes(self) -> Shapes:
+    needed = {}
+    for weight_map in self._maps.values():
+      shape = weight_map.shape
+      if weight_map.weight.role in ("embedding", "head"):  # our vocabulary may be padded
+        shape = (min(self._hf_config["vocab_size"], shape[0]), *shape[1:])
+      needed |= dict.fromkeys(weight_map.tensor_names, shape)
+    return needed
+
+  def _check_shapes(self) -> None:
+    stored = self._reader.shapes
+    needed = self._needed_shapes()
+    extra = [name for name in stored if name not in needed]
+
+    # Some files hold RoPE's frequencies, or empty tensors for a layer of no width.
+    ignored = {name for name in extra if name.endswith("inv_freq") or not all(stored[name])}
+    head = self._hf_model.outer_tensors["head"]
+    embedding = self._hf_model.outer_tensors["embedding"]
+    if head in extra and head not in ignored and embedding in stored:
+      self._check_tied(head, embedding)
+      ignored.add(head)
+    if self._hf_model.has_prediction_layers:
+      ignored |= self._of_prediction_layers(name for name in extra if name not in ignored)
+
+    differences = shape_differences({name: shape for name, shape in stored.items() if name not in ignored}, needed)
+    if differences:
       remedy = "Check that its files are whole, and leave the model's keys as its config.json has them."
-      raise UsageError("\n".join([f"The weights of {source} do not fit this model.", *lines, remedy]))
+      raise UsageError("\n".join([f"The weights of {self._source} do not fit this model.", *differences, remedy]))
 
-  def read(self, link: WeightMap, index: Index) -> np.ndarray:
-    block = np.empty([len(range(length)[part]) for length, part in zip(link.weight.shape, index)], link.weight.dtype)
-    for name, place, within in link.pieces(index):
-      block[place] = link.read(self._reader.read(name, link.shape[0]), within)
-    return block
+  def _check_tied(self, head_name: str, embedding_name: str) -> None:
+    """A tied model may store its head too, but only as a copy of its embedding."""
+    head = self._reader.read(head_name, self._reader.shapes[head_name][0])
+    embedding = self._reader.read(embedding_name, self._reader.shapes[embedding_name][0])
+    parts = [slice(start, start + _ROWS_COMPARED_AT_ONCE) for start in range(0, len(head), _ROWS_COMPARED_AT_ONCE)]
+    if head.shape != embedding.shape or not all(np.array_equal(head[part], embedding[part]) for part in parts):
+      raise UsageError(
+        f"{self._source} ties its output to its embedding, but stores another {head_name}. "
+        "Set tie_word_embeddings to false in its config.json."
+      )
+
+  def _of_prediction_layers(self, names: Iterable[str]) -> set[str]:
+    """Those of these tensors that lie in layers after the model's last."""
+    found = set()
+    for name in names:
+      match = re.match(rf"{re.escape(self._hf_model.blocks_name)}\.(\d+)\.", name)
+      if match and int(match[1]) >= self._hf_config["num_hidden_layers"]:
+        found.add(name)
+    if found:
+      log(f"Leaving out the {len(found)} tensors of multi-token prediction, which is not implemented.")
+    return found

@@ -1,15 +1,16 @@
 """A model's safetensors files, as memory maps.
 
-The safetensors library cannot read fp8 without torch, or write a file that is not all in memory. The format is the
-length of a JSON header, the header, and then the arrays' bytes.
+The format is the length of a JSON header, the header, and then the arrays' bytes. The header is handled here, since
+no library gives a tensor's place in the file, which a memory map needs. The safetensors library also cannot read fp8
+without torch, or write a file that is not all in memory.
 """
 
 import functools
 import json
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import ml_dtypes
 import numpy as np
@@ -24,118 +25,159 @@ _DTYPES = {
   "BF16": np.dtype(ml_dtypes.bfloat16),
   "F8_E4M3": np.dtype(ml_dtypes.float8_e4m3fn),
 }
-_WHOLE, _INDEX, _SCALES = "model.safetensors", "model.safetensors.index.json", "_scale_inv"
+_CODE_OF_DTYPE = {dtype.name: code for code, dtype in _DTYPES.items()}
+_FP8 = "F8_E4M3"
+
+_SINGLE_FILE = "model.safetensors"
+_INDEX = "model.safetensors.index.json"
+_SCALES = "_scale_inv"  # after the name of an fp8 tensor
+_LENGTH_BYTES = 8
+_MOST_HEADER_BYTES = 10**8
+_ZEROS_WRITTEN_AT_ONCE = 2**24
+
+
+class TensorSpec(NamedTuple):
+  shape: tuple[int, ...]
+  dtype: str  # NumPy's name for it
+
+  @property
+  def itemsize(self) -> int:
+    return np.dtype(self.dtype).itemsize
+
+  @property
+  def bytes(self) -> int:
+    return math.prod(self.shape) * self.itemsize
 
 
 class StoredTensor(NamedTuple):
   path: Path
   offset: int
-  dtype: str
+  code: str  # the format's name for its type
   shape: tuple[int, ...]
 
   def mapped(self, mode: Literal["r", "r+"] = "r") -> np.ndarray:
-    return np.memmap(self.path, _DTYPES[self.dtype], mode, self.offset, self.shape)
+    return np.memmap(self.path, _DTYPES[self.code], mode, self.offset, self.shape)
+
+
+def _stored_tensor(path: Path, name: str, entry: Mapping[str, Any], data: range) -> StoredTensor:
+  """One entry of a header. `data` is the part of the file after the header."""
+  start, end = entry["data_offsets"]
+  code = entry["dtype"]
+  shape = tuple(map(int, entry["shape"]))
+  if code not in _DTYPES:
+    raise ValueError(f"{name} has the type {code}, which is not implemented")
+  if not 0 <= start <= end <= len(data) or end - start != math.prod(shape) * _DTYPES[code].itemsize:
+    raise ValueError(f"it is cut short or damaged at {name}")
+  return StoredTensor(path=path, offset=data.start + start, code=code, shape=shape)
 
 
 def _read_header(path: Path) -> dict[str, StoredTensor]:
   try:
+    size = path.stat().st_size
     with path.open("rb") as file:
-      length, size = int.from_bytes(file.read(8), "little"), path.stat().st_size
-      if not 0 < length <= min(size - 8, 10**8):
+      length = int.from_bytes(file.read(_LENGTH_BYTES), "little")
+      if not 0 < length <= min(size - _LENGTH_BYTES, _MOST_HEADER_BYTES):
         raise ValueError("it is no safetensors file")
-      entries = {name: entry for name, entry in json.loads(file.read(length)).items() if name != "__metadata__"}
-    tensors = {}
-    for name, entry in entries.items():
-      (start, end), dtype, shape = entry["data_offsets"], entry["dtype"], tuple(map(int, entry["shape"]))
-      if dtype not in _DTYPES:
-        raise ValueError(f"{name} has the type {dtype}, which is not implemented")
-      if not 0 <= start <= end <= size - 8 - length or end - start != math.prod(shape) * _DTYPES[dtype].itemsize:
-        raise ValueError(f"it is cut short or damaged at {name}")
-      tensors[name] = StoredTensor(path, 8 + length + start, dtype, shape)
-    return tensors
+      header = json.loads(file.read(length))
+
+    data = range(_LENGTH_BYTES + length, size)
+    return {name: _stored_tensor(path, name, entry, data) for name, entry in header.items() if name != "__metadata__"}
   except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
-    raise UsageError(
-      f"Cannot read {path}: {first_line(error)}. Fetch it again, or save the model in bfloat16."
-    ) from None
+    remedy = "Fetch it again, or save the model in bfloat16."
+    raise UsageError(f"Cannot read {path}: {first_line(error)}. {remedy}") from None
 
 
-def _files(repository: Repository) -> list[Path]:
-  if whole := repository.find(_WHOLE):
-    return [whole]
-  names = (repository.json(_INDEX) or {}).get("weight_map")
-  if not names or not isinstance(names, dict):
+def _find_files(repository: Repository) -> list[Path]:
+  single_file = repository.find(_SINGLE_FILE)
+  if single_file:
+    return [single_file]
+
+  file_of_tensor = (repository.json(_INDEX) or {}).get("weight_map")
+  if not file_of_tensor or not isinstance(file_of_tensor, dict):
     raise UsageError(
-      f"{repository.cited} has no {_WHOLE} and no index of its shards. "
+      f"{repository.cited} has no {_SINGLE_FILE} and no index of its shards. "
       "Pickled weights (.bin, .pth) are never loaded: save the model as safetensors."
     )
-  paths = {
-    name: repository.find(name, essential=True) if Path(name).name == name else None
-    for name in sorted(set(map(str, names.values())))
-  }
-  for name in (name for name, path in paths.items() if path is None):
-    raise UsageError(f"{repository.cited} lacks {name}, which its {_INDEX} lists. Fetch that file.")
-  return [path for path in paths.values() if path]
+
+  paths = []
+  for name in sorted(set(map(str, file_of_tensor.values()))):
+    is_in_folder = Path(name).name == name
+    path = repository.find(name, essential=True) if is_in_folder else None
+    if path is None:
+      raise UsageError(f"{repository.cited} lacks {name}, which its {_INDEX} lists. Fetch that file.")
+    paths.append(path)
+  return paths
 
 
 class TensorReader:
-  def __init__(self, repository: Repository, block: Sequence[int] = (128, 128)) -> None:
-    """`block` is how many elements share a scale in fp8."""
-    self._all = {name: tensor for path in _files(repository) for name, tensor in _read_header(path).items()}
-    self._block, self.shapes = block, {name: t.shape for name, t in self._all.items() if not name.endswith(_SCALES)}
-    self.read = functools.lru_cache(1)(self._read)
-    for name in (name for name, tensor in self._all.items() if tensor.dtype == "F8_E4M3"):
-      blocks = tuple(-(-length // side) for length, side in zip(self.shapes[name], block))
-      if name + _SCALES not in self._all or self._all[name + _SCALES].shape != blocks:
-        raise UsageError(f"{name} of {repository.cited} is fp8, and lacks {list(blocks)} scales in {name}{_SCALES}.")
+  """Reads a model's tensors by name. `fp8_block` is the shape of the blocks that share a scale in an fp8 tensor."""
+
+  def __init__(self, repository: Repository, fp8_block: Sequence[int]) -> None:
+    self._tensors: dict[str, StoredTensor] = {}
+    for path in _find_files(repository):
+      self._tensors |= _read_header(path)
+    self._fp8_block = fp8_block
+    self._check_scales(repository.cited)
+
+    self.shapes = {name: tensor.shape for name, tensor in self._tensors.items() if not name.endswith(_SCALES)}
+    self.read = functools.lru_cache(1)(self._read)  # the shards of a weight ask for the same tensor in turn
+
+  def _check_scales(self, cited: str) -> None:
+    for name, tensor in self._tensors.items():
+      if tensor.code != _FP8:
+        continue
+      blocks = tuple(math.ceil(length / side) for length, side in zip(tensor.shape, self._fp8_block))
+      scales = self._tensors.get(name + _SCALES)
+      if scales is None or scales.shape != blocks:
+        raise UsageError(f"{name} of {cited} is fp8, and lacks {list(blocks)} scales in {name}{_SCALES}.")
 
   def _read(self, name: str, rows: int) -> np.ndarray:
-    """Further rows, for a padded vocabulary, get the mean of the others, and so do their logits."""
-    values = self._all[name].mapped()
-    if self._all[name].dtype == "F8_E4M3":
-      scales = self._all[name + _SCALES].mapped().repeat(self._block[0], 0).repeat(self._block[1], 1)
+    """A tensor with so many rows. Further ones, for a padded vocabulary, get the mean row, and so the mean logit."""
+    values = self._tensors[name].mapped()
+    if self._tensors[name].code == _FP8:
+      scales = self._tensors[name + _SCALES].mapped().repeat(self._fp8_block[0], 0).repeat(self._fp8_block[1], 1)
       values = values.astype(np.float32) * scales[: values.shape[0], : values.shape[1]]
     if rows == len(values):
       return values
+
     mean = values.mean(0, dtype=np.float32).astype(values.dtype)
     return np.concatenate([values, np.broadcast_to(mean, (rows - len(values), *mean.shape))])
 
 
-def create(
-  folder: Path, shapes: Mapping[str, tuple[int, ...]], dtype: str, shard_bytes: int, exact: Collection[str] = ()
-) -> dict[str, StoredTensor]:
-  """Files with room for these tensors, to be filled in any order. The `exact` ones are float32, whatever the type."""
-  usual = next(code for code, kind in _DTYPES.items() if kind.name == dtype)
-  codes = dict.fromkeys(exact, "F32") | {
-    name: usual for name in shapes if name not in exact
-  }  # the widest first, to align
-  sizes = {name: math.prod(shapes[name]) * _DTYPES[code].itemsize for name, code in codes.items()}
-  shards: list[dict[str, tuple[int, int]]] = []
-  end = math.inf
-  for name, size in sizes.items():
-    if end + size > shard_bytes:
-      shards.append({})
-      end = 0
-    shards[-1][name], end = (int(end), int(end) + size), end + size
+def _create_file(path: Path, specs: Mapping[str, TensorSpec]) -> dict[str, StoredTensor]:
+  entries: dict[str, Any] = {}
+  data_bytes = 0
+  for name, spec in specs.items():
+    offsets = (data_bytes, data_bytes + spec.bytes)
+    entries[name] = {"dtype": _CODE_OF_DTYPE[spec.dtype], "shape": spec.shape, "data_offsets": offsets}
+    data_bytes += spec.bytes
+
+  header = json.dumps({"__metadata__": {"format": "pt"}} | entries).encode()
+  header += b" " * (-len(header) % 8)  # aligns the data
+  with path.open("wb") as file:
+    file.write(len(header).to_bytes(_LENGTH_BYTES, "little") + header)
+    # Real zeros, since a memory map would meet a full disk as a crash.
+    for left in range(data_bytes, 0, -_ZEROS_WRITTEN_AT_ONCE):
+      file.write(bytes(min(left, _ZEROS_WRITTEN_AT_ONCE)))
+  return _read_header(path)
+
+
+def create(folder: Path, specs: Mapping[str, TensorSpec], shard_bytes: int) -> dict[str, StoredTensor]:
+  """Makes files with room for these tensors, to be filled in any order."""
+  from huggingface_hub import split_state_dict_into_shards_factory  # slow to load, and only an export needs it
+
+  widest_first = sorted(specs, key=lambda name: -specs[name].itemsize)  # so that each tensor is aligned
+  shards = split_state_dict_into_shards_factory(
+    {name: specs[name] for name in widest_first},
+    get_storage_size=lambda spec: spec.bytes,
+    filename_pattern="model{suffix}.safetensors",
+    max_shard_size=shard_bytes,
+  )
+
   tensors: dict[str, StoredTensor] = {}
-  for number, spans in enumerate(shards, 1):
-    path = folder / (_WHOLE if len(shards) == 1 else f"model-{number:05}-of-{len(shards):05}.safetensors")
-    entries = {
-      name: {"dtype": codes[name], "shape": shapes[name], "data_offsets": span} for name, span in spans.items()
-    }
-    header = json.dumps({"__metadata__": {"format": "pt"}} | entries).encode()
-    header += b" " * (-len(header) % 8)
-    with path.open("wb") as file:
-      file.write(len(header).to_bytes(8, "little") + header)
-      # Real zeros, since a memory map would meet a full disk as a crash.
-      for left in range(max(spans.values())[1], 0, -(2**24)):
-        file.write(bytes(min(left, 2**24)))
-    tensors |= {
-      name: StoredTensor(path, 8 + len(header) + start, codes[name], shapes[name]) for name, (start, _) in spans.items()
-    }
-  if len(shards) > 1:
-    index = {
-      "metadata": {"total_size": sum(sizes.values())},
-      "weight_map": {n: t.path.name for n, t in tensors.items()},
-    }
+  for file_name, names in shards.filename_to_tensors.items():
+    tensors |= _create_file(folder / file_name, {name: specs[name] for name in names})
+  if shards.is_sharded:
+    index = {"metadata": shards.metadata, "weight_map": shards.tensor_to_filename}
     (folder / _INDEX).write_text(json.dumps(index, indent=2))
   return tensors

@@ -1,144 +1,177 @@
-"""Ties each of our weights to Hugging Face's tensors. Both directions use the same link, so each undoes the other."""
+"""Ties each of our weights to Hugging Face's tensors. Both directions use the same map, so each undoes the other."""
 
+import functools
 import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
-from MaxText.config import Config
-from MaxText.config.hf import architecture, rope
-from MaxText.config.hf.families import HFFamily
-from MaxText.model.families import parts
-from MaxText.model.transformer import Transformer
-from MaxText.sharding.weights import WeightInfo, describe
+from MaxText.config.hf.architecture import find_architecture
+from MaxText.config.hf.model import HFConfig, HFModel
+from MaxText.config.views import ModelConfig
+from MaxText.sharding.weights import WeightInfo
+from MaxText.system.errors import UsageError
 
-Index = tuple[slice, ...]
+Index = tuple[slice, ...]  # of a chunk of a weight: a shard, or a part of a checkpoint
 
-_OUTSIDE_LAYERS = {"token_embedder": "model.embed_tokens", "decoder_norm": "model.norm", "logits_dense": "lm_head"}
-_ROTATED = ("query", "wq_b", "query_norm", "key", "wkv_a", "key_norm")
-_LATENT_NORM_EPSILON = 1e-6  # theirs, whatever rms_norm_eps says
+
+class Piece(NamedTuple):
+  """The part of a chunk that lies in one of their tensors."""
+
+  name: str  # the tensor's
+  in_chunk: tuple[int | slice, ...]
+  in_tensor: Index  # along our dimensions, without those of layers and experts
 
 
 @dataclass(frozen=True)
 class WeightMap:
-  """Along the last dimension, their element `order[i]` is our element i times `scale[i]`, plus `shift`."""
+  """One of our weights, for which they keep a tensor for each layer and each expert.
+
+  Along the last dimension, their element `order[i]` is our element i times `scale[i]`, plus `shift`.
+  """
 
   weight: WeightInfo
-  name: str  # with {layer} and {expert}
-  layers: range  # their number for each of the weight's layers
+  name: str  # of the tensors, with {layer} and {expert}
   order: np.ndarray | None
   scale: np.ndarray
   shift: float
 
-  @property
-  def counted(self) -> dict[int, str]:
-    """The dimensions along which they keep separate tensors."""
-    dims = {self.weight.stacked_on: "layer"} if self.weight.stacked_on is not None else {}
-    return dims | {dim: "expert" for dim, name in enumerate(self.weight.logical_axes) if name == "exp"}
+  @functools.cached_property
+  def _expert_dim(self) -> int | None:
+    weight = self.weight
+    if weight.role != "expert_matrix":
+      return None
+    (dim,) = set(range(len(weight.shape))) - {*weight.input_dims, *weight.output_dims, weight.stacked_on}
+    return dim
+
+  @functools.cached_property
+  def _tensor_dims(self) -> list[int]:
+    """Our dimensions that lie within one tensor."""
+    return [dim for dim in range(len(self.weight.shape)) if dim not in (self.weight.stacked_on, self._expert_dim)]
 
   @property
-  def _sides(self) -> tuple[list[int], list[int]]:
-    """One tensor's input and output dimensions. They store outputs first; only the embedding lies as ours does."""
-    shape = [length for dim, length in enumerate(self.weight.shape) if dim not in self.counted]
-    inputs = 0 if len(shape) == 1 or self.weight.keys[-1] == "embedding" else 2 if "out" in self.weight.keys else 1
-    return shape[:inputs], shape[inputs:]
+  def _inputs(self) -> list[int]:
+    return [self.weight.shape[dim] for dim in self._tensor_dims if dim in self.weight.input_dims]
+
+  @property
+  def _outputs(self) -> list[int]:
+    return [self.weight.shape[dim] for dim in self._tensor_dims if dim not in self.weight.input_dims]
 
   @property
   def shape(self) -> tuple[int, ...]:
-    inputs, outputs = self._sides
-    return (math.prod(outputs), math.prod(inputs)) if inputs else tuple(outputs)
+    """Each tensor's. They store a matrix as [outputs, inputs], and keep no dimension for heads."""
+    if self.weight.role == "embedding":
+      return tuple(self._outputs)
+    if self._inputs:
+      return math.prod(self._outputs), math.prod(self._inputs)
+    return (math.prod(self._outputs),)
 
-  def pieces(self, index: Index | None = None) -> Iterator[tuple[str, tuple[Any, ...], Index]]:
-    """For a block of the weight: each tensor's name, its place in the block, and the block's place in it."""
-    spans = [range(length)[part] for length, part in zip(self.weight.shape, index or itertools.repeat(slice(None)))]
-    within = tuple(slice(span.start, span.stop) for dim, span in enumerate(spans) if dim not in self.counted)
-    for places in itertools.product(*(range(len(spans[dim])) for dim in self.counted)):
-      at = dict(zip(self.counted, places))
-      numbers = {what: spans[dim][at[dim]] for dim, what in self.counted.items()}
-      name = self.name.format(layer=self.layers[numbers.get("layer", 0)], expert=numbers.get("expert"))
-      yield name, tuple(at.get(dim, slice(None)) for dim in range(len(spans))), within
+  @property
+  def tensor_names(self) -> list[str]:
+    whole = tuple(slice(None) for _ in self.weight.shape)
+    return [piece.name for piece in self.pieces(whole)]
 
-  def _view(self, tensor: np.ndarray, within: Index) -> tuple[np.ndarray, tuple[Any, ...]]:
-    inputs, outputs = self._sides
-    view = np.moveaxis(np.asarray(tensor).reshape(outputs + inputs), range(len(outputs)), range(-len(outputs), 0))
-    return view, within if self.order is None else (*within[:-1], self.order[within[-1]])
+  def pieces(self, index: Index) -> Iterator[Piece]:
+    """A piece for each layer and expert in the chunk `weight[index]`."""
+    weight = self.weight
+    spans = [range(length)[part] for length, part in zip(weight.shape, index)]
+    in_tensor = tuple(slice(spans[dim].start, spans[dim].stop) for dim in self._tensor_dims)
+    layers = range(1) if weight.stacked_on is None else spans[weight.stacked_on]
+    experts = range(1) if self._expert_dim is None else spans[self._expert_dim]
 
-  def read(self, tensor: np.ndarray, within: Index) -> np.ndarray:
-    view, index = self._view(tensor, within)
-    values = view[index].astype(np.float32)
+    for layer, expert in itertools.product(layers, experts):
+      offsets = {weight.stacked_on: layer - layers.start, self._expert_dim: expert - experts.start}
+      in_chunk = tuple(offsets.get(dim, slice(None)) for dim in range(len(spans)))
+      name = self.name.format(layer=weight.blocks[layer], expert=expert) if weight.blocks else self.name
+      yield Piece(name, in_chunk, in_tensor)
+
+  def _view(self, tensor: np.ndarray) -> np.ndarray:
+    """Their tensor with our dimensions, [*inputs, *outputs]. It is no copy, so it can be written to."""
+    output_count = len(self._outputs)
+    unflattened = np.asarray(tensor).reshape(self._outputs + self._inputs)
+    return np.moveaxis(unflattened, range(output_count), range(-output_count, 0))
+
+  def _ordered(self, index: Index) -> tuple[slice | np.ndarray, ...]:
+    return index if self.order is None else (*index[:-1], self.order[index[-1]])
+
+  def read(self, tensor: np.ndarray, index: Index) -> np.ndarray:
+    """Our values for a piece's `in_tensor`, in float32."""
+    values = self._view(tensor)[self._ordered(index)].astype(np.float32)
     values -= self.shift
-    values /= self.scale[within[-1]]
+    values /= self.scale[index[-1]]
     return values
 
-  def write(self, tensor: np.ndarray, within: Index, values: np.ndarray) -> bool:
-    """Says whether all are finite in the tensor's type."""
-    view, index = self._view(tensor, within)
+  def write(self, tensor: np.ndarray, index: Index, values: np.ndarray) -> bool:
+    """Stores our values for a piece's `in_tensor`, and says whether all are finite in the tensor's type."""
     with np.errstate(over="ignore", invalid="ignore"):
-      view[index] = stored = (values.astype(np.float32) * self.scale[within[-1]] + self.shift).astype(tensor.dtype)
+      stored = (values.astype(np.float32) * self.scale[index[-1]] + self.shift).astype(tensor.dtype)
+    self._view(tensor)[self._ordered(index)] = stored
     return bool(np.isfinite(stored).all())
 
 
-def _name(weight: WeightInfo, family: HFFamily, firsts: Mapping[str, int]) -> tuple[str, range]:
-  keys = [key for key in weight.keys if key not in ("decoder", "kernel", "scale", "embedding")]
-  if keys[0] in _OUTSIDE_LAYERS:
-    return f"{_OUTSIDE_LAYERS[keys[0]]}.weight", range(1)
-  stack, _, number = (keys[0], "", "0") if keys[0] in firsts else keys[0].rpartition("_")
-  block = next(index for index, suffix in enumerate(family.blocks) if keys[1].endswith(suffix))
-  name = family.tensors["/".join([keys[1].removesuffix(family.blocks[block]), *keys[2:]])]
-  first = (firsts[stack] + int(number)) * len(family.blocks) + block
-  return f"model.layers.{{layer}}.{name}{'' if keys[-1] == 'bias' else '.weight'}", range(
-    first, 2**31, len(family.blocks)
-  )
+def _tensor_name(weight: WeightInfo, hf_model: HFModel) -> str | None:
+  if not weight.blocks:
+    return hf_model.outer_tensors.get(weight.role)
+
+  # An expert's matrix is named by its whole path, and any other weight by its layer's.
+  layer_path = weight.path_in_block.rpartition("/")[0]
+  module = hf_model.tensors.get(weight.path_in_block) or hf_model.tensors.get(layer_path)
+  attribute = {"bias": "bias", "router_bias": hf_model.router_bias_name}.get(weight.role, "weight")
+  return f"{hf_model.blocks_name}.{{layer}}.{module}.{attribute}" if module else None
 
 
-def _order(config: Config, hf_config: Mapping[str, Any], length: int) -> np.ndarray | None:
-  """RoPE pairs neighbours or halves. Their latent attention pairs neighbours, and all their other models halves."""
-  ours = parts.heads(config.for_model).rope
-  if ours.interleaved == (config.attention.attention_type == "mla" and hf_config.get("rope_interleave", True)):
+def _last_length(weight: WeightInfo) -> int:
+  """The length of the last dimension of one layer's weight."""
+  return [length for dim, length in enumerate(weight.shape) if dim != weight.stacked_on][-1]
+
+
+def _rope_order(weight: WeightInfo, they_pair_neighbours: bool) -> np.ndarray | None:
+  """Their place for each of our elements, where one side's RoPE pairs neighbours and the other's halves."""
+  pairing = weight.rope_pairing
+  if pairing is None or pairing.interleaved == they_pair_neighbours:
     return None
-  rotated = 2 * len(ours.frequencies)
-  halves = np.arange(rotated).reshape(2, -1).T.ravel()
-  return np.concatenate(
-    [np.arange(length - rotated), length - rotated + (halves if ours.interleaved else np.argsort(halves))]
-  )
+
+  halves_interleaved = np.arange(pairing.rotated).reshape(2, -1).T.ravel()  # 0, n/2, 1, n/2 + 1, ...
+  rotated_order = halves_interleaved if pairing.interleaved else np.argsort(halves_interleaved)
+  unrotated = _last_length(weight) - pairing.rotated
+  return np.concatenate([np.arange(unrotated), unrotated + rotated_order])
 
 
-def _scales(config: Config, model: Transformer, hf_config: Mapping[str, Any]) -> dict[str, Any]:
-  """The factors that one side keeps in a weight and the other applies as it computes."""
-  heads, keys = parts.heads(config.for_model), architecture.to_keys(hf_config, "")
-  theirs = hf_config.get("query_pre_attn_scalar", heads.qk_dim) ** -0.5
-  embedding = config.model.emb_dim**-0.5 if architecture.family_of(hf_config).scales_embedding else 1.0
-  scales: dict[str, Any] = {
-    "token_embedder": embedding,
-    "decoder_norm": model.logit_scale / embedding if model.tied else 1,
-  }
-  if config.attention.attention_type == "mla":
-    theirs *= rope.yarn_gain(keys.get("rope_factor", 1), keys["mscale"]) ** 2
-    # A norm with another epsilon gives the same result for an input that is scaled to match.
-    scales["wq_a"] = math.sqrt(_LATENT_NORM_EPSILON / config.model.normalization_layer_epsilon)
-    scales["wkv_a"] = [scales["wq_a"]] * config.attention.kv_lora_rank + [1] * config.attention.qk_rope_head_dim
-  return scales | dict.fromkeys(
-    ["query_norm"] if config.attention.use_qk_norm else ["query", "wq_b"], heads.score_scale / theirs
-  )
+def _scale(weight: WeightInfo, config: ModelConfig, hf_model: HFModel, hf_config: HFConfig) -> np.ndarray:
+  """The factors that one side keeps in this weight and the other applies as it computes."""
+  embedding_scale = config.model.emb_dim**-0.5 if hf_model.scales_embedding else 1.0
+  scale = np.asarray(hf_model.weight_scales(config).get(weight.path_in_block, 1.0))
+  if weight.role == "embedding":
+    scale = scale * embedding_scale
+  if weight.logit_scale is not None:  # their head is their embedding, so the last norm makes up for its scale too
+    scale = scale * weight.logit_scale / embedding_scale
+  if weight.score_scale is not None:
+    scale = scale * weight.score_scale / hf_model.score_scale(hf_config)
+  return np.broadcast_to(scale.astype(np.float32), _last_length(weight))
 
 
-def weight_maps(config: Config, model: Transformer, hf_config: Mapping[str, Any]) -> Sequence[WeightMap]:
-  """`model` is abstract."""
-  family, stacks, hf_config = architecture.family_of(hf_config), model.decoder.stacks, architecture.completed(hf_config)
-  firsts = dict(
-    zip((stack.name for stack in stacks), itertools.accumulate((stack.depth for stack in stacks), initial=0))
-  )
-  scales, found = _scales(config, model, hf_config), []
-  for weight in describe(model):
-    part, last = weight.keys[-2], [n for dim, n in enumerate(weight.shape) if dim != weight.stacked_on][-1]
-    order = _order(config, hf_config, last) if part in _ROTATED else None
-    scale = np.broadcast_to(np.float32(scales.get(part, 1)), last)
-    found.append(
-      WeightMap(
-        weight, *_name(weight, family, firsts), order, scale, -family.norm_offset * (weight.keys[-1] == "scale")
+def weight_maps(config: ModelConfig, weights: Iterable[WeightInfo], hf_config: HFConfig) -> list[WeightMap]:
+  """A map for each weight, to the model that the config.json describes."""
+  _, hf_model = find_architecture(hf_config)
+  hf_config = hf_model.completed(hf_config)
+
+  maps = []
+  for weight in weights:
+    name = _tensor_name(weight, hf_model)
+    if name is None:
+      raise UsageError(
+        f"{weight.path} has no counterpart in transformers' {hf_model.architecture}, so it cannot be converted. "
+        "A model_transform must keep the weights' paths, and a family must list each of its layers in `tensors`."
       )
+    weight_map = WeightMap(
+      weight=weight,
+      name=name,
+      order=_rope_order(weight, hf_model.rope_pairs_neighbours(hf_config)),
+      scale=_scale(weight, config, hf_model, hf_config),
+      shift=-hf_model.norm_offset if weight.role == "norm" else 0.0,
     )
-  return found
+    maps.append(weight_map)
+  return maps

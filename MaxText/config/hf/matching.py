@@ -1,65 +1,107 @@
-"""Whether a config.json describes the model that a config does."""
+"""Whether a config.json describes the model that a config does, and the config.json that would."""
 
 import math
-from collections.abc import Mapping
 from typing import Any
 
-from MaxText.config import Config
+from MaxText.config.effects import Effect, keys_affecting
+from MaxText.config.families import all_families
 from MaxText.config.hf import architecture, rope
-from MaxText.config.hf.families import FAMILIES
+from MaxText.config.hf.model import HFConfig, Keys
+from MaxText.config.schema import Config
 from MaxText.config.unused import unused_keys
 from MaxText.system.errors import UsageError
+from MaxText.system.log import warn
 
-# The mapping of the weights makes up for these.
-_FOLDED = ("mscale", "max_position_embeddings", "normalize_embedding_logits", "decoder_block")
-_ALIKE = ("llama2", "mistral", "qwen3")  # the same layers
+_WIDENED_KEYS = ("base_num_query_heads", "base_num_kv_heads", "base_mlp_dim", "base_moe_mlp_dim")
 _DEFAULT_YARN_LENGTH = 163840  # base.yml's max_position_embeddings, which says nothing of a model without YaRN
 
 
-def _plain_keys(config: Config) -> dict[str, Any]:
-  """Each thing said in one way."""
-  model, attention, keys = config.model, config.attention, config.to_dict()
-  widths = ("base_num_query_heads", "base_num_kv_heads", "base_mlp_dim", "base_moe_mlp_dim")
-  keys |= {key: model.widened(keys[key]) for key in widths} | rope.gain_keys(attention.rope_gain, attention.rope_factor)
+def _canonical_keys(config: Config) -> Keys:
+  """The config's keys with each thing said in one way, so that equal models have equal keys."""
+  model = config.model
+  attention = config.attention
+  keys = config.to_dict()
+
+  keys |= {key: model.widened(keys[key]) for key in _WIDENED_KEYS}
   keys |= {"base_emb_dim": model.emb_dim, "base_num_decoder_layers": model.num_layers, "global_parameter_scale": 1}
+  keys |= rope.gain_keys(attention.rope_gain, attention.rope_factor)
   keys["mlp_activations"] = ["silu" if name == "swish" else name for name in model.mlp_activations]
-  keys["n_routing_groups"] = keys["n_routing_groups"] if keys["n_routing_groups"] > 1 else -1
+
+  if keys["n_routing_groups"] == 1:
+    keys["n_routing_groups"] = -1
   if attention.rope_type == "llama3.1" and not attention.rope_use_scale:
     keys["rope_type"] = "default"
-  if attention.attention_type != "local_sliding" and model.decoder_block != "gemma2":
+  if not config.for_model.has_sliding_window:
     keys["sliding_window_size"] = 0
   return keys
 
 
-def differences(config: Config, hf_config: Mapping[str, Any], cited: str) -> list[str]:
-  ours, theirs, idle = _plain_keys(config), architecture.to_keys(hf_config, cited), unused_keys(config)
-
-  def differs(key: str) -> bool:
-    if key == "vocab_size":
-      return ours[key] < theirs[key]
-    return not math.isclose(ours[key], theirs[key]) if isinstance(ours[key], float) else ours[key] != theirs[key]
-
-  found = [key for key in theirs if key not in (*_FOLDED, *idle) and differs(key)]
-  if differs("decoder_block") and not (ours["decoder_block"] in _ALIKE and theirs["decoder_block"] in _ALIKE):
-    found = ["decoder_block"]
-  return [f"{config.cite(key)}, where {cited} has {theirs[key]}" for key in found]
+def _families_alike(name: str) -> list[str]:
+  """The families that have the same layers as this one, which comes first."""
+  layers_of = {other: family.same_layers_as or other for other, family in all_families().items()}
+  return [name, *(other for other in layers_of if other != name and layers_of[other] == layers_of.get(name))]
 
 
-def stated_for(config: Config) -> dict[str, Any]:
-  """The config.json of an export."""
-  keys, block = _plain_keys(config), config.model.decoder_block
-  if keys["rope_type"] != "yarn" and keys["max_position_embeddings"] == _DEFAULT_YARN_LENGTH:
-    keys["max_position_embeddings"] = (
-      131072 if keys["rope_type"] == "llama3.1" else max(keys["max_target_length"], 8192)
+def _differs(key: str, ours: Any, theirs: Any) -> bool:
+  if key == "vocab_size":  # ours may be padded
+    return ours < theirs
+  return not math.isclose(ours, theirs) if isinstance(ours, float) else ours != theirs
+
+
+def _differences(config: Config, hf_config: HFConfig, cited: str) -> dict[str, str]:
+  """A line for each key in which the two models differ."""
+  ours = _canonical_keys(config)
+  theirs = architecture.to_keys(hf_config, cited)
+  if theirs["decoder_block"] in _families_alike(ours["decoder_block"]):
+    ignored = {"decoder_block", *keys_affecting(Effect.FOLDED_SCALE), *unused_keys(config)}
+    differing = [key for key in theirs if key not in ignored and _differs(key, ours[key], theirs[key])]
+  else:
+    differing = ["decoder_block"]
+  return {key: f"{config.cite(key)}, where {cited} has {theirs[key]}" for key in differing}
+
+
+def refuse_own_model(config: Config) -> None:
+  """Refuses to convert a `model_class`, since nothing says which of its weights is which tensor."""
+  if config.model.model_class:
+    raise UsageError(
+      f"{config.cite('model_class')} has no map to Hugging Face's tensors, so its weights cannot be imported or "
+      "exported. Only a family of decoder_block has one; load_parameters_path loads a checkpoint of any model."
     )
-  kinds = [
-    kind for kind, family in FAMILIES.items() if family.decoder_block in (_ALIKE if block in _ALIKE else (block,))
-  ]
-  if not kinds:
+
+
+def check_same_model(config: Config, hf_config: HFConfig, name: str) -> None:
+  """Refuses to import another model than the config's. With override_model_config, the same weights are enough."""
+  differences = _differences(config, hf_config, name)
+  if not differences:
+    return
+
+  has_other_weights = any(key in differences for key in keys_affecting(Effect.WEIGHT_NAMES))
+  if has_other_weights or not config.model.override_model_config:
+    lines = [f"{name} is another model than this config's:", *differences.values()]
+    raise UsageError("\n".join([*lines, f"model_name=hf:{name} takes its keys."]))
+  warn(f"these weights were trained as another model: {'; '.join(differences.values())}.")
+
+
+def hf_config_for(config: Config) -> HFConfig:
+  """The config.json of an export. Refuses a model that transformers cannot express."""
+  refuse_own_model(config)
+  family_names = _families_alike(config.model.decoder_block) if config.model.family else []
+  hf_models = [hf_model for name in family_names for hf_model in all_families()[name].hf_models]
+  if not hf_models:
     raise UsageError(f"{config.cite('decoder_block')} has no counterpart in transformers, so it cannot be exported.")
-  kinds.sort(key=lambda kind: FAMILIES[kind].decoder_block != block)
-  tries = [architecture.from_keys(keys, kind, config.attention.rope_gain) for kind in kinds]
-  lost = [differences(config, hf_config, f"transformers' {hf_config['model_type']}") for hf_config in tries]
-  if least := min(lost, key=len):
-    raise UsageError("\n".join(["transformers has no such model, so an export would give other logits:", *least]))
-  return tries[lost.index([])]
+
+  keys = _canonical_keys(config)
+  if keys["rope_type"] != "yarn" and keys["max_position_embeddings"] == _DEFAULT_YARN_LENGTH:
+    is_llama3 = keys["rope_type"] == "llama3.1"
+    keys["max_position_embeddings"] = 131072 if is_llama3 else max(keys["max_target_length"], 8192)
+
+  losses = []
+  for hf_model in hf_models:
+    hf_config = hf_model.from_keys(keys)
+    lost = _differences(config, hf_config, f"transformers' {hf_config['model_type']}")
+    if not lost:
+      return hf_config
+    losses.append(list(lost.values()))
+
+  lines = ["transformers has no such model, so an export would give other logits:", *min(losses, key=len)]
+  raise UsageError("\n".join(lines))

@@ -2,14 +2,21 @@
 
 import math
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from MaxText.system.errors import UsageError
 
-_SCALINGS: dict[str, tuple[str, dict[str, str]]] = {
-  "default": ("default", {}),
-  "linear": ("default", {"factor": "rope_linear_scaling_factor"}),
-  "llama3": (
+
+class _Scaling(NamedTuple):
+  rope_type: str  # ours
+  entries: dict[str, str]  # each with our key for it
+
+
+# By their rope_type.
+_SCALINGS = {
+  "default": _Scaling("default", {}),
+  "linear": _Scaling("default", {"factor": "rope_linear_scaling_factor"}),
+  "llama3": _Scaling(
     "llama3.1",
     {
       "factor": "llama3_rope_factor",
@@ -18,7 +25,7 @@ _SCALINGS: dict[str, tuple[str, dict[str, str]]] = {
       "original_max_position_embeddings": "llama3_original_length",
     },
   ),
-  "yarn": (
+  "yarn": _Scaling(
     "yarn",
     {
       "factor": "rope_factor",
@@ -32,6 +39,7 @@ _SCALINGS: dict[str, tuple[str, dict[str, str]]] = {
 
 
 def yarn_gain(factor: float, strength: float = 1.0) -> float:
+  """What YaRN multiplies the rotation by, in a context that was extended `factor` times."""
   return 1 + 0.1 * strength * max(math.log(factor), 0)
 
 
@@ -42,25 +50,39 @@ def gain_keys(gain: float, factor: float) -> dict[str, Any]:
 
 
 def _implied_gain(scaling: Mapping[str, Any]) -> float:
-  factor, own, overall = scaling["factor"], scaling.get("mscale"), scaling.get("mscale_all_dim")
-  return yarn_gain(factor, own) / yarn_gain(factor, overall) if own and overall else yarn_gain(factor)
+  """The gain that transformers takes without an `attention_factor`."""
+  factor = scaling["factor"]
+  if scaling.get("mscale") and scaling.get("mscale_all_dim"):
+    return yarn_gain(factor, scaling["mscale"]) / yarn_gain(factor, scaling["mscale_all_dim"])
+  return yarn_gain(factor)
+
+
+def _read_scaling(hf_config: Mapping[str, Any]) -> dict[str, Any]:
+  """RoPE's entries with a `rope_type` that is implemented. transformers 4 has `rope_scaling`, 5 `rope_parameters`."""
+  written = hf_config.get("rope_scaling") or hf_config.get("rope_parameters") or {}
+  scaling = {name: value for name, value in written.items() if value is not None}
+  if any(isinstance(value, dict) for value in scaling.values()):
+    # A family that has these takes them apart in `HFModel.completed`.
+    raise UsageError(f"RoPE for each type of layer ({', '.join(scaling)}) is not implemented")
+
+  kind = scaling.setdefault("rope_type", scaling.get("type", "default"))
+  if kind not in _SCALINGS:
+    raise UsageError(f"RoPE of the type {kind!r} is not implemented; these are: {', '.join(_SCALINGS)}")
+  rotated_part = scaling.get("partial_rotary_factor", hf_config.get("partial_rotary_factor"))
+  if rotated_part not in (None, 1):
+    raise UsageError(f"partial_rotary_factor={rotated_part} is not implemented")
+  return scaling
 
 
 def to_keys(hf_config: Mapping[str, Any]) -> dict[str, Any]:
-  """transformers 4 writes `rope_scaling` and `rope_theta`, and 5 writes `rope_parameters`."""
-  scaling = hf_config.get("rope_scaling") or hf_config.get("rope_parameters") or {}
-  scaling = {name: value for name, value in scaling.items() if value is not None}
-  kind, length = (
-    scaling.get("rope_type", scaling.get("type", "default")),
-    hf_config.get("max_position_embeddings", 2048),
-  )
-  if kind not in _SCALINGS:
-    raise UsageError(f"RoPE of the type {kind!r} is not implemented; these are: {', '.join(_SCALINGS)}")
-  if (part := scaling.get("partial_rotary_factor", hf_config.get("partial_rotary_factor"))) not in (None, 1):
-    raise UsageError(f"partial_rotary_factor={part} is not implemented")
-  scaling = {"beta_fast": 32, "beta_slow": 1, "truncate": True, "original_max_position_embeddings": length} | scaling
+  """Our keys for the RoPE of a config.json."""
+  length = hf_config.get("max_position_embeddings", 2048)
+  defaults = {"beta_fast": 32, "beta_slow": 1, "truncate": True, "original_max_position_embeddings": length}
+  scaling = defaults | _read_scaling(hf_config)
+  kind = scaling["rope_type"]
+
   keys = {
-    "rope_type": _SCALINGS[kind][0],
+    "rope_type": _SCALINGS[kind].rope_type,
     "rope_min_timescale": 1,
     "rope_max_timescale": scaling.get("rope_theta", hf_config["rope_theta"]),
     "rope_linear_scaling_factor": 1,
@@ -68,21 +90,24 @@ def to_keys(hf_config: Mapping[str, Any]) -> dict[str, Any]:
     "mscale": scaling.get("mscale_all_dim", 0) if kind == "yarn" else 0,
   }
   if kind == "yarn":
-    original = scaling["original_max_position_embeddings"]
-    factor = scaling.setdefault("factor", length / original)
+    original_length = scaling["original_max_position_embeddings"]
+    factor = scaling.setdefault("factor", length / original_length)
     keys |= gain_keys(scaling.get("attention_factor") or _implied_gain(scaling), factor)
-    keys["max_position_embeddings"] = max(length, round(original * factor))
-  return keys | {key: scaling[entry] for entry, key in _SCALINGS[kind][1].items()}
+    keys["max_position_embeddings"] = max(length, round(original_length * factor))
+  return keys | {key: scaling[entry] for entry, key in _SCALINGS[kind].entries.items()}
 
 
-def from_keys(keys: Mapping[str, Any], gain: float) -> dict[str, Any]:
-  """In the older form, which both versions read."""
+def from_keys(keys: Mapping[str, Any]) -> dict[str, Any]:
+  """RoPE's entries in transformers 4's form, which both versions read."""
   plain = "default" if keys["rope_linear_scaling_factor"] == 1 else "linear"
   kind = {"llama3.1": "llama3", "yarn": "yarn"}.get(keys["rope_type"], plain)
-  scaling = {"rope_type": kind, "type": kind} | {entry: keys[key] for entry, key in _SCALINGS[kind][1].items()}
+  scaling = {"rope_type": kind, "type": kind} | {entry: keys[key] for entry, key in _SCALINGS[kind].entries.items()}
+
   if kind == "yarn":
     if keys["attention_type"] == "mla" and keys["mscale"]:
       scaling |= {"mscale": keys["mscale"], "mscale_all_dim": keys["mscale"]}
+    usual_gain = yarn_gain(keys["rope_factor"]) if keys["rope_attention_scaling"] else 1.0
+    gain = keys["rope_attention_factor"] or usual_gain
     if not math.isclose(gain, _implied_gain(scaling)):
       scaling["attention_factor"] = gain
   return {"rope_theta": keys["rope_max_timescale"], "rope_scaling": None if kind == "default" else scaling}

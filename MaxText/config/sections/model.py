@@ -1,10 +1,13 @@
 """The keys that say what a model computes, and how."""
 
-import math
+import itertools
 from typing import Annotated, Any, Literal
 
 from pydantic import Field, create_model
 
+from MaxText.config.families import all_families
+from MaxText.config.family import Family
+from MaxText.config.hf.rope import yarn_gain
 from MaxText.config.sections.section import Effect, Section, key
 from MaxText.config.sections.values import (
   AsList,
@@ -18,7 +21,6 @@ from MaxText.config.sections.values import (
 )
 
 MOE_FAMILIES = ("mixtral", "qwen3_moe", "deepseek")
-FAMILIES = ("llama2", "mistral", "qwen3", "gemma", "gemma2", *MOE_FAMILIES)
 
 DType = Literal["bfloat16", "float32"]
 Placement = Literal["remat", "device", "offload"]
@@ -61,7 +63,7 @@ class ModelKeys(Section):
   )
   override_model_config: bool = key("Lets the command line change keys that the preset sets.", affects=())
   decoder_block: str = key(
-    f"The family ({', '.join(f'`{name}`' for name in FAMILIES)}), or `package.module:Block`.",
+    "A family, or a block of your own as `package.module:Block`.",
     affects={Effect.WEIGHT_NAMES},
   )
   model_class: Annotated[str, name_or_part("")] = key(
@@ -86,11 +88,15 @@ class ModelKeys(Section):
     "One activation for each input projection of an MLP; the results are multiplied."
   )
   normalization_layer_epsilon: Positive = key("Epsilon of RMSNorm.")
-  mlp_bias: bool = key("Adds a bias to each projection of a dense MLP.", affects={Effect.WEIGHT_NAMES})
-  use_post_attn_norm: bool = key(
-    "Gemma: normalizes attention's result before it joins the residual stream.", affects={Effect.WEIGHT_NAMES}
+  mlp_bias: bool = key(
+    "Adds a bias to each projection of a dense MLP. Routed experts have none.", affects={Effect.WEIGHT_NAMES}
   )
-  use_post_ffw_norm: bool = key("Gemma: the same for the MLP's.", affects={Effect.WEIGHT_NAMES})
+  use_post_attn_norm: bool = key(
+    "Gemma: normalizes attention's result before it joins the residual stream.",
+    affects={Effect.WEIGHT_NAMES},
+    per_family=True,
+  )
+  use_post_ffw_norm: bool = key("Gemma: the same for the MLP's.", affects={Effect.WEIGHT_NAMES}, per_family=True)
   logits_via_embedding: bool = key("Ties the output projection to the embedding table.")
   normalize_embedding_logits: bool = key(
     "Divides tied logits by the square root of the embedding width.", affects={Effect.FOLDED_SCALE}
@@ -106,13 +112,23 @@ class ModelKeys(Section):
   )
 
   @property
+  def family(self) -> Family | None:
+    """None for a block or a model of the user's."""
+    return None if self.model_class else all_families().get(self.decoder_block)
+
+  @property
   def is_custom(self) -> bool:
     """Whether code of the user's is part of the model, which may then read any key and mix tokens in any way."""
     return ":" in self.decoder_block or bool(self.model_class or self.model_transform)
 
   def _scaled(self, size: int, least_remainder: int) -> int:
+    """Of every three doublings of global_parameter_scale, the first widens heads and MLPs, the second the embedding,
+    and the third adds layers. `least_remainder` says which of them doubles this size.
+    """
     doublings, remainder = divmod(self.global_parameter_scale.bit_length() - 1, 3)
-    return size << (doublings + (remainder >= least_remainder))
+    if remainder >= least_remainder:
+      doublings += 1
+    return size * 2**doublings
 
   def widened(self, size: int) -> int:
     """A head count or MLP width under global_parameter_scale."""
@@ -141,7 +157,8 @@ class AttentionKeys(Section):
     "Normalizes each query and key head before RoPE, as Qwen3 does.", affects={Effect.WEIGHT_NAMES}
   )
   attention_bias: bool = key(
-    "Adds a bias to attention's projections; in `qwen2`, to all but the output's.", affects={Effect.WEIGHT_NAMES}
+    "Adds a bias to attention's projections; in `qwen2`, to all but the output's. Not with `mla`.",
+    affects={Effect.WEIGHT_NAMES},
   )
   q_lora_rank: Count = key("MLA: rank of the query's low-rank projection; 0 projects directly.")
   kv_lora_rank: Size = key("MLA: rank of the compressed keys and values.")
@@ -172,8 +189,11 @@ class AttentionKeys(Section):
 
   @property
   def rope_gain(self) -> float:
-    implied = 1 + 0.1 * max(math.log(self.rope_factor), 0) * self.rope_attention_scaling
-    return (self.rope_attention_factor or implied) if self.rope_type == "yarn" else 1.0
+    """What the rotation is multiplied by."""
+    if self.rope_type != "yarn":
+      return 1.0
+    usual = yarn_gain(self.rope_factor) if self.rope_attention_scaling else 1.0
+    return self.rope_attention_factor or usual
 
 
 class ExpertKeys(Section):
@@ -193,22 +213,26 @@ class ExpertKeys(Section):
     "An expert takes at most so many times its share of a row, earliest first; -1 is dropless.",
     affects={Effect.COMPILED_STEP},
   )
-  norm_topk_prob: bool = key("`qwen3_moe`: scales the chosen experts' probabilities to sum to 1.")
-  first_num_dense_layers: Count = key("DeepSeek: dense layers before the first MoE layer.")
-  shared_experts: Count = key("DeepSeek: experts that every token visits.")
+  norm_topk_prob: bool = key("`qwen3_moe`: scales the chosen experts' probabilities to sum to 1.", per_family=True)
+  first_num_dense_layers: Count = key("DeepSeek: dense layers before the first MoE layer.", per_family=True)
+  shared_experts: Count = key("DeepSeek: experts that every token visits.", per_family=True)
   routed_score_func: Annotated[Literal["", "softmax", "sigmoid"], nothing_means("")] = key(
-    "DeepSeek: turns router logits into scores. Empty takes the softmax of the chosen experts' logits, as Mixtral does."
+    "DeepSeek: turns router logits into scores. Empty takes the softmax of the chosen experts' logits, like Mixtral.",
+    per_family=True,
   )
   routed_bias: bool = key(
     "DeepSeek: adds `gate/bias` to the scores when choosing experts. It gets no gradient.",
     affects={Effect.WEIGHT_NAMES},
+    per_family=True,
   )
   routed_bias_update_rate: NonNegative = key(
-    "DeepSeek: moves that bias by this much each step, towards an even load.", affects={Effect.COMPILED_STEP}
+    "DeepSeek: moves that bias by this much each step, towards an even load.",
+    affects={Effect.COMPILED_STEP},
+    per_family=True,
   )
-  routed_scaling_factor: Positive = key("DeepSeek: multiplies the routed experts' weights.")
-  n_routing_groups: SizeOrAuto = key("DeepSeek: splits the experts into this many groups; -1 is off.")
-  topk_routing_group: SizeOrAuto = key("DeepSeek: a token chooses only among this many best groups.")
+  routed_scaling_factor: Positive = key("DeepSeek: multiplies the routed experts' weights.", per_family=True)
+  n_routing_groups: SizeOrAuto = key("DeepSeek: splits the experts into this many groups; -1 is off.", per_family=True)
+  topk_routing_group: SizeOrAuto = key("DeepSeek: a token chooses only among this many best groups.", per_family=True)
 
 
 class ComputeKeys(Section):
@@ -245,31 +269,29 @@ class ComputeKeys(Section):
 
 
 _Tile = Annotated[Size, Field(multiple_of=128)]
-_USES = {"fwd": "the forward pass", "dlhs": "the input's gradient", "drhs": "the weight's gradient"}
-_TILES: dict[str, Any] = {
-  **{
-    f"sa_block_{name}": (_Tile, key(f"Splash attention's `block_{name}`; `auto` is 512."))
-    for name in ("q", "kv", "kv_compute", "q_dkv", "kv_dkv", "kv_dkv_compute", "q_dq", "kv_dq")
-  },
-  "sa_use_fused_bwd_kernel": (bool, key("Splash works out all its gradients in one kernel, which takes more memory.")),
-  **{
-    f"{name}_tile_{use}_{side}": (
-      _Tile,
-      key(f"Megablox's tile for `{name}` in {_USES[use]}; `auto` follows the array."),
-    )
-    for name in ("wi", "wo")
-    for use in _USES
-    for side in ("batch_seq", "embed_dim", "mlp_dim")
-  },
-}
+
+
+def _tile_keys() -> dict[str, Any]:
+  """Each with its type and its declaration."""
+  keys: dict[str, Any] = {}
+  for name in ("q", "kv", "kv_compute", "q_dkv", "kv_dkv", "kv_dkv_compute", "q_dq", "kv_dq"):
+    keys[f"sa_block_{name}"] = (_Tile, key(f"Splash attention's `block_{name}`; `auto` is 512."))
+  description = "Splash works out all its gradients in one kernel, which takes more memory."
+  keys["sa_use_fused_bwd_kernel"] = (bool, key(description))
+
+  uses = {"fwd": "the forward pass", "dlhs": "the input's gradient", "drhs": "the weight's gradient"}
+  for weight, use, side in itertools.product(("wi", "wo"), uses, ("batch_seq", "embed_dim", "mlp_dim")):
+    description = f"Megablox's tile for `{weight}` in {uses[use]}; `auto` follows the array."
+    keys[f"{weight}_tile_{use}_{side}"] = (_Tile, key(description))
+  return keys
 
 
 class _CompiledKeys(Section):
   affects = (Effect.COMPILED_STEP,)
 
 
-TileKeys = create_model("Tiles", __base__=_CompiledKeys, __doc__="Tiles of the TPU kernels", **_TILES)
-TILE_SIZES = tuple(name for name, (kind, _) in _TILES.items() if kind is _Tile)
+TileKeys = create_model("TileKeys", __base__=_CompiledKeys, __doc__="Tiles of the TPU kernels", **_tile_keys())
+TILE_SIZES = tuple(name for name, field in TileKeys.model_fields.items() if field.annotation is int)
 
 
 class RematKeys(Section):

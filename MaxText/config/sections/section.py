@@ -34,15 +34,19 @@ _IMPLIED = {
 
 
 @dataclass(frozen=True)
-class _Affects:
-  effects: Collection[Effect]
+class _Declaration:
+  affects: frozenset[Effect] | None = None
+  per_family: bool = False
 
 
-def key(description: str, affects: Collection[Effect] | None = None) -> Any:
-  """Declares a key, whose default is in configs/base.yml. Without `affects` it affects what its section does."""
+def key(description: str, affects: Collection[Effect] | None = None, per_family: bool = False) -> Any:
+  """Declares a key, whose default is in configs/base.yml.
+
+  Without `affects` it affects what its section does. A key that is `per_family` has an effect only in the families
+  that say that they read it.
+  """
   field = Field(description=description)
-  if affects is not None:
-    field.metadata.append(_Affects(frozenset(affects)))
+  field.metadata.append(_Declaration(None if affects is None else frozenset(affects), per_family))
   return field
 
 
@@ -54,7 +58,19 @@ class Section(BaseModel):
   affects: ClassVar[Collection[Effect]] = ()
 
   @classmethod
+  def _declaration(cls, name: str) -> _Declaration:
+    notes = cls.model_fields[name].metadata
+    return next((note for note in notes if isinstance(note, _Declaration)), _Declaration())
+
+  @classmethod
   def effects_of(cls, name: str) -> set[Effect]:
-    own = [note.effects for note in cls.model_fields[name].metadata if isinstance(note, _Affects)]
-    declared = own[0] if own else cls.affects
-    return set(declared).union(*(_IMPLIED.get(effect, ()) for effect in declared))
+    """All that a key affects, the implied effects included."""
+    own = cls._declaration(name).affects
+    effects = set(cls.affects if own is None else own)
+    for effect in list(effects):
+      effects |= _IMPLIED.get(effect, set())
+    return effects
+
+  @classmethod
+  def is_per_family(cls, name: str) -> bool:
+    return cls._declaration(name).per_family

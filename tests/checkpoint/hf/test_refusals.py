@@ -27,7 +27,7 @@ def model(convert):
 @pytest.mark.parametrize("name", preset_names())
 def test_every_preset_has_a_config_json_that_reads_back(name):
   preset = load_config([f"model_name={name}"])
-  Path("config.json").write_text(json.dumps(matching.stated_for(preset)))
+  Path("config.json").write_text(json.dumps(matching.hf_config_for(preset)))
   again = load_config(["model_name=hf:."])
   assert (again.model.num_layers, again.model.emb_dim) == (preset.model.num_layers, preset.model.emb_dim)
   assert (

@@ -1,0 +1,40 @@
+"""Gemma 2. As in MaxText, one of its layers is a sliding-window block and a global one."""
+
+from MaxText.config.families.gemma import Gemma
+from MaxText.config.family import Family
+from MaxText.config.hf.model import HFConfig, Keys
+
+
+class Gemma2(Gemma):
+  model_types = ("gemma2",)
+  architecture = "Gemma2ForCausalLM"
+  defaults = Gemma.defaults | {
+    "hidden_activation": "gelu_pytorch_tanh",
+    "query_pre_attn_scalar": 256,
+    "sliding_window": 4096,
+    "final_logit_softcapping": 30.0,
+    "attn_logit_softcapping": 50.0,
+  }
+  entries = Gemma.entries | {
+    "sliding_window": "sliding_window_size",
+    "final_logit_softcapping": "final_logits_soft_cap",
+    "attn_logit_softcapping": "attn_logits_soft_cap",
+  }
+  implied = Gemma.implied | {"use_post_attn_norm": True, "use_post_ffw_norm": True}
+  tensors = Gemma.tensors | {
+    "post_self_attention_norm": "post_attention_layernorm",
+    "pre_ffw_norm": "pre_feedforward_layernorm",
+    "post_ffw_norm": "post_feedforward_layernorm",
+  }
+  layer_pattern = ("sliding_attention", "full_attention")
+  blocks_per_layer = 2
+  activation_entry = "hidden_activation"
+
+  def from_keys(self, keys: Keys) -> HFConfig:
+    return super().from_keys(keys) | {"query_pre_attn_scalar": keys["head_dim"]}
+
+  def score_scale(self, hf_config: HFConfig) -> float:
+    return hf_config["query_pre_attn_scalar"] ** -0.5
+
+
+FAMILY = Family(reads=("use_post_attn_norm", "use_post_ffw_norm", "sliding_window_size"), hf_models=(Gemma2(),))

@@ -1,0 +1,46 @@
+"""What the config knows about a family of models. Each file in `families/` fills in one such record."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from MaxText.config.sections.section import Section
+
+if TYPE_CHECKING:  # both modules lead back to this one
+  from MaxText.config.hf.model import HFModel
+  from MaxText.config.views import ModelConfig
+
+
+def _no_problems(config: "ModelConfig") -> Iterable[str]:
+  return ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Family:
+  """The record that `families/NAME.py` calls FAMILY. It is for `decoder_block=NAME`.
+
+  Attributes:
+    reads: The keys declared with `per_family=True` that its layers read; the others get a warning that they have no
+      effect. Also `sliding_window_size`, if it has windows whatever `attention_type` says.
+    own_keys: A section of keys that it adds, and reads as `config["name"]`. Each needs a line in configs/base.yml,
+      and affects the model unless it says otherwise. Families may share a section.
+    problems: Its own checks. Yields a message for each, which names the keys and a remedy.
+    has_experts: Whether it routes tokens to experts, and so reads the keys that all such families do.
+    has_dense_mlp: False if experts take the place of every MLP. `base_mlp_dim` then sizes the experts.
+    same_layers_as: A family whose weights mean the same, given the same keys. Each converts from and to the other's
+      Hugging Face models.
+    hf_models: Its counterparts in transformers. An export takes the first that can say what the model does.
+  """
+
+  reads: tuple[str, ...] = ()
+  own_keys: type[Section] | None = None
+  problems: Callable[["ModelConfig"], Iterable[str]] = _no_problems
+  has_experts: bool = False
+  has_dense_mlp: bool = True
+  same_layers_as: str = ""
+  hf_models: tuple["HFModel", ...] = ()
+
+  @property
+  def keys(self) -> tuple[str, ...]:
+    """Those that it reads and other families may not."""
+    return (*self.reads, *(self.own_keys.model_fields if self.own_keys else ()))
