@@ -1,7 +1,6 @@
 """Refuses, before a command does any work, an output that would replace something else or cannot be written."""
 
 import errno
-import io
 import itertools
 import os
 import stat
@@ -19,7 +18,7 @@ _RUNS_OWN = ("checkpoints", "lock")
 
 def _real(path: str) -> PurePosixPath:
   """One spelling for all that lead to the same place."""
-  return PurePosixPath(path if storage.is_remote(path) else os.path.realpath(storage.absolute(path)))
+  return PurePosixPath(storage.resolved(storage.absolute(path)))
 
 
 def _is_same(path: str, other: str) -> bool:
@@ -42,17 +41,16 @@ def _check_inputs(config: Config, output: Output) -> None:
 
 def _check_content(output: Output) -> None:
   """An empty file and an earlier output of the same kind may be replaced."""
-  url = storage.absolute(output.path)
-  system = storage.file_system(url)
+  url = storage.resolved(storage.absolute(output.path))
   try:
-    found = system.info(url) if storage.is_remote(url) else system.info(os.path.realpath(url))
+    found = storage.file_system(url).info(url)
   except (FileNotFoundError, NotADirectoryError):
     return
 
   if found["type"] == "directory":
     raise UsageError(f"Cannot write {output.kind.written} to {output.cited}: it is a folder. {_remedy(output)}")
   if found["size"]:
-    with io.BufferedReader(system.open(url, "rb")) as file:  # a bucket's own readline takes no limit
+    with storage.open_for_reading(url) as file:
       if not output.kind.recognizes(file):
         raise UsageError(f"{output.cited} holds something other than {output.kind.held}. {_remedy(output)}")
 
@@ -143,7 +141,7 @@ def _check_new_folder(config: Config) -> None:
 
 
 def check_outputs(config: Config, writes: bool = True) -> None:
-  """Raises a Refusal unless each output replaces nothing but an earlier one of its kind. Devices and pipes pass.
+  """Raises a UsageError unless each output replaces nothing but an earlier one of its kind. Devices and pipes pass.
 
   `writes` is false in the other processes of a job, whose hosts need not have the folders.
   """

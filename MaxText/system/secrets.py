@@ -29,11 +29,13 @@ def show_name(name: str) -> None:
 @contextlib.contextmanager
 def own_secrets() -> Iterator[None]:
   """Forgets the secrets of a command once it has ended."""
+  earlier_secrets = set(_secrets)
+  earlier_names = set(_names)
   try:
     yield
   finally:
-    _secrets.clear()
-    _names.clear()
+    _secrets.intersection_update(earlier_secrets)
+    _names.intersection_update(earlier_names)
 
 
 def _masked(match: re.Match[str]) -> str:
@@ -46,6 +48,6 @@ def without_tokens(text: str) -> str:
   for value in sorted(values, key=len, reverse=True):
     if len(value) >= 8:
       text = text.replace(value, "***")
-    elif len(value) >= 4:  # it may be part of other words; one that is shorter still would hide the figures
+    elif len(value) >= 4:  # it may be part of other words; one that is shorter still would hide numbers
       text = re.sub(rf"(?<![A-Za-z0-9]){re.escape(value)}(?![A-Za-z0-9])", "***", text)
   return _TOKEN.sub(_masked, text)

@@ -1,4 +1,8 @@
-"""Files that may be local or in a bucket."""
+"""Files that may be local or in a bucket, and why one cannot be reached.
+
+A path is a str. Local files go through `os`, which alone has links, pipes and atomic renames, and all others through
+fsspec. `locate` gives the kind of path that Orbax takes, and is only for a run's folder and its checkpoints.
+"""
 
 import contextlib
 import errno
@@ -12,11 +16,12 @@ import stat
 import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, TYPE_CHECKING, Any
 
-from etils import epath
+from MaxText.system.errors import RunError, UsageError, first_line
 
-from MaxText.system.errors import first_line
+if TYPE_CHECKING:
+  from etils import epath
 
 DOWN = "the server is down or cannot be reached"
 SLOW = "the server is too slow to answer"
@@ -27,6 +32,7 @@ _NO_DAMAGE = (
   *(errno.EROFS, errno.ENOSPC, errno.EDQUOT),  # for a checkpoint that needs its index written
 )
 _MOST_LINKS = 40  # in a chain, as for the kernel
+_LONGEST_REASON = 400  # characters: TensorStore's run to pages
 
 # The errors of httpx, requests, aiohttp and google-auth, by the names of their classes, which need no imports.
 _TIMEOUTS = {"TimeoutError", "TimeoutException", "Timeout"}
@@ -41,12 +47,20 @@ def is_remote(path: object) -> bool:
 
 
 def absolute(text: str) -> str:
+  """The path as it holds from any working folder."""
   return text if is_remote(text) else os.path.abspath(os.path.expanduser(text))
 
 
-def locate(text: str) -> epath.Path:
+def resolved(text: str) -> str:
+  """One spelling for all paths that lead to the same place, links too."""
+  return text if is_remote(text) else os.path.realpath(os.path.expanduser(text))
+
+
+def locate(text: str) -> "epath.Path":
   """A path of Orbax's own path layer, which holds from any working folder."""
-  return epath.Path(text if is_remote(text) else os.path.realpath(os.path.expanduser(text)))
+  from etils import epath
+
+  return epath.Path(resolved(text))
 
 
 def obstacle_to_checkpoints(folder: str) -> str | None:
@@ -92,6 +106,7 @@ def open_for_appending(path: str) -> io.FileIO:
 
 
 def file_system(url: str, **options: Any) -> Any:
+  """fsspec's, for listing files and for a bucket's other operations."""
   import fsspec
 
   # Listings are not remembered, since other machines write to the same folders.
@@ -174,13 +189,28 @@ def reason(error: BaseException) -> str:
   return os.strerror(code) if code else first_line(error).rstrip(".")
 
 
+def open_for_reading(path: str) -> IO[bytes]:
+  if is_remote(path):
+    return io.BufferedReader(file_system(path).open(path, "rb"))  # a bucket's own readline takes no limit
+  return open(os.path.expanduser(path), "rb")
+
+
+def read_bytes(path: str) -> bytes:
+  if is_remote(path):
+    return file_system(path).cat_file(path)
+  with open_for_reading(path) as file:
+    return file.read()
+
+
 def read_ranges(url: str, ranges: Sequence[tuple[int, int]]) -> list[bytes]:
   """The bytes at each start and size. A bucket is asked for all of them at once."""
   if is_remote(url):
-    starts, ends = [start for start, _ in ranges], [start + size for start, size in ranges]
+    starts = [start for start, _ in ranges]
+    ends = [start + size for start, size in ranges]
     parts = file_system(url).cat_ranges([url] * len(ranges), starts, ends)
-    for error in (part for part in parts if isinstance(part, Exception)):
-      raise OSError(reason(error)) from error
+    for part in parts:
+      if isinstance(part, Exception):
+        raise OSError(reason(part)) from part
   else:
     with open(url, "rb", buffering=0) as file:
       parts = [os.pread(file.fileno(), size, start) for start, size in ranges]
@@ -219,3 +249,27 @@ def replacing(url: str) -> Iterator[IO[bytes]]:
 def upload(local: Path, url: str) -> None:
   with local.open("rb") as source, replacing(url) as target:
     shutil.copyfileobj(source, target)
+
+
+@contextlib.contextmanager
+def writing(what: object, remedy: str, error_type: type[UsageError | RunError] = UsageError) -> Iterator[None]:
+  """Turns any library's error into "Cannot write WHAT: the cause. REMEDY". Put only the writing inside."""
+  try:
+    yield
+  except (UsageError, RunError):
+    raise
+  except Exception as error:  # a bucket's errors have many types, and TensorStore raises ValueError
+    remedy = "Try again later." if remote_trouble(error) else remedy
+    raise error_type(f"Cannot write {what}: {reason(error)[:_LONGEST_REASON]}. {remedy}") from None
+
+
+def write_output(
+  path: str,
+  content: bytes,
+  what: object,
+  remedy: str = "Name another file.",
+  error_type: type[UsageError | RunError] = UsageError,
+) -> None:
+  """Writes a whole file that the user asked for, or says why it cannot as `writing` does."""
+  with writing(what, remedy, error_type), replacing(absolute(path)) as file:
+    file.write(content)

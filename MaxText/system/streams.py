@@ -107,7 +107,9 @@ def wait_for_room(descriptor: int) -> bool:
 
 
 def _drop_stalled() -> None:
-  for descriptor in (1, 2) if _stopping.is_set() else ():
+  if not _stopping.is_set():
+    return
+  for descriptor in (1, 2):
     with contextlib.suppress(OSError):
       if not has_room(descriptor, _STALL_SECONDS):
         _point_at_nothing(descriptor)
@@ -117,6 +119,11 @@ def abandon_stalled() -> None:
   """From now on, gives up a pipe or terminal that takes no more, such as a pager's, so that a run can go on to save."""
   _stopping.set()
   _drop_stalled()
+
+
+def wait_for_readers() -> None:
+  """Ends what `abandon_stalled` began. A stream that was given up stays so."""
+  _stopping.clear()
 
 
 @contextlib.contextmanager
@@ -136,7 +143,8 @@ def guarded(needs_output: bool) -> Iterator[list[LostOutput]]:
       raise losses[0]
 
   _open_closed_streams()
-  out, err = sys.stdout, sys.stderr
+  out = sys.stdout
+  err = sys.stderr
   for stream in (out, err):
     if isinstance(stream, io.TextIOWrapper):
       with contextlib.suppress(OSError, ValueError):
@@ -147,7 +155,8 @@ def guarded(needs_output: bool) -> Iterator[list[LostOutput]]:
   try:
     yield losses
   finally:
-    sys.stdout, sys.stderr = out, err
+    sys.stdout = out
+    sys.stderr = err
     _drop_unwritten(out)
     _drop_unwritten(err)
-    _stopping.clear()
+    wait_for_readers()

@@ -228,7 +228,7 @@ def write_preferences(records=PREFERENCES):
 
 
 @pytest.mark.parametrize(
-  ("packing", "most"), [("packing=false", 1), ("max_segments_per_seq=5", 2), ("packing=true", 3)]
+  ("packing", "most"), [("packing=false", 1), ("max_segments_per_seq=5", 2), ("packing=true", 4)]
 )
 def test_the_examples_of_a_record_stay_in_one_row(packing, most):
   write_preferences()

@@ -25,7 +25,7 @@ def own_template(config: DataConfig) -> str:
   if not (path := config.data.chat_template_path):
     return config.data.chat_template
   try:
-    text = storage.locate(path).read_bytes().decode("utf-8-sig")
+    text = storage.read_bytes(path).decode("utf-8-sig")
     template = json.loads(text)["chat_template"] if path.lower().endswith(".json") else text
     if not (isinstance(template, str) and template):
       raise ValueError("it has no chat template as text")

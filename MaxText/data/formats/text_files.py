@@ -1,10 +1,9 @@
 """Reads text and JSON files as streams, so that no file need fit in memory."""
 
-import codecs
 import io
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import IO, Any
 
 from MaxText.system.errors import UsageError
@@ -13,8 +12,6 @@ from MaxText.system.phrases import human_bytes
 RECORD_LIMIT = 2**26  # characters of a line or a JSON value, or bytes of a binary record
 CHUNK = 2**18
 
-# A lone surrogate, which no decoder gives, marks where decoding failed, so that the line can be named.
-codecs.register_error("mark_undecodable", lambda error: ("\udfff", error.end))  # type: ignore[attr-defined, unused-ignore]
 _SPACE = re.compile(r"\s*")
 
 
@@ -29,23 +26,32 @@ class Text:
   """A file's characters, with `\\n` for every kind of line end unless it keeps them."""
 
   def __init__(self, raw: IO[bytes], name: str, keeps_line_ends: bool = False) -> None:
-    head = raw.read(4)
+    codec = json.detect_encoding(raw.read(4))
     raw.seek(0)
-    self.name, self._line, self._encoding = name, 1, "UTF-8"
-    if head.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-      self._encoding = "UTF-32"
-    elif head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-      self._encoding = "UTF-16"
-    elif b"\0" in head[:2]:
+    if codec.endswith(("-le", "-be")):  # only a guess, from zero bytes, which binary files have too
       raise UsageError(f"{name}:1: this looks like UTF-16 without a byte-order mark. Save the file as UTF-8.")
 
-    codec = self._encoding.replace("UTF-8", "utf-8-sig")
-    self._file = io.TextIOWrapper(raw, codec, "mark_undecodable", newline="" if keeps_line_ends else None)
+    self.name = name
+    self._line = 1
+    self._encoding = codec.removesuffix("-sig").upper()
+    # Bad bytes become lone surrogates, which no text has, so that their line can be named.
+    errors = "surrogateescape" if self._encoding == "UTF-8" else "surrogatepass"
+    self._file = io.TextIOWrapper(raw, codec, errors, newline="" if keeps_line_ends else None)
 
-  def _checked(self, text: str) -> str:
-    if (at := text.find("\udfff")) >= 0:
-      line = self._line + text.count("\n", 0, at)
-      raise UsageError(f"{self.name}:{line}: this is not {self._encoding} text. Save the file as UTF-8.")
+  def _checked(self, read: Callable[[int], str], count: int) -> str:
+    try:
+      text = read(count)
+      if not text.isascii():
+        text.encode()
+    except UnicodeEncodeError as error:
+      line = self._line + text.count("\n", 0, error.start)
+      raise UsageError(f"{self.name}:{line}: this is not {self._encoding} text. Save the file as UTF-8.") from None
+    except UnicodeDecodeError as error:  # such as half a character at the end
+      raise UsageError(
+        f"{self.name}:{self._line}: here or further on, this is not {self._encoding} text ({error.reason}). "
+        "Save the file as UTF-8."
+      ) from None
+
     self._line += text.count("\n")
     return text
 
@@ -54,12 +60,12 @@ class Text:
     self._line = 1
 
   def read(self, count: int = CHUNK) -> str:
-    return self._checked(self._file.read(count))
+    return self._checked(self._file.read, count)
 
   def line(self) -> str:
     """The next line with its end; empty at the end of the file."""
     number = self._line
-    line = self._checked(self._file.readline(RECORD_LIMIT + 1))
+    line = self._checked(self._file.readline, RECORD_LIMIT + 1)
     if len(line) > RECORD_LIMIT:
       raise too_large(f"{self.name}:{number}")
     return line
@@ -72,13 +78,15 @@ class Text:
 
   def trimmed_chunks(self) -> Iterator[str]:
     """All of it but the blank lines at either end, and the last line's end."""
-    held, started = "", False
+    held = ""  # white space, which counts only if more text follows
+    started = False
     while chunk := self.read():
       held += chunk
       if body := held.rstrip():
         first = 0 if started else body.rfind("\n", 0, len(body) - len(body.lstrip())) + 1
         yield body[first:]
-        held, started = held[len(body) :], True
+        held = held[len(body) :]
+        started = True
       elif len(held) > RECORD_LIMIT:
         raise UsageError(f"{self.name}:{self._line}: over {human_bytes(RECORD_LIMIT)} of white space. Remove it.")
     if started:
@@ -100,10 +108,16 @@ def json_lines(text: Text) -> Iterator[tuple[Any, str]]:
 
 
 class _Values:
-  """A cursor over JSON values that may span lines and chunks."""
+  """A cursor over JSON values that may span lines and chunks.
+
+  `json` parses each value. A streaming parser would refuse NaN, which Python and pandas write, and name no line.
+  """
 
   def __init__(self, text: Text) -> None:
-    self._text, self._buffer, self._at, self._line = text, "", 0, 1
+    self._text = text
+    self._buffer = ""
+    self._at = 0
+    self._line = 1
     self._decode = json.JSONDecoder().raw_decode
 
   @property
@@ -116,7 +130,8 @@ class _Values:
 
   def _read_more(self) -> bool:
     more = self._text.read(max(CHUNK, len(self._buffer) - self._at))
-    self._buffer, self._at = self._buffer[self._at :] + more, 0
+    self._buffer = self._buffer[self._at :] + more
+    self._at = 0
     return bool(more)
 
   def peek(self) -> str:
@@ -127,11 +142,14 @@ class _Values:
         return self._buffer[self._at : self._at + 1]
 
   def take(self, mark: str) -> bool:
-    if found := self.peek() == mark:
+    """Moves past this character if it is the next."""
+    found = self.peek() == mark
+    if found:
       self._at += 1
     return found
 
   def value(self) -> tuple[Any, str]:
+    """The next value, and where it starts. Reads on for as long as it is cut short by the buffer's end."""
     self.peek()
     where = self.where
     while True:

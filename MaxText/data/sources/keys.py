@@ -89,7 +89,7 @@ def _mixture_file(config: DataConfig) -> list[Source]:
 
   def read() -> list[list[Any]]:
     with reading(cited, 'It holds {"NAME": {"path": GLOB, "weight": NUMBER}, ...}.'):
-      stated = json.loads(storage.file_system(path).cat_file(path))
+      stated = json.loads(storage.read_bytes(path))
       if not stated:
         raise ValueError("it is empty")
       return [[f"{name} in {path}", str(part["path"]), part["weight"]] for name, part in stated.items()]

@@ -42,7 +42,7 @@ def _checksum(value: object) -> str:
 
 def _recall(url: str) -> list[Any] | None:
   with contextlib.suppress(Exception):  # it is missing or damaged, or its bucket is down as well
-    stored = json.loads(storage.file_system(url).cat_file(url))
+    stored = json.loads(storage.read_bytes(url))
     if stored["version"] == VERSION and stored["checksum"] == _checksum(stored["items"]):
       return stored["items"]
   return None

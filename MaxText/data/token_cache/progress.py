@@ -20,7 +20,7 @@ def progress(total_bytes: int) -> Iterator[Callable[[int], None]]:
   from rich import console
   from rich import progress as bars
 
-  has_bar = sys.stderr.isatty() and not messages.is_muted()
+  has_bar = sys.stderr.isatty() and messages.is_heard()
   columns = (*bars.Progress.get_default_columns(), bars.DownloadColumn(), bars.TransferSpeedColumn())
   bar = bars.Progress(*columns, console=console.Console(stderr=True), transient=True, disable=not has_bar)
   task, is_over, last_line = bar.add_task("Tokenizing", total=total_bytes), threading.Event(), time.monotonic()

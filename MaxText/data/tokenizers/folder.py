@@ -139,7 +139,7 @@ def open_folder(config: DataConfig) -> Folder:
 
   def read(name: str) -> bytes | None:
     try:
-      return system.cat_file(f"{folder}/{name}")
+      return storage.read_bytes(f"{folder}/{name}")
     except (FileNotFoundError, IsADirectoryError, NotADirectoryError):
       return None
 

@@ -4,9 +4,11 @@ The compiler is JAX's CUDA plugin. JAX loads every plugin that it can import, an
 prints errors. So setup.sh puts it in a folder of its own, and commands hide a copy that is in site-packages.
 """
 
+import contextlib
 import importlib.util
 import os
 import sys
+from collections.abc import Iterator
 from importlib.machinery import PathFinder
 from pathlib import Path
 from types import ModuleType
@@ -42,10 +44,25 @@ def hide() -> None:
       _hidden.add(name)
 
 
+def _unhide(names: set[str]) -> None:
+  for name in names:
+    sys.modules.pop(name, None)
+    _hidden.remove(name)
+
+
+@contextlib.contextmanager
+def restoring_modules() -> Iterator[None]:
+  """Takes out of `sys.modules`, at the end, the stand-ins that `hide` puts there meanwhile."""
+  before = set(_hidden)
+  try:
+    yield
+  finally:
+    _unhide(_hidden - before)
+
+
 def reveal() -> None:
   """Makes the compiler importable."""
-  while _hidden:
-    del sys.modules[_hidden.pop()]
+  _unhide(set(_hidden))
   if FOLDER.is_dir() and not any(map(importlib.util.find_spec, _EXTENSIONS)):
     sys.path.append(str(FOLDER))
     os.environ.setdefault("CUDA_ROOT", str(FOLDER / "nvidia/cuda_nvcc"))  # where JAX looks for ptxas

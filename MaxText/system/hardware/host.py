@@ -18,6 +18,11 @@ _DEVICE_NODES = Path("/dev")
 _GOOGLE_PCI_VENDOR = "0x1ae0"
 _TPU_PCI_DEVICES = {"0x0027", "0x0056", "0x005e", "0x0062", "0x0063", "0x006f", "0x0076", "0x007c", "0x0083"}
 
+# From malloc.h.
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_MAX = -4
+_M_ARENA_MAX = -8
+
 
 def expand(path: str) -> Path:
   """Expands a leading ~. Path.expanduser raises if it names no user."""
@@ -91,7 +96,9 @@ def cpu_devices_in_environment() -> int | None:
   """The number of simulated devices that the user asked of JAX itself, if any."""
   flag = re.findall(r"--xla_force_host_platform_device_count=(\d+)", os.environ.get("XLA_FLAGS", ""))
   count = os.environ.get("JAX_NUM_CPU_DEVICES", "")
-  return int(count) if count.isdigit() else int(flag[-1]) if flag else None
+  if count.isdigit():
+    return int(count)
+  return int(flag[-1]) if flag else None
 
 
 def memory_bytes() -> int:
@@ -112,11 +119,17 @@ def keep_libtpu_offline() -> None:
 
 
 @functools.cache
+def _libtpu_log_folder() -> str:
+  """One for the process's life, since libtpu reads its name only once."""
+  folder = tempfile.mkdtemp(prefix="tpu_logs")
+  atexit.register(shutil.rmtree, folder, ignore_errors=True)
+  return folder
+
+
 def keep_libtpu_log() -> None:
-  """Gives libtpu a folder for its log, for as long as this process lives. Must come before libtpu loads."""
+  """Gives libtpu a folder for its log. Must come before libtpu loads."""
   if os.environ.get("TPU_LOG_DIR") == "disabled":
-    os.environ["TPU_LOG_DIR"] = tempfile.mkdtemp(prefix="tpu_logs")
-    atexit.register(shutil.rmtree, os.environ["TPU_LOG_DIR"], ignore_errors=True)
+    os.environ["TPU_LOG_DIR"] = _libtpu_log_folder()
 
 
 def libtpu_warnings() -> list[str]:
@@ -130,6 +143,5 @@ def libtpu_warnings() -> list[str]:
 def keep_freed_memory() -> None:
   """Stops glibc from returning each step's buffers to the kernel, which slows a CPU step by about a quarter."""
   if platform.libc_ver()[0] == "glibc":
-    trim_threshold, mmap_max, arena_max = -1, -4, -8  # from malloc.h
-    for option, value in ((arena_max, 1), (mmap_max, 0), (trim_threshold, 2**31 - 1)):
+    for option, value in ((_M_ARENA_MAX, 1), (_M_MMAP_MAX, 0), (_M_TRIM_THRESHOLD, 2**31 - 1)):
       ctypes.CDLL(None).mallopt(option, value)
