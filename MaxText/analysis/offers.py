@@ -1,6 +1,7 @@
 """Candidates as the user gets them: as records, as words to paste, and as a config."""
 
-from MaxText.analysis.advice import smallest_that_fits
+from MaxText.analysis.cost.estimate import blind_spot
+from MaxText.analysis.remedies.memory import smallest_that_fits
 from MaxText.analysis.report import terminal
 from MaxText.analysis.search import Candidate, Search
 from MaxText.analysis.search_space import Overrides
@@ -34,7 +35,10 @@ def configured(config: Config, overrides: Overrides) -> Config:
 
 
 def log_search(search: Search) -> None:
-  config, target, found = search.config, search.target, search.candidates
+  """Logs what was searched, and how far its estimates can be trusted."""
+  config = search.config
+  target = search.target
+  found = search.candidates
   kind = target.chip.name if target.chip else target.platform.upper()
   log(
     f"Estimated {len(found):,} plans on {len({one.mesh for one in found}):,} meshes of {target.devices:,} x {kind}, "
@@ -44,32 +48,38 @@ def log_search(search: Search) -> None:
     log(f"Kept as you set them: {abbreviate(to_arguments({key: config[key] for key in fixed}), 8)}.")
   if not target.chip:
     log("These devices have no known speeds, so the times serve only to rank the plans.")
+  if unseen := blind_spot(config):
+    log(unseen)
 
 
 def nothing_fits(search: Search) -> UsageError:
-  leanest, capacity = search.candidates[0], search.target.memory_bytes
-  if (excess := leanest.peak_bytes - search.limit) > 0:
+  """The error for a search in which no plan fits: by how much, and on which topology one would."""
+  leanest = search.candidates[0]
+  capacity = search.target.memory_bytes
+  excess = leanest.peak_bytes - search.limit
+  if excess > 0:
     cause = (
       f"the leanest needs {human_bytes(leanest.peak_bytes)} on each device. That is {human_bytes(excess)} more than "
       f"the {human_bytes(search.limit)} that a plan may take of its {human_bytes(capacity)}"
     )
   else:
     cause = "those that fit the devices offload more than their hosts hold"
+
   lines = [
     f"No plan fits, by estimate: {cause}.",
     f"The leanest: {terminal.pasteable(to_arguments(leanest.overrides))}",
   ]
   if larger := smallest_that_fits(search):
     slices = larger.get("compile_topology_num_slices", search.config.compile.compile_topology_num_slices)
-    name = f"{f'{slices} slices of ' * (slices > 1)}{larger['compile_topology']}"
+    name = f"{slices} slices of {larger['compile_topology']}" if slices > 1 else larger["compile_topology"]
     lines.append(f"The smallest topology that fits is {name}: {terminal.pasteable(to_arguments(larger))}")
   elif search.target.chip:
     lines.append(f"No larger {search.target.chip.name} topology fits with these keys either.")
-  return UsageError("\n".join([*lines, "Shorter rows, mu_dtype=bfloat16 or fewer fixed keys need less memory."]))
+  return UsageError("\n".join([*lines, "Shorter sequences, mu_dtype=bfloat16 or fewer fixed keys need less memory."]))
 
 
 def best_overrides(config: Config, target: DeviceSet) -> Overrides:
-  """For auto_parallelism=true."""
+  """Searches, and logs and returns the best plan, for auto_parallelism=true."""
   search = Search(config, target)
   best = search.run()[0]
   log_search(search)

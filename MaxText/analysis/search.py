@@ -1,7 +1,6 @@
 """Finds the fastest plans that fit, by improving on the best few meshes until none of their neighbours is better."""
 
 import bisect
-import contextlib
 import math
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -25,10 +24,13 @@ BEAM = 4
 NEARLY = 1.25  # times the best time: plans within it are all worked out
 USABLE = 0.92  # of a chip's memory: the runtime reserves some, the program takes some, and the estimate may be low
 _MOST_FILLED_MESHES = 40  # each takes a run of the auto-sharder
+_MOST_REFUSED_MESHES = 300  # from which the search goes on, while it has found no acceptable one
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, kw_only=True)
 class Candidate:
+  """A plan with its estimates."""
+
   mesh: Mesh
   overrides: Overrides
   peak_bytes: int
@@ -40,15 +42,21 @@ class Candidate:
 
   @property
   def rank(self) -> tuple[bool, float, int, int]:
-    """Times that agree to three digits are a tie, which the simpler mesh wins, and then the smaller peak."""
-    figure = float(f"{self.step_seconds:.3g}") if self.fits else self.peak_bytes
-    return not self.fits, figure, len(self.mesh[0]) + len(self.mesh[1]), self.peak_bytes
+    """The least is the best. Times that agree to three digits tie; then the simpler mesh wins, then the lower peak."""
+    cost = float(f"{self.step_seconds:.3g}") if self.fits else self.peak_bytes
+    return not self.fits, cost, len(self.mesh[0]) + len(self.mesh[1]), self.peak_bytes
 
 
 class Trial(NamedTuple):
+  """A plan of which only the memory is estimated so far."""
+
   spec: RunSpec
-  overrides: Overrides
+  overrides: Overrides  # but for the mesh's
   memory: Footprint
+
+  @property
+  def accumulation_steps(self) -> int:
+    return self.spec.config.run.gradient_accumulation_steps
 
 
 def room(target: DeviceSet) -> float:
@@ -65,8 +73,20 @@ def best_of_each_mesh(candidates: Collection[Candidate]) -> list[Candidate]:
   return list(best.values())
 
 
+def _may_plan_as_scanned(config: Config) -> bool:
+  """Whether unscanned layers are all alike. A mask, or code of the user's, may tell them apart."""
+  model = config.model
+  tells_apart = config["trainable_parameters_mask"] or model.model_transform or model.model_class
+  return not model.scan_layers and not tells_apart
+
+
 class Search:
-  """`fixed` are the keys to leave alone, and `limit` the most bytes that a plan may be estimated to need."""
+  """The search for one model on one set of devices.
+
+  `fixed` are the keys to leave alone, by default those that the user has set. `limit` is the most bytes that a plan
+  may be estimated to need. `like` is a spec of the same model, which saves tracing it. Without `prunes`, meshes that
+  cannot make the list are worked out too.
+  """
 
   def __init__(
     self,
@@ -77,124 +97,159 @@ class Search:
     like: RunSpec | None = None,
     prunes: bool = True,
   ) -> None:
-    if not config.model.scan_layers:  # the same layers, in far fewer records
-      config, like = with_settings(config, {"scan_layers": True, "adamw_mask": []}, "for planning"), None
-    self.config, self.target, self.limit = config, target, limit or room(target)
+    if _may_plan_as_scanned(config):  # the same layers, in far fewer records
+      config = with_settings(config, {"scan_layers": True, "adamw_mask": []}, "for planning")
+      like = None
+    self.config = config
+    self.target = target
+    self.limit = limit or room(target)
     self.choices = Choices(config, target, search_space.fixed_keys(config) if fixed is None else fixed)
+
     ones = dict.fromkeys(config.mesh.mesh_axes, 1)
-    self.base = lay_out(config, target, ones, ones, like.model if like else abstract_model(config))
+    self.base = lay_out(config, target, ones, ones, like.model if like else abstract_model(config))  # on one device
     self.tried: dict[Mesh, list[Candidate]] = {}
-    self._refusal, self._configs = "", dict[tuple[object, ...], Config]()
+
+    self._first_error = ""
+    self._configs: dict[tuple[object, ...], Config] = {}  # by their overrides, which all meshes share
     self._best_times: list[float] = []  # of the meshes that fit, in order
-    self._wanted = max(BEAM, config.planning.plan_count + config.planning.verify) if prunes else math.inf
-
-  def _laid_out(self, mesh: Mesh) -> RunSpec:
-    ici, dcn = (dict.fromkeys(self.config.mesh.mesh_axes, 1) | dict(sizes) for sizes in mesh)
-    return lay_out(self.config, self.target, ici, dcn, self.base)
-
-  def _fits(self, memory: Footprint) -> bool:
-    return memory.peak <= self.limit and memory.on_host <= USABLE * chip_for(self.base).host_memory_bytes
-
-  def estimate(self, mesh: Mesh, share: DeviceWorkload, trial: Trial) -> Candidate:
-    spec, overrides, memory = trial
-    seconds, bound, moved = timing(spec, share, memory)
-    mfu = self._flops / seconds / chip_for(spec).peak_flops
-    overrides = self.choices.mesh_overrides(mesh) | overrides
-    return Candidate(mesh, overrides, round(memory.peak), self._fits(memory), seconds, mfu, bound, moved)
+    self._meshes_to_list = max(BEAM, config.planning.plan_count + config.planning.verify) if prunes else math.inf
 
   @property
-  def _flops(self) -> float:
-    tokens = self.choices.global_batch * self.config.data.max_target_length / self.target.devices
-    return self.base.flops_per_token * tokens
+  def candidates(self) -> list[Candidate]:
+    """All that were estimated so far, the best first."""
+    return sorted((one for found in self.tried.values() for one in found), key=lambda candidate: candidate.rank)
 
-  def _varied(self, spec: RunSpec, share: DeviceWorkload, overrides: Overrides) -> Trial:
-    if (key := tuple(overrides.items())) not in self._configs:
-      self._configs[key] = search_space.changed(self.config, overrides)
-    return Trial(varied := replace(spec, config=self._configs[key]), overrides, footprint(varied, share))
+  def run(self, beam: int = BEAM, is_enough: Callable[[Candidate], bool] = lambda _: False) -> list[Candidate]:
+    """Searches until the best `beam` meshes have no untried neighbour or a candidate `is_enough`; gives them all."""
+    frontier = self.choices.first_meshes()
+    for mesh in frontier:
+      self.try_mesh(mesh)
 
-  def _fewest_passes(
-    self, spec: RunSpec, share: DeviceWorkload, batches: Sequence[Overrides], keys: Overrides
-  ) -> Trial | None:
-    """That fit, or else the leanest."""
-    trials = []
-    for batch in batches:
-      with contextlib.suppress(UsageError):  # by the pipeline
-        trials.append(trial := self._varied(spec, share, batch | keys))
-        if self._fits(trial.memory):
-          return trial
-        if trial.memory.state > self.limit:
-          break
-    return min(trials, key=lambda trial: trial.memory.peak, default=None)
+    expanded: set[Mesh] = set()
+    while frontier and not any(map(is_enough, self.candidates)):
+      for mesh in frontier:
+        self._try_neighbours(mesh)
+      expanded.update(frontier)
+      leaders = [candidate.mesh for candidate in best_of_each_mesh(self.candidates)[:beam]]
+      frontier = [mesh for mesh in leaders or list(self.tried)[:_MOST_REFUSED_MESHES] if mesh not in expanded]
 
-  def _by_policy(
-    self, spec: RunSpec, share: DeviceWorkload, batches: list[Overrides], ways: list[Overrides]
-  ) -> Iterator[Trial]:
-    """`ways` end with the one that keeps least on the device. If that is too big for it, all are."""
-    leanest = self._fewest_passes(spec, share, batches, ways[-1])
-    others = ways[:-1] if leanest and leanest.memory.peak <= self.limit else []
-    yield from filter(None, [*(self._fewest_passes(spec, share, batches, keys) for keys in others), leanest])
-
-  def _is_hopeless(self, seconds: float) -> bool:
-    """For the list, whose meshes so far are all faster."""
-    times = self._best_times
-    return len(times) >= self._wanted and seconds > max(times[int(self._wanted) - 1], NEARLY * times[0])
-
-  def _on_mesh(self, mesh: Mesh) -> Iterator[Candidate]:
-    """For each policy, the fewest passes that fit. The optimizer's state moves only if it must."""
-    spec = self._laid_out(mesh)
-    refuse_unusable_axes(spec)
-    if not search_space.is_accepted(spec):
-      return
-    share, policies = DeviceWorkload(spec), self.choices.policies()
-    for batches in self.choices.batches(spec):
-      fastest = self._fewest_passes(spec, share, batches[:1], policies[0])
-      if fastest and self._is_hopeless((bound := self.estimate(mesh, share, fastest)).step_seconds):
-        yield bound
-        continue
-      fewest = fastest and fastest.spec.config.run.gradient_accumulation_steps
-      for state in self.choices.states(spec):
-        trials = list(self._by_policy(spec, share, batches, [policy | state for policy in policies]))
-        yield from (self.estimate(mesh, share, trial) for trial in trials)
-        if any(
-          self._fits(memory) and one.config.run.gradient_accumulation_steps == fewest for one, _, memory in trials
-        ):
-          break
+    found = self.candidates
+    if not found:
+      raise self._no_layout()
+    return found
 
   def try_mesh(self, mesh: Mesh) -> None:
+    """Adds this mesh's candidates to `tried`: none, if it does not suit the model or would be refused."""
     if mesh in self.tried:
       return
     self.tried[mesh] = []
     try:
-      self.tried[mesh] += self._on_mesh(mesh) if self.choices.suits_model(mesh, self.base) else ()
-    except UsageError as refusal:
-      self._refusal = self._refusal or f"\n{refusal}"
+      if self.choices.suits_model(mesh, self.base):
+        self.tried[mesh].extend(self._candidates_on(mesh))
+    except UsageError as error:
+      self._first_error = self._first_error or str(error)
+
     if times := [candidate.step_seconds for candidate in self.tried[mesh] if candidate.fits]:
       bisect.insort(self._best_times, min(times))
 
-  @property
-  def candidates(self) -> list[Candidate]:
-    return sorted((one for found in self.tried.values() for one in found), key=lambda candidate: candidate.rank)
+  def _try_neighbours(self, mesh: Mesh) -> None:
+    runs_auto_sharder = self.base.leaves_dimensions_open
+    for neighbour in self.choices.neighbours(mesh):
+      if runs_auto_sharder and sum(map(bool, self.tried.values())) >= _MOST_FILLED_MESHES:
+        return
+      self.try_mesh(neighbour)
 
-  def run(self, beam: int = BEAM, is_enough: Callable[[Candidate], bool] = lambda _: False) -> list[Candidate]:
-    """All that were estimated, the best first."""
-    is_filled = self.base.leaves_dimensions_open
-    frontier, expanded = self.choices.first_meshes(), set[Mesh]()
-    for mesh in frontier:
-      self.try_mesh(mesh)
-    while frontier and not any(map(is_enough, self.candidates)):
-      for mesh in (new for old in frontier for new in self.choices.neighbours(old)):
-        if not is_filled or sum(map(bool, self.tried.values())) < _MOST_FILLED_MESHES:
-          self.try_mesh(mesh)
-      expanded.update(frontier)
-      # While no mesh is acceptable, go further from those that are not.
-      leaders = [one.mesh for one in best_of_each_mesh(self.candidates)[:beam]] or list(self.tried)[:300]
-      frontier = [mesh for mesh in leaders if mesh not in expanded]
-    if not (found := self.candidates):
-      rings = ["custom_mesh"] if self.config.mesh.custom_mesh else []
-      fixed = abbreviate(map(self.config.cite, (*rings, *self.choices.fixed)), 8)
-      raise UsageError(
-        f"No layout of this model on {self.target.name} can share out {self.choices.global_batch:,} rows"
-        f"{f' with {fixed}' if fixed else ''}. Leave more keys to the planner, or raise per_device_batch_size."
-        f"{self._refusal}"
-      )
-    return found
+  def _no_layout(self) -> UsageError:
+    rings = ["custom_mesh"] if self.config.mesh.custom_mesh else []
+    fixed = abbreviate(map(self.config.cite, (*rings, *self.choices.fixed)), 8)
+    problem = (
+      f"No layout of this model on {self.target.name} can share out {self.choices.global_batch:,} rows"
+      f"{f' with {fixed}' if fixed else ''}. Leave more keys to the planner, or raise per_device_batch_size."
+    )
+    return UsageError(f"{problem}\n{self._first_error}" if self._first_error else problem)
+
+  def _candidates_on(self, mesh: Mesh) -> Iterator[Candidate]:
+    """For each remat policy, the fewest accumulation steps that fit. The optimizer state moves only if it must."""
+    ones = dict.fromkeys(self.config.mesh.mesh_axes, 1)
+    spec = lay_out(self.config, self.target, ones | dict(mesh[0]), ones | dict(mesh[1]), self.base)
+    refuse_unusable_axes(spec)
+    if not search_space.is_accepted(spec):
+      return
+
+    workload = DeviceWorkload(spec)
+    policies = self.choices.policies(spec)
+    for batches in self.choices.batches(spec):
+      fastest = self._first_that_fits(spec, workload, batches[:1], policies[0])  # were memory no limit
+      if fastest:
+        at_best = self._candidate(mesh, workload, fastest)
+        if self._is_hopeless(at_best.step_seconds):
+          yield at_best
+          continue
+
+      for placement in self.choices.optimizer_placements(spec):
+        trials = self._trials(spec, workload, batches, [policy | placement for policy in policies])
+        yield from (self._candidate(mesh, workload, trial) for trial in trials)
+        fitting = [trial for trial in trials if self._fits(trial.memory)]
+        if fastest and any(trial.accumulation_steps == fastest.accumulation_steps for trial in fitting):
+          break
+
+  def _trials(
+    self, spec: RunSpec, workload: DeviceWorkload, batches: list[Overrides], policies: list[Overrides]
+  ) -> list[Trial]:
+    """One for each policy. The last keeps least on the device, so if it is too big, the others are not tried."""
+    leanest = self._first_that_fits(spec, workload, batches, policies[-1])
+    if not leanest:
+      return []
+    if leanest.memory.peak > self.limit:
+      return [leanest]
+    others = [self._first_that_fits(spec, workload, batches, policy) for policy in policies[:-1]]
+    return [*filter(None, others), leanest]
+
+  def _first_that_fits(
+    self, spec: RunSpec, workload: DeviceWorkload, batches: Sequence[Overrides], policy: Overrides
+  ) -> Trial | None:
+    """The policy with the first of the batches that fits, or else with the leanest."""
+    trials = []
+    for batch in batches:
+      try:
+        trial = self._trial(spec, workload, batch | policy)
+      except UsageError:  # the pipeline cannot take this batch
+        continue
+      if self._fits(trial.memory):
+        return trial
+      trials.append(trial)
+      if trial.memory.state > self.limit:  # no smaller batch can help
+        break
+    return min(trials, key=lambda trial: trial.memory.peak, default=None)
+
+  def _trial(self, spec: RunSpec, workload: DeviceWorkload, overrides: Overrides) -> Trial:
+    key = tuple(overrides.items())
+    if key not in self._configs:
+      self._configs[key] = with_settings(self.config, overrides, "tried by the planner")
+    varied = replace(spec, config=self._configs[key])
+    return Trial(varied, overrides, footprint(varied, workload))
+
+  def _candidate(self, mesh: Mesh, workload: DeviceWorkload, trial: Trial) -> Candidate:
+    time = timing(trial.spec, workload, trial.memory)
+    tokens_per_device = self.choices.global_batch * self.config.data.max_target_length / self.target.devices
+    flops = self.base.flops_per_token * tokens_per_device
+    return Candidate(
+      mesh=mesh,
+      overrides=self.choices.mesh_overrides(mesh) | trial.overrides,
+      peak_bytes=round(trial.memory.peak),
+      fits=self._fits(trial.memory),
+      step_seconds=time.seconds,
+      mfu=flops / time.seconds / chip_for(trial.spec).peak_flops,
+      bound=time.bound,
+      collective_bytes=time.collective_bytes,
+    )
+
+  def _fits(self, memory: Footprint) -> bool:
+    return memory.peak <= self.limit and memory.on_host <= USABLE * chip_for(self.base).host_memory_bytes
+
+  def _is_hopeless(self, seconds: float) -> bool:
+    """Whether enough meshes are faster to fill the list, and the best is more than a little faster."""
+    times = self._best_times
+    if len(times) < self._meshes_to_list:
+      return False
+    return seconds > max(times[int(self._meshes_to_list) - 1], NEARLY * times[0])

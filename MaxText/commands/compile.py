@@ -2,11 +2,13 @@
 
 import time
 
-from MaxText.analysis import offers, preflight, recomputation
+from MaxText.analysis import offers, preflight
 from MaxText.analysis.cost import traffic
-from MaxText.analysis.cost.estimate import estimate
+from MaxText.analysis.cost.estimate import blind_spot, estimate
+from MaxText.analysis.remedies.memory import advice
 from MaxText.analysis.report import terminal
 from MaxText.analysis.report.builder import ReportBuilder
+from MaxText.commands.reporting import compile_step
 from MaxText.config import Config
 from MaxText.system.log import log
 from MaxText.system.phrases import abbreviate, human_bytes
@@ -18,22 +20,28 @@ from MaxText.training.step import StepFunctions
 
 
 def _compile(spec: RunSpec, builder: ReportBuilder) -> None:
-  config, platform = spec.config, spec.target.platform
+  """Compiles the step, and logs what the compiler made of it."""
+  config = spec.config
+  platform = spec.target.platform
   steps = StepFunctions(spec, make_context(spec))
   preflight.log_backends(spec, steps.ctx)
   builder.notes += preflight.stand_ins(steps.ctx)
-  compiler.use_cache(config, platform, is_absent=platform != "cpu" and bool(config.compile.compile_topology))
+  if not (platform == "cpu" and config.compile.compiled_trainstep_file):  # XLA saves a cached CPU step without its code
+    compiler.use_cache(config, platform, is_absent=platform != "cpu" and bool(config.compile.compile_topology))
+
   log("Compiling the training step...")
   began = time.perf_counter()
-  executable = compiler.compile_train_step(steps)
+  executable = compile_step(steps)
   log(f"Compiled in {time.perf_counter() - began:.1f} s.")
   if config.compile.compiled_trainstep_file:
     step_file.save(executable, steps)
+
   builder.add_step(executable, steps)
   if compiled := builder.compiled:
     log("\n".join([*terminal.memory(builder.memory, compiled), *terminal.collectives(compiled.collectives)]))
   if (usable := memory.usable_bytes(spec.target)) < spec.target.memory_bytes:
     _note(builder, f"A run gives JAX {human_bytes(usable)} of each GPU, and the peak must fit in that.")
+
   try:
     memory.refuse_oversized(executable.compiled, spec)
   except memory.OutOfMemory as error:
@@ -53,11 +61,13 @@ def _note(builder: ReportBuilder, text: str) -> None:
 
 def _estimate(spec: RunSpec, builder: ReportBuilder) -> None:
   """Takes the place of `_compile` where the compiler is absent."""
-  config, platform, capacity = spec.config, spec.target.platform, spec.target.memory_bytes
+  config = spec.config
+  platform = spec.target.platform
+  capacity = spec.target.memory_bytes
   _note(builder, f"This host lacks {COMPILERS[platform]}, which gives exact figures. {HOW_TO_INSTALL[platform]}.")
   if config.remat.remat_policy == "auto":
     _note(builder, "remat_policy=auto needs the compiler to choose, so this is for its last resort, full.")
-    spec = recomputation.with_policy(spec, "full")
+    spec = compiler.with_remat_policy(spec, "full")
 
   steps = lowering.steps_without_devices(spec)
   preflight.log_backends(spec, steps.ctx, compiles=False)
@@ -68,7 +78,8 @@ def _estimate(spec: RunSpec, builder: ReportBuilder) -> None:
     compiler.dump_lowered(lowered, config)
     log("Without the compiler, the dump has only the lowered step.")
 
-  builder.estimate = found = estimate(spec)
+  found = estimate(spec)
+  builder.estimate = found
   log("\n".join(terminal.estimate(found, capacity)))
   _log_estimated_traffic(spec)
   log("\n".join(terminal.verdict(found, capacity)))
@@ -78,19 +89,22 @@ def _estimate(spec: RunSpec, builder: ReportBuilder) -> None:
 
 def _skip(spec: RunSpec, builder: ReportBuilder) -> None:
   if shortfall := memory.state_shortfall(spec):
-    log(f"warning: {shortfall}")
+    log(f"warning: {shortfall}\n{advice(spec, memory.Oversized.STATE)}")
   _log_estimated_traffic(spec)
+  if unseen := blind_spot(spec.config):
+    log(unseen)
   _note(builder, "Not compiled, so temporaries and peak memory are unknown.")
 
 
 def _can_only_estimate(spec: RunSpec) -> bool:
-  """Whoever insists on the compiler gets its refusal instead."""
+  """Whether the compiler is absent. Whoever insists on it gets a refusal instead of an estimate."""
   keys = spec.config.compile
   insists = keys.require_compiler or keys.compiled_trainstep_file
   return bool(keys.compile_topology) and not insists and not has_compiler(spec.target.platform)
 
 
 def config_and_target(config: Config) -> tuple[Config, DeviceSet]:
+  """The config with the model of the checkpoint that it names, if any, and the devices that it describes."""
   target = topology_devices(config) if config.compile.compile_topology else local_devices(config)
   if config.checkpoints.load_parameters_path or config.checkpoints.load_full_state_path:
     from MaxText.training.resume import with_named_model  # loads Orbax
@@ -104,6 +118,7 @@ def compile_ahead(config: Config) -> None:
   if config.planning.auto_parallelism:
     config = offers.configured(config, offers.best_overrides(config, target))
   spec = make_run_spec(config, target)
+
   builder = ReportBuilder(spec)
   with builder.reporting():
     builder.review(show_table=config.mesh.debug_sharding)
@@ -111,7 +126,11 @@ def compile_ahead(config: Config) -> None:
       _skip(spec, builder)
   if not config.compile.skip_compile:
     with builder.reporting():  # the first reports are there even if the compiler ends this process
-      (_estimate if _can_only_estimate(spec) else _compile)(spec, builder)
+      if _can_only_estimate(spec):
+        _estimate(spec, builder)
+      else:
+        _compile(spec, builder)
+
   log(f"Findings: {abbreviate(finding.kind.replace('_', ' ') for finding in builder.findings) or 'none'}.")
   if config.mesh.sharding_report:
     log(f"The report is in {' and '.join(config.mesh.sharding_report)}.")

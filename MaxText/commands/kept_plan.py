@@ -8,18 +8,15 @@ import jax
 from MaxText.analysis import offers, search_space
 from MaxText.analysis.report import terminal
 from MaxText.config import Config
+from MaxText.config.effects import Effect, keys_affecting
 from MaxText.config.loader import to_arguments
 from MaxText.config.paths import run_folder
 from MaxText.system import job, storage
 from MaxText.system.errors import UsageError
 from MaxText.system.log import log, warn
-from MaxText.training.compatibility import MODEL_KEYS
 from MaxText.training.setup.devices import DeviceSet
 
 VERSION = 1
-_SIZING_KEYS = ("per_device_batch_size", "max_target_length", "dtype", "weight_dtype", "mu_dtype", "opt_type")
-_MESH_KEYS = ("mesh_axes", "logical_axis_rules")
-_EVALUATION_KEYS = ("eval_interval", "eval_steps", "eval_per_device_batch_size")
 
 
 def _question(config: Config, target: DeviceSet) -> dict[str, Any]:
@@ -28,13 +25,16 @@ def _question(config: Config, target: DeviceSet) -> dict[str, Any]:
   return {
     "hardware": [target.chip.name if target.chip else target.platform, target.devices_per_slice, target.num_slices],
     "fixed": {key: values[key] for key in search_space.fixed_keys(config)},
-    "sizes": {key: values[key] for key in (*_SIZING_KEYS, *_EVALUATION_KEYS, *MODEL_KEYS, *_MESH_KEYS)},
+    "sizes": {key: values[key] for key in keys_affecting(Effect.PLAN_SIZE)},
   }
 
 
 def _kept(config: Config, question: dict[str, Any]) -> search_space.Overrides | None:
-  if not (path := run_folder(config) / "plan.json").exists():
+  """The overrides that the run's folder holds for the same question, if any."""
+  path = run_folder(config) / "plan.json"
+  if not path.exists():
     return None
+
   try:
     stored = json.loads(path.read_bytes())
     if stored["version"] > VERSION or not set(stored["overrides"]) <= set(search_space.KEYS):
@@ -52,12 +52,16 @@ def _kept(config: Config, question: dict[str, Any]) -> search_space.Overrides | 
 
 
 class KeptPlan:
-  """The first process decides for all."""
+  """The kept plan, or else a new one. The first process decides for all, and `config` has its overrides."""
 
   def __init__(self, config: Config, target: DeviceSet) -> None:
-    self._question, overrides = _question(config, target), None
-    if jax.process_index() == 0 and (overrides := _kept(config, self._question)) is None:
-      overrides = offers.best_overrides(config, target)
+    self._question = _question(config, target)
+    overrides = None
+    if jax.process_index() == 0:
+      overrides = _kept(config, self._question)
+      if overrides is None:
+        overrides = offers.best_overrides(config, target)
+
     self._overrides = job.gather(overrides)[0]
     self.config = offers.configured(config, self._overrides)
 

@@ -9,10 +9,11 @@ from MaxText.analysis.report import terminal
 from MaxText.analysis.report.builder import ReportBuilder
 from MaxText.analysis.search import Candidate, Search, best_of_each_mesh
 from MaxText.commands.compile import config_and_target
+from MaxText.commands.reporting import compile_step
 from MaxText.config import Config
 from MaxText.sharding.report_schema import Proposal
 from MaxText.system import storage
-from MaxText.system.errors import UsageError, first_line
+from MaxText.system.errors import UsageError
 from MaxText.system.log import log
 from MaxText.training.compile import compiler, memory
 from MaxText.training.setup.run_spec import RunSpec, make_context, make_run_spec
@@ -20,18 +21,21 @@ from MaxText.training.step import StepFunctions
 
 
 def _verified(spec: RunSpec, proposal: Proposal) -> Proposal:
+  """The proposal with the compiler's peak and collectives beside the estimates, and with its verdict."""
   steps = StepFunctions(spec, make_context(spec))
   compiler.use_cache(spec.config, spec.target.platform, is_absent=bool(spec.config.compile.compile_topology))
   try:
-    executable = compiler.compile_train_step(steps)
-    memory.refuse_oversized(compiled := executable.compiled, spec)
+    executable = compile_step(steps)
+    memory.refuse_oversized(executable.compiled, spec)
   except memory.OutOfMemory as error:
-    log(f"Dropped. {first_line(error)}")
+    log(f"Dropped. {error.problem}")
     return proposal.model_copy(update={"fits": False, "compiled_peak_bytes": error.needed})
+
+  collectives = collectives_of(executable.compiled, steps)
   return proposal.model_copy(
     update={
       "compiled_peak_bytes": executable.peak_bytes(spec.target.platform),
-      "compiled_collective_bytes": sum(item.bytes * item.count for item in collectives_of(compiled, steps)),
+      "compiled_collective_bytes": sum(item.bytes * item.count for item in collectives),
     }
   )
 
@@ -49,34 +53,39 @@ def _write_list(config: Config, proposals: Sequence[Proposal]) -> None:
 
 def rank_plans(config: Config) -> None:
   config, target = config_and_target(config)
-  search, keys = Search(config, target), config.planning
+  keys = config.planning
+  search = Search(config, target)
   found = search.run()
   offers.log_search(search)
   proposals = {candidate: offers.proposal(candidate) for candidate in found}
 
-  def planned(candidate: Candidate) -> RunSpec:
-    like = search.base if config.model.scan_layers else None
+  def spec_of(candidate: Candidate) -> RunSpec:
+    like = search.base if search.config.model == config.model else None  # the search may have scanned the layers
     return make_run_spec(offers.configured(config, candidate.overrides), target, like)
 
-  # A mesh whose best plan fails comes back with its next one, which keeps less.
   def leaders() -> list[Candidate]:
+    """The best plan of each mesh. One whose best has failed comes back with its next, which keeps less."""
     return best_of_each_mesh([candidate for candidate in found if proposals[candidate].fits])
 
   for index, candidate in enumerate(leaders()[: keys.verify], 1):
     log(f"Compiling plan {index}, {terminal.pasteable(proposals[candidate].overrides)}")
-    proposals[candidate] = _verified(planned(candidate), proposals[candidate])
+    proposals[candidate] = _verified(spec_of(candidate), proposals[candidate])
+
   best = leaders()[: max(keys.plan_count, keys.verify)]
   if best:
     log("\n".join(["", *terminal.proposals([proposals[candidate] for candidate in best], target.memory_bytes)]))
   _write_list(config, [proposals[candidate] for candidate in best])
+
   if config.mesh.sharding_report:
-    builder = ReportBuilder(planned((best or found)[0]))
+    builder = ReportBuilder(spec_of((best or found)[0]))
     builder.plans = [proposals[candidate] for candidate in dict.fromkeys([*best, *found])]
     builder.notes.append(f"The rest of this report is of the {'first' if best else 'leanest'} plan.")
     builder.write(config.mesh.sharding_report)
     log(f"The report is in {' and '.join(config.mesh.sharding_report)}.")
-  if not best:
-    dropped = UsageError(
-      "The compiler dropped every plan that was estimated to fit. Use more devices, or shorter rows."
+
+  if not best and found[0].fits:
+    raise UsageError(
+      "The compiler dropped every plan that was estimated to fit. Use more devices, or shorter sequences."
     )
-    raise dropped if found[0].fits else offers.nothing_fits(search)
+  if not best:
+    raise offers.nothing_fits(search)

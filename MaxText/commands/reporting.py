@@ -2,10 +2,11 @@
 
 import jax
 
-from MaxText.analysis.report.builder import ReportBuilder
+from MaxText.analysis.remedies.memory import policies_that_may_fit
+from MaxText.analysis.report.builder import ReportBuilder, UnwritableReport
 from MaxText.config.paths import REPORTS, fills_run_folder, run_folder
 from MaxText.system import storage
-from MaxText.system.errors import UsageError, first_line
+from MaxText.system.errors import first_line
 from MaxText.system.log import warn
 from MaxText.training.compile import compiler, memory, step_file
 from MaxText.training.setup.run_spec import RunSpec, refuse_unusable_axes
@@ -13,25 +14,32 @@ from MaxText.training.step import StepFunctions
 
 
 def review(spec: RunSpec) -> ReportBuilder:
-  config = spec.config
+  """Logs the table and the findings, and refuses a run that cannot work."""
   builder = ReportBuilder(spec)
   with builder.reporting():
-    builder.review(config.mesh.debug_sharding)
-    refuse_unusable_axes(builder.spec)
-    if shortfall := memory.state_shortfall(builder.spec):
-      raise UsageError(shortfall)
+    builder.review(spec.config.mesh.debug_sharding)
+    refuse_unusable_axes(spec)
+    if shortfall := memory.state_shortfall(spec):
+      raise memory.OutOfMemory(shortfall, spec, memory.Oversized.STATE)
   return builder
 
 
+def compile_step(steps: StepFunctions, folder: str = "") -> compiler.Executable:
+  """With remat_policy=auto, an estimate passes over the policies that cannot fit, and the compiler judges the rest."""
+  if steps.config.remat.remat_policy != "auto":
+    return compiler.compile_train_step(steps, folder)
+  policies = policies_that_may_fit(memory.with_least_capacity(steps.spec))
+  return compiler.compile_train_step(steps, folder, policies)
+
+
 def compile_and_report(steps: StepFunctions, builder: ReportBuilder) -> jax.stages.Compiled:
+  """Compiles or loads the training step, and leaves the reports in the run's folder whatever the outcome."""
   config = steps.config
   folder = run_folder(config)
   try:
     with builder.reporting():
-      if config.compile.compiled_trainstep_file:
-        executable = step_file.load(steps)
-      else:
-        executable = compiler.compile_train_step(steps, str(folder))
+      is_saved = bool(config.compile.compiled_trainstep_file)
+      executable = step_file.load(steps) if is_saved else compile_step(steps, str(folder))
       try:
         builder.add_step(executable, steps)
       except Exception as error:  # a compiler's text that cannot be read must not cost a run
@@ -41,6 +49,6 @@ def compile_and_report(steps: StepFunctions, builder: ReportBuilder) -> jax.stag
     if fills_run_folder(config) or not storage.is_remote(folder):
       try:
         builder.write([f"{folder}/{name}" for name in REPORTS])
-      except UsageError as refusal:
-        warn(str(refusal).removesuffix(" Name another file."))
+      except UnwritableReport as error:
+        warn(error.problem)
   return executable.compiled

@@ -22,7 +22,7 @@ _noted: ContextVar[list[Activation] | None] = ContextVar("noted", default=None)
 
 @contextlib.contextmanager
 def scope(name: str) -> Iterator[None]:
-  """The name also reaches the compiled program, and so its collectives and profiles."""
+  """Names a part of the model. The name also reaches the compiled program, and so its collectives and profiles."""
   token = _scopes.set((*_scopes.get(), name))
   try:
     with jax.named_scope(name):
@@ -32,12 +32,15 @@ def scope(name: str) -> Iterator[None]:
 
 
 def note(shape: Sequence[int], dtype: Any, names: Sequence[str | None]) -> None:
-  if (noted := _noted.get()) is not None:
-    noted.append(Activation(_scopes.get(), tuple(shape), dtype, tuple(names)))
+  """Adds an activation to the list of the `noting` around it, if there is one."""
+  noted = _noted.get()
+  if noted is not None:
+    noted.append(Activation(scopes=_scopes.get(), shape=tuple(shape), dtype=dtype, logical_axes=tuple(names)))
 
 
 @contextlib.contextmanager
 def noting() -> Iterator[list[Activation]]:
+  """Gives a list that collects the activations that are constrained meanwhile."""
   noted: list[Activation] = []
   token = _noted.set(noted)
   try:

@@ -45,7 +45,7 @@ _INTRICATE_AXES = ("stage", "sequence", "context", "tensor_transpose", "tensor_s
 _applied = functools.lru_cache(4096)(apply_rules)  # the planner asks the same of many meshes
 
 
-def _nested(name: str | None, axes: Axes) -> Axes:
+def _in_nesting_order(name: str | None, axes: Axes) -> Axes:
   last = _LAST.get(name or "", ())
   return without(axes, last) + within(last, axes)
 
@@ -62,7 +62,7 @@ class Layout:
   rules: tuple[Rule, ...] = ()
   mesh: Mesh | None = None
   filled: tuple[tuple[tuple[str | None, ...], tuple[Axes, ...]], ...] = ()  # by the auto-sharder, for weights' names
-  balances_context: bool = False  # stores a row's tokens in the order of `balanced_order`
+  balances_context: bool = False  # stores a sequence's tokens in the order of `balanced_order`
   in_lockstep: Axes = ()  # the axes that a slice spans
   tensor_is_intricate: bool = False  # XLA's GPU compiler would gather an activation anew for each matmul that reads it
 
@@ -78,37 +78,38 @@ class Layout:
     return math.prod(self.sizes[axis] for axis in axes)
 
   @functools.cached_property
-  def _wanted(self) -> dict[tuple[str | None, ...], tuple[Axes, ...]]:
+  def _requested(self) -> dict[tuple[str | None, ...], tuple[Axes, ...]]:
+    """The results of `requested_axes` so far."""
     return {}
 
   def requested_axes(self, names: Names) -> tuple[Axes, ...]:
     """Each dimension's axes above size 1 by the rules, whether or not they divide it."""
-    if (names := tuple(names)) not in self._wanted:
-      sizes, dims = self.sizes, dict(self.filled).get(names) or _applied(names, self.rules)
-      self._wanted[names] = tuple(
-        _nested(name, tuple(axis for axis in axes if sizes.get(axis, 1) > 1)) for name, axes in zip(names, dims)
-      )
-    return self._wanted[names]
+    names = tuple(names)
+    if names not in self._requested:
+      dims = dict(self.filled).get(names) or _applied(names, self.rules)
+      above_one = [tuple(axis for axis in axes if self.sizes.get(axis, 1) > 1) for axes in dims]
+      self._requested[names] = tuple(map(_in_nesting_order, names, above_one))
+    return self._requested[names]
 
   def dividing_axes(self, names: Names, shape: Sequence[int]) -> tuple[Axes, ...]:
+    """Each dimension's requested axes, without those that do not divide its length."""
     return tuple(
       dividing_axes(axes, length, self.sizes) for axes, length in zip(self.requested_axes(names), shape, strict=True)
     )
 
   def spread(self, dims: Sequence[Axes], shape: Sequence[int], axis: str) -> tuple[Axes, ...]:
-    """These axes, with one more on the longest dimension that it divides."""
-    parts = [length // self.size(axes) for length, axes in zip(shape, dims)]
-    best = max(
-      (dim for dim, part in enumerate(parts) if part % self.sizes[axis] == 0), key=parts.__getitem__, default=None
-    )
-    return tuple(axes + (axis,) * (dim == best) for dim, axes in enumerate(dims))
+    """These axes, with one more on the dimension that is longest on a device, of those that it divides."""
+    lengths = [length // self.size(axes) for length, axes in zip(shape, dims)]
+    divided = [dim for dim, length in enumerate(lengths) if length % self.sizes[axis] == 0]
+    longest = max(divided, key=lambda dim: lengths[dim], default=None)
+    return tuple((*axes, axis) if dim == longest else axes for dim, axes in enumerate(dims))
 
   def sharding(self, *dims: Axes) -> NamedSharding:
     assert self.mesh is not None
     return NamedSharding(self.mesh, partition_spec(*dims))
 
   def constrain(self, x: jax.Array, names: Names) -> jax.Array:
-    """Pins an activation. A dimension whose name no rule mentions is left to the compiler."""
+    """Constrains an activation by its logical names. One that no rule mentions is left to the compiler."""
     activations.note(x.shape, x.dtype, names)
     if self.mesh is None or self.mesh.size == 1:
       return x
@@ -120,23 +121,27 @@ class Layout:
     return jax.lax.with_sharding_constraint(x, NamedSharding(self.mesh, PartitionSpec(*entries)))
 
   def constrain_to(self, x: jax.Array, *dims: Axes) -> jax.Array:
+    """Constrains an array to these mesh axes for each dimension."""
     return x if self.mesh is None or self.mesh.size == 1 else jax.lax.with_sharding_constraint(x, self.sharding(*dims))
 
   @property
   def needs_operand_constraints(self) -> bool:
-    """Left to itself on such a mesh, the partitioner copies whole arrays, and has been seen to get a gradient wrong."""
+    """Whether each matmul's operands must be constrained.
+
+    Left to itself on such a mesh, the partitioner copies whole arrays, and has been seen to get a gradient wrong.
+    """
     axes = (*_INTRICATE_AXES, "tensor") if self.tensor_is_intricate else _INTRICATE_AXES
     return self.mesh is not None and any(self.sizes.get(axis, 1) > 1 for axis in axes)
 
   def by_tokens(self, x: jax.Array, *dims: Axes) -> jax.Array:
-    """On an intricate mesh, pins [batch, length, ...] as the matmuls split its tokens, and the rest as given."""
+    """Where operands need it, constrains [batch, length, ...] as the matmuls split tokens, and the rest as given."""
     if not self.needs_operand_constraints:
       return x
     batch, length = self.dividing_axes(HIDDEN[:2], x.shape[:2])
     return self.constrain_to(x, batch, length, *(without(axes, batch + length) for axes in dims))
 
   def without_axis(self, axis: str) -> "Layout":
-    """For code under `over_axis`, which must not name that axis itself."""
+    """The layout with this axis at size 1: for code under `over_axis`, which must not name that axis itself."""
     return replace(self, axis_sizes=tuple((name, 1 if name == axis else size) for name, size in self.axis_sizes))
 
   def per_device(self, function: Callable[..., Any], in_specs: Any, out_specs: Any) -> Callable[..., Any]:
@@ -153,7 +158,10 @@ _mapped_axes = ContextVar("mapped_axes", default=0)
 
 
 def _one_at_a_time(function: Callable[..., Any]) -> Callable[..., Any]:
-  """A device has one element of a mapped axis. Batching over it would run both sides of every branch."""
+  """Runs a function on the one element that a device has of a mapped axis.
+
+  Batching over that axis would run both sides of every branch.
+  """
   wrapped = jax.custom_batching.custom_vmap(function)
 
   @wrapped.def_vmap

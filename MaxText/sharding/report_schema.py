@@ -80,7 +80,7 @@ class Estimate(ReportRecord, frozen=True):
   caveat: str
 
 
-class Finding(ReportRecord, frozen=True):
+class FindingRecord(ReportRecord, frozen=True):
   kind: FindingKind
   message: str
   overrides: list[str]
@@ -88,7 +88,7 @@ class Finding(ReportRecord, frozen=True):
 
 
 class Proposal(ReportRecord, frozen=True):
-  """One of the planner's plans. Figures are estimates, but for the compiler's two."""
+  """One of the planner's plans. Its numbers are estimates, but for the two `compiled_` ones."""
 
   overrides: list[str]
   peak_bytes: int
@@ -115,7 +115,7 @@ class Report(ReportRecord, frozen=True):
   compiled: Compiled | None = None
   estimate: Estimate | None = None
   out_of_memory: bool = False
-  findings: list[Finding] = []
+  findings: list[FindingRecord] = []
   notes: list[str] = []
   plans: list[Proposal] = []
 
@@ -130,7 +130,7 @@ def spec_text(spec: Spec) -> str:
 
 
 def bytes_by_axes(traffic: Sequence[Traffic]) -> dict[str, int]:
-  """In one step, the most first."""
+  """The bytes of one step for each set of mesh axes, the most first."""
   totals: dict[str, int] = defaultdict(int)
   for item in traffic:
     totals[" x ".join(item.axes) or "unattributed"] += item.bytes * item.count
@@ -146,8 +146,9 @@ def read_report(path: str) -> Report:
   except OSError as error:
     raise UsageError(f"Cannot read {path}: {storage.reason(error)}. {remedy}") from None
   except ValidationError as errors:
-    place, problem = ".".join(map(str, errors.errors()[0]["loc"])), errors.errors()[0]["msg"]
-    raise UsageError(f"{path} is no sharding report: {place}: {problem}. {remedy}") from None
+    first = errors.errors()[0]
+    field = ".".join(map(str, first["loc"]))
+    raise UsageError(f"{path} is no sharding report: {field}: {first['msg']}. {remedy}") from None
   except (ValueError, LookupError, TypeError, RecursionError) as error:
     cause = first_line(error) if isinstance(error, ValueError) else "it has no version number"
     raise UsageError(f"{path} is no sharding report: {cause}. {remedy}") from None

@@ -1,6 +1,6 @@
 """From logical names and ordered rules to the mesh axes of each dimension."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 Axes = tuple[str, ...]
@@ -8,20 +8,25 @@ Rule = tuple[str, Axes]
 
 
 class Ruling(NamedTuple):
+  """One rule, tried on one dimension."""
+
   dim: int
   rule: Rule
   clashes: dict[str, int]  # the rule's axes that other dimensions have; with none, it decides
 
 
 def rulings(names: Sequence[str | None], rules: Sequence[Rule]) -> Iterator[Ruling]:
-  """A rule takes the first free dimension of its name, unless one of its axes is in use already.
+  """Tries the rules in order on an array's logical names.
 
-  Axes of size 1 count as in use, so which rule decides a dimension does not depend on the mesh.
+  A rule takes the first free dimension of its name, unless one of its axes is in use already. Axes of size 1 count as
+  in use, so which rule decides a dimension does not depend on the mesh.
   """
-  free, holders = list(names), dict[str, int]()
+  free = list(names)
+  holders: dict[str, int] = {}  # the dimension that has each axis
   for name, axes in rules:
     if name in free:
-      dim, clashes = free.index(name), {axis: holders[axis] for axis in axes if axis in holders}
+      dim = free.index(name)
+      clashes = {axis: holders[axis] for axis in axes if axis in holders}
       yield Ruling(dim, (name, axes), clashes)
       if not clashes:
         free[dim] = None
@@ -29,6 +34,7 @@ def rulings(names: Sequence[str | None], rules: Sequence[Rule]) -> Iterator[Ruli
 
 
 def apply_rules(names: Sequence[str | None], rules: Sequence[Rule]) -> tuple[Axes, ...]:
+  """The mesh axes that the rules give each dimension."""
   taken = {dim: axes for dim, (_, axes), clashes in rulings(names, rules) if not clashes}
   return tuple(taken.get(dim, ()) for dim in range(len(names)))
 
@@ -42,6 +48,11 @@ def dividing_axes(axes: Axes, length: int, sizes: Mapping[str, int]) -> Axes:
       kept.append(axis)
       length //= size
   return tuple(kept)
+
+
+def joined(dims: Iterable[Axes]) -> Axes:
+  """The axes of all these dimensions, in order."""
+  return sum(dims, ())
 
 
 def without(axes: Axes, others: Axes) -> Axes:

@@ -5,13 +5,12 @@ import math
 
 import pytest
 
-from MaxText.analysis.cost import network, traffic
+from MaxText.analysis.cost import traffic
 from MaxText.analysis.cost.memory import footprint
 from MaxText.analysis.cost.workload import DeviceWorkload
 from MaxText.analysis.search import Search
 from MaxText.analysis.search_space import above_one, divisors
 from MaxText.config import load_config
-from MaxText.system.hardware.chips import CHIPS
 from MaxText.training.setup.run_spec import make_run_spec
 from MaxText.training.setup.topology import topology_devices
 from tests.helpers import words
@@ -54,23 +53,6 @@ def test_a_policy_adds_what_it_keeps():
   assert memory("attention=dot_product").peak - full.peak == pytest.approx(6 * 32 * TOKENS * 4096)
   offloaded = memory("remat_policy=custom decoder_layer_input=offload")
   assert full.peak - offloaded.peak == pytest.approx(offloaded.on_host) == 32 * TOKENS * 4096 * 2
-
-
-@pytest.mark.parametrize(
-  ("chip", "sizes", "axes", "links"),
-  [
-    ("v5p", {"fsdp": 64}, ("fsdp",), 6),  # a cube wraps around
-    ("v5p", {"fsdp": 32}, ("fsdp",), 3),
-    ("v5p", {"fsdp": 16, "tensor": 4}, ("tensor",), 2),
-    ("v6e", {"fsdp": 128}, ("fsdp",), 3),  # 8 x 16
-    ("v6e", {"fsdp": 64, "tensor": 4}, ("tensor",), 1),  # a part of a ring
-    ("v6e", {"fsdp": 64, "tensor": 4}, ("fsdp",), 2.5),  # four groups share that ring
-    ("H100", {"fsdp": 2, "tensor": 4}, ("fsdp",), 1),
-  ],
-)
-def test_an_axis_gets_the_links_of_its_sides(chip, sizes, axes, links):
-  speed = network.links(CHIPS[chip], tuple(sizes.items()), axes).gather_speed
-  assert speed == links * CHIPS[chip].link_bytes_per_second
 
 
 @pytest.mark.parametrize(

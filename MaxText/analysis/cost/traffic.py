@@ -1,115 +1,172 @@
-"""The least traffic that a plan needs, worked out without compiling. docs/parallelism.md derives it."""
+"""The least traffic that a layout needs, worked out without compiling. docs/parallelism.md derives it."""
 
+from collections import defaultdict
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
-import numpy as np
-
-from MaxText.analysis.cost.workload import DeviceWorkload, StackWorkload
+from MaxText.analysis.cost.memory import FLOAT32_BYTES, compute_itemsize, weight_itemsize
+from MaxText.analysis.cost.workload import LAYER_INPUT, DeviceWorkload, StackWorkload, WeightShard
+from MaxText.model.layers.pipeline import Pipeline
 from MaxText.sharding.layout import QUERIES
+from MaxText.sharding.links import ALL_GATHER, ALL_REDUCE, ALL_TO_ALL, PERMUTE, REDUCE_SCATTER
 from MaxText.sharding.report_schema import Traffic
 from MaxText.sharding.rules import Axes, within
 from MaxText.system.hardware.compiler_options import scatters
 from MaxText.training.setup.run_spec import RunSpec
 
-GATHER, SCATTER, SUM, EXCHANGE, PASS = "all-gather", "reduce-scatter", "all-reduce", "all-to-all", "collective-permute"
+Purpose = Literal["weights", "gradients", "activations", "keys", "tokens", "stages"]
 
 
 class Flow(NamedTuple):
+  """Collectives of one kind over the same axes, for one purpose."""
+
   kind: str
   axes: Axes
-  purpose: str  # weights, gradients, activations, keys or tokens
+  purpose: Purpose
   whole_bytes: float  # on one device in one step: what is gathered, summed or exchanged
-  launches: float  # of collectives, each of which pays the network's latency
+  launches: float  # each pays the network's latency
 
 
-def _weight_flows(spec: RunSpec, share: DeviceWorkload) -> Iterator[Flow]:
-  config, pipeline, passes = spec.config, spec.pipeline, spec.config.run.gradient_accumulation_steps
-  narrow, wide = np.dtype(config.compute.dtype).itemsize, np.dtype(config.compute.weight_dtype).itemsize
-  depths = {part.stack: layers.depth / share.stages for layers in share.stacks for part in layers.parts}
-  for part in share.parts:
-    is_piped = pipeline and part.stack == share.stacks[-1].parts[0].stack
-    # The embedding and the output projection are gathered once; a layer's weights again for the backward pass.
-    gathers, sums = passes * (2.0 if part.stack else 1.0), float(passes)
-    if pipeline and is_piped and not pipeline.gathers_once:
-      gathers, sums = (times * pipeline.iterations / pipeline.repeats for times in (gathers, sums))
-    if pipeline and is_piped and pipeline.repeats > 1:
-      yield Flow(EXCHANGE, ("stage",), "weights", 2 * (1 + passes) * wide * part.shard, 4)
-    layers = 1 if part.weight.stacked_on is None else depths[part.stack]
-    yield Flow(GATHER, part.stored, "weights", gathers * narrow * part.gathered, gathers * layers)
-    yield Flow(SCATTER, part.stored, "gradients", sums * narrow * part.gathered, sums * layers)
-    # Replicas add up their own passes first, in float32.
-    yield Flow(SUM, part.copies, "gradients", (narrow if passes == 1 else 4) * part.shard, layers if passes == 1 else 1)
-    if config.mesh.shard_optimizer_over_data and part.moment_shard < part.shard:
-      yield Flow(GATHER, ("data",), "weights", wide * part.shard, 1)
+def pipeline_of(spec: RunSpec, stack: str) -> Pipeline | None:
+  """The pipeline that runs this stack. Only the last stack is in one."""
+  return spec.pipeline if spec.pipeline and stack == spec.stacks[-1].name else None
 
 
-def _layer_flows(spec: RunSpec, share: DeviceWorkload, layers: StackWorkload) -> Iterator[Flow]:
-  """In one layer, with elements for each token in place of bytes."""
-  remat, emb, widths = spec.remat, spec.config.model.emb_dim, layers.widths
+def _weight_flows(spec: RunSpec, shard: WeightShard, layers: float) -> Iterator[Flow]:
+  """The traffic of one weight and its gradient. It travels in `layers` pieces."""
+  weight = shard.weight
+  accumulation_steps = spec.config.run.gradient_accumulation_steps
+  stored_bytes = weight_itemsize(spec) * shard.stored
+  gathered_bytes = compute_itemsize(spec) * shard.gathered
 
-  def flow(kind: str, axes: Axes, purpose: str, width: float, count: int) -> Flow:
-    return Flow(kind, axes, purpose, count * width, count)
+  pipeline = pipeline_of(spec, weight.stack)
+  uses = float(accumulation_steps)
+  if pipeline and not pipeline.gathers_once:
+    uses = uses * pipeline.iterations / pipeline.repeats
+  if pipeline and pipeline.repeats > 1:  # a stage's layers are not those that it stores
+    moves = 1 + accumulation_steps if weight.trainable else 1
+    yield Flow(ALL_TO_ALL, ("stage",), "weights", 2 * moves * stored_bytes, 4)
 
-  # Each branch gathers its input and scatters its result; the backward pass does the reverse. Its weights' gradients
-  # need the input again, and recomputation stops short of a layer's last sum.
-  attends = layers.head_axes if layers.heads else ()
-  latent = widths.get("mla_q", 0) + widths.get("mla_kv", 0)
-  resums = remat.recomputes("out_proj")
-  yield flow(GATHER, attends, "activations", emb, 1 if widths.get("mla_q") else 3)
-  yield flow(SCATTER, attends, "activations", emb, (1 if widths.get("mla_q") else 2) + resums)
-  yield flow(SUM, attends, "activations", latent, 2 + remat.recomputes("mla_kv"))
-  # The sequence axis trades a row's tokens for heads before attention, and back after it.
-  traded = sum(widths.get(name, 0) for name in ("query_proj", "key_proj", "value_proj", "context"))
-  yield flow(
-    EXCHANGE, within(spec.layout.requested_axes(QUERIES)[2], share.token_axes), "activations", traded, 2 + remat.enabled
-  )
-  mlp = next((part.parallel for part in layers.parts if part.result == "mlpwo"), ())
-  yield flow(GATHER, mlp, "activations", emb, 3)
-  yield flow(SCATTER, mlp, "activations", emb, 2)
-  # Out and back, and the same for gradients; rows go out a third time to be recomputed.
-  yield flow(EXCHANGE, layers.owners, "tokens", spec.config.experts.num_experts_per_tok * emb, 5)
-  context = spec.layout.requested_axes(QUERIES)[1]
-  row = (widths.get("key_proj", 0) + widths.get("value_proj", 0)) * spec.layout.size(context)
-  is_ring = spec.config.mesh.context_parallel_strategy == "ring"
-  yield flow(PASS if is_ring else GATHER, context, "keys", row, 2 + (is_ring and remat.recomputes("context")))
-  yield flow(PASS if is_ring else SCATTER, context, "keys", row, 1)
+  # The embedding and the head are gathered once; a layer's weights again for the backward pass.
+  gathers = 2 * uses if weight.stack else uses
+  yield Flow(ALL_GATHER, shard.storage_axes, "weights", gathers * gathered_bytes, gathers * layers)
+  if not weight.trainable:
+    return
+
+  yield Flow(REDUCE_SCATTER, shard.storage_axes, "gradients", uses * gathered_bytes, uses * layers)
+  if accumulation_steps == 1:
+    yield Flow(ALL_REDUCE, shard.replica_axes, "gradients", compute_itemsize(spec) * shard.stored, layers)
+  else:  # each replica adds up its own accumulation steps first
+    yield Flow(ALL_REDUCE, shard.replica_axes, "gradients", FLOAT32_BYTES * shard.stored, 1)
+  if spec.config.mesh.shard_optimizer_over_data and shard.stored_with_zero1 < shard.stored:
+    yield Flow(ALL_GATHER, ("data",), "weights", stored_bytes, 1)
 
 
-def _activation_flows(spec: RunSpec, share: DeviceWorkload) -> Iterator[Flow]:
-  config, pipeline, passes = spec.config, spec.pipeline, spec.config.run.gradient_accumulation_steps
-  each = passes * share.tokens(spec) * np.dtype(config.compute.dtype).itemsize / share.stages
-  for layers in share.stacks:
-    piped = pipeline if layers is share.stacks[-1] else None
-    times = layers.depth * each / (1 - piped.bubble if piped else 1)
-    count = passes * (piped.iterations * piped.per_stage if piped else layers.depth)
-    for flow in _layer_flows(spec, share, layers):
-      yield flow._replace(whole_bytes=flow.whole_bytes * times, launches=flow.launches * count)
-  vocab = max(share.ends, key=lambda part: part.gathered).parallel
-  yield Flow(GATHER, vocab, "activations", 2 * each * config.model.emb_dim, 2 * passes)
-  yield Flow(SCATTER, vocab, "activations", 2 * each * config.model.emb_dim, 2 * passes)
-  if pipeline:
-    microbatch = each * share.stages / pipeline.microbatches * share.stacks[-1].widths["decoder_layer_input"]
-    yield Flow(PASS, ("stage",), "stages", 2 * pipeline.iterations * microbatch, 2 * passes * pipeline.iterations)
+def _repeated(kind: str, axes: Axes, purpose: Purpose, width: float, times: int) -> Flow:
+  """A flow within one layer, with elements for each token in place of bytes."""
+  return Flow(kind, axes, purpose, times * width, times)
 
 
-def flows(spec: RunSpec, share: DeviceWorkload | None = None) -> list[Flow]:
-  share, totals = share or DeviceWorkload(spec), dict[tuple[str, Axes, str], tuple[float, float]]()
-  for kind, axes, purpose, whole, count in (*_weight_flows(spec, share), *_activation_flows(spec, share)):
-    if axes and whole:
-      earlier = totals.get(key := (kind, within(tuple(spec.ici), axes), purpose), (0, 0))
-      totals[key] = earlier[0] + whole, earlier[1] + count
-  return [Flow(*key, *sums) for key, sums in totals.items()]
+def _attention_flows(spec: RunSpec, workload: DeviceWorkload, stack: StackWorkload) -> Iterator[Flow]:
+  """Over the axes that split heads.
+
+  A branch gathers its input and scatters its result; the backward pass does the reverse. Its weights' gradients need
+  the input again, and recomputation stops short of a layer's last sum.
+  """
+  remat = spec.remat
+  emb_dim = spec.config.model.emb_dim
+  has_latent_queries = bool(stack.width("mla_q"))
+  gathers = 1 if has_latent_queries else 3
+  sums = 1 if has_latent_queries else 2
+  if remat.recomputes("out_proj"):
+    sums += 1
+  yield _repeated(ALL_GATHER, stack.head_axes, "activations", emb_dim, gathers)
+  yield _repeated(REDUCE_SCATTER, stack.head_axes, "activations", emb_dim, sums)
+
+  latents = stack.width("mla_q", "mla_kv")
+  yield _repeated(ALL_REDUCE, stack.head_axes, "activations", latents, 3 if remat.recomputes("mla_kv") else 2)
+
+  # The `sequence` axis trades tokens for heads before attention, and back after it.
+  trading_axes = within(spec.layout.requested_axes(QUERIES)[2], workload.token_axes)
+  traded = stack.width("query_proj", "key_proj", "value_proj", "context")
+  yield _repeated(ALL_TO_ALL, trading_axes, "activations", traded, 3 if remat.enabled else 2)
+
+
+def _mlp_flows(spec: RunSpec, stack: StackWorkload) -> Iterator[Flow]:
+  emb_dim = spec.config.model.emb_dim
+  axes = next((shard.matmul_axes for shard in stack.shards if shard.flops and shard.weight.produces == "mlpwo"), ())
+  yield _repeated(ALL_GATHER, axes, "activations", emb_dim, 3)
+  yield _repeated(REDUCE_SCATTER, axes, "activations", emb_dim, 2)
+
+  # Tokens go to their experts and back, and so do their gradients. They go out a third time to be recomputed.
+  yield _repeated(ALL_TO_ALL, stack.expert_axes, "tokens", spec.config.experts.num_experts_per_tok * emb_dim, 5)
+
+
+def _context_flows(spec: RunSpec, stack: StackWorkload) -> Iterator[Flow]:
+  """Each part of a sequence needs the keys and values of the others, and returns their gradients."""
+  axes = spec.layout.requested_axes(QUERIES)[1]
+  width = stack.width("key_proj", "value_proj") * spec.layout.size(axes)
+  if spec.config.mesh.context_parallel_strategy == "ring":
+    yield _repeated(PERMUTE, axes, "keys", width, 3 if spec.remat.recomputes("context") else 2)
+    yield _repeated(PERMUTE, axes, "keys", width, 1)
+  else:
+    yield _repeated(ALL_GATHER, axes, "keys", width, 2)
+    yield _repeated(REDUCE_SCATTER, axes, "keys", width, 1)
+
+
+def _activation_flows(spec: RunSpec, workload: DeviceWorkload) -> Iterator[Flow]:
+  accumulation_steps = spec.config.run.gradient_accumulation_steps
+  # The bytes of a step that one element for each token comes to.
+  unit = accumulation_steps * workload.tokens(spec) * compute_itemsize(spec) / workload.stages
+
+  for stack in workload.stacks:
+    scale = stack.depth * unit
+    layer_runs = accumulation_steps * stack.depth
+    if pipeline := pipeline_of(spec, stack.name):
+      scale /= 1 - pipeline.bubble
+      layer_runs = accumulation_steps * pipeline.iterations * pipeline.per_stage
+    for flow in (*_attention_flows(spec, workload, stack), *_mlp_flows(spec, stack), *_context_flows(spec, stack)):
+      yield flow._replace(whole_bytes=flow.whole_bytes * scale, launches=flow.launches * layer_runs)
+
+  for kind in (ALL_GATHER, REDUCE_SCATTER):  # at the embedding and at the head
+    yield Flow(kind, workload.table.matmul_axes, "activations", 2 * unit * workload.emb_dim, 2 * accumulation_steps)
+
+  if pipeline := spec.pipeline:
+    microbatch = unit * workload.stages / pipeline.microbatches * workload.stacks[-1].width(LAYER_INPUT)
+    handovers = 2 * pipeline.iterations
+    yield Flow(PERMUTE, ("stage",), "stages", handovers * microbatch, accumulation_steps * handovers)
+
+
+def _every_flow(spec: RunSpec, workload: DeviceWorkload) -> Iterator[Flow]:
+  layers_here = {stack.name: stack.depth / workload.stages for stack in workload.stacks}
+  for shard in workload.shards:
+    is_scanned = shard.weight.stacked_on is not None
+    yield from _weight_flows(spec, shard, layers_here.get(shard.weight.stack, 1) if is_scanned else 1)
+  yield from _activation_flows(spec, workload)
+
+
+def flows(spec: RunSpec, workload: DeviceWorkload | None = None) -> list[Flow]:
+  """One device's traffic in one step, with a flow for each kind, set of axes and purpose."""
+  whole_bytes: dict[tuple[str, Axes, Purpose], float] = defaultdict(float)
+  launches: dict[tuple[str, Axes, Purpose], float] = defaultdict(float)
+  for flow in _every_flow(spec, workload or DeviceWorkload(spec)):
+    if flow.axes and flow.whole_bytes:
+      key = (flow.kind, within(tuple(spec.ici), flow.axes), flow.purpose)  # axes in the mesh's order
+      whole_bytes[key] += flow.whole_bytes
+      launches[key] += flow.launches
+  return [Flow(*key, whole_bytes[key], launches[key]) for key in whole_bytes]
 
 
 def result_bytes(spec: RunSpec, flow: Flow) -> int:
-  """As a compiled program's collectives are counted."""
-  return round(flow.whole_bytes / (spec.layout.size(flow.axes) if flow.kind == SCATTER else 1))
+  """The bytes of a flow's results, which is how a compiled program's collectives are counted."""
+  return round(flow.whole_bytes / (spec.layout.size(flow.axes) if flow.kind == REDUCE_SCATTER else 1))
 
 
 def compiled_bytes(spec: RunSpec, flow: Flow) -> int:
-  """The TPU compiler makes a ring of permutes of an activation's reduce-scatter, to overlap it with its matmul.
-  Without SparseCores it makes an all-reduce of a gradient's. Either way, the results add up to the whole array.
+  """The bytes of the results of what the target's compiler makes of a flow.
+
+  The TPU compiler makes a ring of permutes of an activation's reduce-scatter, to overlap it with its matmul. Without
+  SparseCores it makes an all-reduce of a gradient's. Either way, the results add up to the whole array.
   """
   chip = spec.target.chip
   is_whole = chip and spec.target.platform == "tpu" and (flow.purpose == "activations" or not scatters(chip.name))
@@ -117,6 +174,7 @@ def compiled_bytes(spec: RunSpec, flow: Flow) -> int:
 
 
 def estimated_traffic(spec: RunSpec) -> list[Traffic]:
+  """The flows as the report lists them, the largest first."""
   items = [
     Traffic(
       kind=flow.kind,

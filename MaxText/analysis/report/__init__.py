@@ -1,1 +1,1 @@
-"""The sharding report as plain records, and its views. Nothing here imports JAX."""
+"""The sharding report: its builder, and its views. Only the builder imports JAX."""

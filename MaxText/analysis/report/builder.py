@@ -1,4 +1,4 @@
-"""Gathers what is known about a run as it goes from plan to compiled step, prints it, and writes the report."""
+"""Gathers what is known about a run as it goes from spec to compiled step, prints it, and writes the report."""
 
 import contextlib
 import fnmatch
@@ -10,10 +10,12 @@ import jax
 from MaxText.analysis import findings, preflight, reasons
 from MaxText.analysis.compiled import collectives_of, compiled_facts
 from MaxText.analysis.cost import traffic
-from MaxText.analysis.findings import Ranked
+from MaxText.analysis.cost.estimate import blind_spot
+from MaxText.analysis.findings import Finding
+from MaxText.analysis.remedies.memory import advising
 from MaxText.analysis.report import terminal
 from MaxText.analysis.report.page import page
-from MaxText.sharding.report_schema import ArrayRecord, Compiled, Estimate, Finding, Memory, Proposal, Report
+from MaxText.sharding.report_schema import ArrayRecord, Compiled, Estimate, FindingRecord, Memory, Proposal, Report
 from MaxText.sharding.table import sharding_table
 from MaxText.system import storage
 from MaxText.system.errors import UsageError
@@ -21,7 +23,7 @@ from MaxText.system.log import log
 from MaxText.system.phrases import suggest
 from MaxText.system.secrets import without_tokens
 from MaxText.training.compile.compiler import Executable
-from MaxText.training.compile.memory import OutOfMemory, state_bytes
+from MaxText.training.compile.memory import OutOfMemory, Oversized, state_bytes
 from MaxText.training.setup.run_spec import RunSpec
 from MaxText.training.step import StepFunctions
 
@@ -31,14 +33,28 @@ def _log(lines: Iterable[str]) -> None:
     log(text)
 
 
+def _matching(arrays: Sequence[ArrayRecord], pattern: str) -> list[ArrayRecord]:
+  """The arrays whose paths match a glob, their end or their start; failing that, those that contain it."""
+  globs = (pattern, f"*/{pattern}", f"{pattern.rstrip('/')}/*")
+  by_glob = [array for array in arrays if any(fnmatch.fnmatchcase(array.path, glob) for glob in globs)]
+  return by_glob or [array for array in arrays if fnmatch.fnmatchcase(array.path, f"*{pattern}*")]
+
+
+class UnwritableReport(UsageError):
+  def __init__(self, path: str, error: Exception) -> None:
+    self.problem = f"Cannot write the report {path}: {storage.reason(error)}."
+    super().__init__(f"{self.problem} Name another file.")
+
+
 class ReportBuilder:
   def __init__(self, spec: RunSpec) -> None:
-    self.spec, self.notes = spec, list[str]()
+    self.spec = spec
+    self.notes: list[str] = []
     self.compiled: Compiled | None = None
     self.estimate: Estimate | None = None
     self.plans: list[Proposal] = []
     self._out_of_memory: OutOfMemory | None = None
-    self._ranked: list[Ranked] = []
+    self._findings: list[Finding] = []
     self._has_logged_findings = False
 
   @functools.cached_property
@@ -62,14 +78,20 @@ class ReportBuilder:
     )
 
   @property
-  def findings(self) -> list[Finding]:
+  def findings(self) -> list[FindingRecord]:
     """The worst of each kind, and the worst kind first."""
-    ranked = [finding for _, finding in sorted(self._ranked, key=lambda pair: -pair[0])]
-    return [finding for index, finding in enumerate(ranked) if finding.kind not in {f.kind for f in ranked[:index]}]
+    worst: dict[str, Finding] = {}
+    for finding in sorted(self._findings, key=lambda finding: -finding.harm):
+      worst.setdefault(finding.kind, finding)
+    return [finding.record() for finding in worst.values()]
 
-  def _find(self, new: Sequence[Ranked]) -> None:
+  def _forget_memory_findings(self) -> None:
+    self._findings = [finding for finding in self._findings if finding.kind != "does_not_fit"]
+
+  def _add_findings(self, new: Sequence[Finding]) -> None:
+    """Adds them, and logs the list if that changes it."""
     known = self.findings
-    self._ranked += new
+    self._findings += new
     if self.findings != known:
       if self._has_logged_findings:
         log("These findings replace those above:")
@@ -77,14 +99,10 @@ class ReportBuilder:
       _log(terminal.findings(self.findings))
 
   def _explain(self, pattern: str) -> None:
-    def matching(candidates: Sequence[ArrayRecord]) -> list[ArrayRecord]:
-      globs = (pattern, f"*/{pattern}", f"{pattern.rstrip('/')}/*")
-      by_glob = [array for array in candidates if any(fnmatch.fnmatchcase(array.path, glob) for glob in globs)]
-      return by_glob or [array for array in candidates if fnmatch.fnmatchcase(array.path, f"*{pattern}*")]
-
     self.spec.microbatch_size()  # without which there are no activations
     known = self._weights + ([] if pattern.startswith("params") else self._activations)
-    if not (found := matching(known)):
+    found = _matching(known, pattern)
+    if not found:
       parts = {part for array in known for part in array.path.split("/")}
       raise UsageError(
         f"{self.spec.config.cite('explain_sharding')} matches no weight or activation."
@@ -93,7 +111,7 @@ class ReportBuilder:
     _log(line for array in found for line in terminal.reasons(array))
 
   def review(self, show_table: bool) -> None:
-    """The table, reasons and findings come before any refusal, so that they show why."""
+    """Logs the table, the reasons and the findings. They come before any refusal, so that they show why."""
     spec = self.spec
     if show_table:
       log(sharding_table(spec.weights, spec.layout) + "\n")
@@ -102,29 +120,35 @@ class ReportBuilder:
     try:
       preflight.review(spec, show_table)
     finally:
-      with contextlib.suppress(UsageError):
-        self._find(findings.of_plan(spec) if jax.process_index() == 0 else [])
+      if jax.process_index() == 0:
+        with contextlib.suppress(UsageError):
+          self._add_findings(findings.of_spec(spec))
 
   def add_step(self, executable: Executable, steps: StepFunctions) -> None:
-    if jax.process_index() == 0:
-      collectives = collectives_of(executable.compiled, steps)
-      self.compiled = compiled_facts(executable, steps, collectives)
-      self._ranked = [pair for pair in self._ranked if pair[1].kind != "does_not_fit"]  # the compiler knows better
-      self._find(
-        findings.of_program(self.spec, collectives, executable.rematerialized, self.compiled.weights_not_as_planned)
-      )
+    if jax.process_index():
+      return
+    collectives = collectives_of(executable.compiled, steps)
+    self.compiled = compiled_facts(executable, steps, collectives)
+
+    self._forget_memory_findings()  # the compiler knows better
+    not_as_planned = self.compiled.weights_not_as_planned
+    self._add_findings(findings.of_compiled_step(self.spec, collectives, executable.rematerialized, not_as_planned))
 
   def add_out_of_memory(self, error: OutOfMemory) -> None:
     self._out_of_memory = error
-    self._ranked = [pair for pair in self._ranked if pair[1].kind != "does_not_fit"]
-    self._find([findings.out_of_memory(self.spec, error, is_estimate=self.estimate is not None)])
+    self._forget_memory_findings()
+    self._add_findings([findings.out_of_memory(self.spec, error)])
 
   def report(self) -> Report:
-    spec, model, target = self.spec, self.spec.config.model, self.spec.target
+    spec = self.spec
+    model = spec.config.model
+    target = spec.target
+    model_name = model.decoder_block if model.model_name == "default" else model.model_name
+    devices = f"{target.devices} x {target.chip.name if target.chip else target.platform}"
+    unseen = blind_spot(spec.config)
     return Report(
-      model=without_tokens(model.decoder_block if model.model_name == "default" else model.model_name),
-      target=spec.config.compile.compile_topology
-      or f"{target.devices} x {target.chip.name if target.chip else target.platform}",
+      model=without_tokens(model.model_class or model_name),
+      target=spec.config.compile.compile_topology or devices,
       mesh={axis: size for axis, size in spec.layout.axis_sizes if size > 1},
       across_slices={axis: size for axis, size in spec.dcn.items() if size > 1},
       params=self._weights,
@@ -135,7 +159,7 @@ class ReportBuilder:
       estimate=self.estimate,
       out_of_memory=self._out_of_memory is not None,
       findings=self.findings,
-      notes=self.notes,
+      notes=[*self.notes, unseen] if unseen else self.notes,
       plans=self.plans,
     )
 
@@ -148,18 +172,19 @@ class ReportBuilder:
         with storage.replacing(storage.absolute(path)) as file:
           file.write((page(report) if path.lower().endswith(".html") else report.to_json()).encode())
       except Exception as error:  # a bucket's errors have many types
-        raise UsageError(f"Cannot write the report {path}: {storage.reason(error)}. Name another file.") from None
+        raise UnwritableReport(path, error) from None
 
   @contextlib.contextmanager
   def reporting(self) -> Iterator[None]:
-    """Writes the reports that the config names, also of a plan that is refused: those are the ones most needed."""
+    """Writes the reports that the config names, also of a run that is refused: those are the ones most needed."""
     try:
-      yield
-    except UsageError as refusal:
-      if isinstance(refusal, OutOfMemory):
-        self.add_out_of_memory(refusal)
+      with advising():
+        yield
+    except UsageError as error:
+      if isinstance(error, OutOfMemory) and error.oversized is not Oversized.STATE:  # which is a finding already
+        self.add_out_of_memory(error)
       else:
-        self.notes.append(f"Refused: {refusal}")
+        self.notes.append(f"Refused: {error}")
       self.write(self.spec.config.mesh.sharding_report)
       raise
     self.write(self.spec.config.mesh.sharding_report)

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from MaxText.sharding.report_schema import ArrayRecord, Report, Traffic, spec_text
+from MaxText.sharding.report_schema import ArrayRecord, Report, spec_text
 from MaxText.system.phrases import abbreviate, human_bytes
 
 _MOST_ARRAYS = 40
@@ -14,8 +14,13 @@ def _mesh(report: Report) -> str:
   return " x ".join(f"{axis}={size}{slices.get(axis, '')}" for axis, size in report.mesh.items()) or "one device"
 
 
+def _descriptions(arrays: Sequence[ArrayRecord]) -> dict[str, str]:
+  return {array.path: f"{array.dtype}{array.shape} {spec_text(array.spec)}" for array in arrays}
+
+
 def _arrays(before: Sequence[ArrayRecord], after: Sequence[ArrayRecord]) -> Iterator[str]:
-  old, new = ({a.path: f"{a.dtype}{a.shape} {spec_text(a.spec)}" for a in arrays} for arrays in (before, after))
+  old = _descriptions(before)
+  new = _descriptions(after)
   changed = [path for path in old | new if old.get(path) != new.get(path)]
   for path in changed[:_MOST_ARRAYS]:
     yield f"{path}: {old.get(path, 'absent')} -> {new.get(path, 'absent')}"
@@ -23,26 +28,28 @@ def _arrays(before: Sequence[ArrayRecord], after: Sequence[ArrayRecord]) -> Iter
     yield f"and {len(changed) - _MOST_ARRAYS} more"
 
 
-def _figures(old: dict[str, int], new: dict[str, int], tolerance: float) -> Iterator[str]:
+def _byte_counts(old: dict[str, int], new: dict[str, int], tolerance: float) -> Iterator[str]:
   for name in old | new:
-    before, after = old.get(name, 0), new.get(name, 0)
+    before = old.get(name, 0)
+    after = new.get(name, 0)
     if abs(after - before) > tolerance * before:
       share = f", {after / before - 1:+.1%}" if before else ""
       yield f"{name}: {human_bytes(before)} -> {human_bytes(after)} ({after - before:+,} bytes{share})"
 
 
 def _memory(report: Report, compiled: bool, estimated: bool) -> dict[str, int]:
-  figures = {"weights": sum(array.bytes_per_device for array in report.params)}
-  figures["optimizer state"] = report.memory.optimizer_bytes
+  sizes = {"weights": sum(array.bytes_per_device for array in report.params)}
+  sizes["optimizer state"] = report.memory.optimizer_bytes
   if compiled and (step := report.compiled):
-    figures |= {"arguments": step.argument_bytes, "temporaries": step.temp_bytes, "peak": step.peak_bytes}
-    figures["offloaded to the host"] = step.host_bytes
+    sizes |= {"arguments": step.argument_bytes, "temporaries": step.temp_bytes, "peak": step.peak_bytes}
+    sizes["offloaded to the host"] = step.host_bytes
   if estimated and report.estimate:
-    figures["estimated peak"] = report.estimate.peak_bytes
-  return figures
+    sizes["estimated peak"] = report.estimate.peak_bytes
+  return sizes
 
 
-def _traffic(items: Sequence[Traffic]) -> dict[str, int]:
+def _traffic(report: Report, compiled: bool) -> dict[str, int]:
+  items = report.compiled.collectives if compiled and report.compiled else report.estimated_traffic
   totals: dict[str, int] = defaultdict(int)
   for item in items:
     where = f"{' x '.join(item.axes) or 'unattributed'}{' across slices' if item.crosses_slices else ''}"
@@ -53,26 +60,33 @@ def _traffic(items: Sequence[Traffic]) -> dict[str, int]:
 def _outcome(report: Report) -> str:
   if report.estimate:
     return f"{report.estimate.verdict}, by estimate"
-  return "out of memory" if report.out_of_memory else "compiled" if report.compiled else "not compiled"
+  if report.out_of_memory:
+    return "out of memory"
+  return "compiled" if report.compiled else "not compiled"
+
+
+def _finding_kinds(report: Report) -> str:
+  return abbreviate(sorted({finding.kind for finding in report.findings})) or "none"
+
+
+def _change(before: str, after: str) -> list[str]:
+  return [] if before == after else [f"{before} -> {after}"]
 
 
 def differences(old: Report, new: Report, tolerance: float = 0.0) -> dict[str, list[str]]:
-  """By topic. Byte counts within the tolerance, a fraction, count as equal."""
-  both, compiled = (old, new), bool(old.compiled and new.compiled)
-  memory = [_memory(report, compiled, bool(old.estimate and new.estimate)) for report in both]
-  traffic = [_traffic(r.compiled.collectives if compiled and r.compiled else r.estimated_traffic) for r in both]
-  kinds = [abbreviate(sorted({finding.kind for finding in report.findings})) or "none" for report in both]
-
-  def change(before: str, after: str) -> list[str]:
-    return [] if before == after else [f"{before} -> {after}"]
+  """Lines on what changed, by topic. Byte counts within the tolerance, a fraction, count as equal."""
+  compiled = bool(old.compiled and new.compiled)
+  estimated = bool(old.estimate and new.estimate)
+  memory = _byte_counts(_memory(old, compiled, estimated), _memory(new, compiled, estimated), tolerance)
+  traffic = _byte_counts(_traffic(old, compiled), _traffic(new, compiled), tolerance)
 
   topics = {
-    "Outcome": change(*map(_outcome, both)),
-    "Mesh": change(*map(_mesh, both)),
+    "Outcome": _change(_outcome(old), _outcome(new)),
+    "Mesh": _change(_mesh(old), _mesh(new)),
     "Weights": list(_arrays(old.params, new.params)),
     "Activations": list(_arrays(old.activations, new.activations)),
-    "Memory of each device": list(_figures(memory[0], memory[1], tolerance)),
-    f"{'Traffic' if compiled else 'Estimated traffic'} in a step": list(_figures(traffic[0], traffic[1], tolerance)),
-    "Findings": change(*kinds),
+    "Memory of each device": list(memory),
+    f"{'Traffic' if compiled else 'Estimated traffic'} in a step": list(traffic),
+    "Findings": _change(_finding_kinds(old), _finding_kinds(new)),
   }
   return {topic: lines for topic, lines in topics.items() if lines}

@@ -14,7 +14,8 @@ def _inline(name: str) -> tuple[str, str]:
 
 
 def page(report: Report) -> str:
-  (style, style_hash), (script, script_hash) = _inline("page.css"), _inline("page.js")
+  style, style_hash = _inline("page.css")
+  script, script_hash = _inline("page.js")
   policy = f"default-src 'none'; style-src {style_hash}; script-src {script_hash}"
   data = report.to_json(indent=None).replace("<", "\\u003c").replace(">", "\\u003e").replace("&", "\\u0026")
   return f"""<!doctype html>

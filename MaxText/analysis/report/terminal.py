@@ -7,7 +7,7 @@ from MaxText.sharding.report_schema import (
   ArrayRecord,
   Compiled,
   Estimate,
-  Finding,
+  FindingRecord,
   Memory,
   Proposal,
   Traffic,
@@ -30,7 +30,7 @@ def reasons(array: ArrayRecord) -> Iterator[str]:
 
 
 def memory(held: Memory, compiled: Compiled) -> Iterator[str]:
-  figures = {
+  sizes = {
     "arguments": compiled.argument_bytes,
     "  weights": held.weight_bytes,
     "  optimizer state": held.optimizer_bytes,
@@ -41,17 +41,17 @@ def memory(held: Memory, compiled: Compiled) -> Iterator[str]:
     "offloaded to the host": compiled.host_bytes,
   }
   yield "Memory of each device:"
-  yield from (f"  {name:<24}{human_bytes(count):>12}{count:>20,} bytes" for name, count in figures.items())
+  yield from (f"  {name:<24}{human_bytes(count):>12}{count:>20,} bytes" for name, count in sizes.items())
   yield f"The peak is {compiled.peak_bytes / held.capacity_bytes:.0%} of the capacity."
   if not compiled.weights_not_as_planned:
     yield "The compiled step takes and returns every weight with the table's spec."
 
 
 def estimate(found: Estimate, capacity: int) -> Iterator[str]:
-  figures = {f"  {name}": count for name, count in found.parts.items()}
-  figures = {"peak": found.peak_bytes, **figures, "capacity": capacity, "offloaded to the host": found.host_bytes}
+  parts = {f"  {name}": count for name, count in found.parts.items()}
+  sizes = {"peak": found.peak_bytes, **parts, "capacity": capacity, "offloaded to the host": found.host_bytes}
   yield "Estimated memory of each device:"
-  yield from (f"  {name:<28}{human_bytes(count):>12}" for name, count in figures.items())
+  yield from (f"  {name:<28}{human_bytes(count):>12}" for name, count in sizes.items())
 
 
 def verdict(found: Estimate, capacity: int) -> Iterator[str]:
@@ -64,13 +64,25 @@ def traffic(items: Sequence[Traffic], title: str) -> Iterator[str]:
   yield f"{title}: {abbreviate(f'{human_bytes(count)} over {axes}' for axes, count in totals.items()) or 'none'}."
 
 
+def _cells(item: Traffic) -> tuple[str, ...]:
+  axes = " x ".join(item.axes) or "unattributed"
+  return (
+    item.kind,
+    f"{axes} (across slices)" if item.crosses_slices else axes,
+    human_bytes(item.bytes),
+    str(item.count) if item.count_is_exact else f"{item.count}?",
+    human_bytes(item.bytes * item.count),
+    f"{item.layer} {item.phase}".strip(),
+  )
+
+
 def collectives(items: Sequence[Traffic]) -> Iterator[str]:
+  """The totals, and a table of the largest."""
   yield from traffic(items, "Collectives of each device and step")
-  rows = [("kind", "axes", "each", "times", "in all", "layer")] if items else []
-  for item in items[:_MOST_COLLECTIVES]:
-    axes = (" x ".join(item.axes) or "unattributed") + (" (across slices)" if item.crosses_slices else "")
-    sizes = human_bytes(item.bytes), f"{item.count}{'' if item.count_is_exact else '?'}"
-    rows.append((item.kind, axes, *sizes, human_bytes(item.bytes * item.count), f"{item.layer} {item.phase}".strip()))
+  if not items:
+    return
+
+  rows = [("kind", "axes", "each", "times", "in all", "layer"), *map(_cells, items[:_MOST_COLLECTIVES])]
   widths = [max(map(len, column)) for column in zip(*rows)]
   for row in rows:
     yield "  " + "  ".join(f"{cell:{side}{width}}" for cell, side, width in zip(row, "<<>>><", widths)).rstrip()
@@ -79,7 +91,7 @@ def collectives(items: Sequence[Traffic]) -> Iterator[str]:
     yield f"  and {len(rest)} smaller ones, {total} in all; sharding_report=PATH.html lists them."
 
 
-def findings(found: Sequence[Finding]) -> Iterator[str]:
+def findings(found: Sequence[FindingRecord]) -> Iterator[str]:
   for rank, finding in enumerate(found, 1):
     yield f"Finding {rank} ({finding.kind.replace('_', ' ')}): {finding.message}"
     if finding.overrides:

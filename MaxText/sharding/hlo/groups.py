@@ -26,24 +26,27 @@ def _iota(text: str) -> np.ndarray:
 
 
 def _from_mesh(text: str) -> np.ndarray:
+  """Reads `mesh['a'=2,'b'=2] {'b'}`: the devices that differ only along the axes in braces form a group."""
   sizes = {name: int(size) for name, size in re.findall(r"'?([\w.-]+)'?=(\d+)", text.partition("]")[0])}
   order = re.search(r"device_ids=\((.*)\) ?\{", text)
   if order:
     ids = _iota(order[1]) if "[" in order[1] else np.array(_numbers(order[1]))
   else:
     ids = np.arange(math.prod(sizes.values()))
+
   places = dict(zip(sizes, np.indices(tuple(sizes.values())).reshape(len(sizes), -1)))
   # 'a':(2)4 is the factor of 4 that follows a major factor of 2.
   for name, major, size in re.findall(r"'?([\w.-]+)'?(?::\((\d+)\)(\d+))?", text.rpartition("{")[2]):
     count = int(size or sizes[name])
     minor = sizes[name] // int(major or 1) // count
     places[name] = places[name] - places[name] // minor % count * minor
+
   group = np.ravel_multi_index(tuple(places.values()), tuple(sizes.values()))
   return ids.ravel()[np.argsort(group, kind="stable")].reshape(len(np.unique(group)), -1)
 
 
 def replica_groups(text: str, devices: int) -> list[np.ndarray]:
-  """Also reads the pairs of a collective-permute. Raises a ValueError for an unknown notation."""
+  """The groups of a collective, or the pairs of a collective-permute. Raises a ValueError for an unknown notation."""
   if text.startswith("{"):
     return [np.array(_numbers(group)) for group in re.findall(r"\{([\d, ]+)\}", text)] or [np.arange(devices)]
   if "<=" in text:
@@ -55,7 +58,7 @@ def replica_groups(text: str, devices: int) -> list[np.ndarray]:
 
 
 def _ranges(text: str) -> list[int]:
-  """`0:3,7` has both ends of each range."""
+  """Reads `0:3,7`, in which a range has both its ends."""
   bounds = [_numbers(part) for part in text.split(",")]
   return [number for ends in bounds for number in range(ends[0], ends[-1] + 1)]
 

@@ -2,7 +2,7 @@
 
 import math
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 _COMPUTATION = re.compile(r"(ENTRY )?%?([\w.-]+) .*\{$")
@@ -18,8 +18,11 @@ class HloArray(NamedTuple):
 
   @property
   def bytes(self) -> int:
-    bits = re.search(r"\d+", self.dtype)
-    return 0 if self.dtype == "token" else math.ceil(math.prod(self.shape) * (int(bits[0]) if bits else 8) / 8)
+    if self.dtype == "token":
+      return 0
+    digits = re.search(r"\d+", self.dtype)
+    bits = int(digits[0]) if digits else 8  # `pred` has none
+    return math.ceil(math.prod(self.shape) * bits / 8)
 
 
 def arrays_in(shape: str) -> list[HloArray]:
@@ -28,12 +31,17 @@ def arrays_in(shape: str) -> list[HloArray]:
 
 
 def tuple_elements(shape: str) -> list[str]:
-  """A shape that is no tuple is its own only element."""
+  """Splits the text of a tuple's shape. A shape that is no tuple is its own only element."""
   if not shape.startswith("("):
     return [shape]
-  elements, depth = [""], 0
+
+  elements = [""]
+  depth = 0
   for character in shape[1:-1]:
-    depth += (character in "([{") - (character in ")]}")
+    if character in "([{":
+      depth += 1
+    elif character in ")]}":
+      depth -= 1
     if character == "," and not depth:
       elements.append("")
     else:
@@ -50,6 +58,7 @@ class Instruction:
   is_root: bool
 
   def find(self, pattern: str) -> str | None:
+    """The first group of a pattern, in the operands and attributes."""
     match = re.search(pattern, self.rest)
     return match[1] if match else None
 
@@ -76,48 +85,66 @@ def _root(computation: Computation) -> Instruction:
 
 
 class Module:
+  """A compiled program, read from its text."""
+
   def __init__(self, text: str) -> None:
     self.computations: dict[str, Computation] = {}
     self.entry = ""
+
     current: Computation = {}
     for line in text.splitlines():
       if match := _INSTRUCTION.match(line):
-        current[match[2]] = last = Instruction(match[2], match[3], match[4], match[5], bool(match[1]))
+        last = Instruction(name=match[2], shape=match[3], opcode=match[4], rest=match[5], is_root=bool(match[1]))
+        current[last.name] = last
       elif match := _COMPUTATION.match(line):
-        current = self.computations[match[2]] = {}
-        self.entry = match[2] if match[1] else self.entry
+        current = {}
+        self.computations[match[2]] = current
+        if match[1]:
+          self.entry = match[2]
       elif current and line.strip() not in ("", "}"):  # a Pallas kernel's attributes span several lines
-        current[last.name] = last = Instruction(last.name, last.shape, last.opcode, last.rest + line, last.is_root)
+        last = replace(last, rest=last.rest + line)
+        current[last.name] = last
     if not self.entry:
       raise ValueError("This text has no ENTRY computation, so it is no compiled program.")
+
     partitions = re.search(r"num_partitions=(\d+)", text.partition("\n")[0])
     self.partitions = int(partitions[1]) if partitions else 1
 
   def trip_count(self, loop: Instruction, around: Computation) -> int | None:
-    """None if it depends on the data. The TPU compiler does not state it, so a counting loop is recognised."""
+    """How often a loop of the computation `around` runs; None if that depends on the data."""
     if stated := loop.find(r'known_trip_count"?:\s*\{"?n"?:\s*"?(\d+)'):
       return int(stated)
-    condition, body = (self.computations[loop.find(rf"\b{part}=%?([\w.-]+)") or ""] for part in ("condition", "body"))
-    test = _root(condition)
-    if test.opcode != "compare" or test.find(r"direction=(\w+)") != "LT":
-      return None
-    counter, limit = (_source(condition, name) for name in test.operands)
-    initial, final = _source(around, loop.operands[0]), _root(body)
-    if counter.opcode != "get-tuple-element" or initial.opcode != "tuple" or final.opcode != "tuple":
-      return None
-    index = _index(counter)
-    start, advance = _source(around, initial.operands[index]), _source(body, final.operands[index])
+    condition = self.computations[loop.find(r"\bcondition=%?([\w.-]+)") or ""]
+    body = self.computations[loop.find(r"\bbody=%?([\w.-]+)") or ""]
+    return _counted_trips(loop, around, condition, body)
 
-    def value(instruction: Instruction) -> int | None:
-      if instruction.opcode == "get-tuple-element":  # a constant that is carried through the loop
-        carried = _source(body, final.operands[_index(instruction)])
-        if carried.opcode == "get-tuple-element" and _index(carried) == _index(instruction):
-          return _constant(_source(around, initial.operands[_index(instruction)]))
-      return _constant(instruction)
 
-    terms = [_source(body, name) for name in advance.operands] if advance.opcode == "add" else []
-    first, last, step = _constant(start), value(limit), next(filter(None, map(value, terms)), None)
-    return None if first is None or last is None or not step else len(range(first, last, step))
+def _counted_trips(loop: Instruction, around: Computation, condition: Computation, body: Computation) -> int | None:
+  """Recognises `for (i = first; i < limit; i += step)`, since the TPU compiler does not state a loop's count."""
+  test = _root(condition)
+  if test.opcode != "compare" or test.find(r"direction=(\w+)") != "LT":
+    return None
+  counter = _source(condition, test.operands[0])
+  initial = _source(around, loop.operands[0])
+  final = _root(body)
+  if counter.opcode != "get-tuple-element" or initial.opcode != "tuple" or final.opcode != "tuple":
+    return None
+
+  def value(instruction: Instruction) -> int | None:
+    if instruction.opcode == "get-tuple-element":  # a constant that is carried through the loop
+      carried = _source(body, final.operands[_index(instruction)])
+      if carried.opcode == "get-tuple-element" and _index(carried) == _index(instruction):
+        return _constant(_source(around, initial.operands[_index(instruction)]))
+    return _constant(instruction)
+
+  first = _constant(_source(around, initial.operands[_index(counter)]))
+  limit = value(_source(condition, test.operands[1]))
+  advance = _source(body, final.operands[_index(counter)])
+  terms = [value(_source(body, name)) for name in advance.operands] if advance.opcode == "add" else []
+  step = next(filter(None, terms), None)
+  if first is None or limit is None or not step:
+    return None
+  return len(range(first, limit, step))
 
 
 def _index(element: Instruction) -> int:

@@ -1,4 +1,4 @@
-"""Compiles a step: with the cache, signs of life and dumps, and with an ear on the compiler's warnings."""
+"""Compiles a step: with the cache, a log of progress and dumps, and keeps the compiler's warnings."""
 
 import contextlib
 import os
@@ -9,17 +9,16 @@ import sys
 import tempfile
 import time
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
 
-from MaxText.analysis import recomputation
 from MaxText.config import Config
-from MaxText.sharding.hlo.collectives import place
-from MaxText.system import job, storage
+from MaxText.config.loader import with_settings
+from MaxText.system import storage
 from MaxText.system.errors import UsageError, first_line
 from MaxText.system.hardware import host
 from MaxText.system.hardware.compiler_options import compiler_options
@@ -32,7 +31,7 @@ from MaxText.training.step import StepFunctions
 
 class Executable(NamedTuple):
   compiled: jax.stages.Compiled
-  rematerialized: list[str]  # the operations that the partitioner could only reshard by replicating them
+  rematerialized: list[str]  # the compiler's warnings of arrays that it could only reshard by replicating them
   assigned_bytes: int | None = None  # on a device, by the compiler's dump
 
   def peak_bytes(self, platform: str) -> int:
@@ -40,7 +39,10 @@ class Executable(NamedTuple):
 
 
 def use_cache(config: Config, platform: str, is_absent: bool = False) -> None:
-  """XLA's cached CPU programs hold for one processor model only, and take seconds to compile anew."""
+  """Turns on JAX's persistent cache: by default only for accelerators that are here.
+
+  XLA's cached CPU programs hold for one processor model only, and take seconds to compile anew.
+  """
   is_named = not config.is_auto("jax_cache_dir")
   if config.compile.jax_cache_dir and (is_named or not (platform == "cpu" or is_absent)):
     jax.config.update("jax_compilation_cache_dir", storage.absolute(config.compile.jax_cache_dir))
@@ -53,7 +55,10 @@ def use_cache(config: Config, platform: str, is_absent: bool = False) -> None:
 
 @contextlib.contextmanager
 def capture_stderr() -> Iterator[list[str]]:
-  """XLA warns there and nowhere else. A process of its own passes the text on, even if the compiler aborts this one."""
+  """Collects the lines that are written to standard error, which is where XLA warns, and nowhere else.
+
+  A process of its own passes the text on, even if the compiler aborts this one.
+  """
   lines: list[str] = []
   if not (tee := shutil.which("tee")):
     yield lines
@@ -77,19 +82,11 @@ def capture_stderr() -> Iterator[list[str]]:
 
 @contextlib.contextmanager
 def capture_libtpu_warnings() -> Iterator[list[str]]:
+  """Collects the warnings that libtpu writes to its own log."""
   lines: list[str] = []
   earlier = len(host.libtpu_warnings())
   yield lines
   lines += host.libtpu_warnings()[earlier:]
-
-
-def _rematerialized(heard: list[str]) -> list[str]:
-  found = []
-  for line in (line for line in heard if "Involuntary full rematerialization" in line):
-    shape, name = re.search(r"= (\w+\[[\d,]*\])", line), re.search(r'op_name="([^"]*)"', line)
-    layer = " ".join(place(name[1])).strip() if name else ""
-    found.append(f"{shape[1] if shape else 'an array'}{layer and f' in {layer}'}")
-  return found
 
 
 def tuned_options(spec: RunSpec) -> dict[str, Any]:
@@ -101,21 +98,24 @@ def tuned_options(spec: RunSpec) -> dict[str, Any]:
 
 
 def compile_to_fit(lowered: jax.stages.Lowered, spec: RunSpec, options: dict[str, str] | None = None) -> Executable:
-  overhearing = capture_libtpu_warnings if spec.target.platform == "tpu" else capture_stderr
-  needed = WITHOUT_A_GPU if spec.target.gpu and not spec.target.gpu.is_present else {}
+  """Compiles with the target's options. Raises OutOfMemory if the compiler finds that the program does not fit."""
+  capture_warnings = capture_libtpu_warnings if spec.target.platform == "tpu" else capture_stderr
+  for_absent_gpu = WITHOUT_A_GPU if spec.target.gpu and not spec.target.gpu.is_present else {}
   try:
-    with log_progress("Still compiling"), overhearing() as heard:
-      compiled = lowered.compile({**tuned_options(spec), **needed, **(options or {})})
+    with log_progress("Still compiling"), capture_warnings() as lines:
+      compiled = lowered.compile({**tuned_options(spec), **for_absent_gpu, **(options or {})})
   except jax.errors.JaxRuntimeError as error:
     if "RESOURCE_EXHAUSTED" not in str(error):
       raise
     raise memory.compilers_verdict(first_line(error), spec) from None
-  return Executable(compiled, _rematerialized(heard))
+  return Executable(compiled, [line for line in lines if "Involuntary full rematerialization" in line])
 
 
 @contextlib.contextmanager
 def _dumping(config: Config, copy_to: str) -> Iterator[Path]:
-  folder, began = host.expand(config.compile.dump_hlo_local_dir).absolute(), time.time() - 1
+  """Gives the local folder for dumps, and afterwards copies the new ones to `copy_to`, if that is named."""
+  folder = host.expand(config.compile.dump_hlo_local_dir).absolute()
+  began = time.time() - 1
   try:
     folder.mkdir(parents=True, exist_ok=True)
     yield folder
@@ -141,7 +141,7 @@ def dump_lowered(lowered: jax.stages.Lowered, config: Config) -> None:
 
 
 def _with_assigned_bytes(lowered: jax.stages.Lowered, spec: RunSpec) -> Executable:
-  """Only a dump tells a TPU's peak apart from its host's."""
+  """Compiles with a dump, since only that tells a TPU's peak apart from its host's."""
   with tempfile.TemporaryDirectory() as folder:
     executable = compile_to_fit(lowered, spec, {"xla_dump_to": folder})
     usage = "".join(path.read_text() for path in Path(folder).glob("*train_step*memory-usage-report.txt"))
@@ -150,13 +150,16 @@ def _with_assigned_bytes(lowered: jax.stages.Lowered, spec: RunSpec) -> Executab
 
 
 def _compile(steps: StepFunctions, run_folder: str) -> Executable:
-  spec, keys = steps.spec, steps.config.compile
+  spec = steps.spec
+  keys = spec.config.compile
   with log_progress("Still tracing"):
     lowered = steps.lower_train_step()
+
   if not keys.dump_hlo and keys.compile_topology and spec.target.platform == "tpu" and spec.remat.on_host:
     return _with_assigned_bytes(lowered, spec)
   if not keys.dump_hlo or jax.process_index():
     return compile_to_fit(lowered, spec)
+
   with _dumping(spec.config, keys.dump_hlo_gcs_dir or (run_folder and f"{run_folder}/xla_dump")) as folder:
     # XLA dumps nothing of a program that it finds in the cache.
     _write_lowered(lowered, folder)
@@ -165,24 +168,35 @@ def _compile(steps: StepFunctions, run_folder: str) -> Executable:
   return executable
 
 
-def compile_train_step(steps: StepFunctions, run_folder: str = "") -> Executable:
-  """With remat_policy=auto, an estimate passes over the policies that cannot fit, and the compiler judges the rest."""
-  spec = steps.spec
-  if options := tuned_options(spec):
-    log(f"Compiler options: {' '.join(f'{name}={value}' for name, value in options.items())}.")
-  if spec.config.remat.remat_policy != "auto":
-    return _compile(steps, run_folder)
-  spec = replace(spec, target=replace(spec.target, memory_bytes=min(job.gather(spec.target.memory_bytes))))
-  for policy in recomputation.policies_that_may_fit(spec):
+def with_remat_policy(spec: RunSpec, policy: str) -> RunSpec:
+  """The spec with a policy in place of remat_policy=auto."""
+  return replace(spec, config=with_settings(spec.config, {"remat_policy": policy}, "chosen by auto"))
+
+
+def _compile_first_that_fits(steps: StepFunctions, run_folder: str, policies: Sequence[str]) -> Executable:
+  """The last policy's step is returned whatever its size, for the caller to report and refuse."""
+  spec = memory.with_least_capacity(steps.spec)
+
+  def compile_with(policy: str) -> Executable:
     log(f"remat_policy=auto takes {policy}.")
-    tried = recomputation.with_policy(spec, policy)
+    return _compile(StepFunctions(with_remat_policy(spec, policy), steps.ctx), run_folder)
+
+  for policy in policies[:-1]:
     try:
-      executable = _compile(StepFunctions(tried, steps.ctx), run_folder)
-      if policy != "full":
-        memory.refuse_oversized(executable.compiled, tried)
-      break
+      executable = compile_with(policy)
+      memory.refuse_oversized(executable.compiled, spec)
+      return executable
     except memory.OutOfMemory:
-      if policy == "full":
-        raise
       log("That does not fit.")
-  return executable
+  return compile_with(policies[-1])
+
+
+def compile_train_step(
+  steps: StepFunctions, run_folder: str = "", remat_policies: Sequence[str] = ("full",)
+) -> Executable:
+  """Compiles the training step. With remat_policy=auto, it takes the first of `remat_policies` that fits."""
+  if options := tuned_options(steps.spec):
+    log(f"Compiler options: {' '.join(f'{name}={value}' for name, value in options.items())}.")
+  if steps.config.remat.remat_policy == "auto":
+    return _compile_first_that_fits(steps, run_folder, remat_policies)
+  return _compile(steps, run_folder)

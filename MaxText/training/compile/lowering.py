@@ -32,6 +32,7 @@ def _abstract_mesh(spec: RunSpec) -> AbstractMesh:
 
 
 def steps_without_devices(spec: RunSpec) -> StepFunctions:
+  """The step functions on an abstract mesh. A `custom_mesh` is checked as it would be on the devices."""
   target = spec.target
   assert target.chip
   if spec.config.mesh.custom_mesh and (torus := torus_of(target.chip, target.devices_per_slice)):
