@@ -21,12 +21,18 @@ batching.defvectorized(_duration)
 
 
 def _mark_the_call(_: Any, value: ir.Value, *, nanoseconds: int) -> list[ir.Value]:
+  """Lowers to nothing, and leaves an attribute on the custom call that made the value."""
   maker: Any = value.owner
   while getattr(maker, "name", "") == "stablehlo.transpose":
     maker = maker.operands[0].owner
-  if getattr(maker, "name", "") == "stablehlo.custom_call":
-    known = {one.name: one.attr for one in maker.attributes[_ATTRIBUTES]} if _ATTRIBUTES in maker.attributes else {}
-    maker.attributes[_ATTRIBUTES] = ir.DictAttr.get(known | {"latency_metadata": ir.StringAttr.get(str(nanoseconds))})
+  if getattr(maker, "name", "") != "stablehlo.custom_call":
+    return [value]
+
+  attributes = {}
+  if _ATTRIBUTES in maker.attributes:
+    attributes = {entry.name: entry.attr for entry in maker.attributes[_ATTRIBUTES]}
+  attributes["latency_metadata"] = ir.StringAttr.get(str(nanoseconds))
+  maker.attributes[_ATTRIBUTES] = ir.DictAttr.get(attributes)
   return [value]
 
 
@@ -34,5 +40,5 @@ mlir.register_lowering(_duration, _mark_the_call, cacheable=False)  # a cached r
 
 
 def with_duration(result: jax.Array, flops: float) -> jax.Array:
-  """`result` comes straight from a custom call that does this much work. It has no gradient."""
+  """Marks the custom call from which `result` comes straight as doing this much work. It has no gradient."""
   return _duration.bind(result, nanoseconds=round(flops / _FLOPS_PER_NANOSECOND))

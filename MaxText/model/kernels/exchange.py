@@ -1,7 +1,8 @@
 """Carries tokens to the devices that hold their experts, and the results back. For use inside `Layout.per_device`.
 
-A device sends rows sorted by expert. It receives rows sorted by its own experts, then by sender, into a buffer a
-little larger than an even share. What does not fit goes in further rounds, so that no token is ever dropped.
+A row is one token's vector, for one of its experts. A device sends rows sorted by expert. It receives rows sorted by
+its own experts, then by sender, into a buffer a little larger than an even share. What does not fit goes in further
+rounds, so that no token is ever dropped.
 """
 
 import functools
@@ -29,31 +30,55 @@ class Transfer(NamedTuple):
 
   def back(self) -> "Transfer":
     """Returns each run to where it came from."""
-    return Transfer(*self[3:], *self[:3])
+    return Transfer(
+      send_starts=self.receive_starts,
+      send_sizes=self.receive_sizes,
+      starts_at_peer=self.sources_at_peer,
+      receive_starts=self.send_starts,
+      receive_sizes=self.send_sizes,
+      sources_at_peer=self.starts_at_peer,
+    )
+
+
+def _ceil_div(count: Any, unit: int) -> Any:
+  return -(-count // unit)
 
 
 def _starts(sizes: jax.Array) -> jax.Array:
+  """Where runs of these sizes start, if they are laid end to end along the last dimension."""
   return jnp.cumsum(sizes, -1) - sizes
 
 
 def buffer_rows(even_share: int, worst_case: int) -> int:
+  """How many rows a device receives in one round."""
   unit = 512 if even_share >= 4096 else 1  # whole tiles of the grouped matmul
-  return min(worst_case, -(-int(even_share * SLACK) // unit) * unit)
+  return min(worst_case, _ceil_div(int(even_share * SLACK), unit) * unit)
 
 
 def count_rounds(counts: jax.Array, capacity: int) -> jax.Array:
-  return -(-counts.sum(0).reshape(len(counts), -1).sum(1).max() // capacity)
+  """As many as the fullest device needs. counts [devices, experts] are the rows that each has for each expert."""
+  received = counts.sum(0).reshape(len(counts), -1).sum(1)  # [devices]
+  return _ceil_div(received.max(), capacity)
 
 
 def _both_ways(at_sender: jax.Array, at_owner: jax.Array, sizes: jax.Array, me: Any) -> tuple[Transfer, Transfer]:
-  """From where each run of rows starts, where it lands, and its size: all [sender, owner, expert]."""
-  out = Transfer(at_sender[me], sizes[me], at_owner[me], at_owner[:, me], sizes[:, me], at_sender[:, me])
+  """Device `me`'s way out and back, from each run's start, landing place and size: all [sender, owner, expert]."""
+  out = Transfer(
+    send_starts=at_sender[me],
+    send_sizes=sizes[me],
+    starts_at_peer=at_owner[me],
+    receive_starts=at_owner[:, me],
+    receive_sizes=sizes[:, me],
+    sources_at_peer=at_sender[:, me],
+  )
   return out, out.back()
 
 
 def _starts_at_owner(sizes: jax.Array) -> jax.Array:
+  """[sender, owner, expert]: where each run lands, among rows that are sorted by expert and then by sender."""
   by_owner = jnp.einsum("soe->oes", sizes)
-  return jnp.einsum("oes->soe", _starts(by_owner.reshape(len(sizes), -1)).reshape(by_owner.shape))
+  starts = _starts(by_owner.reshape(len(sizes), -1)).reshape(by_owner.shape)
+  return jnp.einsum("oes->soe", starts)
 
 
 def plan_transfers(counts: jax.Array, me: jax.Array | int, first: Any, capacity: int) -> tuple[Transfer, Transfer]:
@@ -64,18 +89,22 @@ def plan_transfers(counts: jax.Array, me: jax.Array | int, first: Any, capacity:
   peers = len(counts)
   sizes = counts.reshape(peers, peers, -1)  # [sender, owner, expert]
   at_owner = _starts_at_owner(sizes) - first
-  sent, sent_after = jnp.clip(-at_owner, 0, sizes), jnp.clip(capacity - at_owner, 0, sizes)
-  at_sender = _starts(counts).reshape(sizes.shape) + sent
-  return _both_ways(at_sender, jnp.clip(at_owner, 0, capacity), sent_after - sent, me)
+
+  sent_before = jnp.clip(-at_owner, 0, sizes)  # of each run, before this round and after it
+  sent_after = jnp.clip(capacity - at_owner, 0, sizes)
+  at_sender = _starts(counts).reshape(sizes.shape) + sent_before
+  return _both_ways(at_sender, jnp.clip(at_owner, 0, capacity), sent_after - sent_before, me)
 
 
 def _plan_blocks(counts: jax.Array, me: jax.Array | int, first: Any, block: int) -> tuple[Transfer, Transfer]:
   """As `plan_transfers`, but this round takes `block` of the rows that each device has for each other."""
   sizes = counts.reshape(len(counts), len(counts), -1)  # [sender, owner, expert]
   in_block = _starts(sizes) - first
-  sent = jnp.clip(-in_block, 0, sizes)
-  sending = jnp.clip(block - in_block, 0, sizes) - sent
-  return _both_ways(_starts(counts).reshape(sizes.shape) + sent, _starts_at_owner(sending), sending, me)
+
+  sent_before = jnp.clip(-in_block, 0, sizes)
+  sending = jnp.clip(block - in_block, 0, sizes) - sent_before
+  at_sender = _starts(counts).reshape(sizes.shape) + sent_before
+  return _both_ways(at_sender, _starts_at_owner(sending), sending, me)
 
 
 class Rounds(NamedTuple):
@@ -95,17 +124,21 @@ class Rounds(NamedTuple):
     if not in_blocks:
       capacity = buffer_rows(rows, peers * most_per_peer)
       return Rounds(capacity, min(most_per_peer, capacity), in_blocks)
-    share = -(-rows // peers)
+
+    share = _ceil_div(rows, peers)
     unit = 8 if share >= 256 else 1  # the GPUs' grouped matmul would copy other numbers of rows
     block = min(most_per_peer, max(share, int(share * BLOCK_SLACK) // unit * unit))
     return Rounds(peers * block, block, in_blocks)
 
   def needed(self, counts: jax.Array) -> jax.Array:
+    """How many rounds carry counts [devices, experts]."""
     if self.in_blocks:
-      return -(-counts.reshape(len(counts), len(counts), -1).sum(-1).max() // self.most_per_peer)
+      by_pair = counts.reshape(len(counts), len(counts), -1).sum(-1)  # [sender, owner]
+      return _ceil_div(by_pair.max(), self.most_per_peer)
     return count_rounds(counts, self.capacity)
 
   def transfers(self, counts: jax.Array, me: jax.Array | int, index: Any) -> tuple[Transfer, Transfer]:
+    """Device `me`'s way out and way back, in the round numbered `index`."""
     if self.in_blocks:
       return _plan_blocks(counts, me, index * self.most_per_peer, self.most_per_peer)
     return plan_transfers(counts, me, index * self.capacity, self.capacity)
@@ -117,23 +150,32 @@ def sum_of_rounds(one_round: Callable[..., jax.Array], rounds: jax.Array, route:
 
   A loop whose length depends on the data can keep nothing for its backward pass, which therefore recomputes.
   """
-  return jax.lax.fori_loop(0, rounds, lambda i, total: total + one_round(i, route, *inputs), jnp.zeros_like(inputs[0]))
+
+  def add(index: jax.Array, total: jax.Array) -> jax.Array:
+    return total + one_round(index, route, *inputs)
+
+  return jax.lax.fori_loop(0, rounds, add, jnp.zeros_like(inputs[0]))
+
+
+def _rounds_forward(one_round: Callable[..., jax.Array], rounds: jax.Array, route: Any, inputs: Any) -> Any:
+  return sum_of_rounds(one_round, rounds, route, inputs), (rounds, route, inputs)
 
 
 def _rounds_backward(one_round: Callable[..., jax.Array], saved: Any, d_total: jax.Array) -> Any:
   rounds, route, inputs = saved
 
   def add(index: jax.Array, totals: Any) -> Any:
-    return jax.tree.map(jnp.add, totals, jax.vjp(functools.partial(one_round, index, route), *inputs)[1](d_total))
+    _, pull = jax.vjp(functools.partial(one_round, index, route), *inputs)
+    return jax.tree.map(jnp.add, totals, pull(d_total))
 
   return None, None, jax.lax.fori_loop(0, rounds, add, jax.tree.map(jnp.zeros_like, inputs))
 
 
-sum_of_rounds.defvjp(lambda one_round, *rest: (sum_of_rounds(one_round, *rest), rest), _rounds_backward)
+sum_of_rounds.defvjp(_rounds_forward, _rounds_backward)
 
 
 def ragged(rows: jax.Array, transfer: Transfer, axes: Axes, most_per_peer: int, capacity: int) -> jax.Array:
-  """Sends only the rows in use."""
+  """Sends only those of rows [count, width] that are in use. Returns what arrives, [capacity, width]."""
   runs = (transfer.send_starts, transfer.send_sizes, transfer.starts_at_peer, transfer.receive_sizes)
   buffer = jnp.zeros((capacity, rows.shape[1]), rows.dtype)
   return jax.lax.ragged_all_to_all(rows, buffer, *(run.ravel() for run in runs), axis_name=axes)
@@ -141,9 +183,13 @@ def ragged(rows: jax.Array, transfer: Transfer, axes: Axes, most_per_peer: int, 
 
 def _rows_in_runs(starts: jax.Array, sizes: jax.Array, slots: int, unused: int) -> jax.Array:
   """[peers, slots]: the rows of each peer's runs, laid end to end, and then `unused`."""
-  slot, ends = jnp.arange(slots)[None], jnp.cumsum(sizes, -1)
+  slot = jnp.arange(slots)[None]
+  ends = jnp.cumsum(sizes, -1)
   run = jnp.minimum((slot[..., None] >= ends[:, None, :]).sum(-1), sizes.shape[1] - 1)
-  return jnp.where(slot < ends[:, -1:], slot + jnp.take_along_axis(starts - _starts(sizes), run, axis=1), unused)
+
+  is_used = slot < ends[:, -1:]
+  row = slot + jnp.take_along_axis(starts - _starts(sizes), run, axis=1)
+  return jnp.where(is_used, row, unused)
 
 
 def _swap_blocks(
@@ -152,7 +198,8 @@ def _swap_blocks(
   """What the peers sent [peers, most_per_peer, width], and each row's place in the buffer [peers, most_per_peer]."""
   sources = _rows_in_runs(transfer.send_starts, transfer.send_sizes, most_per_peer, len(rows))
   targets = _rows_in_runs(transfer.receive_starts, transfer.receive_sizes, most_per_peer, capacity)
-  return jax.lax.all_to_all(rows.at[sources].get(mode="fill", fill_value=0), axes, 0, 0, tiled=True), targets
+  blocks = rows.at[sources].get(mode="fill", fill_value=0)
+  return jax.lax.all_to_all(blocks, axes, 0, 0, tiled=True), targets
 
 
 def padded(rows: jax.Array, transfer: Transfer, axes: Axes, most_per_peer: int, capacity: int) -> jax.Array:
@@ -171,7 +218,10 @@ def _padded_by_gather(rows: jax.Array, transfer: Transfer, axes: Axes, most_per_
 def _sending_gradients_back(
   send: Callable[..., jax.Array], rows: jax.Array, transfer: Transfer, axes: Axes, most_per_peer: int, capacity: int
 ) -> jax.Array:
-  """JAX's own gradients would scatter rows, and exchange offsets that every device already knows."""
+  """`send`, with a gradient that is the same exchange the other way.
+
+  JAX's own would scatter rows, and exchange offsets that every device already knows.
+  """
   length = len(rows)
 
   @jax.custom_vjp

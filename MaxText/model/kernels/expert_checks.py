@@ -21,16 +21,18 @@ _SENT_ROWS = 256
 
 
 def _obstacle(errors: Callable[[], dict[str, Any]], reference: str) -> str | None:
+  """Runs a comparison with `reference`, and says what went wrong."""
   try:
     found = {name: float(error) for name, error in errors().items()}
   except Exception as error:  # Pallas and its compilers raise errors of many types
     return f"it fails to build or run ({first_line(error).rstrip('.')[:300]})"
+
   wrong = [name for name, error in found.items() if not error <= TOLERANCE]
   return f"it disagrees with {reference} on {' and '.join(wrong)}" if wrong else None
 
 
 def _jit_as_the_step(function: Callable[..., Any]) -> Callable[..., Any]:
-  """The step's options decide how collectives are scheduled, and spare the plain matmuls Triton's slow tuning."""
+  """Compiles with the step's options, which schedule the collectives and spare the matmuls Triton's slow tuning."""
   return jax.jit(function, compiler_options=compiler_options("gpu", "", has_experts=True, has_own_tiles=False))
 
 
@@ -61,7 +63,8 @@ def grouped_matmul_errors(
     return jnp.concatenate([jnp.dot(x[rows], matrix, precision="highest") for rows, matrix in zip(groups, w)])
 
   def with_unused_rows(rows: jax.Array) -> jax.Array:
-    return jnp.pad(rows, ((0, 64 + -used % 64), (0, 0)), constant_values=jnp.nan)
+    unused = 64 + (-used) % 64  # at least 64, and up to a multiple of it
+    return jnp.pad(rows, ((0, unused), (0, 0)), constant_values=jnp.nan)
 
   @_jit_as_the_step
   def compare(seed: jax.Array, sizes: jax.Array) -> dict[str, jax.Array]:
@@ -85,6 +88,7 @@ def grouped_matmul_errors(
 def grouped_matmul_obstacle(
   multiply: Callable[..., jax.Array], inner: int, outer: int, dtype: str = "bfloat16", largest_group: int = 0
 ) -> str | None:
+  """Why `multiply` cannot serve for matrices of [inner, outer], if it cannot."""
   return _obstacle(lambda: grouped_matmul_errors(multiply, inner, outer, dtype, largest_group), "plain matmuls")
 
 
@@ -103,9 +107,11 @@ def exchange_errors(
   counts = np.random.default_rng(0).multinomial(_SENT_ROWS - 5, shares / shares.sum(), peers)  # [peers, experts]
 
   def trip(send: Callable[..., jax.Array], counts: jax.Array, rows: jax.Array, gates: jax.Array) -> jax.Array:
-    def one_round(index: jax.Array, counts: jax.Array, *arrays: jax.Array) -> jax.Array:
+    def one_round(index: jax.Array, counts: jax.Array, rows: jax.Array, gates: jax.Array) -> jax.Array:
       out, back = exchange.plan_transfers(counts, position(owners), index * capacity, capacity)
-      rows, gates = (send(array, out, owners, _SENT_ROWS, capacity) for array in arrays)
+      rows = send(rows, out, owners, _SENT_ROWS, capacity)
+      gates = send(gates, out, owners, _SENT_ROWS, capacity)
+
       # A row that lands in the wrong place must show, even if it finds its way back.
       place = 1 + (jnp.arange(capacity)[:, None] + position(owners)) % 7
       return send((rows * gates * place).astype(dtype), back, owners, _SENT_ROWS, _SENT_ROWS)
@@ -115,7 +121,8 @@ def exchange_errors(
   def on_device(counts: jax.Array) -> dict[str, jax.Array]:
     # Small whole numbers multiply and add exactly, in any order.
     keys = jax.random.split(jax.random.key(position(everywhere)), 3)
-    rows, d_out = (jax.random.randint(key, (_SENT_ROWS, width), 1, 5).astype(dtype) for key in keys[:2])
+    rows = jax.random.randint(keys[0], (_SENT_ROWS, width), 1, 5).astype(dtype)
+    d_out = jax.random.randint(keys[1], (_SENT_ROWS, width), 1, 5).astype(dtype)
     gates = jax.random.randint(keys[2], (_SENT_ROWS, 1), 1, 5).astype(jnp.float32)
 
     def both_passes(send: Callable[..., jax.Array]) -> tuple[jax.Array, ...]:
@@ -133,4 +140,5 @@ def exchange_errors(
 def exchange_obstacle(
   send: Callable[..., jax.Array], layout: Layout, owners: Axes, width: int, dtype: str = "bfloat16"
 ) -> str | None:
+  """Why `send` cannot carry rows of this width over the axes `owners`, if it cannot."""
   return _obstacle(lambda: exchange_errors(send, layout, owners, width, dtype), "the padded exchange")

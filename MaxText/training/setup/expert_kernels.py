@@ -32,12 +32,17 @@ _NOUNS = {"grouped_matmul": "grouped matmul", "expert_exchange": "token exchange
 def _first_that_serves(
   config: Config, key: str, fastest_first: Sequence[str], why_not: Callable[..., str | None]
 ) -> str:
-  if (requested := config[key]) != "autoselected":
-    if obstacle := why_not(requested):
+  """The kernel that the key names, or else the fastest for which `why_not(name)` finds no obstacle."""
+  requested = config[key]
+  if requested != "autoselected":
+    obstacle = why_not(requested)
+    if obstacle:
       raise UsageError(f"{config.cite(key)} cannot run here: {obstacle}. Use {key}=autoselected.")
     return requested
+
   for name in fastest_first:
-    if not (obstacle := why_not(name)):
+    obstacle = why_not(name)
+    if not obstacle:
       return name
     log(f"Not using the {name} {_NOUNS[key]}: {obstacle}.")
   raise RunError(
@@ -52,6 +57,7 @@ def _tried_by_all(config: Config, key: str, name: str, check: Callable[[], str |
   remedy = f"Try {key}={_NEXT_KERNEL[name]}" if name in _NEXT_KERNEL else "Check the GPUs"
   with log_progress(f"Trying {what}"), ending_if_hung(config, f"The trial of {what}", remedy):
     obstacles = job.gather(check())
+
   for process, obstacle in enumerate(obstacles):
     if obstacle:
       return obstacle if all(obstacles) else f"in process {process}, {obstacle}"
@@ -59,9 +65,11 @@ def _tried_by_all(config: Config, key: str, name: str, check: Callable[[], str |
 
 
 def _mosaic_obstacle(name: str, gpu: Gpu | None, dtype: str) -> str | None:
-  """What can be told without trying."""
-  if gpu is None or grouped_matmul.MOSAIC_KERNELS.get(gpu.capability) != name:
-    return f"it needs a {name.title()} GPU" + (f", and these have compute capability {gpu.capability}" if gpu else "")
+  """Why a Mosaic kernel cannot serve, as far as can be told without trying it."""
+  if gpu is None:
+    return f"it needs a {name.title()} GPU"
+  if grouped_matmul.MOSAIC_KERNELS.get(gpu.capability) != name:
+    return f"it needs a {name.title()} GPU, and these have compute capability {gpu.capability}"
   if dtype != "bfloat16":
     return "it needs dtype=bfloat16"
   if jax.__version_info__ < OLDEST_JAX_FOR_MOSAIC:
@@ -70,18 +78,22 @@ def _mosaic_obstacle(name: str, gpu: Gpu | None, dtype: str) -> str | None:
 
 
 def _choose_matmul(config: Config, gpu: Gpu | None, usual: str, width: int, embed_axes: Axes) -> str:
-  """`width` is one device's part of an expert's, and the weights are gathered over `embed_axes`."""
+  """The grouped matmul. `width` is one device's part of an expert's, whose weights are gathered over `embed_axes`."""
   keys = config.compute
   embed = config.model.emb_dim
 
   def try_both_projections(name: str) -> str | None:
-    into, out_of = (grouped_matmul.bound(name, gpu=gpu, major=major) for major in major_dims(name, embed_axes))
+    input_major, output_major = major_dims(name, embed_axes)
+    into = grouped_matmul.bound(name, gpu=gpu, major=input_major)
+    out_of = grouped_matmul.bound(name, gpu=gpu, major=output_major)
     check = expert_checks.grouped_matmul_obstacle
     return check(into, embed, width, keys.dtype) or check(out_of, width, embed, keys.dtype)
 
   def why_not(name: str) -> str | None:
-    if name in grouped_matmul.MOSAIC_KERNELS.values() and (obstacle := _mosaic_obstacle(name, gpu, keys.dtype)):
-      return obstacle
+    if name in grouped_matmul.MOSAIC_KERNELS.values():
+      obstacle = _mosaic_obstacle(name, gpu, keys.dtype)
+      if obstacle:
+        return obstacle
     if gpu and gpu.is_present:
       return _tried_by_all(config, "grouped_matmul", name, lambda: try_both_projections(name))
     return None
@@ -93,11 +105,14 @@ def _choose_matmul(config: Config, gpu: Gpu | None, usual: str, width: int, embe
 
 
 def _spans_processes(layout: Layout, axes: Axes) -> bool:
+  """Whether any devices that differ only along these axes belong to different processes."""
   mesh = layout.mesh
   if not isinstance(mesh, Mesh):  # a step that is only lowered has no devices
     return False
+
   processes = np.reshape([device.process_index for device in mesh.devices.flat], mesh.devices.shape)
-  return bool(np.ptp(processes, axis=tuple(map(mesh.axis_names.index, axes))).any())
+  dims = tuple(mesh.axis_names.index(axis) for axis in axes)
+  return bool(np.ptp(processes, axis=dims).any())
 
 
 def _doubt_about_ragged(config: Config, target: DeviceSet, layout: Layout, owners: Axes) -> str | None:
@@ -117,6 +132,8 @@ def _doubt_about_ragged(config: Config, target: DeviceSet, layout: Layout, owner
 
 
 def _choose_exchange(config: Config, target: DeviceSet, layout: Layout, usual: str, owners: Axes) -> str:
+  """The token exchange, between the devices along the axes `owners` that split the experts."""
+
   def try_ragged() -> str | None:
     send = exchange.GPU_BACKENDS["ragged"]
     return expert_checks.exchange_obstacle(send, layout, owners, config.model.emb_dim, config.compute.dtype)
@@ -137,7 +154,10 @@ def _choose_exchange(config: Config, target: DeviceSet, layout: Layout, usual: s
 
 
 def with_expert_kernels(backends: Backends, config: Config, target: DeviceSet, layout: Layout) -> Backends:
-  """`backends` has the platform's usual kernels. On GPUs that are present, every process of a job must call this."""
+  """Replaces the platform's usual kernels for experts with those that serve this run.
+
+  On GPUs that are present it runs their trials, so every process of a job must call it.
+  """
   model = config.model
   experts = config.experts
   if model.decoder_block not in MOE_FAMILIES and not (model.is_custom and experts.num_experts > 1):

@@ -20,6 +20,7 @@ MOSAIC_KERNELS = {9: "hopper", 10: "blackwell"}  # by the GPU's major compute ca
 
 
 def ragged_dot(x: jax.Array, w: jax.Array, sizes: jax.Array, precision: str | None = None) -> jax.Array:
+  """XLA's own, which is fast only on TPUs."""
   return jax.lax.ragged_dot(x, w, sizes, precision=precision)
 
 

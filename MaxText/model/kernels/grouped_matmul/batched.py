@@ -5,6 +5,7 @@ takes as many tiles as the worst sizes would need.
 """
 
 import functools
+import math
 from typing import Any, NamedTuple
 
 import jax
@@ -22,23 +23,33 @@ class _Tiles(NamedTuple):
   ends_group: jax.Array  # [batches, tiles]
 
 
-def _cut_into_tiles(rows: int, w: jax.Array, sizes: jax.Array) -> _Tiles:
-  groups, inner, outer = w.shape
+def _tile_height(rows: int, groups: int) -> int:
   height = max(1, rows // (groups * _TILES_IN_MEAN_GROUP))
   if height > 16:
     height -= height % (128 if height > 512 else 16)  # as tensor cores take them
-  most = min(rows, (rows + groups * (height - 1)) // height)
-  batches = -(-most // max(1, min(_BATCH_ELEMENTS // (inner * outer), _MOST_TILES_IN_BATCH, groups // 2)))
-  tile = jnp.arange(batches * -(-most // batches)).reshape(batches, -1)
+  return height
 
-  counts = -(-sizes // height)
+
+def _cut_into_tiles(rows: int, w: jax.Array, sizes: jax.Array) -> _Tiles:
+  groups, inner, outer = w.shape
+  height = _tile_height(rows, groups)
+  most_tiles = min(rows, (rows + groups * (height - 1)) // height)
+  most_in_batch = max(1, min(_BATCH_ELEMENTS // (inner * outer), _MOST_TILES_IN_BATCH, groups // 2))
+  batches = math.ceil(most_tiles / most_in_batch)
+  tile = jnp.arange(batches * math.ceil(most_tiles / batches)).reshape(batches, -1)
+
+  counts = -(-sizes // height)  # [groups]: of tiles, rounded up
   tile_ends = jnp.cumsum(counts)
   row_ends = jnp.cumsum(sizes)
   group = jnp.searchsorted(tile_ends, tile, side="right", method="compare_all")
   owner = jnp.minimum(group, groups - 1)  # a spare tile lies past the end of the last group
-  first = (row_ends - sizes)[owner] + (tile - (tile_ends - counts)[owner]) * height
-  row = first[..., None] + jnp.arange(height)[None, None]
-  return _Tiles(group, jnp.where(row < row_ends[owner][..., None], row, rows), tile + 1 == tile_ends[owner])
+
+  group_start = (row_ends - sizes)[owner]
+  place_in_group = tile - (tile_ends - counts)[owner]
+  first_row = group_start + place_in_group * height
+  row = first_row[..., None] + jnp.arange(height)[None, None]
+  row = jnp.where(row < row_ends[owner][..., None], row, rows)
+  return _Tiles(group, row, ends_group=tile + 1 == tile_ends[owner])
 
 
 def _rows_of(x: jax.Array, batch: _Tiles) -> jax.Array:
@@ -46,6 +57,8 @@ def _rows_of(x: jax.Array, batch: _Tiles) -> jax.Array:
 
 
 def _multiply(equation: str, x: jax.Array, w: jax.Array, tiles: _Tiles, width: int, precision: str | None) -> jax.Array:
+  """[rows, width]: each tile of x times its group's matrix, by the einsum `equation`."""
+
   def step(out: jax.Array, batch: _Tiles) -> tuple[jax.Array, None]:
     matrices = jnp.take(w, batch.group, axis=0, mode="clip")  # [tiles, in, out]
     products = jnp.einsum(equation, _rows_of(x, batch), matrices, precision=precision)
@@ -55,7 +68,7 @@ def _multiply(equation: str, x: jax.Array, w: jax.Array, tiles: _Tiles, width: i
 
 
 def _weight_gradient(x: jax.Array, d_out: jax.Array, w: jax.Array, tiles: _Tiles, precision: str | None) -> jax.Array:
-  """Only the sum of the group at hand is kept in float32. Its last tile writes it."""
+  """[groups, in, out]. Only the sum of the group at hand is kept in float32, and its last tile writes it."""
 
   def step(carry: tuple[jax.Array, jax.Array], batch: _Tiles) -> tuple[tuple[jax.Array, jax.Array], None]:
     dw, total = carry
@@ -77,8 +90,12 @@ def _weight_gradient(x: jax.Array, d_out: jax.Array, w: jax.Array, tiles: _Tiles
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(3,))
 def static(x: jax.Array, w: jax.Array, sizes: jax.Array, precision: str | None = None) -> jax.Array:
-  """For any hardware and type. It takes the same time whatever the sizes."""
+  """The grouped matmul for any hardware and dtype. It takes the same time whatever the sizes."""
   return _multiply("tri,tio->tro", x, w, _cut_into_tiles(len(x), w, sizes), w.shape[2], precision)
+
+
+def _forward(x: jax.Array, w: jax.Array, sizes: jax.Array, precision: str | None) -> Any:
+  return static(x, w, sizes, precision), (x, w, sizes)
 
 
 def _backward(precision: str | None, saved: Any, d_out: jax.Array) -> Any:
@@ -88,4 +105,4 @@ def _backward(precision: str | None, saved: Any, d_out: jax.Array) -> Any:
   return dx, _weight_gradient(x, d_out, w, tiles, precision), None
 
 
-static.defvjp(lambda x, w, sizes, precision: (static(x, w, sizes, precision), (x, w, sizes)), _backward)
+static.defvjp(_forward, _backward)

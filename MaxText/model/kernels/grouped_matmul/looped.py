@@ -2,55 +2,80 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 
-def _tile_sizes(rows: int, groups: int) -> list[int]:
-  """Small tiles multiply slowly, and half of the smallest is wasted for each group. Each size must be compiled."""
-  largest = min(1024, 2 ** (rows // groups).bit_length() // 2)
-  return [largest >> halvings for halvings in range(4)] if largest >= 512 else [min(rows, max(32, largest // 2))]
+class _Tile(NamedTuple):
+  """Consecutive rows, for one group's matrix. One that would overhang the array is moved back."""
+
+  group: jax.Array
+  start: jax.Array
+  height: int
+  only_mine: Callable[[jax.Array, Any], jax.Array]  # (a, b): a in the rows that the tile answers for, and b in others
+
+  def rows_of(self, x: jax.Array) -> jax.Array:
+    return jax.lax.dynamic_slice_in_dim(x, self.start, self.height)
 
 
-def _visit_tiles(rows: int, sizes: jax.Array, visit: Callable[..., jax.Array], result: jax.Array) -> jax.Array:
-  """Calls `visit(result, group, window, only_mine, start)` on each tile of each group.
+def _tile_heights(rows: int, groups: int) -> list[int]:
+  """The heights to use, the largest first.
 
-  `window(x)` is the tile's rows of x and `start` its first row. `only_mine(a, b)` takes a in the rows that this visit
-  answers for, and b in the others.
+  Small tiles multiply slowly, and half of the smallest is wasted for each group. Each height must be compiled.
   """
-  row_ends, tile_sizes = jnp.cumsum(sizes), _tile_sizes(rows, len(sizes))
+  largest = min(1024, 2 ** (rows // groups).bit_length() // 2)  # a power of two, up to the mean group's size
+  if largest >= 512:
+    return [largest // 2**halvings for halvings in range(4)]
+  return [min(rows, max(32, largest // 2))]
 
-  def with_tiles_of(tile: int, left: jax.Array, result: jax.Array) -> jax.Array:
-    is_last = tile == tile_sizes[-1]  # the others fit exactly
-    tiles = -(-left // tile) if is_last else left // tile
-    tile_ends = jnp.cumsum(tiles)
+
+def _fold_tiles(
+  rows: int, sizes: jax.Array, visit: Callable[[jax.Array, _Tile], jax.Array], result: jax.Array
+) -> jax.Array:
+  """Folds `visit` over the tiles of all groups: first the largest that fit, then smaller ones for what is left."""
+  row_ends = jnp.cumsum(sizes)
+  heights = _tile_heights(rows, len(sizes))
+
+  def with_tiles_of(height: int, left: jax.Array, result: jax.Array) -> jax.Array:
+    """`left` [groups] are the rows at each group's end that no tile has covered yet."""
+    is_smallest = height == heights[-1]  # the others fit exactly
+    counts = -(-left // height) if is_smallest else left // height
+    tile_ends = jnp.cumsum(counts)
 
     def step(index: jax.Array, result: jax.Array) -> jax.Array:
       group = (index >= tile_ends).sum()
-      first = row_ends[group] - left[group] + (index - tile_ends[group] + tiles[group]) * tile
-      start = jnp.minimum(first, rows - tile)
-      row = start + jnp.arange(tile)[:, None]
+      first_uncovered = row_ends[group] - left[group]
+      place_in_group = index - tile_ends[group] + counts[group]
+      first = first_uncovered + place_in_group * height
+      start = jnp.minimum(first, rows - height)
+      row = start + jnp.arange(height)[:, None]
 
       def only_mine(mine: jax.Array, others: Any) -> jax.Array:
-        return jnp.where((row >= first) & (row < row_ends[group]), mine, others) if is_last else mine
+        return jnp.where((row >= first) & (row < row_ends[group]), mine, others) if is_smallest else mine
 
-      return visit(result, group, lambda x: jax.lax.dynamic_slice_in_dim(x, start, tile), only_mine, start)
+      return visit(result, _Tile(group=group, start=start, height=height, only_mine=only_mine))
 
     return jax.lax.fori_loop(0, tile_ends[-1], step, result)
 
-  for tile in tile_sizes:
-    result, sizes = with_tiles_of(tile, sizes, result), sizes % tile
+  left = sizes
+  for height in heights:
+    result = with_tiles_of(height, left, result)
+    left = left % height
   return result
 
 
-def _multiply(equation: str, x: jax.Array, w: jax.Array, sizes: jax.Array, width: int, precision: str | None) -> Any:
-  def visit(out: jax.Array, group: jax.Array, window: Any, only_mine: Any, start: jax.Array) -> jax.Array:
-    product = jnp.einsum(equation, window(x), w[group], precision=precision)
-    return jax.lax.dynamic_update_slice_in_dim(out, only_mine(product, window(out)), start, 0)
+def _multiply(
+  equation: str, x: jax.Array, w: jax.Array, sizes: jax.Array, width: int, precision: str | None
+) -> jax.Array:
+  """[rows, width]: each tile of x times its group's matrix, by the einsum `equation`."""
 
-  return _visit_tiles(len(x), sizes, visit, jnp.zeros((len(x), width), x.dtype))
+  def visit(out: jax.Array, tile: _Tile) -> jax.Array:
+    product = jnp.einsum(equation, tile.rows_of(x), w[tile.group], precision=precision)
+    return jax.lax.dynamic_update_slice_in_dim(out, tile.only_mine(product, tile.rows_of(out)), tile.start, 0)
+
+  return _fold_tiles(len(x), sizes, visit, jnp.zeros((len(x), width), x.dtype))
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(3,))
@@ -59,16 +84,22 @@ def tiled(x: jax.Array, w: jax.Array, sizes: jax.Array, precision: str | None = 
   return _multiply("ri,io->ro", x, w, sizes, w.shape[2], precision)
 
 
-def _tiled_backward(precision: str | None, saved: Any, d_out: jax.Array) -> Any:
+def _forward(x: jax.Array, w: jax.Array, sizes: jax.Array, precision: str | None) -> Any:
+  return tiled(x, w, sizes, precision), (x, w, sizes)
+
+
+def _backward(precision: str | None, saved: Any, d_out: jax.Array) -> Any:
   x, w, sizes = saved
 
-  def visit(dw: jax.Array, group: jax.Array, window: Any, only_mine: Any, start: jax.Array) -> jax.Array:
-    rows, d_rows = only_mine(window(x), 0), only_mine(window(d_out), 0)
+  def visit(dw: jax.Array, tile: _Tile) -> jax.Array:
+    rows = tile.only_mine(tile.rows_of(x), 0)
+    d_rows = tile.only_mine(tile.rows_of(d_out), 0)
     product = jnp.einsum("ri,ro->io", rows, d_rows, precision=precision, preferred_element_type=jnp.float32)
-    return jax.lax.dynamic_update_index_in_dim(dw, dw[group] + product, group, 0)
+    return jax.lax.dynamic_update_index_in_dim(dw, dw[tile.group] + product, tile.group, 0)
 
-  dw = _visit_tiles(len(x), sizes, visit, jnp.zeros(w.shape, jnp.float32))
-  return _multiply("ro,io->ri", d_out, w, sizes, w.shape[1], precision), dw.astype(w.dtype), None
+  dw = _fold_tiles(len(x), sizes, visit, jnp.zeros(w.shape, jnp.float32))
+  dx = _multiply("ro,io->ri", d_out, w, sizes, w.shape[1], precision)
+  return dx, dw.astype(w.dtype), None
 
 
-tiled.defvjp(lambda x, w, sizes, precision: (tiled(x, w, sizes, precision), (x, w, sizes)), _tiled_backward)
+tiled.defvjp(_forward, _backward)

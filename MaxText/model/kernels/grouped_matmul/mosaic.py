@@ -21,7 +21,9 @@ _EDGE_ROWS = 2 * DEPTH  # room for fewer than ROW_UNIT rows before a group's who
 
 
 class _Build(NamedTuple):
-  kernel: str
+  """What is static in all three kernels."""
+
+  kernel: str  # "hopper" or "blackwell"
   cores: int
   major: int  # 0, 1 or 2: the kernels see w as [groups, in, out], [in, groups, out] or [out, groups, in]
 
@@ -69,7 +71,10 @@ def _product(x: jax.Array, w: jax.Array, sizes: jax.Array, is_gradient: bool, bu
       sides = (columns, summed) if transposed else (summed, columns)
       copy(x.at[pl.ds(top, HEIGHT), summed], build.window(group, w, *sides))
 
-    return Band(top, first, ends[index], inner // DEPTH, load, lambda out, *sides: out.at[sides])
+    def window(out: Any, *sides: Any) -> Any:
+      return out.at[sides]
+
+    return Band(top=top, first=first, end=ends[index], steps=inner // DEPTH, load=load, window=window)
 
   matmul = Matmul(
     name="grouped_matmul_dx" if is_gradient else "grouped_matmul",
@@ -110,12 +115,12 @@ def _weight_gradient(x: jax.Array, d_out: jax.Array, sizes: jax.Array, build: _B
   inner = x.shape[1]
   outer = d_out.shape[1]
   bands_in_group = -(-inner // HEIGHT)
-  *tables, edge_rows = _split_groups(len(x), sizes)
+  aligned, whole_steps, steps, edge_rows = _split_groups(len(x), sizes)
   edges = [array.at[edge_rows].get(mode="fill", fill_value=0) for array in (x, d_out)]
 
   def band(index: jax.Array, x: Any, d_out: Any, x_edges: Any, d_edges: Any, *tables: Any) -> Band:
     group = lax.div(index, bands_in_group)
-    aligned, whole_steps, steps = (table[group] for table in tables)
+    aligned, whole_steps, steps = [table[group] for table in tables]
     first = lax.rem(index, bands_in_group) * HEIGHT
     top = pl.multiple_of(lax.min(first, inner - HEIGHT), DEPTH)
 
@@ -130,7 +135,8 @@ def _weight_gradient(x: jax.Array, d_out: jax.Array, sizes: jax.Array, build: _B
         lambda: copy_rows(x_edges, d_edges, group * _EDGE_ROWS + (step - whole_steps) * DEPTH),
       )
 
-    return Band(top, first, top + HEIGHT, steps, load, functools.partial(build.window, group))
+    window = functools.partial(build.window, group)
+    return Band(top=top, first=first, end=top + HEIGHT, steps=steps, load=load, window=window)
 
   matmul = Matmul(
     name="grouped_matmul_dw",
@@ -140,7 +146,7 @@ def _weight_gradient(x: jax.Array, d_out: jax.Array, sizes: jax.Array, build: _B
     transposes_lhs=True,
     has_partial_bands=inner % HEIGHT != 0,
   )
-  gradient = launch(matmul, build.kernel, build.cores, x, d_out, *edges, *tables)
+  gradient = launch(matmul, build.kernel, build.cores, x, d_out, *edges, aligned, whole_steps, steps)
   return with_duration(gradient, flops=2 * x.size * outer)
 
 
@@ -149,22 +155,30 @@ def _aligned_matmul(x: jax.Array, w: jax.Array, sizes: jax.Array, build: _Build)
   return _product(x, w, sizes, False, build)
 
 
+def _forward(x: jax.Array, w: jax.Array, sizes: jax.Array, build: _Build) -> Any:
+  return _aligned_matmul(x, w, sizes, build), (x, w, sizes)
+
+
 def _backward(build: _Build, saved: Any, d_out: jax.Array) -> Any:
   x, w, sizes = saved
   factors = (d_out, x) if build.holds_transposes else (x, d_out)
-  return _product(d_out, w, sizes, True, build), _weight_gradient(*factors, sizes, build), None
+  dx = _product(d_out, w, sizes, True, build)
+  dw = _weight_gradient(*factors, sizes, build)
+  return dx, dw, None
 
 
-_aligned_matmul.defvjp(lambda *arguments: (_aligned_matmul(*arguments), arguments[:3]), _backward)
+_aligned_matmul.defvjp(_forward, _backward)
 
 
 def grouped_matmul(x: jax.Array, w: jax.Array, sizes: jax.Array, kernel: str, cores: int, major: int) -> jax.Array:
-  """Reads w, and writes its gradient, with dimension `major` outermost in memory.
+  """x [rows, in] times w [groups, in, out], by groups of `sizes` rows.
 
-  Widths that are not multiples of 64, and rows that are not a multiple of 8, cost a padded copy.
+  It reads w, and writes its gradient, with dimension `major` outermost in memory. Widths that are not multiples of 64,
+  and rows that are not a multiple of 8, cost a padded copy.
   """
   if x.dtype != jnp.bfloat16 or w.dtype != jnp.bfloat16:
     raise ValueError(f"The {kernel} grouped matmul takes bfloat16, not {x.dtype} and {w.dtype}. Use the static one.")
+
   rows = len(x)
   _, inner, outer = w.shape
   more_rows = max(_round_up(rows, ROW_UNIT), HEIGHT) - rows

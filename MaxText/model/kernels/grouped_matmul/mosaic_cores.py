@@ -139,6 +139,7 @@ _KERNELS: dict[str, Any] = {"hopper": (_hopper, _hopper_scratch), "blackwell": (
 
 
 def launch(matmul: Matmul, kernel: str, cores: int, *operands: jax.Array) -> jax.Array:
+  """Computes the matmul's result with the named kernel, which runs once on each core."""
   body, scratch = _KERNELS[kernel]
   return plgpu.kernel(
     lambda *refs, **scratch_refs: body(matmul, refs[:-1], refs[-1], **scratch_refs),

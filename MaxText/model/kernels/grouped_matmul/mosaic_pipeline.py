@@ -58,16 +58,21 @@ class Matmul:
 
   @property
   def slots(self) -> int:
+    """How many steps' operands, of two bytes an element, fit in the ring."""
     return _RING_BYTES // (2 * DEPTH * (HEIGHT + self.tile_width))
 
 
 class Tile(NamedTuple):
+  """Some columns of a band."""
+
   band: Band
   left: jax.Array  # its first column
   first_column: jax.Array  # to store; further right than `left` in a tile that was moved back from the edge
 
 
 class Ring(NamedTuple):
+  """The slots in shared memory through which operands pass, each for one step."""
+
   lhs: Any  # [slots, HEIGHT, DEPTH], or transposed
   rhs: Any  # [slots, DEPTH, tile width], or transposed
   filled: Any  # a barrier for each slot
@@ -83,7 +88,7 @@ def allocate_ring(matmul: Matmul, freed: Any) -> Ring:
   lhs = (DEPTH, HEIGHT) if matmul.transposes_lhs else (HEIGHT, DEPTH)
   rhs = (matmul.tile_width, DEPTH) if matmul.transposes_rhs else (DEPTH, matmul.tile_width)
   filled = plgpu.Barrier(num_arrivals=2, num_barriers=matmul.slots)
-  return Ring(_swizzled(matmul.slots, *lhs), _swizzled(matmul.slots, *rhs), filled, freed)
+  return Ring(lhs=_swizzled(matmul.slots, *lhs), rhs=_swizzled(matmul.slots, *rhs), filled=filled, freed=freed)
 
 
 def allocate_staging(rows: int) -> Any:
