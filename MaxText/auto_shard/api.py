@@ -9,11 +9,12 @@ import numpy as np
 from jax.sharding import AbstractMesh, AxisType, Mesh
 
 from MaxText.auto_shard import annotations as annotating
-from MaxText.auto_shard.explanation import Explanation, describe_arrays
+from MaxText.auto_shard.explanation import Explainer, Explanation, PlacedArray
+from MaxText.auto_shard.graph import Pins, Tensor
 from MaxText.auto_shard.program import Program
-from MaxText.auto_shard.solver import Role, solve
+from MaxText.auto_shard.solver import Role, Solution, solve
 from MaxText.auto_shard.storage import Storage
-from MaxText.sharding.rules import dividing_axes
+from MaxText.sharding.rules import Axes, dividing_axes
 from MaxText.system.errors import UsageError
 from MaxText.system.phrases import suggest
 
@@ -28,6 +29,7 @@ _USUAL_ROLES: dict[str, Role] = {
 
 
 def _roles(sizes: Mapping[str, int], data_axis_name: AxisNames, model_axis_name: AxisNames) -> dict[str, Role]:
+  """The role of each mesh axis: the one that the arguments give it, or else the usual one for its name."""
   named: dict[str, Role] = {}
   arguments: list[tuple[str, AxisNames, Role]] = [
     ("data", data_axis_name, "batch"),
@@ -43,16 +45,20 @@ def _roles(sizes: Mapping[str, int], data_axis_name: AxisNames, model_axis_name:
         )
       if named.setdefault(axis, role) != role:
         raise UsageError(f"data_axis_name and model_axis_name both name {axis!r}. Give it one role.")
+
   roles = _USUAL_ROLES | named
-  if idle := [axis for axis, size in sizes.items() if size > 1 and axis not in roles]:
+  unused = [axis for axis, size in sizes.items() if size > 1 and axis not in roles]
+  if unused:
     raise UsageError(
-      f"The mesh axis {', '.join(map(repr, idle))} has no role, so its devices would repeat each other's work. "
+      f"The mesh axis {', '.join(map(repr, unused))} has no role, so its devices would repeat each other's work. "
       "Name it in data_axis_name or model_axis_name; each takes one name or several."
     )
   return {axis: roles[axis] for axis in sizes if axis in roles}
 
 
 def _trace(fn: Callable[..., Any], arguments: tuple[Any, ...], mesh: AbstractMesh) -> Any:
+  """The function's jaxpr, and the shapes of its result."""
+
   def abstract(leaf: Any) -> Any:
     # Without its sharding: what an array happens to have now is no annotation.
     return jax.ShapeDtypeStruct(np.shape(leaf), leaf.dtype) if hasattr(leaf, "dtype") else leaf
@@ -72,6 +78,60 @@ def _trace(fn: Callable[..., Any], arguments: tuple[Any, ...], mesh: AbstractMes
     return trace(mesh)
 
 
+def _pin_weights(
+  program: Program, annotated: Sequence[Pins | None], small: set[Tensor], sizes: Mapping[str, int]
+) -> None:
+  """Gives each weight its annotation, or else the first constraint that the function itself puts on it."""
+  for weight, given in zip(program.params, annotated):
+    weight.pins = given
+
+  for weight, pins in program.pins_on_weights():
+    if weight.pins is None and weight not in small:
+      weight.pins = tuple(dividing_axes(pin or (), size, sizes) or None for pin, size in zip(pins, weight.shape))
+
+
+def _weight_specs(
+  program: Program, solution: Solution, small: set[Tensor], sizes: Mapping[str, int]
+) -> dict[Tensor, list[Axes]]:
+  specs = {}
+  for weight in program.params:
+    if weight in small:
+      specs[weight] = [pin or () for pin in weight.pins_or_open]
+    else:
+      # Of two tied dimensions a weight splits the last, its outputs; an activation the first, its batch.
+      specs[weight] = solution.spec(weight, sizes, last_first=True)
+  return specs
+
+
+def _paths(params: Any, inputs: Sequence[Any], result: Any) -> list[str]:
+  paths = []
+  for name, tree in {"params": params, "inputs": inputs, "output": result}.items():
+    paths += ["/".join((name, *annotating.plain_path(keys))) for keys, _ in jax.tree.leaves_with_path(tree)]
+  return paths
+
+
+def _place_arrays(
+  program: Program,
+  solution: Solution,
+  weight_specs: Mapping[Tensor, list[Axes]],
+  paths: Sequence[str],
+  sizes: Mapping[str, int],
+) -> list[PlacedArray]:
+  """The weights, inputs and outputs with their specs. Gradients, moments and updated weights get their weight's."""
+  by_classes = {(weight.shape, *weight.dims): spec for weight, spec in weight_specs.items() if weight.dims}
+
+  def spec_of(tensor: Tensor) -> list[Axes]:
+    if tensor in weight_specs:
+      return weight_specs[tensor]
+    classes = (tensor.shape, *tensor.dims)
+    if tensor.pins is None and classes in by_classes:
+      return by_classes[classes]
+    return solution.spec(tensor, sizes)
+
+  tensors = program.params + program.inputs + program.outputs
+  return [PlacedArray(path, tensor, spec_of(tensor)) for path, tensor in zip(paths, tensors)]
+
+
 def make_plan(
   fn: Callable[..., Any],
   params: Any,
@@ -85,46 +145,40 @@ def make_plan(
   min_shard_size: int = 0,
   memory_budget: float | None = None,
 ) -> Explanation:
-  sizes = dict(mesh.shape)
-  all_pins = annotating.resolve(annotations, params, sizes)
-  jaxpr, result = _trace(fn, (params, *inputs), mesh)
-  program = Program(jaxpr.jaxpr, len(all_pins))
-  small = {weight for weight in program.params if math.prod(weight.shape) < min_shard_size}
-  for weight, pins in zip(program.params, all_pins):
-    weight.pins = pins
+  """`explain`, for a caller that gives the axes their roles itself.
 
-  for weight, pins in program.pins_on_weights():
-    if weight.pins is None and weight not in small:
-      weight.pins = tuple(dividing_axes(pin or (), size, sizes) or None for pin, size in zip(pins, weight.shape))
+  The axes `stored_over` also split the weights for storage; with `vectors_too`, the first of them splits vectors too.
+  """
+  sizes = dict(mesh.shape)
+  annotated = annotating.resolve(annotations, params, sizes)
+  jaxpr, result = _trace(fn, (params, *inputs), mesh)
+  program = Program(jaxpr.jaxpr, len(annotated))
+  small = {weight for weight in program.params if math.prod(weight.shape) < min_shard_size}
+  _pin_weights(program, annotated, small, sizes)
 
   solution = solve(program, roles, sizes, small)
-  # Of two tied dimensions a weight splits the last, its outputs; an activation the first, its batch.
-  specs = {weight: solution.spec(weight, sizes, last_first=True) for weight in program.params}
-  specs |= {weight: [pin or () for pin in weight.pins or [()] * len(weight.shape)] for weight in small}
+  specs = _weight_specs(program, solution, small, sizes)
+
   storage = Storage(program, specs, [weight for weight in program.params if weight not in small], sizes)
   for axis in stored_over:
     storage.spread(axis, vectors_too and axis == stored_over[0], beside_others=roles[axis] != "model")
   if memory_budget is not None:
     storage.meet(memory_budget, list(solution.traffic))
   for weight, axis in storage.added:
-    others = math.prod(sizes[name] for name in sum(specs[weight], ()) if (weight, name) in storage.added)
-    solution.traffic[axis] += storage.bytes_per_device(weight) * others
+    solution.traffic[axis] += storage.gathered_bytes(weight)
 
-  trees = {"params": params, "inputs": inputs, "output": result}
-  paths = [
-    "/".join((name, *annotating.plain_path(keys)))
-    for name, tree in trees.items()
-    for keys, _ in jax.tree.leaves_with_path(tree)
-  ]
-  tensors = program.params + program.inputs + program.outputs
-  # Gradients, moments and updated weights lie where their weight does.
-  by_classes = {(weight.shape, *weight.dims): spec for weight, spec in specs.items() if weight.dims}
-  twins = {t: by_classes[key] for t in tensors if (key := (t.shape, *t.dims)) in by_classes and t.pins is None} | specs
-  arrays = [(path, t, twins[t] if t in twins else solution.spec(t, sizes)) for path, t in zip(paths, tensors)]
-  entries, conflicts = describe_arrays(program, solution, arrays, storage.added, small)
-  shardings = jax.tree.unflatten(jax.tree.structure(((params, *inputs), result)), [entry.spec for entry in entries])
-  unknown = list(dict.fromkeys(map(str, program.unknown)))
-  return Explanation(shardings, entries, conflicts, solution.traffic, storage.bytes_per_device(), unknown)
+  arrays = _place_arrays(program, solution, specs, _paths(params, inputs, result), sizes)
+  explainer = Explainer(program, solution, arrays, storage.added, small)
+  entries = [explainer.entry(array) for array in arrays]
+  structure = jax.tree.structure(((params, *inputs), result))
+  return Explanation(
+    shardings=jax.tree.unflatten(structure, [entry.spec for entry in entries]),
+    arrays=entries,
+    conflicts=explainer.conflicts,
+    traffic=solution.traffic,
+    bytes_per_device=storage.bytes_per_device(),
+    unknown_primitives=list(dict.fromkeys(map(str, program.unknown))),
+  )
 
 
 def explain(
@@ -142,11 +196,21 @@ def explain(
   mesh = jax.sharding.get_abstract_mesh() if mesh is None else mesh.abstract_mesh
   if mesh.empty:
     raise UsageError("There is no mesh. Pass mesh=, or call this within `with jax.set_mesh(mesh):`.")
+
   sizes = dict(mesh.shape)
   roles = _roles(sizes, data_axis_name, model_axis_name)
   stored_over = ["fsdp"] if sizes.get("fsdp", 1) > 1 and roles["fsdp"] == "batch" else []
-  limits: dict[str, Any] = {"min_shard_size": min_shard_size, "memory_budget": memory_budget}
-  return make_plan(fn, params, inputs, mesh, roles, annotations=annotations, stored_over=stored_over, **limits)
+  return make_plan(
+    fn,
+    params,
+    inputs,
+    mesh,
+    roles,
+    annotations=annotations,
+    stored_over=stored_over,
+    min_shard_size=min_shard_size,
+    memory_budget=memory_budget,
+  )
 
 
 def get_shardings(

@@ -2,11 +2,12 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from jax.sharding import PartitionSpec
 
-from MaxText.auto_shard.program import Program, Tensor
+from MaxText.auto_shard.graph import Tensor
+from MaxText.auto_shard.program import Program
 from MaxText.auto_shard.solver import Solution
 from MaxText.sharding.layout import partition_spec
 from MaxText.sharding.rules import Axes
@@ -29,6 +30,8 @@ class Conflict:
 
 @dataclass(frozen=True)
 class Entry:
+  """One weight, input or output."""
+
   path: str
   shape: tuple[int, ...]
   spec: PartitionSpec
@@ -37,6 +40,8 @@ class Entry:
 
 @dataclass(frozen=True)
 class Explanation:
+  """What `explain` returns."""
+
   shardings: Any  # what get_shardings returns
   arrays: list[Entry]
   conflicts: list[Conflict]
@@ -49,53 +54,90 @@ class Explanation:
     for entry in self.arrays:
       lines.append(f"{entry.path} {list(entry.shape)} PartitionSpec{tuple(entry.spec)!r}")
       lines += [f"  dim {dim} ({entry.shape[dim]}): {reason}" for dim, reason in enumerate(entry.reasons)]
+
     traffic = ", ".join(f"{human_bytes(count)} over {axis}" for axis, count in self.traffic.items())
     lines += ["", f"Each device holds {human_bytes(self.bytes_per_device)} of weights."]
     lines.append(f"Estimated traffic for each device, forward and backward: {traffic or 'none'}.")
+
     if self.unknown_primitives:
       lines.append("These have no rule, so their operands are taken to be gathered; register_rule can add one:")
       lines += [f"  {name}" for name in self.unknown_primitives]
     return "\n".join(lines)
 
 
-def describe_arrays(
-  program: Program,
-  solution: Solution,
-  arrays: Sequence[tuple[str, Tensor, list[Axes]]],
-  added: Mapping[tuple[Tensor, str], str],
-  small: set[Tensor],
-) -> tuple[list[Entry], list[Conflict]]:
-  names: dict[int, str] = {}
-  for path, tensor, _ in reversed(arrays):
-    names |= {dim: f"dim {index} of {path}" for index, dim in enumerate(tensor.dims)}
-  entries, conflicts = [], []
-  for path, tensor, spec in arrays:
-    reasons = []
-    for index, dim in enumerate(tensor.dims):
-      if tensor.pins and tensor.pins[index] is not None:
-        reasons.append("annotated" if tensor in program.params else "pinned by the function")
+class PlacedArray(NamedTuple):
+  path: str
+  tensor: Tensor
+  spec: list[Axes]
+
+
+class Explainer:
+  """Words the reason for each dimension of the arrays, and collects the `conflicts` that it comes across."""
+
+  def __init__(
+    self,
+    program: Program,
+    solution: Solution,
+    arrays: Sequence[PlacedArray],
+    added_for_storage: Mapping[tuple[Tensor, str], str],
+    small: set[Tensor],
+  ) -> None:
+    self._program = program
+    self._solution = solution
+    self._added_for_storage = added_for_storage
+    self._small = small
+    self.conflicts: list[Conflict] = []
+
+    self._class_names: dict[int, str] = {}  # after the first array that has the class
+    for array in reversed(arrays):
+      for index, dim in enumerate(array.tensor.dims):
+        self._class_names[dim] = f"dim {index} of {array.path}"
+
+  def entry(self, array: PlacedArray) -> Entry:
+    reasons = tuple(self._reason(array, index) for index in range(len(array.tensor.dims)))
+    return Entry(path=array.path, shape=array.tensor.shape, spec=partition_spec(*array.spec), reasons=reasons)
+
+  def _reason(self, array: PlacedArray, index: int) -> str:
+    """Why one dimension has its axes, and lacks the others that were considered for it."""
+    tensor = array.tensor
+    dim = tensor.dims[index]
+    axes = array.spec[index]
+    is_weight = tensor in self._program.params
+    verdicts = self._solution.verdicts
+
+    if tensor.pins_or_open[index] is not None:
+      return "annotated" if is_weight else "pinned by the function"
+    if tensor in self._small:
+      return "the weight is below min_shard_size"
+    if not is_weight and not set(axes) <= set(self._solution.axes[dim]):
+      return "it lies as its weight does"
+
+    parts = [f"{axis}: {self._added_for_storage.get((tensor, axis)) or verdicts[dim, axis].reason}" for axis in axes]
+    for axis in self._solution.traffic:
+      if axis in axes or (dim, axis) not in verdicts:
         continue
-      if tensor in small:
-        reasons.append("the weight is below min_shard_size")
-        continue
-      if tensor not in program.params and not set(spec[index]) <= set(solution.axes[dim]):
-        reasons.append("it lies as its weight does")
-        continue
-      parts = [f"{axis}: {added.get((tensor, axis)) or solution.verdicts[dim, axis].reason}" for axis in spec[index]]
-      for axis in (axis for axis in solution.traffic if axis not in spec[index] and (dim, axis) in solution.verdicts):
-        verdict = solution.verdicts[dim, axis]
-        holder = next((other for other, axes in enumerate(spec) if axis in axes), None)
-        if verdict.winner is not None:
-          met_here = holder is not None and tensor.dims[holder] == verdict.winner
-          other = f"dim {holder} of {path}" if met_here else names.get(verdict.winner, "a dimension of an activation")
-          conflicts.append(Conflict(path, index, axis, other, str(verdict.operation or "one array")))
-        elif axis in solution.axes[dim] and holder is not None:
-          use = next((operation for operation in program.operations if tensor in operation.operands), "one array")
-          conflicts.append(Conflict(path, index, axis, f"dim {holder} of {path}", str(use)))
-        else:
-          parts.append(f"not {axis}: {verdict.reason}")
-          continue
-        parts.append(str(conflicts[-1]))
-      reasons.append("; ".join(parts) or "no axis would gain from it")
-    entries.append(Entry(path, tensor.shape, partition_spec(*spec), tuple(reasons)))
-  return entries, conflicts
+      conflict = self._conflict(array, index, axis)
+      if conflict:
+        self.conflicts.append(conflict)
+        parts.append(str(conflict))
+      else:
+        parts.append(f"not {axis}: {verdicts[dim, axis].reason}")
+    return "; ".join(parts) or "no axis would gain from it"
+
+  def _conflict(self, array: PlacedArray, index: int, axis: str) -> Conflict | None:
+    """The other dimension that took the axis from this one, if that is why this one lacks it."""
+    tensor = array.tensor
+    dim = tensor.dims[index]
+    verdict = self._solution.verdicts[dim, axis]
+    holder = next((other for other, axes in enumerate(array.spec) if axis in axes), None)
+    other = f"dim {holder} of {array.path}"
+
+    if verdict.winner is not None:  # its class lost to another
+      operation = verdict.operation
+      if holder is None or tensor.dims[holder] != verdict.winner:
+        other = self._class_names.get(verdict.winner, "a dimension of an activation")
+    elif axis in self._solution.axes[dim] and holder is not None:  # its class won, but the array uses the axis already
+      operation = next((use for use in self._program.operations if tensor in use.operands), None)
+    else:
+      return None
+    return Conflict(path=array.path, dim=index, axis=axis, other=other, operation=str(operation or "one array"))

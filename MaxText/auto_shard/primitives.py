@@ -5,13 +5,8 @@ must be whole on each device: it is sorted, cut, joined or windowed.
 """
 
 import math
-import re
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
-
-from jax.extend.core import JaxprEqn, Primitive
-
-from MaxText.system.errors import UsageError
 
 Labels = Sequence[Hashable]
 Shape = tuple[int, ...]
@@ -19,6 +14,8 @@ EXPERT = "expert"  # the label of a grouped matmul's groups: rows can travel to 
 
 
 class Links(NamedTuple):
+  """The labels of one equation."""
+
   operands: Sequence[Labels]  # those left out have only whole dimensions
   results: Sequence[Labels]
   flops: float = 0
@@ -26,13 +23,14 @@ class Links(NamedTuple):
 
 
 Rule = Callable[[dict[str, Any], list[Shape], list[Shape]], Links]  # parameters, operand shapes, result shapes
-_RULES: dict[str, Rule] = {}
-_USER_RULES: dict[str, Rule] = {}
+RULES: dict[str, Rule] = {}  # by primitive
 
 
 def _rule(names: str) -> Callable[[Rule], Rule]:
+  """Registers a rule for the primitives whose names are separated by spaces."""
+
   def register(rule: Rule) -> Rule:
-    _RULES.update(dict.fromkeys(names.split(), rule))
+    RULES.update(dict.fromkeys(names.split(), rule))
     return rule
 
   return register
@@ -43,6 +41,7 @@ def _all_but(rank: int, whole: Sequence[int]) -> list[Hashable]:
 
 
 def _alike(operands: list[Shape], results: list[Shape], whole: Sequence[int] = ()) -> Links:
+  """Links the dimensions of one number in all arrays, but for the `whole` ones."""
   labels = [_all_but(len(shape), whole) for shape in operands + results]
   return Links(labels[: len(operands)], labels[len(operands) :])
 
@@ -94,7 +93,8 @@ def _fft(params: dict[str, Any], operands: list[Shape], results: list[Shape]) ->
 @_rule("slice dynamic_slice dynamic_update_slice tile")
 def _resize(params: dict[str, Any], operands: list[Shape], results: list[Shape]) -> Links:
   arrays = [shape for shape in (*operands, *results) if shape]
-  return _alike(operands, results, [dim for dim, sizes in enumerate(zip(*arrays)) if len(set(sizes)) > 1])
+  resized = [dim for dim, sizes in enumerate(zip(*arrays)) if len(set(sizes)) > 1]
+  return _alike(operands, results, resized)
 
 
 @_rule("pad")
@@ -107,9 +107,8 @@ def _pad(params: dict[str, Any], operands: list[Shape], results: list[Shape]) ->
 )
 def _window(params: dict[str, Any], operands: list[Shape], results: list[Shape]) -> Links:
   windows = zip(params["window_dimensions"], params["window_strides"], params["padding"])
-  return _alike(
-    operands, results, [dim for dim, (size, step, pad) in enumerate(windows) if size * step > 1 or any(pad)]
-  )
+  windowed = [dim for dim, (size, step, pad) in enumerate(windows) if size * step > 1 or any(pad)]
+  return _alike(operands, results, windowed)
 
 
 @_rule("reduce reduce_sum reduce_prod reduce_max reduce_min reduce_and reduce_or reduce_xor argmax argmin squeeze")
@@ -138,13 +137,17 @@ def _broadcast(params: dict[str, Any], operands: list[Shape], results: list[Shap
   return Links([params["broadcast_dimensions"]], [range(len(results[0]))])
 
 
+def _elements_before(shape: Sequence[int]) -> list[int]:
+  return [math.prod(shape[:dim]) for dim in range(len(shape))]
+
+
 @_rule("reshape")
 def _reshape(params: dict[str, Any], operands: list[Shape], results: list[Shape]) -> Links:
   """Two dimensions with as many elements before them share their major factor."""
 
   def labels(shape: Sequence[int], others: Sequence[int]) -> list[Hashable]:
-    shared = {math.prod(others[:dim]) for dim in range(len(others))}
-    return [before if (before := math.prod(shape[:dim])) in shared else None for dim in range(len(shape))]
+    shared = set(_elements_before(others))
+    return [before if before in shared else None for before in _elements_before(shape)]
 
   order = list(params["dimensions"] or range(len(operands[0])))
   source = [operands[0][dim] for dim in order]
@@ -155,71 +158,94 @@ def _reshape(params: dict[str, Any], operands: list[Shape], results: list[Shape]
 def _product(
   numbers: Any, lhs: Shape, rhs: Shape, groups: Sequence[int] = ()
 ) -> tuple[list[Any], list[Any], list[Any]]:
+  """The labels of a matmul's operands and result. The left operand's count from 0, and the right's own from -1 down."""
   (lhs_summed, rhs_summed), (lhs_batch, rhs_batch) = numbers
   shared = dict(zip((*rhs_summed, *rhs_batch), (*lhs_summed, *lhs_batch))) | dict.fromkeys(groups, EXPERT)
-  left, right = list(range(len(lhs))), [shared.get(dim, -1 - dim) for dim in range(len(rhs))]
-  free = [dim for dim in left if dim not in shared.values()] + [
-    -1 - dim for dim in range(len(rhs)) if dim not in shared
-  ]
-  return left, right, [*lhs_batch, *free]
+  left = list(range(len(lhs)))
+  right = [shared.get(dim, -1 - dim) for dim in range(len(rhs))]
+
+  left_free = [label for label in left if label not in shared.values()]
+  right_free = [label for dim, label in enumerate(right) if dim not in shared]
+  return left, right, [*lhs_batch, *left_free, *right_free]
 
 
 @_rule("dot_general")
 def _dot(params: dict[str, Any], operands: list[Shape], results: list[Shape]) -> Links:
-  left, right, out = _product(params["dimension_numbers"], *operands)
-  depth = math.prod(operands[0][dim] for dim in params["dimension_numbers"][0][0])
-  return Links([left, right], [out], 2 * depth * math.prod(results[0]), is_matmul=True)
+  lhs, rhs = operands
+  numbers = params["dimension_numbers"]
+  left, right, out = _product(numbers, lhs, rhs)
+
+  (lhs_summed, _), _ = numbers
+  depth = math.prod(lhs[dim] for dim in lhs_summed)
+  return Links([left, right], [out], flops=2 * depth * math.prod(results[0]), is_matmul=True)
 
 
 @_rule("ragged_dot_general")
 def _ragged_dot(params: dict[str, Any], operands: list[Shape], results: list[Shape]) -> Links:
+  lhs, rhs = operands[:2]
   numbers = params["ragged_dot_dimension_numbers"]
-  left, right, out = _product(numbers.dot_dimension_numbers, operands[0], operands[1], numbers.rhs_group_dimensions)
-  flops = (
-    2
-    * math.prod(operands[0])
-    * math.prod(size for size, label in zip(operands[1], right) if label in out and label not in left)
-  )
-  # A ragged sum gives one result for each group.
-  return Links([left, right], [[EXPERT] * (len(results[0]) - len(out)) + out], flops, is_matmul=True)
+  left, right, out = _product(numbers.dot_dimension_numbers, lhs, rhs, numbers.rhs_group_dimensions)
+
+  width = math.prod(size for size, label in zip(rhs, right) if label in out and label not in left)
+  groups = [EXPERT] * (len(results[0]) - len(out))  # a ragged sum gives one result for each group
+  return Links([left, right], [groups + out], flops=2 * math.prod(lhs) * width, is_matmul=True)
+
+
+def _convolved(spec: Sequence[int], first: Hashable, second: Hashable) -> Labels:
+  """Labels for an array of a convolution, whose `spec` lists its two other dimensions before the spatial ones."""
+  labels: list[Hashable] = [None] * len(spec)
+  labels[spec[0]] = first
+  labels[spec[1]] = second
+  return labels
 
 
 @_rule("conv_general_dilated")
 def _convolution(params: dict[str, Any], operands: list[Shape], results: list[Shape]) -> Links:
+  numbers = params["dimension_numbers"]
+  kernel = operands[1]
+  out_features = kernel[numbers.rhs_spec[0]]
+  is_grouped = params["feature_group_count"] > 1
+  is_depthwise = is_grouped and kernel[numbers.rhs_spec[1]] == 1
+
   batch = "batch" if params["batch_group_count"] == 1 else None
-  grouped = params["feature_group_count"] > 1
-  depthwise = grouped and operands[1][params["dimension_numbers"].rhs_spec[1]] == 1
-  features = ("out", None) if depthwise else (None, None) if grouped else ("in", "in")
-  out = "out" if batch and (depthwise or not grouped) else None
-  roles = ((batch, features[0]), (out, features[1]), (batch, out))
-  lhs, rhs, result = (
-    [dict(zip(spec, role)).get(dim) for dim in range(len(spec))]
-    for spec, role in zip(params["dimension_numbers"], roles)
-  )
-  depth = math.prod(operands[1]) / max(operands[1][params["dimension_numbers"].rhs_spec[0]], 1)
-  return Links([lhs, rhs], [result], 2 * depth * math.prod(results[0]))
+  summed = None if is_grouped else "in"
+  out = "out" if batch and (is_depthwise or not is_grouped) else None
+  lhs = _convolved(numbers.lhs_spec, batch, "out" if is_depthwise else summed)
+  rhs = _convolved(numbers.rhs_spec, out, summed)
+  result = _convolved(numbers.out_spec, batch, out)
+
+  depth = math.prod(kernel) / max(out_features, 1)
+  return Links([lhs, rhs], [result], flops=2 * depth * math.prod(results[0]))
 
 
-def _indexed(table: Shape, indices: Shape, rows: Shape, window: Any, single: Any, pairs: Any) -> tuple[Labels, ...]:
-  """Labels for a table, its indices, and the rows that are read from it or written to it."""
-  batching = dict(pairs)
+def _indexed(
+  table: Shape, indices: Shape, rows: Shape, window: Sequence[int], single: Sequence[int], batching: dict[int, int]
+) -> tuple[Labels, Labels, Labels]:
+  """Labels for a table, its indices, and the rows that are read from it or written to it.
+
+  `window` are the rows' dimensions that are slices of the table, and `single` the table's of which a row takes one
+  element. `batching` pairs dimensions of the table with those of the indices.
+  """
   index_labels = [("index", dim) for dim in range(len(indices) - 1)]
   # A device can answer for its own part of an indexed dimension; the parts' results then add up.
   table_labels: list[Hashable] = [("index", batching[dim]) if dim in batching else dim for dim in range(len(table))]
-  sliced = dict(zip(window, (dim for dim in range(len(table)) if dim not in (*single, *batching))))
-  for row_dim, dim in sliced.items():
+
+  sliced_dims = [dim for dim in range(len(table)) if dim not in (*single, *batching)]
+  slice_of = dict(zip(window, sliced_dims))
+  for row_dim, dim in slice_of.items():
     table_labels[dim] = dim if rows[row_dim] == table[dim] else None
+
   remaining = iter(index_labels)
-  row_labels = [table_labels[sliced[dim]] if dim in sliced else next(remaining) for dim in range(len(rows))]
+  row_labels = [table_labels[slice_of[dim]] if dim in slice_of else next(remaining) for dim in range(len(rows))]
   return table_labels, [*index_labels, None], row_labels
 
 
 @_rule("gather")
 def _gather(params: dict[str, Any], operands: list[Shape], results: list[Shape]) -> Links:
   dims = params["dimension_numbers"]
-  pairs = zip(dims.operand_batching_dims, dims.start_indices_batching_dims)
+  batching = dict(zip(dims.operand_batching_dims, dims.start_indices_batching_dims))
   table, indices, rows = _indexed(
-    operands[0], operands[1], results[0], dims.offset_dims, dims.collapsed_slice_dims, pairs
+    operands[0], operands[1], results[0], dims.offset_dims, dims.collapsed_slice_dims, batching
   )
   return Links([table, indices], [rows])
 
@@ -227,56 +253,8 @@ def _gather(params: dict[str, Any], operands: list[Shape], results: list[Shape])
 @_rule("scatter scatter-add scatter-sub scatter-mul scatter-min scatter-max")
 def _scatter(params: dict[str, Any], operands: list[Shape], results: list[Shape]) -> Links:
   dims = params["dimension_numbers"]
-  pairs = zip(dims.operand_batching_dims, dims.scatter_indices_batching_dims)
-  labels = _indexed(operands[0], operands[1], operands[2], dims.update_window_dims, dims.inserted_window_dims, pairs)
-  return Links(labels, labels[:1])
-
-
-def register_rule(name: str | Primitive, signature: str, flops: Callable[..., float] | None = None) -> None:
-  """Says how a kernel can be split, with a signature such as "bth_,bsh_,bsh_->bth_".
-
-  `name` is a primitive, or the name of a primitive, jitted function, Pallas kernel or FFI target. The signature has a
-  term for each array operand and result. Dimensions with one letter are split together, a letter that no result has
-  is summed over, `_` must stay whole, and a leading `...` stands for any further dimensions. `flops` takes the
-  operands' shapes; by default the kernel counts as a matmul over its letters.
-  """
-  name = name if isinstance(name, str) else name.name
-  sides = [side.split(",") for side in signature.replace(" ", "").split("->")]
-  if len(sides) != 2 or not all(re.fullmatch(r"(\.\.\.)?[A-Za-z_]*", term) for side in sides for term in side):
-    raise UsageError(
-      f"The rule {signature!r} for {name} is not a signature. Write one like 'bi,io->bo', with _ for whole."
-    )
-
-  def labels(term: str, shape: Shape) -> Labels:
-    letters = [None if letter == "_" else letter for letter in term.removeprefix("...")]
-    return [*range(len(letters) - len(shape), 0), *letters] if term.startswith("...") else letters
-
-  def rule(params: dict[str, Any], operands: list[Shape], results: list[Shape]) -> Links:
-    ins, outs = (list(map(labels, side, shapes)) for side, shapes in zip(sides, (operands, results)))
-    counts_fit = list(map(len, sides)) == [len(operands), len(results)]
-    if not counts_fit or list(map(len, ins + outs)) != list(map(len, operands + results)):
-      raise UsageError(
-        f"The rule {signature!r} does not fit {name}, which takes {operands} and gives {results}. Mend it."
-      )
-    sizes = {
-      label: size for term, shape in zip(ins + outs, operands + results) for label, size in zip(term, shape) if label
-    }
-    return Links(ins, outs, flops(*operands) if flops else 2 * math.prod(sizes.values()))
-
-  _USER_RULES[name] = rule
-
-
-def name_of(equation: JaxprEqn) -> str:
-  """The name of the function or kernel that an equation calls, or else of its primitive."""
-  params, primitive = equation.params, equation.primitive.name
-  called = params.get("name") or params.get("target_name")
-  if primitive == "pallas_call" and not called:
-    called = params["jaxpr"].debug_info.func_name
-  return str(called) if called and primitive != "name" else primitive
-
-
-def links_of(equation: JaxprEqn) -> Links | None:
-  primitive = equation.primitive.name
-  rule = _USER_RULES.get(name_of(equation)) or _USER_RULES.get(primitive) or _RULES.get(primitive)
-  operands, results = ([getattr(var.aval, "shape", ()) for var in side] for side in (equation.invars, equation.outvars))
-  return rule(equation.params, operands, results) if rule else None
+  batching = dict(zip(dims.operand_batching_dims, dims.scatter_indices_batching_dims))
+  table, indices, rows = _indexed(
+    operands[0], operands[1], operands[2], dims.update_window_dims, dims.inserted_window_dims, batching
+  )
+  return Links([table, indices, rows], [table])

@@ -5,10 +5,13 @@ import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
-from MaxText.auto_shard.program import Program, Tensor
+from MaxText.auto_shard.graph import Tensor
+from MaxText.auto_shard.program import Program
 from MaxText.sharding.rules import Axes, without
 from MaxText.system.errors import UsageError
 from MaxText.system.phrases import human_bytes
+
+_FOR_BUDGET = "memory_budget needs it"
 
 
 class Storage:
@@ -17,73 +20,109 @@ class Storage:
   def __init__(
     self, program: Program, specs: dict[Tensor, list[Axes]], movable: Sequence[Tensor], sizes: Mapping[str, int]
   ) -> None:
-    self._specs, self._movable, self._sizes, self._looped = specs, movable, sizes, program.looped
+    self._specs = specs
+    self._movable = movable
+    self._sizes = sizes
+    self._looped = program.looped
     self._cut = {dim for operation in program.operations for _, dim in operation.whole}
-    self._elements: Counter[int] = Counter()
+    self.added: dict[tuple[Tensor, str], str] = {}  # why each axis went to each weight
+
+    self._elements: Counter[int] = Counter()  # of all weights that have the class
     for weight in program.params:
       self._elements.update(dict.fromkeys(weight.dims, math.prod(weight.shape)))
-    self.added: dict[tuple[Tensor, str], str] = {}  # why each axis went to each weight
 
   def _ways(self, axes: Axes) -> int:
     return math.prod(self._sizes[axis] for axis in axes)
 
   def _bytes(self, weight: Tensor, spec: Sequence[Axes]) -> int:
-    return math.prod(weight.shape) * weight.itemsize // self._ways(sum(spec, ()))
+    return weight.bytes // self._ways(sum(spec, ()))
 
-  def bytes_per_device(self, weight: Tensor | None = None) -> int:
-    return sum(self._bytes(each, self._specs[each]) for each in ([weight] if weight else self._specs))
+  def _shard_bytes(self, weight: Tensor) -> int:
+    return self._bytes(weight, self._specs[weight])
+
+  def bytes_per_device(self) -> int:
+    """Of all weights."""
+    return sum(map(self._shard_bytes, self._specs))
+
+  def gathered_bytes(self, weight: Tensor) -> int:
+    """Of the weight on a device, once it is gathered over the axes that only store it."""
+    storing = tuple(axis for axis in sum(self._specs[weight], ()) if (weight, axis) in self.added)
+    return self._shard_bytes(weight) * self._ways(storing)
 
   def _open_dims(self, weight: Tensor) -> list[int]:
-    return [dim for dim in range(len(weight.shape)) if weight.pins is None or weight.pins[dim] is None]
+    return [index for index, pin in enumerate(weight.pins_or_open) if pin is None]
 
   def _add(self, weight: Tensor, axis: str, why: str, beside_others: bool = False) -> None:
+    """Gives the axis to the weight's best dimension, if any can take it."""
     spec = self._specs[weight]
     fitting = [
-      dim
-      for dim in self._open_dims(weight)
-      if weight.shape[dim] % self._ways((*spec[dim], axis)) == 0 and weight.dims[dim] not in self._looped
+      index
+      for index in self._open_dims(weight)
+      if weight.shape[index] % self._ways((*spec[index], axis)) == 0 and weight.dims[index] not in self._looped
     ]
-    if fitting and axis not in sum(spec, ()):
-      # Best is a dimension that nothing splits or cuts, and that most weights share: a transformer's embedding width.
-      is_split = [any(not beside_others or (weight, name) not in self.added for name in axes) for axes in spec]
-      dim = min(fitting, key=lambda d: (is_split[d], weight.dims[d] in self._cut, -self._elements[weight.dims[d]]))
-      spec[dim] += (axis,)
-      self.added[weight, axis] = why
+    if not fitting or axis in sum(spec, ()):
+      return
+
+    def drawbacks(index: int) -> tuple[bool, bool, int]:
+      """Best is a dimension that nothing splits or cuts, and that most weights share: a transformer's embedding."""
+      rivals = [name for name in spec[index] if not (beside_others and (weight, name) in self.added)]
+      dim = weight.dims[index]
+      return bool(rivals), dim in self._cut, -self._elements[dim]
+
+    spec[min(fitting, key=drawbacks)] += (axis,)
+    self.added[weight, axis] = why
+
+  def _is_matrix(self, weight: Tensor) -> bool:
+    """In each step of a loop that goes through it."""
+    return len([dim for size, dim in zip(weight.shape, weight.dims) if size > 1 and dim not in self._looped]) > 1
 
   def spread(self, axis: str, vectors_too: bool, beside_others: bool) -> None:
-    """Gathering a vector costs more time than it saves memory. `beside_others` joins the axes added before."""
+    """Stores the weights in parts over an axis. `beside_others` lets it share a dimension with those added before.
+
+    Gathering a vector costs more time than it saves memory, so those are left out unless `vectors_too`.
+    """
     for weight in self._movable:
-      if vectors_too or sum(size > 1 and dim not in self._looped for size, dim in zip(weight.shape, weight.dims)) > 1:
+      if vectors_too or self._is_matrix(weight):
         self._add(weight, axis, "it stores the weight in parts", beside_others)
 
   def _smallest(self, weight: Tensor) -> list[Axes]:
-    """The spec of fewest bytes, whatever it does to traffic."""
+    """The spec of fewest bytes, whatever it does to traffic. It tries every place for every axis that is not pinned."""
     open_dims = self._open_dims(weight)
-    fixed = [() if dim in open_dims else axes for dim, axes in enumerate(self._specs[weight])]
-    free = without(tuple(axis for axis, size in self._sizes.items() if size > 1), sum(fixed, ()))
-    specs = (
-      [axes + tuple(axis for axis, place in zip(free, places) if place == dim) for dim, axes in enumerate(fixed)]
-      for places in itertools.product([*open_dims, None], repeat=len(free))
-    )
-    valid = (spec for spec in specs if all(size % self._ways(axes) == 0 for size, axes in zip(weight.shape, spec)))
-    return min(itertools.chain([self._specs[weight]], valid), key=lambda spec: self._bytes(weight, spec))
+    pinned = [() if index in open_dims else axes for index, axes in enumerate(self._specs[weight])]
+    free = without(tuple(axis for axis, size in self._sizes.items() if size > 1), sum(pinned, ()))
+
+    best = self._specs[weight]
+    for places in itertools.product([*open_dims, None], repeat=len(free)):
+      spec = list(pinned)
+      for axis, place in zip(free, places):
+        if place is not None:
+          spec[place] += (axis,)
+      divides = all(size % self._ways(axes) == 0 for size, axes in zip(weight.shape, spec))
+      if divides and self._bytes(weight, spec) < self._bytes(weight, best):
+        best = spec
+    return best
+
+  def _make_smallest(self, weight: Tensor) -> None:
+    old = self._specs[weight]
+    self._specs[weight] = self._smallest(weight)
+    for new_axes, old_axes in zip(self._specs[weight], old):
+      for axis in without(new_axes, old_axes):
+        self.added[weight, axis] = _FOR_BUDGET
 
   def meet(self, budget: float, axes: Sequence[str]) -> None:
-    """Splits the largest weights first, and no further than the budget needs."""
-    why, excess = "memory_budget needs it", self.bytes_per_device() - budget
+    """Splits the largest weights first, and no further than the budget needs: by each axis, and at last by any."""
+    excess = self.bytes_per_device() - budget
     for axis in (*axes, None):
-      for weight in sorted(self._movable, key=lambda weight: -self.bytes_per_device(weight)):
+      for weight in sorted(self._movable, key=self._shard_bytes, reverse=True):
         if excess <= 0:
           return
-        before, old = self.bytes_per_device(weight), list(self._specs[weight])
+        before = self._shard_bytes(weight)
         if axis:
-          self._add(weight, axis, why)
+          self._add(weight, axis, _FOR_BUDGET)
         else:
-          self._specs[weight] = self._smallest(weight)
-          self.added |= {
-            (weight, name): why for new, was in zip(self._specs[weight], old) for name in without(new, was)
-          }
-        excess -= before - self.bytes_per_device(weight)
+          self._make_smallest(weight)
+        excess -= before - self._shard_bytes(weight)
+
     if excess > 0:
       least = self.bytes_per_device()
       raise UsageError(
