@@ -5,11 +5,13 @@ import functools
 import os
 import sys
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from typing import Any, Literal, TypeVar, get_args
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import get_opaque_trace_state
 from jax.typing import ArrayLike
 
 from MaxText.checks import hoisting, private
@@ -22,7 +24,8 @@ Tree = TypeVar("Tree")
 Mode = Literal["raise", "warn", "nan", "off"]
 DEFAULT_MODE_VARIABLE = "MAXTEXT_ON_ERROR"
 
-hoisting.install()
+# The trace of the innermost function that `checked` is tracing.
+_collected_trace: ContextVar[Any] = ContextVar("collected_trace", default=None)
 
 
 def error_if(x: Tree, pred: ArrayLike, message: str, on_error: Mode | None = None) -> Tree:
@@ -57,6 +60,7 @@ def checked(fn: Callable[..., Any] | None = None, /, *, deferred: bool = False, 
   """
   if fn is None:
     return functools.partial(checked, deferred=deferred, **jit_options)
+
   if "out_shardings" in jit_options:
     jit_options["out_shardings"] = (jit_options["out_shardings"], None)
   run = jax.jit(_with_failures(fn), **jit_options)
@@ -68,7 +72,7 @@ def checked(fn: Callable[..., Any] | None = None, /, *, deferred: bool = False, 
     result, failures = run(*args, **kwargs)
     if isinstance(failures.codes, jax.core.Tracer):  # a transformation around this call now has the checks
       for position, check in enumerate(failures.checks):
-        emit(check, failures.codes[position])
+        _emit(check, failures.codes[position])
     else:
       failures.raise_if_failed()
     return result
@@ -76,21 +80,44 @@ def checked(fn: Callable[..., Any] | None = None, /, *, deferred: bool = False, 
   return run_and_report
 
 
+def _emit(check: Check, code: Any) -> None:
+  """Makes a check, and first prepares JAX if a transformation may meet it.
+
+  None meets an eager check, or one directly in a `checked` function, which becomes a result at once.
+  """
+  if not private.is_eager() and get_opaque_trace_state() != _collected_trace.get():
+    hoisting.install()
+  emit(check, code)
+
+
 def _named_like(fn: Callable[..., Any]) -> Callable[[Any], Any]:
-  """jit reads a function's name and signature. Its attributes stay behind: they may be another jit's `lower`."""
+  """Copies the name and signature, which jit reads. Attributes stay behind: they may be another jit's `lower`."""
   return functools.wraps(fn, updated=())
 
 
+def _holds_tracers(tree: Any) -> bool:
+  return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+
+
 def _with_failures(fn: Callable[..., Any]) -> Callable[..., tuple[Any, Failures]]:
+  """`fn`, returning the outcome of its checks beside its result."""
+
   @_named_like(fn)
   def run(*args: Any, **kwargs: Any) -> tuple[Any, Failures]:
     # Static arguments hold no tracers. The others are passed anew, so that `fn` may mutate an NNX module among them.
     given: dict[Any, Any] = dict(enumerate(args)) | kwargs
-    traced = [key for key in given if any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(given[key]))]
+    traced = [key for key in given if _holds_tracers(given[key])]
 
     def call(*values: Any) -> Any:
       now = given | dict(zip(traced, values))
-      return fn(*(now[position] for position in range(len(args))), **{name: now[name] for name in kwargs})
+      new_args = [now[position] for position in range(len(args))]
+      new_kwargs = {name: now[name] for name in kwargs}
+
+      token = _collected_trace.set(get_opaque_trace_state())
+      try:
+        return fn(*new_args, **new_kwargs)
+      finally:
+        _collected_trace.reset(token)
 
     result, codes = collect(call, *(given[key] for key in traced))
     return result, Failures(jnp.array(list(codes.values()), jnp.int32), tuple(codes))
@@ -99,6 +126,7 @@ def _with_failures(fn: Callable[..., Any]) -> Callable[..., tuple[Any, Failures]
 
 
 def _check(x: Tree, pred: Any, index: Any, messages: Sequence[str], on_error: Mode | None) -> Tree:
+  """What the three kinds of check share. Each calls it directly, so the user's line is two frames up."""
   mode = _mode(on_error)
   if isinstance(messages, str) or not len(messages) or not all(isinstance(message, str) for message in messages):
     raise TypeError(f"A check takes a string as its message, or a non-empty sequence of them, not {messages!r:.200}.")
@@ -106,6 +134,7 @@ def _check(x: Tree, pred: Any, index: Any, messages: Sequence[str], on_error: Mo
   index = _as_array("index", index, jnp.integer, "an integer")
   if mode == "off":
     return x
+
   if isinstance(index, np.ndarray):  # before JAX narrows it to 32 bits
     index = index.astype(np.int64).clip(-1, len(messages))
 
@@ -119,16 +148,19 @@ def _check(x: Tree, pred: Any, index: Any, messages: Sequence[str], on_error: Mo
       code = np.asarray(code)
     if mode == "nan":
       return poison(x, code != PASSED)
+
   caller = sys._getframe(2)
-  emit(Check(tuple(messages), mode == "raise", caller.f_code.co_filename, caller.f_lineno), code)
+  check = Check(tuple(messages), raises=mode == "raise", file=caller.f_code.co_filename, line=caller.f_lineno)
+  _emit(check, code)
   return x
 
 
 def _mode(on_error: str | None) -> str:
-  name, mode = "on_error", on_error
+  mode = on_error
   if mode is None:
-    name, mode = DEFAULT_MODE_VARIABLE, os.environ.get(DEFAULT_MODE_VARIABLE) or "raise"
+    mode = os.environ.get(DEFAULT_MODE_VARIABLE) or "raise"
   if mode not in get_args(Mode):
+    name = DEFAULT_MODE_VARIABLE if on_error is None else "on_error"
     raise ValueError(f"{name}={mode!r} is not one of {', '.join(get_args(Mode))}.")
   return mode
 
@@ -147,5 +179,6 @@ def _code(pred: jax.Array, index: jax.Array, count: int) -> jax.Array:
   index = jnp.where((index >= 0) & (index < count), index, count).astype(jnp.int32)
   if not index.ndim:
     return jnp.where(pred.any(), index, PASSED)
+
   pred, index = jnp.broadcast_arrays(pred, index)
   return jnp.where(pred, index, PASSED).min(initial=PASSED)

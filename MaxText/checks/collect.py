@@ -39,6 +39,7 @@ def collect(fn: Callable[..., Any], *args: Any) -> tuple[Any, Codes]:
 
 
 def collect_equation(primitive: Primitive, params: Params, *operands: Any) -> Collected:
+  """Evaluates one equation that is a check or holds some: its results, and their codes."""
   if primitive.name not in _RULES:
     raise NotImplementedError(
       f"A check is inside `{primitive.name}`, which cannot return its outcome. Check that operation's inputs or "
@@ -48,11 +49,14 @@ def collect_equation(primitive: Primitive, params: Params, *operands: Any) -> Co
 
 
 def holds_checks(params: Params) -> bool:
+  """Whether any function among an equation's parameters makes a check."""
   return any(EFFECT in jaxpr.effects for jaxpr in jaxprs_in_params(params))
 
 
 def _run(jaxpr: Any, *args: Any) -> Collected:
-  values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*getattr(jaxpr, "consts", ()), *args], strict=True))
+  """Evaluates a jaxpr, open or closed. Its equations keep their scopes and source lines."""
+  consts = getattr(jaxpr, "consts", ())
+  values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *args], strict=True))
   codes = Codes()
   scope = source_info_util.current_name_stack()
 
@@ -60,7 +64,8 @@ def _run(jaxpr: Any, *args: Any) -> Collected:
     return var.val if isinstance(var, Literal) else values[var]
 
   for equation in jaxpr.eqns:
-    source, operands = equation.source_info, map(read, equation.invars)
+    source = equation.source_info
+    operands = map(read, equation.invars)
     with source_info_util.user_context(source.traceback, name_stack=scope + source.name_stack), equation.ctx.manager:
       if EFFECT in equation.effects:
         results, found = collect_equation(equation.primitive, equation.params, *operands)
@@ -84,7 +89,7 @@ def _merge(codes: Codes, later: Codes) -> Codes:
 
 
 def _per_device(code: Any) -> jax.Array:
-  """Within shard_map each device keeps its own codes. Typing them all so lets branches and carries match."""
+  """Types a code as varying over all manual axes, so that branches and carries match within shard_map."""
   code = jnp.asarray(code)
   varying = jax.typeof(code).manual_axis_type.varying
   axes = tuple(axis for axis in jax.sharding.get_abstract_mesh().manual_axes if axis not in varying)
@@ -119,28 +124,37 @@ def _call(primitive: Primitive, params: Params, *operands: Any) -> Collected:
 _jit_bodies: weakref.WeakKeyDictionary[Any, Callable[..., Collected]] = weakref.WeakKeyDictionary()
 
 
+def _specified(shardings: Sequence[Any]) -> list[Sharding | None]:
+  """An equation's shardings, as `jax.jit` takes them."""
+  return [sharding if isinstance(sharding, Sharding) else None for sharding in shardings]
+
+
 def _jit(primitive: Primitive, params: Params, *operands: Any) -> Collected:
   jaxpr = weakref.ref(params["jaxpr"])
   body = _jit_bodies.setdefault(params["jaxpr"], lambda *args: _run(jaxpr(), *args))
-  body.__name__ = body.__qualname__ = params["name"]
-  ins, outs = (
-    [sharding if isinstance(sharding, Sharding) else None for sharding in params[side]]
-    for side in ("in_shardings", "out_shardings")
-  )
-  return jax.jit(body, in_shardings=ins, out_shardings=(outs, None))(*operands)
+  body.__name__ = params["name"]
+  body.__qualname__ = params["name"]
+
+  in_shardings = _specified(params["in_shardings"])
+  out_shardings = _specified(params["out_shardings"])
+  return jax.jit(body, in_shardings=in_shardings, out_shardings=(out_shardings, None))(*operands)
 
 
 def _scan(primitive: Primitive, params: Params, *operands: Any) -> Collected:
   body = params["jaxpr"]
   if "num_carry" in params:
-    fixed, carried = params["num_consts"], params["num_carry"]
+    fixed = params["num_consts"]
+    carried = params["num_carry"]
   else:  # newer JAX
     fixed, carried, _ = map(len, params["ft_in"].unpack())
-  consts, first, xs = operands[:fixed], operands[fixed : fixed + carried], operands[fixed + carried :]
+  consts = operands[:fixed]
+  first = operands[fixed : fixed + carried]
+  xs = operands[fixed + carried :]
 
   def step(carry: Any, x: Sequence[Any]) -> tuple[Any, Sequence[Any]]:
-    results, found = _run(body, *consts, *carry[0], *x)
-    return (results[:carried], _merge(carry[1], found)), results[carried:]
+    state, codes = carry
+    results, found = _run(body, *consts, *state, *x)
+    return (results[:carried], _merge(codes, found)), results[carried:]
 
   options = {name: params[name] for name in ("length", "reverse", "unroll")}
   (last, codes), ys = lax.scan(step, (list(first), _passed(params)), xs, **options)
@@ -148,25 +162,31 @@ def _scan(primitive: Primitive, params: Params, *operands: Any) -> Collected:
 
 
 def _while(primitive: Primitive, params: Params, *operands: Any) -> Collected:
-  condition, body = params["cond_jaxpr"], params["body_jaxpr"]
+  condition = params["cond_jaxpr"]
+  body = params["body_jaxpr"]
   if condition.out_avals[0].shape:
     raise NotImplementedError(
       f"The check at {next(_checks_in(params)).place} is in the derivative rule of a function that a batched "
       "while_loop calls, so it would also see rows that have finished. Differentiate inside vmap, not outside."
     )
-  split, end = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
+
+  state_start = params["cond_nconsts"] + params["body_nconsts"]
+  condition_consts = operands[: params["cond_nconsts"]]
+  body_consts = operands[params["cond_nconsts"] : state_start]
 
   # A condition cannot return codes, so it runs before the loop and at the end of each step.
   def decide(state: Sequence[Any], codes: Codes) -> tuple[Any, Sequence[Any], Codes]:
-    (again,), found = _run(condition, *operands[:split], *state)
+    (again,), found = _run(condition, *condition_consts, *state)
     return again, state, _merge(codes, found)
 
   def step(carry: tuple[Any, Sequence[Any], Codes]) -> tuple[Any, Sequence[Any], Codes]:
-    state, found = _run(body, *operands[split:end], *carry[1])
-    return decide(state, _merge(carry[2], found))
+    _, state, codes = carry
+    state, found = _run(body, *body_consts, *state)
+    return decide(state, _merge(codes, found))
 
-  first = decide(list(operands[end:]), _passed({"in program order": (condition, body)}))
-  return lax.while_loop(lambda carry: carry[0], step, first)[1:]
+  first = decide(list(operands[state_start:]), _passed({"in program order": (condition, body)}))
+  _, state, codes = lax.while_loop(lambda carry: carry[0], step, first)
+  return state, codes
 
 
 def _cond(primitive: Primitive, params: Params, index: Any, *operands: Any) -> Collected:
@@ -175,7 +195,8 @@ def _cond(primitive: Primitive, params: Params, index: Any, *operands: Any) -> C
     return results, Codes(_passed(params) | found)
 
   branches = [functools.partial(branch, jaxpr) for jaxpr in params["branches"]]
-  if platforms := params.get("branches_platforms"):  # only the branch of the platform may be lowered
+  platforms = params.get("branches_platforms")
+  if platforms:  # only the branch of the platform may be lowered
     by_platform = {name: fn for names, fn in zip(platforms, branches) for name in names or ["default"]}
     return lax.platform_dependent(**by_platform)
   return lax.switch(index, branches)
@@ -198,7 +219,9 @@ def _remat(primitive: Primitive, params: Params, *operands: Any) -> Collected:
 
 
 def _shard_map(primitive: Primitive, params: Params, *operands: Any) -> Collected:
-  mesh, manual = params["mesh"], params["newly_manual_axes"]
+  """Each shard returns its own codes, and the lowest of each check counts."""
+  mesh = params["mesh"]
+  manual = params["newly_manual_axes"]
   traced: list[Any] = []
 
   def body(*args: Any) -> Collected:
@@ -213,11 +236,14 @@ def _shard_map(primitive: Primitive, params: Params, *operands: Any) -> Collecte
 
   jax.eval_shape(trace_body)
   jaxpr, consts, tree = traced
+
   stacked = PartitionSpec(tuple(axis for axis in mesh.axis_names if axis in manual))
+  const_specs = [PartitionSpec()] * len(consts)
+  code_specs = [stacked] * (tree.num_leaves - len(params["out_specs"]))
   changes = {
     "jaxpr": jaxpr,
-    "in_specs": (*[PartitionSpec()] * len(consts), *params["in_specs"]),
-    "out_specs": (*params["out_specs"], *[stacked] * (tree.num_leaves - len(params["out_specs"]))),
+    "in_specs": (*const_specs, *params["in_specs"]),
+    "out_specs": (*params["out_specs"], *code_specs),
   }
   results, codes = tree.unflatten(_bind(primitive, params | changes, *consts, *operands))
   return results, jax.tree.map(lambda per_shard: _per_device(per_shard.min()), codes)
@@ -252,7 +278,7 @@ def _custom_vjp(primitive: Primitive, params: Params, *operands: Any) -> Collect
 
 
 def _emit_others(found: Codes, codes: Codes) -> Codes:
-  """A rule's results have a place only for the function's own `codes`, so further checks stay in the program."""
+  """Leaves in the program the checks of a derivative rule beyond the function's own `codes`, which have a result."""
   for check, code in found.items():
     if check not in codes:
       emit(check, code)

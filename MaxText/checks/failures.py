@@ -70,5 +70,7 @@ class Failures:
         "Failures can only be read on the host. Return them from the transformed function, or call `checked` "
         "without deferred=True, which passes them on."
       )
+
     codes = np.asarray(self.codes)
-    return list(zip(self.checks, codes.min(tuple(range(codes.ndim - 1)), initial=PASSED).tolist()))
+    mapped_dims = tuple(range(codes.ndim - 1))
+    return list(zip(self.checks, codes.min(mapped_dims, initial=PASSED).tolist()))

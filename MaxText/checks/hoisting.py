@@ -6,6 +6,7 @@ is never dropped, so `grad` would try to transpose it even where no gradient flo
 """
 
 import functools
+import threading
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,11 +16,23 @@ from jax.interpreters import ad, batching
 
 from MaxText.checks import private
 from MaxText.checks.collect import collect_equation, holds_checks
-from MaxText.checks.primitive import emit
+from MaxText.checks.primitive import EFFECT, emit
+
+_installing = threading.Lock()
 
 
 def install() -> None:
-  """Wraps three of JAX's rules. Equations without checks go straight to them."""
+  """Wraps three of JAX's rules and one of its functions, once. Equations without checks go straight to them.
+
+  They stay wrapped, since JAX keeps what it has traced, and may transform it again without a call that we would see.
+  """
+  with _installing:
+    _wrap_jax()
+
+
+@functools.cache
+def _wrap_jax() -> None:
+  private.keep_in_partial_evaluation(EFFECT)
   for primitive in (cond_p, while_p):
     rule = batching.fancy_primitive_batchers[primitive]
     batching.fancy_primitive_batchers[primitive] = functools.partial(_batch, primitive, rule)
@@ -27,6 +40,7 @@ def install() -> None:
 
 
 def _hoisted(primitive: Primitive, params: dict[str, Any], *operands: Any) -> Sequence[Any]:
+  """The equation's results, with its checks made after it."""
   results, codes = collect_equation(primitive, params, *operands)
   for check, code in codes.items():
     emit(check, code)
@@ -34,7 +48,8 @@ def _hoisted(primitive: Primitive, params: dict[str, Any], *operands: Any) -> Se
 
 
 def _batch(primitive: Primitive, rule: Any, axis: Any, operands: Sequence[Any], dims: Any, **params: Any) -> Any:
-  if not holds_checks(params) or (primitive is cond_p and dims[0] is None):
+  all_take_one_branch = primitive is cond_p and dims[0] is None
+  if all_take_one_branch or not holds_checks(params):
     return rule(axis, operands, dims, **params)
   return private.batch(functools.partial(_hoisted, primitive, params), axis, operands, dims)
 

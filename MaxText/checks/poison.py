@@ -8,7 +8,7 @@ import numpy as np
 
 
 def poison(tree: Any, failed: Any) -> Any:
-  """`failed` is a NumPy or traced scalar. Leaves other than numeric arrays and Python floats pass through."""
+  """Marks the tree's numeric arrays and Python floats if `failed`, a NumPy or traced scalar."""
   if not isinstance(failed, jax.core.Tracer) and not failed:
     return tree
   return jax.tree.map(lambda leaf: _poison_leaf(leaf, failed), tree)
@@ -19,6 +19,7 @@ def _poison_leaf(leaf: Any, failed: Any) -> Any:
     return leaf
   if not isinstance(failed, jax.core.Tracer) and not isinstance(leaf, jax.core.Tracer):
     return _filled(leaf)
+
   leaf = jnp.asarray(leaf)
   if jnp.issubdtype(leaf.dtype, jnp.inexact):
     # A product poisons the gradient too. Its factor is 1 unless the check failed, or 0 * NaN would always reach it.
@@ -42,6 +43,7 @@ def _filled(leaf: Any) -> Any:
 
 
 def _mark(dtype: Any) -> np.ndarray | None:
+  """The value that stands for failure in this type, if it has one."""
   if jnp.issubdtype(dtype, jnp.inexact):
     return np.array(np.nan, dtype)
   if jnp.issubdtype(dtype, jnp.integer):

@@ -22,7 +22,7 @@ class CheckEffect(Effect):
 
 
 EFFECT = CheckEffect()
-private.allow_and_keep(EFFECT)
+private.allow(EFFECT)
 
 check_p = Primitive("runtime_check")  # takes a scalar code, and has no results
 check_p.multiple_results = True
@@ -58,6 +58,7 @@ def _report_from_device(check: Check, code: Any) -> None:
 
 
 def _lower(ctx: Any, code: Any, *, check: Check) -> Any:
+  """Under a bare `jit`, a check becomes a call to the host that is made only on failure."""
   context = ctx.module_context.axis_context
   in_shard_map = hasattr(context, "mesh")
   devices = context.mesh.size if in_shard_map else context.num_devices
@@ -73,7 +74,8 @@ def _lower(ctx: Any, code: Any, *, check: Check) -> Any:
     return []
 
   # JAX's callbacks fail where some axes are manual and the rest explicit, so the rest become manual too.
-  if in_shard_map and (rest := set(context.mesh.axis_names) - context.manual_axes):
+  rest = set(context.mesh.axis_names) - context.manual_axes if in_shard_map else set()
+  if rest:
     on_failure = jax.shard_map(on_failure, in_specs=jax.P(), out_specs=[], axis_names=rest, check_vma=False)
   return mlir.lower_fun(on_failure)(ctx, code)
 

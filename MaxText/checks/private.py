@@ -17,8 +17,8 @@ def is_eager() -> bool:
   return core.trace_state_clean()
 
 
-def allow_and_keep(effect: Effect) -> None:
-  """Lets equations with this effect stand anywhere, and keeps them when nothing uses their results."""
+def allow(effect: Effect) -> None:
+  """Registers a type of effect as one that may stand anywhere, and is kept when nothing uses its results."""
   for types in (
     effects.lowerable_effects,
     effects.control_flow_allowed_effects,
@@ -28,8 +28,13 @@ def allow_and_keep(effect: Effect) -> None:
   ):
     types.add_type(type(effect))
 
-  # The gradient of a scan partially evaluates its body. The rules of cond, remat and shard_map do not consult
-  # `partial_eval_kept_effects`, and would drop a check. Each of them makes its equation with this function.
+
+def keep_in_partial_evaluation(effect: Effect) -> None:
+  """Replaces a function of JAX's with one that also keeps the equations that have this effect.
+
+  The gradient of a scan partially evaluates its body. The rules of cond, remat and shard_map do not consult
+  `partial_eval_kept_effects`, and would drop a check. Each of them makes its equation with that function.
+  """
   new_recipe = partial_eval.new_eqn_recipe
 
   @functools.wraps(new_recipe)

@@ -11,6 +11,7 @@ from jax.extend.core import primitives
 
 from MaxText.checks import error_if, hoisting, private
 from MaxText.checks.primitive import EFFECT, check_p
+from tests.helpers import ROOT, python
 
 
 def test_every_set_of_allowed_effects_has_ours():
@@ -41,10 +42,15 @@ def test_eager_shard_map_has_rules():
 
 
 def test_jax_still_has_only_the_rules_that_are_wrapped():
+  hoisting.install()
   for primitive in (primitives.cond_p, primitives.while_p):
     assert batching.fancy_primitive_batchers[primitive].func is hoisting._batch
   assert ad.primitive_jvps[primitives.while_p].func is hoisting._differentiate
   assert primitives.while_p not in ad.primitive_linearizations
+
+
+def test_jax_is_changed_only_once_a_check_may_be_transformed():
+  python("-m", "tests.checks.first_use", PYTHONPATH=str(ROOT), JAX_PLATFORMS="cpu")
 
 
 def test_a_function_serves_as_a_batching_rule():
