@@ -29,7 +29,7 @@ def write_model(folder: Path) -> None:
   hf_config = matching.hf_config_for(config)
   (folder / "config.json").write_text(json.dumps(hf_config))
 
-  specs = {}
+  specs: dict[str, safetensors.TensorSpec] = {}
   for weight_map in weight_maps(config.for_model, describe(abstract_model(config)), hf_config):
     specs |= dict.fromkeys(weight_map.tensor_names, safetensors.TensorSpec(weight_map.shape, "bfloat16"))
   values = np.random.default_rng(0).standard_normal(2**22, np.float32).astype("bfloat16")

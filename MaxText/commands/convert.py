@@ -37,16 +37,12 @@ def _new_folder(config: Config) -> Iterator[Path]:
   output = Path(os.path.realpath(os.path.expanduser(config.convert.convert_output)))
   partial = output.with_name(f"{output.name[:56]}.{secrets.token_hex(4)}.partial")
   try:
-    partial.mkdir(parents=True)
-    with log_progress("Still converting"):
-      yield partial
-    os.sync()
-    partial.replace(output)
-  except UsageError:
-    raise
-  except (OSError, ValueError) as error:  # TensorStore raises the latter
-    cause = storage.reason(error)[:400]
-    raise RunError(f"Cannot write {output}: {cause}. Make room, or name another folder.") from None
+    with storage.writing(output, "Make room, or name another folder.", RunError):
+      partial.mkdir(parents=True)
+      with log_progress("Still converting"):
+        yield partial
+      os.sync()
+      partial.replace(output)
   finally:
     shutil.rmtree(partial, ignore_errors=True)
 

@@ -11,7 +11,7 @@ from MaxText.system.errors import UsageError
 
 MOST_LAYERS = 4096
 MOST_UNSCANNED_LAYERS = 1024
-MOST_LENGTH_ON_A_CPU = 2**18  # attention over a longer row takes terabytes there
+MOST_LENGTH_ON_A_CPU = 2**18  # attention over a longer sequence takes terabytes there
 
 KEYS_BY_LIMIT = {
   MOST_LAYERS: ("base_num_decoder_layers",),

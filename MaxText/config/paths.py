@@ -42,6 +42,7 @@ class Input(NamedTuple):
 
 
 def run_folder(config: Config) -> epath.Path:
+  """Holds the run's checkpoints, metrics and report."""
   return storage.locate(config.run.base_output_directory) / config.run.run_name
 
 
@@ -60,7 +61,10 @@ def _dumps(config: Config) -> Iterator[Output]:
   folders = {config[key]: config.cite(key) for key in ("dump_hlo_local_dir", "dump_hlo_gcs_dir") if config[key]}
   if config.command == "train" and not config.compile.dump_hlo_gcs_dir:
     folders[str(run_folder(config) / "xla_dump")] = f"xla_dump of {config.cite('run_name')}"
-  yield from (_within(folder, name, cited, file_kinds.DUMP) for folder, cited in folders.items() for name in _DUMPS)
+
+  for folder, cited in folders.items():
+    for name in _DUMPS:
+      yield _within(folder, name, cited, file_kinds.DUMP)
 
 
 def _of_run(config: Config) -> Iterator[Output]:

@@ -57,6 +57,7 @@ def _derived(key: str, value: Any, reason: str, is_auto: bool = False) -> Settin
 
 
 def _fill_in_hf_model(settings: Layer) -> None:
+  """A Hugging Face model brings its weights and its tokenizer, unless others are named."""
   model_name = str(settings["model_name"].value)
   if model_name.startswith("hf:") and settings["hf_model_path"].is_auto:
     settings["hf_model_path"] = _derived(
@@ -100,8 +101,8 @@ def filled_in(given: Layer, base: Layer) -> Layer:
 def following(config: Config) -> Layer:
   """The settings that follow other keys, where they have yet to. A checkpoint may change those other keys."""
   decode = config.decode
-  samples = decode.decode_sampling_top_k or decode.decode_sampling_nucleus_p > 0
-  samples = samples or not config.is_auto("decode_sampling_temperature")
+  has_temperature = not config.is_auto("decode_sampling_temperature")
+  samples = has_temperature or decode.decode_sampling_top_k > 0 or decode.decode_sampling_nucleus_p > 0
   values = {
     "steps": QUICKSTART_STEPS if config.run.quickstart else USUAL["steps"],
     "eval_data_columns": list(config.data.train_data_columns),

@@ -112,7 +112,7 @@ class Config(KeyView):
 
   def to_dict(self) -> dict[str, Any]:
     """All keys as plain JSON values, without secrets."""
-    values = {}
+    values: dict[str, Any] = {}
     for name in SECTIONS:
       values |= getattr(self, name).model_dump(mode="json", exclude=set(SECRET_KEYS))
     if self.is_auto("steps"):

@@ -23,6 +23,8 @@ _TPU_EXPERT_KERNEL_KEYS = ("megablox", "sparse_matmul", "wi_tile_*", "wo_tile_*"
 _LATENT_ATTENTION_KEYS = ("*_lora_rank", "qk_*_head_dim", "v_head_dim", "mscale", "mla_q", "mla_kv")
 _EVALUATION_KEYS = tuple(key for key in SECTION_OF if "eval" in key.split("_") and key != "eval_interval")
 _GENERATION_KEYS = ("decode_*", "max_new_tokens", "prompts_file", "completions_file", "use_chat_template")
+_MODEL_SECTIONS = ("model", "attention", "experts", "family_keys", "remat")
+_READ_FOR_ANY_MODEL = ("model_name", "override_model_config", "model_class", "model_transform", "vocab_size")
 
 
 class Unused(NamedTuple):
@@ -230,3 +232,11 @@ def warn_of_unused_keys(config: Config, reasons: Mapping[str, str]) -> None:
 
   for reason, cited in cited_by_reason.items():
     warn(f"no effect {reason}: {', '.join(cited)}.")
+
+
+def warn_of_keys_that_a_class_ignores(config: Config, read: Collection[str]) -> None:
+  """Warns of the model's keys that a `model_class` does not get. What it has `read` is known once it is imported."""
+  keys = [key for key, section in SECTION_OF.items() if section in _MODEL_SECTIONS]
+  ignored = [key for key in keys if key not in read and key not in _READ_FOR_ANY_MODEL]
+  reason = f"in {config.model.model_class}, whose constructor does not name them"
+  warn_of_unused_keys(config, dict.fromkeys(ignored, reason))

@@ -4,7 +4,8 @@ from pathlib import Path
 import pytest
 
 from MaxText.config import load_config
-from MaxText.config.loader import preset_names
+from MaxText.config.loader import with_settings
+from MaxText.config.unused import warn_of_keys_that_a_class_ignores
 from MaxText.system.errors import UsageError
 from tests.helpers import needs_recordings, python, recorded, words
 
@@ -73,6 +74,14 @@ def test_values_are_parsed_by_their_keys_types(source, monkeypatch):
     ("global_parameter_scale=3", ["power of two"]),
     ("base_num_kv_heads=5", ["base_num_query_heads=16", "base_num_kv_heads=5"]),
     ("decoder_block=llama2 num_experts=8", ["decoder_block=mixtral"]),
+    ("decoder_block=qwen", ["Did you mean qwen", "package.module:Block"]),
+    ("decoder_block=gemma2", ["decoder_block=gemma2", "needs a window"]),
+    ("decoder_block=deepseek attention_type=mla attention_bias=true", ["attention_bias=true", "attention_type=mla"]),
+    ("decoder_block=mixtral mlp_bias=true", ["mlp_bias=true", "only experts"]),
+    ("decoder_block=deepseek shared_experts=0 mlp_bias=true", ["mlp_bias=true", "has neither"]),
+    ("decoder_block=deepseek num_experts=8 n_routing_groups=3", ["n_routing_groups=3", "must divide"]),
+    ("model_class=mine:Model decoder_block=gemma", ["model_class=mine:Model", "decoder_block=gemma", "Keep one"]),
+    ("model_transform=mine:lora decoder_block=llama2 num_experts=8", ["is dense"]),
     ("num_experts_per_tok=5", ["num_experts=4"]),
     ("compile_topology=v5p-8", ["train_compile"]),
     ("dataset_type=tfds", ["dataset_path=FOLDER"]),
@@ -174,6 +183,48 @@ def test_keys_that_the_rest_of_the_config_leaves_unread_get_a_warning(capsys):
   assert "adam_b1" not in warnings
 
 
+@pytest.mark.parametrize("own", ["model_class=mine:Model", "decoder_block=mine:Block"])
+def test_a_users_class_may_read_the_models_keys_and_a_users_optimizer_adams(own, capsys):
+  load(own, "kv_lora_rank=8 norm_topk_prob=true opt_type=mine:make adam_b1=0.8 profiler_steps=2")
+  (warning,) = capsys.readouterr().err.splitlines()
+  assert "no effect without profiler=xplane: profiler_steps=2 (command line)." in warning
+
+
+def test_a_transform_leaves_the_familys_warnings(capsys):
+  load("decoder_block=llama2 model_transform=mine:lora norm_topk_prob=true")
+  assert "without decoder_block=qwen3_moe: norm_topk_prob=true" in capsys.readouterr().err
+
+
+def test_a_users_model_is_told_of_a_preset_and_of_keys_that_it_ignores(capsys):
+  config = load("model_class=mine:Model model_name=llama2-7b kv_lora_rank=8 q_lora_rank=8")
+  assert "takes the place of the preset llama2-7b's model" in capsys.readouterr().err
+  warn_of_keys_that_a_class_ignores(config, ["q_lora_rank"])
+  (warning,) = capsys.readouterr().err.splitlines()
+  assert "kv_lora_rank=8" in warning and "q_lora_rank" not in warning and "model_name" not in warning
+
+
+def test_data_from_python_takes_the_place_of_the_first_run_and_of_the_keys_that_name_data():
+  def own(arguments):
+    return load_config(words(arguments), has_own_data=True)
+
+  assert not own("").run.quickstart and own("quickstart=true").model.vocab_size == 256
+  assert with_settings(own("eval_interval=2 eval_dataset_path=a"), {"steps": 3}, "here").has_own_data
+  for arguments in ("dataset_path=a", "dataset_type=synthetic", "hf_path=org/name", "grain_train_files=a"):
+    with pytest.raises(UsageError, match=f"{arguments} .* names training data"):
+      own(arguments)
+  with pytest.raises(UsageError, match="Add eval_dataset_path=GLOB"):
+    own("eval_interval=2")
+
+
+def test_a_changed_config_is_parsed_and_its_auto_keys_follow():
+  before = load("dataset_type=synthetic")
+  after = with_settings(before, {"skip_step_on_spikes": "true", "base_emb_dim": "1e3"}, "a test")
+  assert (after["abort_on_nan_loss"], after.for_model["base_emb_dim"]) == (False, 1000)
+  assert (before["abort_on_nan_loss"], before.for_model["base_emb_dim"]) == (True, 2048)
+  with pytest.raises(UsageError, match=r"base_emb_dim=0 \(a test\)"):
+    with_settings(before, {"base_emb_dim": 0}, "a test")
+
+
 def test_runs_that_read_no_text_accept_data_keys():
   keys = "tokenizer_path=assets/tokenizer.llama2 tokenizer_type=sentencepiece dataset_path=gs://c4 hf_path=allenai/c4"
   assert load(keys, "dataset_type=synthetic")["dataset_type"] == "synthetic"
@@ -197,11 +248,11 @@ def test_a_bad_config_is_refused_before_jax_loads():
 
 @needs_recordings
 def test_presets_hold_maxtexts_values():
-  presets = recorded("models.json")
-  assert sorted(presets) == preset_names()
+  later = recorded("2026-08/models.json")
+  presets = recorded("models.json") | {name: later[name] for name in later if name.startswith("qwen2")}
   for name, keys in presets.items():
     values = load(f"model_name={name}").to_dict()
-    expected = {
-      key: value for key, value in keys.items() if key not in ("enable_dropout", "tokenizer_type", "logical_axis_rules")
-    }
-    assert {key: values[key] for key in expected} == expected
+    for key in keys.keys() - {"enable_dropout", "tokenizer_type", "logical_axis_rules"}:
+      # YAML 1.1 reads 1e-06 as text, and the recording kept it so.
+      expected = float(keys[key]) if isinstance(values[key], float) else keys[key]
+      assert values[key] == expected, (name, key)

@@ -8,14 +8,23 @@ import pytest
 import yaml
 
 from MaxText.config import load_config, reference, unsupported
+from MaxText.config.resolve import asked_axis_sizes
 from MaxText.config.schema import SECTION_OF
 from MaxText.config.sources import COMMAND_LINE, CONFIGS, Setting
 from MaxText.system.errors import UsageError
+from tests.config.key_reads import keys_read
 from tests.helpers import ROOT, needs_recordings, recorded
 
 # MaxText's defaults that this project changes on purpose.
 CHANGED = {"dataset_type", "tokenizer_type", "tokenizer_path", "max_segments_per_seq", "base_output_directory"}
 CHANGED |= {"run_name", "compile_topology_num_slices"}
+
+# These modules check a key, translate it or warn of it, which does not make it work.
+ONLY_CHECK = ("config/copies", "config/datasets", "config/families", "config/hf", "config/limits")
+ONLY_CHECK += ("config/model_checks", "config/unused", "config/validation")
+# Code loops over the keys of these sections. The tests of the kernels, of the stack and of axis sizes cover them.
+READ_WHOLE = ("tiles", "remat", "parallelism")
+READ_BY_A_CHOSEN_NAME = ("grouped_matmul", "expert_exchange", "eval_dataset_name", "train_split", "eval_split")
 
 
 def maxtext_defaults():
@@ -36,13 +45,28 @@ def test_base_yml_holds_exactly_the_keys_that_work():
 
 
 def test_every_key_that_works_is_read():
-  source = "".join(path.read_text() for path in (ROOT / "MaxText").rglob("*.py") if path.name != "validation.py")
-  unread = [
-    key
-    for key in SECTION_OF
-    if not re.search(rf"[.\"']{key}\b", source) and not re.search("_parallelism|_tile_|^sa_", key)
-  ]
-  assert not unread
+  package = ROOT / "MaxText"
+  paths = [path for path in package.rglob("*.py") if not path.relative_to(package).as_posix().startswith(ONLY_CHECK)]
+  sources = [path.read_text() for path in paths]
+  read = set().union(*map(keys_read, sources))
+  read |= {key for key in READ_BY_A_CHOSEN_NAME if any(f'"{key}"' in text and "config[" in text for text in sources)}
+  assert [key for key in SECTION_OF if key not in read and SECTION_OF[key] not in READ_WHOLE] == []
+
+
+def test_a_mention_of_a_key_is_no_read():
+  mentions = 'KEYS = ("packing",); config.cite("add_eos"); x.dtype; keys = config.run; keys.prompt; self.steps = 1'
+  assert keys_read(mentions) == set()
+  reads = 'config.data.packing; config["add_eos"]; keys = config.run; keys.steps\ndef f(own: DecodeKeys): own.prompt'
+  assert keys_read(reads) == {"packing", "add_eos", "steps", "prompt"}
+
+
+@pytest.mark.parametrize("network", ["ici", "dcn"])
+def test_every_axis_size_is_read(network):
+  keys = [key for key in SECTION_OF if re.fullmatch(f"{network}_.*_parallelism", key)]
+  sizes = {key: size for size, key in enumerate(keys, 2)}
+  config = load_config([f"{key}={size}" for key, size in sizes.items()], "train_compile")
+  expected = {key[4:-12].replace("pipeline", "stage"): size for key, size in sizes.items()}
+  assert len(expected) == 12 and asked_axis_sizes(config, network, 8) == expected
 
 
 def test_every_other_key_warns_or_is_refused_as_the_page_says(capsys):

@@ -15,7 +15,7 @@ def export_weights(
   maps: Sequence[WeightMap], items: epath.Path, checksums: Mapping[str, str], folder: Path, dtype: str, shard_bytes: int
 ) -> None:
   """Fills `folder` with safetensors files. The maps' weights must be stacked as those in `items` are."""
-  specs = {}
+  specs: dict[str, safetensors.TensorSpec] = {}
   for weight_map in maps:
     # Rounding a router's bias would change which experts are picked.
     tensor_dtype = "float32" if weight_map.weight.role == "router_bias" else dtype

@@ -50,7 +50,7 @@ class Importer:
     return chunk
 
   def _needed_shapes(self) -> Shapes:
-    needed = {}
+    needed: Shapes = {}
     for weight_map in self._maps.values():
       shape = weight_map.shape
       if weight_map.weight.role in ("embedding", "head"):  # our vocabulary may be padded

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from typing import ClassVar
 
 from MaxText.config.family import Family
 from MaxText.config.hf import rope
@@ -33,7 +34,7 @@ def _problems(config: ModelConfig) -> Iterator[str]:
 
 
 class DeepSeekV2(HFModel):
-  model_types = ("deepseek_v2",)
+  model_types: ClassVar[tuple[str, ...]] = ("deepseek_v2",)
   architecture = "DeepseekV2ForCausalLM"
   defaults = HFModel.defaults | {"first_k_dense_replace": 0, "routed_scaling_factor": 1.0, "topk_method": "greedy"}
   entries = SIZE_ENTRIES | {

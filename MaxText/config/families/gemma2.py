@@ -1,5 +1,7 @@
 """Gemma 2. As in MaxText, one of its layers is a sliding-window block and a global one."""
 
+from typing import ClassVar
+
 from MaxText.config.families.gemma import Gemma
 from MaxText.config.family import Family
 from MaxText.config.hf.model import HFConfig, Keys
@@ -26,7 +28,7 @@ class Gemma2(Gemma):
     "pre_ffw_norm": "pre_feedforward_layernorm",
     "post_ffw_norm": "post_feedforward_layernorm",
   }
-  layer_pattern = ("sliding_attention", "full_attention")
+  layer_pattern: ClassVar[tuple[str, ...]] = ("sliding_attention", "full_attention")
   blocks_per_layer = 2
   activation_entry = "hidden_activation"
 

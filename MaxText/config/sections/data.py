@@ -1,4 +1,4 @@
-"""The keys that name text, and say how it becomes rows."""
+"""The keys that name text, and say how it becomes sequences."""
 
 import datetime
 from typing import Annotated, Literal
@@ -74,15 +74,17 @@ class DataKeys(Section):
   )
   add_eos: bool = key("Ends each document with its end token, if it has one.", affects={Effect.TOKENIZER})
   max_target_length: Size = key(
-    "Tokens in a row. A longer document is split; a longer conversation is cut short.",
+    "Tokens in a sequence. A longer document is split; a longer conversation is cut short.",
     affects={Effect.SYNTHETIC_ROWS, Effect.COMPILED_STEP, Effect.PLAN_SIZE},
   )
-  packing: bool = key("Puts several documents in a row; they never attend to each other.", affects={Effect.ROW_ORDER})
+  packing: bool = key(
+    "Puts several documents in a sequence; they never attend to each other.", affects={Effect.ROW_ORDER}
+  )
   max_segments_per_seq: SizeOrAuto = key(
-    "The most documents in a row; -1 is as many as fit.", affects={Effect.ROW_ORDER}
+    "The most documents in a sequence; -1 is as many as fit.", affects={Effect.ROW_ORDER}
   )
   num_epoch: Size = key("Passes over the data. The run ends when they do.", affects=())
-  enable_data_shuffling: bool = key("Shuffles the rows anew in each epoch.", affects={Effect.ROW_ORDER})
+  enable_data_shuffling: bool = key("Shuffles the sequences anew in each epoch.", affects={Effect.ROW_ORDER})
   data_shuffle_seed: Seed = key("Seed of the shuffle and of synthetic data.", affects={Effect.SYNTHETIC_ROWS})
   reuse_example_batch: bool = key(
     "Trains on the first batch at every step, to measure speed without input.", affects=()
@@ -90,6 +92,7 @@ class DataKeys(Section):
 
   @property
   def names_held_out(self) -> bool:
+    """Whether any key names data for evaluation alone."""
     return bool(self.eval_dataset_path or self.grain_eval_files or self.hf_eval_files or self.hf_eval_split)
 
   @property

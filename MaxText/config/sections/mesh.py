@@ -36,6 +36,7 @@ AUTO = ("auto",)  # in a rule, in place of mesh axes
 
 
 def parallelism_key(network: str, axis: str) -> str:
+  """The key that sizes a mesh axis on the `ici` or the `dcn` network."""
   return f"{network}_{MESH_AXES[axis]}_parallelism"
 
 
@@ -66,17 +67,18 @@ class MeshKeys(Section):
     affects={Effect.COMPILED_STEP},
   )
   data_sharding: Names = key(
-    "Of the axes that split the batch, those that already split its rows as they are put on the devices.",
+    "Of the axes that split the batch, those that already split it as it is put on the devices.",
     affects={Effect.COMPILED_STEP},
   )
   custom_mesh: Literal["", "hybrid_ring_64x4", "hybrid_ring_32x8"] = key(
     "On a 16 x 16 TPU slice, lays the smaller axis in little rings."
   )
   context_parallel_strategy: Literal["all_gather", "ring"] = key(
-    "Gathers a row's keys and values, or passes them round.", affects={Effect.COMPILED_STEP}
+    "Gathers a sequence's keys and values, or passes them round.", affects={Effect.COMPILED_STEP}
   )
   context_parallel_load_balance: bool = key(
-    "Gives each device an early and a late piece of the row, for equal causal work.", affects={Effect.COMPILED_STEP}
+    "Gives each device an early and a late piece of the sequence, for equal causal work.",
+    affects={Effect.COMPILED_STEP},
   )
   shard_optimizer_over_data: bool = key(
     "Splits the optimizer's state over the `data` axis too (ZeRO-1).", affects={Effect.COMPILED_STEP}
@@ -104,7 +106,7 @@ class PipelineKeys(Section):
   affects = (Effect.COMPILED_STEP,)
 
   num_pipeline_microbatches: SizeOrAuto = key(
-    "Parts of a pass that go through the stages in turn; -1 is one for each stage."
+    "Parts of a batch that go through the stages in turn; -1 is one for each stage."
   )
   num_layers_per_pipeline_stage: Size = key(
     "Layers that a stage runs before it hands on. `auto` follows the repeats, and is otherwise 1."
@@ -113,7 +115,7 @@ class PipelineKeys(Section):
     "How often a microbatch goes round the stages; -1 is as often as the layers allow."
   )
   pipeline_parallel_layers: SizeOrAuto = key("The most layers in the pipeline; -1 is all of the model's last kind.")
-  pipeline_fsdp_ag_once: bool = key("Gathers a stage's weights once a pass, not for each microbatch.")
+  pipeline_fsdp_ag_once: bool = key("Gathers a stage's weights once an accumulation step, not for each microbatch.")
   scan_pipeline_iterations: bool = key("False unrolls the pipeline's loop.")
   scan_layers_per_stage: bool = key("Loops over a stage's layers instead of unrolling them.")
   set_remat_policy_on_pipeline_iterations: bool = key("Applies `remat_policy` to all that a stage runs at once.")

@@ -210,7 +210,7 @@ class ExpertKeys(Section):
     "Weight of the balance loss, which is part of the reported training loss.", affects={Effect.COMPILED_STEP}
   )
   capacity_factor: float = key(
-    "An expert takes at most so many times its share of a row, earliest first; -1 is dropless.",
+    "An expert takes at most so many times its share of a sequence, earliest first; -1 is dropless.",
     affects={Effect.COMPILED_STEP},
   )
   norm_topk_prob: bool = key("`qwen3_moe`: scales the chosen experts' probabilities to sum to 1.", per_family=True)

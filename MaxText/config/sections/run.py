@@ -30,14 +30,17 @@ class RunKeys(Section):
     "first run); -1 is `learning_rate_schedule_steps`."
   )
   per_device_batch_size: Positive = key(
-    "Rows for each device in one forward pass. May be a fraction.", affects={Effect.COMPILED_STEP, Effect.PLAN_SIZE}
+    "Sequences for each device in one accumulation step. May be a fraction.",
+    affects={Effect.COMPILED_STEP, Effect.PLAN_SIZE},
   )
-  gradient_accumulation_steps: Size = key("Forward passes in one step.", affects={Effect.COMPILED_STEP})
+  gradient_accumulation_steps: Size = key(
+    "Batches whose gradients are summed for one update.", affects={Effect.COMPILED_STEP}
+  )
   init_weights_seed: Seed = key("Seed of the initial weights, which do not depend on the mesh.")
   eval_interval: Int = key("Evaluates after every so many steps; -1 or 0 is never.", affects={Effect.PLAN_SIZE})
   eval_steps: Int = key("Batches in one evaluation; -1 or 0 is the whole set.", affects={Effect.PLAN_SIZE})
   eval_per_device_batch_size: NonNegative = key(
-    "Rows for each device in evaluation; 0 is `per_device_batch_size`.", affects={Effect.PLAN_SIZE}
+    "Sequences for each device in evaluation; 0 is `per_device_batch_size`.", affects={Effect.PLAN_SIZE}
   )
   target_eval_loss: NonNegative = key("Ends the run once the evaluation loss is this low; 0 is off.")
 
@@ -83,7 +86,9 @@ class CheckpointKeys(Section):
   load_full_state_path: str = key(
     "A checkpoint with its optimizer state and step. One of the run's own takes the run back to that step."
   )
-  allow_data_change: bool = key("Lets a run resume with other data, another order of rows or another global batch.")
+  allow_data_change: bool = key(
+    "Lets a run resume with other data, another order of sequences or another global batch."
+  )
 
 
 class LoggingKeys(Section):

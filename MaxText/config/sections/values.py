@@ -58,6 +58,7 @@ def _or_minus_one(value: Any) -> Any:
 
 
 def nothing_means(default: Any) -> BeforeValidator:
+  """Reads an empty value, `none` and `null` as `default`."""
   return BeforeValidator(lambda value: default if is_nothing(value) else value)
 
 
@@ -76,10 +77,11 @@ Rules = Annotated[tuple[tuple[str, Annotated[tuple[str, ...], BeforeValidator(_m
 
 
 def _name_or_part(choices: tuple[str, ...], value: str) -> str:
-  if value not in choices and not is_part_name(value):
-    named = f"{', '.join(filter(None, choices))}, or " if any(choices) else ""
-    raise ValueError(f"it should be {named}your own as package.module:name.{suggest(value, choices)}".rstrip("."))
-  return value
+  if value in choices or is_part_name(value):
+    return value
+  built_in = f"{', '.join(filter(None, choices))}, or " if any(choices) else ""
+  message = f"it should be {built_in}your own as package.module:name.{suggest(value, choices)}"
+  raise ValueError(message.rstrip("."))  # the loader ends the sentence
 
 
 def name_or_part(*choices: str) -> AfterValidator:

@@ -30,8 +30,11 @@ LATENT = EXPERTS | {
 MODELS = {
   "llama2": ("llama", {"rope_parameters": {"rope_type": "linear", "rope_theta": 100.0, "factor": 2.0}}),
   "llama3": ("llama", {"rope_parameters": LLAMA3, "tie_word_embeddings": True, "head_dim": 16}),
+  "llama_with_biases": ("llama", {"rope_parameters": LLAMA3, "attention_bias": True, "mlp_bias": True}),
   "mistral": ("mistral", {"sliding_window": 5}),
   "mixtral": ("mixtral", {"num_local_experts": 4, "sliding_window": 7}),
+  "qwen2": ("qwen2", {"tie_word_embeddings": True}),
+  "qwen3_with_biases": ("qwen3", {"head_dim": 16, "attention_bias": True}),
   "qwen3": ("qwen3", {"head_dim": 16, "rope_parameters": YARN, "tie_word_embeddings": True}),
   "qwen3_moe": ("qwen3_moe", EXPERTS | {"num_experts": 4, "norm_topk_prob": False}),
   "gemma": ("gemma", {"head_dim": 16, "num_key_value_heads": 1}),
@@ -66,7 +69,7 @@ def libraries():
 
 
 def save(name, folder="hf", dtype="float32", **changes):
-  """In several shards, with weights large enough that a wrong norm or rotation shows."""
+  """In several shards, with weights large enough that a wrong norm, rotation or bias shows."""
   torch, transformers = libraries()
   kind, entries = MODELS[name]
   torch.manual_seed(0)

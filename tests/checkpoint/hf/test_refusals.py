@@ -9,6 +9,7 @@ import pytest
 from MaxText.config import load_config
 from MaxText.config.hf import matching
 from MaxText.config.loader import preset_names
+from MaxText.system.errors import UsageError
 from tests.helpers import DENSE, QUIET, ROOT, python, read_json
 
 FIXTURES = ROOT / "tests/fixtures"
@@ -39,7 +40,10 @@ def test_every_preset_has_a_config_json_that_reads_back(name):
   ("entries", "saying"),
   [
     ({"model_type": "gpt2"}, "model_type='gpt2' is not implemented"),
-    ({"attention_bias": True}, "attention_bias=True"),
+    ({"attention_bias": True}, "missing from it: model.layers.0.self_attn.k_proj.bias"),
+    ({"model_type": "mistral", "attention_bias": True}, "attention_bias=True"),
+    ({"model_type": "qwen2", "use_sliding_window": True}, "use_sliding_window=True"),
+    ({"rope_parameters": {"full_attention": {"rope_theta": 5}}}, "RoPE for each type of layer"),
     ({"hidden_act": "gelu"}, "hidden_act='gelu'"),
     ({"rope_scaling": {"rope_type": "longrope"}}, "'longrope'"),
     ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
@@ -99,3 +103,24 @@ def test_exports_that_would_be_wrong(train, convert):
   record.write_text(json.dumps(stored))
   convert.refuses("run_name=r convert_output=out", saying=["embedding is not as it was saved"])
   assert not list(Path().glob("out*"))
+
+
+@pytest.mark.parametrize(
+  ("keys", "saying"),
+  [
+    ("decoder_block=qwen2", "attention_bias=false"),
+    ("decoder_block=gemma mlp_bias=true", "mlp_bias=true"),
+    ("decoder_block=mine:Block", "no counterpart in transformers"),
+    ("model_class=mine:Model", "model_class=mine:Model .* has no map"),
+  ],
+)
+def test_models_that_have_no_config_json(keys, saying):
+  with pytest.raises(UsageError, match=saying):
+    matching.hf_config_for(load_config(keys.split()))
+
+
+def test_other_weights_are_refused_even_with_override_model_config(model, convert):
+  command = "model_name=hf:hf override_model_config=true convert_output=out"
+  convert.refuses(command, "mlp_bias=true", saying=["another model", "mlp_bias=true"])
+  convert.refuses(command, "model_class=mine:Model", saying=["model_class=mine:Model", "has no map"])
+  assert "trained as another model: rope_max_timescale=77" in convert(command, "rope_max_timescale=77").err
