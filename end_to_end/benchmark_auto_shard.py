@@ -24,7 +24,8 @@ from MaxText.training.setup.topology import topology_devices
 from MaxText.training.step import StepFunctions
 from tests.auto_shard import corpus
 
-MOST, LEAST_CASES = 1.05, 22
+MOST = 1.05
+LEAST_CASES = 22
 # What each axis name of the hand-written plans becomes: FSDP and tensor parallelism, or the latter alone.
 MESHES = {("fsdp", "tensor"): {"data": "fsdp", "model": "tensor"}, ("data", "model"): {"model": "model"}}
 NO_RULES = ("override_logical_axis_rules=true", "logical_axis_rules=[]")
@@ -45,7 +46,9 @@ def on(mesh: Mesh, specs: Any) -> Any:
 
 
 def measure(fn: Callable[..., jax.Array], arguments: tuple[Any, ...], specs: Any, mesh: Mesh) -> np.ndarray:
-  step, shardings = loss_and_gradient(fn), on(mesh, specs)
+  """The collective bytes and the FLOPs of the compiled gradient."""
+  step = loss_and_gradient(fn)
+  shardings = on(mesh, specs)
   compiled = jax.jit(step, in_shardings=shardings, out_shardings=(None, shardings[0])).lower(*arguments).compile()
   costs = compiled.cost_analysis()
   assert costs
@@ -53,13 +56,15 @@ def measure(fn: Callable[..., jax.Array], arguments: tuple[Any, ...], specs: Any
 
 
 def compare_with_hand(axes: tuple[str, str]) -> bool:
-  mesh, passed = Mesh(np.reshape(jax.devices(), (4, 2)), axes), 0
+  mesh = Mesh(np.reshape(jax.devices(), (4, 2)), axes)
+  passed = 0
   print(f"\nMesh {axes}: collective bytes and FLOPs, ours over the hand-written plan's")
   for name, build in corpus.CASES.items():
     fn, params, inputs = build()
     by_hand = {key: PartitionSpec(*map(MESHES[axes].get, corpus.HAND[name].get(key, ()))) for key in params}
     theirs = measure(fn, (params, *inputs), (by_hand, *[PartitionSpec(axes[0])] * len(inputs)), mesh)
-    ratios = measure(fn, (params, *inputs), auto_shard.get_shardings(fn, params, *inputs, mesh=mesh)[0], mesh) / theirs
+    specs, _ = auto_shard.get_shardings(fn, params, *inputs, mesh=mesh)
+    ratios = measure(fn, (params, *inputs), specs, mesh) / theirs
     passed += (ratios <= MOST).all()
     print(f"  {name:<24}{ratios[0]:6.2f}{ratios[1]:6.2f}{'' if (ratios <= MOST).all() else '  worse'}", flush=True)
   print(f"{passed} of {len(corpus.CASES)} within {MOST} (needs {LEAST_CASES})")
@@ -82,7 +87,7 @@ def all_values_agree() -> bool:
   return not wrong
 
 
-def plan_of(*arguments: str) -> RunSpec:
+def spec_of(*arguments: str) -> RunSpec:
   config = load_config(arguments, "train_compile")
   return make_run_spec(config, topology_devices(config) if config["compile_topology"] else local_devices(config))
 
@@ -91,16 +96,16 @@ def compare_with_rules() -> bool:
   print("\nNo rules over the default ones, on 8 devices: weight bytes; collective bytes without the token exchange")
   passed = True
   for model, mesh in MODELS.items():
-    figures = []
+    sizes = []
     for rules in ((), NO_RULES):
-      plan = plan_of(f"model_name={model}", "per_device_batch_size=1", *mesh, *rules)
-      env = make_context(plan)
-      hlo = StepFunctions(plan, env).lower_train_step().compile().as_text()
-      assert hlo and env.layout.mesh
+      spec = spec_of(f"model_name={model}", "per_device_batch_size=1", *mesh, *rules)
+      ctx = make_context(spec)
+      hlo = StepFunctions(spec, ctx).lower_train_step().compile().as_text()
+      assert hlo and ctx.layout.mesh
       # The CPU's padded exchange is the same under both plans, and would hide their differences.
       hlo = re.sub(r"all-to-all(?=\(.*shard_map/all_to_all)", "exchange", hlo)
-      figures.append(np.array([state_bytes(plan)[0], collective_bytes(hlo, env.layout.mesh)], np.float64))
-    ratios = figures[1] / figures[0]
+      sizes.append(np.array([state_bytes(spec)[0], collective_bytes(hlo, ctx.layout.mesh)], np.float64))
+    ratios = sizes[1] / sizes[0]
     print(f"  {model:<24}{ratios[0]:6.3f}{ratios[1]:7.3f}", flush=True)
     passed &= bool((ratios <= (1.02, 1.1)).all())
   return passed
@@ -109,7 +114,7 @@ def compare_with_rules() -> bool:
 def seconds_to_plan_deepseek() -> float:
   sizes = ("compile_topology=v5p-1024", "ici_tensor_parallelism=8", "ici_expert_parallelism=8")
   start = time.perf_counter()
-  plan_of("model_name=deepseek3-671b", "per_device_batch_size=1", *sizes, *NO_RULES)
+  spec_of("model_name=deepseek3-671b", "per_device_batch_size=1", *sizes, *NO_RULES)
   return time.perf_counter() - start
 
 

@@ -63,7 +63,8 @@ def overlapped_share(module: Module, mesh: Mesh, axis: str) -> float | None:
   A scatter counts with its whole operand, as it takes as long as the gather of it. None if the axis carries neither.
   """
   reader = Reader(module, mesh, [0] * mesh.size)
-  overlapped = total = 0
+  overlapped = 0
+  total = 0
   for computation, runs in _scheduled(module, module.computations[module.entry]):
     order = list(computation.values())
     ends = {one.operands[0]: index for index, one in enumerate(order) if one.opcode.endswith("-done")}

@@ -16,9 +16,12 @@ _UNSUITED = r"^[^:]*: it (needs|takes) "  # the kernel is not meant for this GPU
 def read(log: str) -> dict[str, Any]:
   choices: dict[str, Any] = {}
   for name, pattern in _PATTERNS.items():
-    if found := re.findall(pattern, log, re.MULTILINE):
+    found = re.findall(pattern, log, re.MULTILINE)
+    if found:
       choices[name] = found[-1]
-  if fallbacks := re.findall(_FALLBACK, log, re.MULTILINE):
+
+  fallbacks = re.findall(_FALLBACK, log, re.MULTILINE)
+  if fallbacks:
     choices["fallbacks"] = list(dict.fromkeys(fallbacks))
   return choices
 

@@ -56,7 +56,8 @@ def _outcome(case: Case, tolerance: float) -> dict[str, Any]:
     return {"problem": f"it fails to build or run: {first_line(error)[:300]}"}
 
   outcome: dict[str, Any] = {"errors": {name: error for name, error in errors.items() if math.isfinite(error)}}
-  if wrong := [f"{name} is off by {error:.2g}" for name, error in errors.items() if not error <= tolerance]:
+  wrong = [f"{name} is off by {error:.2g}" for name, error in errors.items() if not error <= tolerance]
+  if wrong:
     outcome["problem"] = ", ".join(wrong)
   return outcome
 
@@ -70,7 +71,8 @@ def compare(cases: Iterable[Case], tolerance: float) -> Iterator[dict[str, Any]]
 
   if not outcomes:
     raise RunError("There was nothing to compare.")
-  if wrong := [outcome for outcome in outcomes if "problem" in outcome]:
+  wrong = [outcome for outcome in outcomes if "problem" in outcome]
+  if wrong:
     first = wrong[0]
     raise RunError(
       f"{len(wrong)} of {len(outcomes)} cases are wrong. {first['kernel']} on {first['inputs']}: {first['problem']}."

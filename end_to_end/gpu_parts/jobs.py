@@ -103,7 +103,8 @@ class Runner:
     result |= json.loads(stored.read_text()) if stored.exists() else {}
     result |= job.read_files(folder) if job.read_files else {}
 
-    if status == 0 and (fault := choices.fault(result)):
+    fault = choices.fault(result)
+    if status == 0 and fault:
       verdict = {"status": FAILED, "error": fault}
     elif status == 0:
       verdict = {"status": PASSED}

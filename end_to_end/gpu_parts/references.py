@@ -21,7 +21,10 @@ def attention(
   window: int,
 ) -> Arrays:
   """Causal within each document. Padding, whose segment is 0, gets zeros."""
-  out, dq, dk, dv = (np.zeros_like(like) for like in (d_out, q, k, v))
+  out = np.zeros_like(d_out)
+  dq = np.zeros_like(q)
+  dk = np.zeros_like(k)
+  dv = np.zeros_like(v)
   heads = q.shape[2]
   for row, ids in enumerate(segments):
     for document in np.unique(ids[ids > 0]):

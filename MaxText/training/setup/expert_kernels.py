@@ -11,7 +11,6 @@ import numpy as np
 from jax.sharding import Mesh
 
 from MaxText.config import Config
-from MaxText.config.sections.model import MOE_FAMILIES
 from MaxText.model.kernels import exchange, expert_checks, grouped_matmul
 from MaxText.model.kernels.choice import Backends
 from MaxText.model.layers.moe import INPUT_WEIGHT, major_dims
@@ -158,11 +157,11 @@ def with_expert_kernels(backends: Backends, config: Config, target: DeviceSet, l
 
   On GPUs that are present it runs their trials, so every process of a job must call it.
   """
-  model = config.model
-  experts = config.experts
-  if model.decoder_block not in MOE_FAMILIES and not (model.is_custom and experts.num_experts > 1):
+  if not config.has_experts:
     return backends
 
+  model = config.model
+  experts = config.experts
   width = model.widened(experts.base_moe_mlp_dim)
   owners, embed, mlp = layout.dividing_axes(INPUT_WEIGHT, (experts.num_experts, model.emb_dim, width))
   # Axes that also split tokens only store the weights, which are gathered before they are used.
