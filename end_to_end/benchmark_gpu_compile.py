@@ -22,16 +22,16 @@ from MaxText.training.setup.run_spec import make_context, make_run_spec
 from MaxText.training.setup.topology import topology_devices
 from MaxText.training.step import StepFunctions
 
-_ONE_ROW = "per_device_batch_size=1 max_target_length=8192"
+_ONE_SEQUENCE = "per_device_batch_size=1 max_target_length=8192"
 _ACROSS_NODES = "dcn_data_parallelism=1 dcn_fsdp_parallelism=-1"
-_LLAMA_8B = f"model_name=llama3.1-8b compile_topology=h100-8 {_ONE_ROW}"
-_QWEN_30B = f"model_name=qwen3-30b-a3b compile_topology=h100-32 {_ONE_ROW} {_ACROSS_NODES}"
+_LLAMA_8B = f"model_name=llama3.1-8b compile_topology=h100-8 {_ONE_SEQUENCE}"
+_QWEN_30B = f"model_name=qwen3-30b-a3b compile_topology=h100-32 {_ONE_SEQUENCE} {_ACROSS_NODES}"
 CASES = {
   **{name: f"{keys} compile_topology=h200-1" for name, keys in TIMED.items()},
   "8b": _LLAMA_8B,
   "8b-tensor": f"{_LLAMA_8B} ici_tensor_parallelism=4",
   "8b-context": f"{_LLAMA_8B} ici_context_parallelism=4",
-  "70b": f"model_name=llama3.1-70b compile_topology=h100-64 {_ONE_ROW} {_ACROSS_NODES}",
+  "70b": f"model_name=llama3.1-70b compile_topology=h100-64 {_ONE_SEQUENCE} {_ACROSS_NODES}",
   "30b": _QWEN_30B,
   "30b-expert": f"{_QWEN_30B} ici_expert_parallelism=8",
 }
@@ -49,8 +49,8 @@ class Figures(NamedTuple):
 
 def measure(arguments: list[str]) -> Figures:
   config = load_config(arguments, "train_compile")
-  plan = make_run_spec(config, topology_devices(config))
-  steps = StepFunctions(plan, make_context(plan))
+  spec = make_run_spec(config, topology_devices(config))
+  steps = StepFunctions(spec, make_context(spec))
   began = time.perf_counter()
   executable = compile_train_step(steps)
   seconds = time.perf_counter() - began
@@ -60,9 +60,9 @@ def measure(arguments: list[str]) -> Figures:
   assert mesh is not None
   return Figures(
     peak_bytes=executable.peak_bytes("gpu"),
-    estimated_peak_bytes=footprint(plan, DeviceWorkload(plan)).peak,
+    estimated_peak_bytes=footprint(spec, DeviceWorkload(spec)).peak,
     collective_bytes=sum(item.bytes * item.count for item in collectives_of(executable.compiled, steps)),
-    least_bytes=sum(item.bytes * item.count for item in estimated_traffic(plan)),
+    least_bytes=sum(item.bytes * item.count for item in estimated_traffic(spec)),
     overlapped=gpu_schedule.overlapped_share(module, mesh, "fsdp"),
     host_waits=gpu_schedule.host_waits(module),
     seconds=seconds,

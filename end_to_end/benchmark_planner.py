@@ -14,29 +14,30 @@ from collections.abc import Callable
 from pathlib import Path
 
 from end_to_end.fit_planner import arguments
-from MaxText.analysis.search import Candidate, Search, best_of_each_mesh
+from MaxText.analysis.search import Search, best_of_each_mesh
+from MaxText.analysis.search_space import above_one
 from MaxText.config import load_config
 from MaxText.config.loader import preset_names
 from MaxText.training.setup.topology import topology_devices
 
-ONE_PASS = "gradient_accumulation_steps=1"
+NO_ACCUMULATION = "gradient_accumulation_steps=1"
 # None of these was used to fit a constant. Keys beyond the first four are left fixed.
 HELD_OUT = [
   ("llama3.1-8b", "v5e-64", 2, 4096, ""),
-  ("llama3.1-8b", "v5p-16", 4, 8192, ONE_PASS),
+  ("llama3.1-8b", "v5p-16", 4, 8192, NO_ACCUMULATION),
   ("llama3.1-8b", "v6e-32", 2, 8192, "remat_policy=full"),
   ("qwen3-8b", "v5e-256", 1, 8192, ""),
   ("qwen3-8b", "v5p-32", 2, 4096, "remat_policy=save_qkv_proj ici_tensor_parallelism=2"),
   ("gemma2-9b", "v5p-64", 2, 8192, ""),
   ("gemma2-27b", "v5p-128", 4, 8192, "remat_policy=full"),
-  ("gemma2-27b", "v6e-128", 2, 4096, ONE_PASS),
+  ("gemma2-27b", "v6e-128", 2, 4096, NO_ACCUMULATION),
   ("qwen3-32b", "v5e-256", 1, 4096, ""),
   ("qwen3-32b", "v5p-128", 2, 8192, "remat_policy=save_dot_except_mlp"),
   ("llama3.1-70b", "v5p-256", 2, 8192, ""),
   ("llama3.1-70b", "v6e-256", 2, 8192, ""),
   ("llama3.3-70b", "v5e-256", 1, 2048, "remat_policy=full"),
-  ("llama3.1-405b", "v5p-1024", 2, 8192, ONE_PASS),
-  ("mixtral-8x7b", "v5p-32", 4, 4096, ONE_PASS),
+  ("llama3.1-405b", "v5p-1024", 2, 8192, NO_ACCUMULATION),
+  ("mixtral-8x7b", "v5p-32", 4, 4096, NO_ACCUMULATION),
   ("mixtral-8x7b", "v5e-256", 1, 4096, ""),
   ("mixtral-8x22b", "v5p-256", 2, 4096, "remat_policy=full ici_expert_parallelism=8"),
   ("qwen3-30b-a3b", "v6e-128", 2, 4096, ""),
@@ -91,12 +92,13 @@ def recipes() -> bool:
   )
   for problem, recipe, published in RECIPES:
     ours = best_of_each_mesh(search(arguments(*problem), prunes=False).run())
-    theirs = search([*arguments(*problem), *recipe.split(), ONE_PASS])
-    is_split = "dcn_fsdp" in recipe
-    tensor = (("tensor", 4),) * is_split
-    mesh = ((("fsdp", theirs.target.devices_per_slice // (4 if is_split else 1)), *tensor), (("fsdp", 2),) * is_split)
+    theirs = search([*arguments(*problem), *recipe.split(), NO_ACCUMULATION])
+    tensor = theirs.config["ici_tensor_parallelism"]
+    within = above_one({"fsdp": theirs.target.devices_per_slice // tensor, "tensor": tensor})
+    mesh = (within, above_one({"fsdp": theirs.target.num_slices}))
     theirs.try_mesh(mesh)
-    own: Candidate = theirs.tried[mesh][0]
+    own = theirs.tried[mesh][0]
+
     rank = 1 + sum(one.fits and one.step_seconds < own.step_seconds and one.mesh != mesh for one in ours)
     of_mesh = next(index for index, one in enumerate(ours, 1) if one.mesh == mesh)
     estimate = f"{own.mfu:.1%}, {own.peak_bytes / theirs.target.memory_bytes:.0%} of the memory"
@@ -128,23 +130,28 @@ def _verified(case: tuple[str, str, float, int, str], folder: Path) -> dict | No
 def accuracy(folder: str) -> bool:
   Path(folder).mkdir(exist_ok=True)
   results = [(case, plan) for case in HELD_OUT if (plan := _verified(case, Path(folder)))]
-  peaks, traffic = [], []
+  peaks = []
+  traffic = []
   print("| Model | Topology | First plan | Peak, GiB | Estimate | Collectives, GiB | Estimate |\n" + "|---" * 7 + "|")
   for case, plan in results:
     if not plan["fits"]:
       print(f"| {case[0]} | {case[1]} | Failed: {plan} | | | | |")
       continue
-    peak, moved = plan["compiled_peak_bytes"], plan["compiled_collective_bytes"]
+    peak = plan["compiled_peak_bytes"]
+    moved = plan["compiled_collective_bytes"]
     peaks.append(plan["peak_bytes"] / peak - 1)
     traffic.append(plan["collective_bytes"] / moved - 1)
     keys = dict(word.split("=") for word in (*case[4].split(), *plan["overrides"]))
     policy = ", ".join(
       key if value == "device" else f"{key} offloaded" for key, value in keys.items() if value in ("device", "offload")
     )
-    choice = f"{plan['mesh']}; {policy or keys['remat_policy']}; {keys.get('gradient_accumulation_steps', 1)} pass(es)"
+    steps = keys.get("gradient_accumulation_steps", 1)
+    choice = f"{plan['mesh']}; {policy or keys['remat_policy']}; {steps} accumulation step(s)"
     figures = f"{peak / 2**30:.1f} | {peaks[-1]:+.0%} | {moved / 2**30:.0f} | {traffic[-1]:+.0%}"
     print(f"| {case[0]} | {case[1]} | {choice} | {figures} |")
-  peak, moved = (statistics.median(map(abs, errors)) for errors in (peaks, traffic))
+
+  peak = statistics.median(map(abs, peaks))
+  moved = statistics.median(map(abs, traffic))
   worst = max(map(abs, peaks))
   print(
     f"{len(peaks)} of {len(results)} fit. Peak: median {peak:.1%}, worst {worst:.1%}. Collectives: median {moved:.1%}."

@@ -26,17 +26,23 @@ WORKLOADS = {
     92_319_214_912,
   ),
 }
-LEAST_ATTRIBUTED, MOST_TEMPORARIES, MOST_TRAFFIC = 0.95, 0.9, 1.1
+LEAST_ATTRIBUTED = 0.95  # of the collectives' bytes
+MOST_TEMPORARIES = 0.9  # of MaxText's
+MOST_TRAFFIC = 1.1  # of the least
 
 
 def passes(model: str, folder: str) -> bool:
-  (keys, theirs), stem, began = WORKLOADS[model], f"{folder}/{model}", time.perf_counter()
+  keys, theirs = WORKLOADS[model]
+  stem = f"{folder}/{model}"
+  began = time.perf_counter()
   arguments = [f"model_name={model}", *keys.split(), "log_config=false", f"sharding_report=[{stem}.json,{stem}.html]"]
   subprocess.run([sys.executable, "-m", "MaxText.train_compile", *arguments], check=True, stdout=subprocess.DEVNULL)
+
   report = read_report(f"{stem}.json")
   step = report.compiled
   assert step
-  traffic, estimate = bytes_by_axes(step.collectives), sum(item.bytes for item in report.estimated_traffic)
+  traffic = bytes_by_axes(step.collectives)
+  estimate = sum(item.bytes for item in report.estimated_traffic)
   total = sum(traffic.values())
   attributed = 1 - traffic.get("unattributed", 0) / total
   print(

@@ -1,4 +1,4 @@
-"""Fits the memory model's constants, `footprint.ALIVE`, to the TPU compiler's buffer assignment.
+"""Fits the memory model's constants, `ALIVE` in MaxText/analysis/cost/memory.py, to the TPU compiler's peaks.
 
 Usage: python -m end_to_end.fit_planner FOLDER      keeps the compiler's figures there, and reuses them
 """
@@ -29,7 +29,7 @@ from MaxText.training.setup.topology import topology_devices
 from MaxText.training.step import StepFunctions
 
 OFFLOADED = "remat_policy=custom decoder_layer_input=offload"
-# Model, topology, rows a device, length, and further keys. benchmark_planner.py uses none of these.
+# Model, topology, sequences a device, length, and further keys. benchmark_planner.py uses none of these.
 CASES = [
   ("llama2-7b", "v5p-64", 8, 4096, ""),
   ("llama2-7b", "v5e-64", 1, 4096, "remat_policy=save_dot_with_context_except_mlp"),
@@ -66,52 +66,65 @@ CASES = [
 ]
 
 
-def arguments(model: str, topology: str, rows: float, length: int, more: str) -> list[str]:
-  keys = f"model_name={model} compile_topology={topology} per_device_batch_size={rows} max_target_length={length}"
+def arguments(model: str, topology: str, batch: float, length: int, more: str) -> list[str]:
+  keys = f"model_name={model} compile_topology={topology} per_device_batch_size={batch} max_target_length={length}"
   return [*keys.split(), *more.split()]
 
 
-def plan_of(words: list[str]) -> RunSpec:
+def spec_of(words: list[str]) -> RunSpec:
   with silence():
     config = load_config(words, "train_compile")
     return make_run_spec(config, topology_devices(config))
 
 
 def assigned(words: list[str]) -> dict[str, int]:
-  """The compiler assigns buffers within seconds, and then generates code for minutes. That goes on in a thread."""
-  plan, folder = plan_of(words), Path(tempfile.mkdtemp())
-  steps = StepFunctions(plan, make_context(plan))
-  options = tuned_options(plan) | {"xla_dump_to": str(folder)}
+  """The compiler's peak and collectives, from its dumps.
+
+  It assigns buffers within seconds, and then generates code for minutes. That goes on in a thread.
+  """
+  spec = spec_of(words)
+  folder = Path(tempfile.mkdtemp())
+  steps = StepFunctions(spec, make_context(spec))
+  options = tuned_options(spec) | {"xla_dump_to": str(folder)}
   options |= {"xla_dump_compact_gte": False} if jax.__version_info__ >= (0, 11) else {}
-  (compiling := threading.Thread(target=steps.lower_train_step().compile, args=(options,), daemon=True)).start()
+
+  compiling = threading.Thread(target=steps.lower_train_step().compile, args=(options,), daemon=True)
+  compiling.start()
   while compiling.is_alive() and not any(folder.glob("*after_buffer_assignment.txt")):
     time.sleep(0.2)
-  usage, text = (next(folder.glob(f"*{end}.txt")).read_text() for end in ("memory-usage-report", "after_optimizations"))
+
+  usage = next(folder.glob("*memory-usage-report.txt")).read_text()
+  text = next(folder.glob("*after_optimizations.txt")).read_text()
   for path in folder.glob("*.*"):
     if path.is_file():
       path.unlink()
+
   assert steps.ctx.layout.mesh
   moved = sum(item.bytes * item.count for item in find_collectives(text, steps.ctx.layout.mesh))
   return {"peak_bytes": int(re.findall(r"Total bytes: (\d+)", usage)[0]), "collective_bytes": moved}
 
 
 def measured(words: list[str], folder: Path) -> dict[str, int]:
-  if not (path := folder / f"{' '.join(word.split('=')[1] for word in words)}.json").exists():
+  path = folder / f"{' '.join(word.split('=')[1] for word in words)}.json"
+  if not path.exists():
     subprocess.run([sys.executable, "-m", "end_to_end.fit_planner", "--one", path, *words], check=True)
   return json.loads(path.read_text())
 
 
 def main(folder: Path) -> None:
   folder.mkdir(exist_ok=True)
-  figures, plans = zip(*((measured(arguments(*case), folder), plan_of(arguments(*case))) for case in CASES))
-  shares, peaks = [DeviceWorkload(plan) for plan in plans], np.array([one["peak_bytes"] for one in figures])
+  compiled = [measured(arguments(*case), folder) for case in CASES]
+  specs = [spec_of(arguments(*case)) for case in CASES]
+  workloads = [DeviceWorkload(spec) for spec in specs]
+  peaks = np.array([one["peak_bytes"] for one in compiled])
 
   def errors(alive: np.ndarray) -> np.ndarray:
-    return np.log([footprint(plan, share, LiveBuffers(*alive)).peak for plan, share in zip(plans, shares)] / peaks)
+    estimates = [footprint(spec, workload, LiveBuffers(*alive)).peak for spec, workload in zip(specs, workloads)]
+    return np.log(estimates / peaks)
 
   fitted = least_squares(errors, np.full(len(ALIVE), 2.0), bounds=(0, 8)).x
-  for case, plan, one, now, best in zip(CASES, plans, figures, errors(np.array(ALIVE)), errors(fitted)):
-    traffic = sum(compiled_bytes(plan, flow) for flow in flows(plan)) / one["collective_bytes"]
+  for case, spec, one, now, best in zip(CASES, specs, compiled, errors(np.array(ALIVE)), errors(fitted)):
+    traffic = sum(compiled_bytes(spec, flow) for flow in flows(spec)) / one["collective_bytes"]
     print(
       f"{one['peak_bytes'] / 1e9:5.1f} GB: now {np.exp(now):.2f}, fitted {np.exp(best):.2f}, traffic {traffic:.2f}",
       *case,

@@ -42,13 +42,8 @@ def _verified(spec: RunSpec, proposal: Proposal) -> Proposal:
 
 def _write_list(config: Config, proposals: Sequence[Proposal]) -> None:
   if path := config.planning.plan_file:
-    try:
-      with storage.replacing(storage.absolute(path)) as file:
-        file.write(json.dumps([one.model_dump(exclude_none=True) for one in proposals], indent=1).encode())
-    except Exception as error:  # a bucket's errors have many types
-      raise UsageError(
-        f"Cannot write {config.cite('plan_file')}: {storage.reason(error)}. Name another file."
-      ) from None
+    text = json.dumps([proposal.model_dump(exclude_none=True) for proposal in proposals], indent=1)
+    storage.write_output(path, text.encode(), config.cite("plan_file"))
 
 
 def rank_plans(config: Config) -> None:

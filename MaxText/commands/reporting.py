@@ -3,10 +3,10 @@
 import jax
 
 from MaxText.analysis.remedies.memory import policies_that_may_fit
-from MaxText.analysis.report.builder import ReportBuilder, UnwritableReport
+from MaxText.analysis.report.builder import ReportBuilder
 from MaxText.config.paths import REPORTS, fills_run_folder, run_folder
 from MaxText.system import storage
-from MaxText.system.errors import first_line
+from MaxText.system.errors import UsageError, first_line
 from MaxText.system.log import warn
 from MaxText.training.compile import compiler, memory, step_file
 from MaxText.training.setup.run_spec import RunSpec, refuse_unusable_axes
@@ -48,7 +48,7 @@ def compile_and_report(steps: StepFunctions, builder: ReportBuilder) -> jax.stag
   finally:
     if fills_run_folder(config) or not storage.is_remote(folder):
       try:
-        builder.write([f"{folder}/{name}" for name in REPORTS])
-      except UnwritableReport as error:
-        warn(error.problem)
+        builder.write([f"{folder}/{name}" for name in REPORTS], "sharding_report=PATH writes one elsewhere.")
+      except UsageError as error:
+        warn(str(error))
   return executable.compiled

@@ -140,7 +140,7 @@ def bytes_by_axes(traffic: Sequence[Traffic]) -> dict[str, int]:
 def read_report(path: str) -> Report:
   remedy = "Make one with sharding_report=PATH.json."
   try:
-    stored = json.loads(storage.locate(path).read_bytes())
+    stored = json.loads(storage.read_bytes(path))
     if stored["version"] <= VERSION:
       return Report.model_validate(stored)
   except OSError as error:

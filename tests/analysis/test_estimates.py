@@ -7,6 +7,7 @@ import pytest
 
 from MaxText.analysis.cost import traffic
 from MaxText.analysis.cost.memory import footprint
+from MaxText.analysis.cost.timing import MATMUL_EFFICIENCY, microbatch_seconds
 from MaxText.analysis.cost.workload import DeviceWorkload
 from MaxText.analysis.search import Search
 from MaxText.analysis.search_space import above_one, divisors
@@ -23,6 +24,11 @@ LAYER, ENDS = 4 * 4096**2 + 3 * 4096 * 11008 + 2 * NORM, 2 * 32000 * 4096 + NORM
 def planned(*keys):
   config = load_config(words(*keys), "plan")
   return make_run_spec(config, topology_devices(config))
+
+
+def memory(*keys):
+  spec = planned(LLAMA, *keys)
+  return footprint(spec, DeviceWorkload(spec))
 
 
 def moved(*keys):
@@ -44,15 +50,68 @@ def test_traffic_is_what_the_docs_derive():
 
 
 def test_a_policy_adds_what_it_keeps():
-  def memory(keys):
-    return footprint(plan := planned(LLAMA, keys), DeviceWorkload(plan))
-
-  full = memory("")
+  full = memory()
   assert full.state == pytest.approx(12 * (32 * LAYER + ENDS) / 64, rel=0.01)
   assert memory("remat_policy=save_qkv_proj").peak - full.peak == pytest.approx(32 * TOKENS * 3 * 4096 * 2)
   assert memory("attention=dot_product").peak - full.peak == pytest.approx(6 * 32 * TOKENS * 4096)
   offloaded = memory("remat_policy=custom decoder_layer_input=offload")
   assert full.peak - offloaded.peak == pytest.approx(offloaded.on_host) == 32 * TOKENS * 4096 * 2
+
+
+@pytest.mark.parametrize(("topology", "factor"), [("v5p-128", 2.5), ("h100-64 attention=blockwise", 4)])
+def test_without_remat_a_multiple_of_every_named_tensor_is_kept(topology, factor):
+  named = 6 * 4096 + 2 * 11008  # the input, queries, keys, values, context and out_proj, and the MLP's two inputs
+  saved = memory(f"remat_policy=none compile_topology={topology}").parts["saved activations"]
+  assert saved == pytest.approx(factor * 32 * TOKENS * named * 2)
+
+
+ONLY_MLPS = "trainable_parameters_mask=[mlp/]"
+MLPS = 32 * 3 * 4096 * 11008
+
+
+def test_frozen_weights_have_no_gradient_and_no_optimizer_state():
+  parts = memory(ONLY_MLPS, "gradient_accumulation_steps=2").parts
+  assert parts["weights"] == memory().parts["weights"]
+  assert parts["optimizer state"] == 8 * MLPS / 64
+  assert parts["gradients"] == 2 * MLPS / 64
+  assert parts["accumulated gradients"] == 4 * MLPS / 64
+
+
+def test_frozen_weights_are_gathered_and_no_gradient_of_theirs_travels():
+  flows = moved(LLAMA, ONLY_MLPS, "ici_data_parallelism=2 shard_optimizer_over_data=true")
+  assert flows["all-gather", "weights", "fsdp"] == 2 * (2 * 32 * LAYER + ENDS)
+  assert flows["reduce-scatter", "gradients", "fsdp"] == 2 * MLPS
+  assert flows["all-reduce", "gradients", "data"] == 2 * MLPS / 32
+  assert flows["all-gather", "weights", "data"] == 4 * MLPS / 32
+  assert len(flows) == 4
+
+
+def test_a_frozen_matrix_saves_one_matmul():
+  def seconds(*keys):
+    spec = planned(LLAMA, *keys)
+    return microbatch_seconds(spec, DeviceWorkload(spec))
+
+  frozen = 32 * 4 * 4096**2 + 32000 * 4096  # attention's projections and the head
+  assert seconds() - seconds(ONLY_MLPS) == pytest.approx(2 * frozen * TOKENS / (MATMUL_EFFICIENCY * 459e12))
+
+
+def test_a_model_that_fits_only_when_frozen_is_let_through(train_compile):
+  keys = f"{LLAMA} compile_topology=v5e-4 skip_compile=true log_config=false"
+  assert "does not fit" in train_compile(keys).out
+  out = train_compile(keys, "trainable_parameters_mask=[decoder_norm]").out
+  assert "does not fit" not in out and f"of which {32 * LAYER + ENDS - NORM:,} are frozen" in out
+
+
+def test_biases_add_their_own_bytes_and_nothing_else():
+  biases = 32 * 3 * 4096  # of queries, keys and values, whose heads no axis splits here
+  qwen2 = "override_model_config=true decoder_block=qwen2"
+  with_biases = memory(qwen2).parts
+  assert with_biases["weights"] - memory().parts["weights"] == 4 * biases
+  assert all(with_biases[part] == memory().parts[part] for part in ("saved activations", "a layer's backward pass"))
+  assert (
+    moved(LLAMA, qwen2)["all-reduce", "gradients", "fsdp"] - moved(LLAMA)["all-reduce", "gradients", "fsdp"]
+    == 2 * biases
+  )
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """Each kind of finding has a config that triggers it, and its own override clears it."""
 
+import re
 import shlex
 
 import jax
@@ -8,6 +9,7 @@ import numpy as np
 import pytest
 from jax.sharding import NamedSharding, PartitionSpec
 
+from MaxText.analysis.compiled import rematerialized_array
 from MaxText.config import load_config
 from MaxText.training.compile.compiler import compile_to_fit
 from MaxText.training.setup.run_spec import make_context, make_run_spec
@@ -56,18 +58,21 @@ def test_the_override_clears_the_finding(train_compile, kind, keys):
 
 def test_involuntary_rematerialization(train_compile):
   keys = f"{SMALL} 'logical_axis_rules=[[activation_kv_batch,[tensor]],[activation_kv_heads,[fsdp]]]'"
-  assert findings(train_compile, keys, findings(train_compile, keys)["involuntary_rematerialization"]) == {}
+  override = findings(train_compile, keys)["involuntary_rematerialization"]
+  assert re.search(r"to every device: \w+\[[\d,]+\] in \w", read_json("r.json")["findings"][0]["message"])
+  assert findings(train_compile, keys, override) == {}
 
 
 @needs_libtpu
 def test_the_tpu_compilers_warning_is_heard_too():
   config = load_config(words(SMALL, "compile_topology=v5e-8"), "train_compile")
-  plan = make_run_spec(config, topology_devices(config))
-  mesh = make_context(plan).layout.mesh
+  run_spec = make_run_spec(config, topology_devices(config))
+  mesh = make_context(run_spec).layout.mesh
 
   def rematerialized(*spec):
     x = jax.ShapeDtypeStruct((2048, 1024), np.float32, sharding=NamedSharding(mesh, PartitionSpec(*spec)))
-    return compile_to_fit(jax.jit(jnp.sin, out_shardings=NamedSharding(mesh, PartitionSpec("fsdp"))).lower(x), plan)[1]
+    lowered = jax.jit(jnp.sin, out_shardings=NamedSharding(mesh, PartitionSpec("fsdp"))).lower(x)
+    return [rematerialized_array(line) for line in compile_to_fit(lowered, run_spec).rematerialized]
 
   assert "f32[2048," in rematerialized(None, ("fsdp", "tensor"))[0]
   assert rematerialized("fsdp") == []

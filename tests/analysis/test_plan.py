@@ -8,10 +8,35 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from end_to_end.fit_planner import arguments, spec_of
+from MaxText.analysis.cost.memory import ALIVE, footprint
+from MaxText.analysis.cost.workload import DeviceWorkload
 from tests.helpers import DENSE, MIXTRAL, ON_EIGHT, QUIET, ROOT, column, read_json, read_metrics
 
 LLAMA = "model_name=llama3.1-70b compile_topology=v5p-128 per_device_batch_size=2 max_target_length=8192"
 SMALL = f"{DENSE} base_num_decoder_layers=1 cpu_devices=4 per_device_batch_size=2 dataset_type=synthetic"
+
+# Rows of the accuracy table in docs/planning.md: a step, the TPU compiler's peak in GiB, and the estimate's error.
+COMPILED_PEAKS = [
+  (("llama3.1-8b", "v6e-32", 2, 8192, "remat_policy=full"), 11.4, 0.05),
+  (("llama3.1-405b", "v5p-1024", 2, 8192, "remat_policy=custom decoder_layer_input=offload"), 27.2, 0.18),
+  (("mixtral-8x7b", "v5e-256", 1, 4096, "remat_policy=save_dot_with_context_except_mlp"), 11.5, 0.06),
+  (("mixtral-8x22b", "v5p-256", 2, 4096, "remat_policy=full ici_expert_parallelism=8"), 27.3, -0.06),
+  (("qwen3-30b-a3b", "v6e-128", 2, 4096, "remat_policy=minimal_with_context"), 25.6, 0.01),
+]
+
+
+def test_estimated_peaks_are_as_near_the_compilers_as_the_docs_say():
+  specs = [spec_of(arguments(*case)) for case, _, _ in COMPILED_PEAKS]
+  documented = pytest.approx([error for _, _, error in COMPILED_PEAKS], abs=0.01)  # both columns are rounded
+
+  def errors(alive):
+    estimates = [footprint(spec, DeviceWorkload(spec), alive).peak / 2**30 for spec in specs]
+    return [estimate / peak - 1 for estimate, (_, peak, _) in zip(estimates, COMPILED_PEAKS)]
+
+  assert errors(ALIVE) == documented
+  for name, count in ALIVE._asdict().items():  # these rows pin every constant
+    assert errors(ALIVE._replace(**{name: 2 * count or 1})) != documented, name
 
 
 def listed(plan, *keys):

@@ -25,8 +25,8 @@ SMALL = (
 
 def steps_for(*arguments):
   config = load_config(words(SMALL, *arguments), "train_compile")
-  plan = make_run_spec(config, topology_devices(config))
-  return StepFunctions(plan, make_context(plan))
+  spec = make_run_spec(config, topology_devices(config))
+  return StepFunctions(spec, make_context(spec))
 
 
 @needs_libtpu
@@ -42,10 +42,12 @@ def test_two_slices_compile_with_the_tpu_kernels():
   assert compiled.memory_analysis().host_temp_size_in_bytes > 0
 
 
-@needs_libtpu
-def test_accumulation_compiles():
-  steps = steps_for("compile_topology=v5e-16 gradient_accumulation_steps=2 attention=dot_product")
-  assert any(item.count % 2 == 0 for item in collectives_of(steps.lower_train_step().compile(), steps))
+@pytest.mark.parametrize("topology", ["cpu-2", pytest.param("v5e-4", marks=needs_libtpu)])
+def test_accumulation_compiles_to_a_loop_of_its_length(topology):
+  steps = steps_for(f"compile_topology={topology} gradient_accumulation_steps=7 attention=dot_product")
+  found = [item for item in collectives_of(steps.lower_train_step().compile(), steps) if item.count_is_exact]
+  # No other loop or axis has a length of seven, and two layers run in each accumulation step.
+  assert any(item.count % (7 * 2) == 0 for item in found)
 
 
 @needs_libtpu

@@ -2,12 +2,16 @@
 
 import re
 import shlex
+from pathlib import Path
 
 import pytest
 
 from tests.helpers import DENSE, MIXTRAL, ON_EIGHT, RECORDED, needs_recordings, recorded
 
 TABLES = sorted(RECORDED.glob("tables/*.txt"))
+# Our own, of small models: a line of arguments, then the table and three lines of the summary as train_compile prints
+# them. They were printed by code that gave all of MaxText's recorded tables, so do not print them anew to pass a test.
+OWN_TABLES = sorted(Path(__file__).with_name("tables").glob("*.txt"))
 ONLY_TABLE = "skip_compile=true log_config=false"
 POD = f"compile_topology=v5p-64 {ONLY_TABLE}"
 
@@ -24,6 +28,20 @@ def test_recorded_tables_and_figures(path, train_compile):
   assert list(map(float, flops)) == pytest.approx(
     [figures["tflop_per_device_per_step"], figures["of_which_attention"]], 1e-3
   )
+
+
+@pytest.mark.parametrize("path", OWN_TABLES, ids=lambda path: path.stem)
+def test_own_tables_and_summaries(path, train_compile):
+  arguments, expected = path.read_text().split("\n", 1)
+  table, summary = expected.split("\n\n")
+  result = train_compile(arguments.removeprefix("#"), ONLY_TABLE)
+  assert result.table == table + "\n"
+  assert [line for line in summary.splitlines() if line not in result.out.splitlines()] == []
+
+
+def test_unscanned_layers_share_a_line_of_a_warning(train_compile):
+  out = train_compile(DENSE, ON_EIGHT, ONLY_TABLE, "scan_layers=false ici_tensor_parallelism=4").out
+  assert len(re.findall(r"warning: params/decoder/layers_\*/self_attention/key/kernel: kv_heads \(2\)", out)) == 1
 
 
 def test_rows_and_summary(train_compile):

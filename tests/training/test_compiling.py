@@ -43,6 +43,13 @@ def test_train_finds_what_train_compile_cached():
   assert "Persistent compilation cache hit for 'jit_train_step'" in result.err
 
 
+def test_a_cpu_step_that_is_to_be_saved_bypasses_the_cache(train_compile):
+  # XLA would save a step from the cache without its code.
+  before = jax.config.jax_compilation_cache_dir
+  train_compile(KEYS, "jax_cache_dir=cache compiled_trainstep_file=step")
+  assert Path("step").exists() and jax.config.jax_compilation_cache_dir == before
+
+
 def test_dumps(train):
   train(KEYS, "cpu_devices=2 steps=1 dump_hlo=true dump_hlo_local_dir=here run_name=r")
   for folder in (Path("here"), Path("maxtext_output/r/xla_dump")):

@@ -26,7 +26,8 @@ def blind_spot(config: Config) -> str:
   if model.model_class:
     unseen = "model: it counts the weights, their matmuls and the loss, and none of the model's activations"
   else:
-    unseen = "block: it counts the weights, their matmuls and the built-in layers' activations, and none of your own"
+    part = "model_transform" if model.family else "block"
+    unseen = f"{part}: it counts the weights, their matmuls and the built-in layers' activations, and none of your own"
   return f"The estimate cannot see into your {unseen}. Memory, traffic and time may be higher; only compiling tells."
 
 

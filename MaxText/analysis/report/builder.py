@@ -40,12 +40,6 @@ def _matching(arrays: Sequence[ArrayRecord], pattern: str) -> list[ArrayRecord]:
   return by_glob or [array for array in arrays if fnmatch.fnmatchcase(array.path, f"*{pattern}*")]
 
 
-class UnwritableReport(UsageError):
-  def __init__(self, path: str, error: Exception) -> None:
-    self.problem = f"Cannot write the report {path}: {storage.reason(error)}."
-    super().__init__(f"{self.problem} Name another file.")
-
-
 class ReportBuilder:
   def __init__(self, spec: RunSpec) -> None:
     self.spec = spec
@@ -163,16 +157,14 @@ class ReportBuilder:
       plans=self.plans,
     )
 
-  def write(self, paths: Sequence[str]) -> None:
+  def write(self, paths: Sequence[str], remedy: str = "Name another file.") -> None:
+    """Writes the report as a page or as JSON, by each path's suffix. An error in that ends with `remedy`."""
     if not paths or jax.process_index():
       return
     report = self.report()
     for path in paths:
-      try:
-        with storage.replacing(storage.absolute(path)) as file:
-          file.write((page(report) if path.lower().endswith(".html") else report.to_json()).encode())
-      except Exception as error:  # a bucket's errors have many types
-        raise UnwritableReport(path, error) from None
+      text = page(report) if path.lower().endswith(".html") else report.to_json()
+      storage.write_output(path, text.encode(), f"the report {path}", remedy)
 
   @contextlib.contextmanager
   def reporting(self) -> Iterator[None]:

@@ -116,17 +116,15 @@ def _dumping(config: Config, copy_to: str) -> Iterator[Path]:
   """Gives the local folder for dumps, and afterwards copies the new ones to `copy_to`, if that is named."""
   folder = host.expand(config.compile.dump_hlo_local_dir).absolute()
   began = time.time() - 1
+  remedy = f"Change {config.cite('dump_hlo_local_dir')} or dump_hlo_gcs_dir."
   try:
     folder.mkdir(parents=True, exist_ok=True)
     yield folder
     for path in folder.iterdir() if copy_to else ():
       if path.name.startswith(("jit_train_step.", "module_")) and path.is_file() and path.stat().st_mtime >= began:
         storage.upload(path, f"{storage.absolute(copy_to).rstrip('/')}/{path.name}")
-  except OSError as error:
-    raise UsageError(
-      f"Cannot write the dumps: {storage.reason(error)}. "
-      f"Change {config.cite('dump_hlo_local_dir')} or dump_hlo_gcs_dir."
-    ) from None
+  except OSError as error:  # not `storage.writing`, which would take the compiler's errors for its own
+    raise UsageError(f"Cannot write the dumps: {storage.reason(error)}. {remedy}") from None
   log(f"Dumped the step in {folder}{f' and {copy_to}' if copy_to else ''}.")
 
 
