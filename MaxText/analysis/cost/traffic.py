@@ -45,26 +45,27 @@ def _weight_flows(spec: RunSpec, shard: WeightShard, layers: float) -> Iterator[
     uses = uses * pipeline.iterations / pipeline.repeats
   if pipeline and pipeline.repeats > 1:  # a stage's layers are not those that it stores
     moves = 1 + accumulation_steps if weight.trainable else 1
-    yield Flow(ALL_TO_ALL, ("stage",), "weights", 2 * moves * stored_bytes, 4)
+    yield Flow(ALL_TO_ALL, ("stage",), "weights", whole_bytes=2 * moves * stored_bytes, launches=4)
 
   # The embedding and the head are gathered once; a layer's weights again for the backward pass.
   gathers = 2 * uses if weight.stack else uses
-  yield Flow(ALL_GATHER, shard.storage_axes, "weights", gathers * gathered_bytes, gathers * layers)
+  yield Flow(ALL_GATHER, shard.storage_axes, "weights", whole_bytes=gathers * gathered_bytes, launches=gathers * layers)
   if not weight.trainable:
     return
 
-  yield Flow(REDUCE_SCATTER, shard.storage_axes, "gradients", uses * gathered_bytes, uses * layers)
+  yield Flow(REDUCE_SCATTER, shard.storage_axes, "gradients", whole_bytes=uses * gathered_bytes, launches=uses * layers)
   if accumulation_steps == 1:
-    yield Flow(ALL_REDUCE, shard.replica_axes, "gradients", compute_itemsize(spec) * shard.stored, layers)
+    gradient_bytes = compute_itemsize(spec) * shard.stored
+    yield Flow(ALL_REDUCE, shard.replica_axes, "gradients", whole_bytes=gradient_bytes, launches=layers)
   else:  # each replica adds up its own accumulation steps first
-    yield Flow(ALL_REDUCE, shard.replica_axes, "gradients", FLOAT32_BYTES * shard.stored, 1)
+    yield Flow(ALL_REDUCE, shard.replica_axes, "gradients", whole_bytes=FLOAT32_BYTES * shard.stored, launches=1)
   if spec.config.mesh.shard_optimizer_over_data and shard.stored_with_zero1 < shard.stored:
-    yield Flow(ALL_GATHER, ("data",), "weights", stored_bytes, 1)
+    yield Flow(ALL_GATHER, ("data",), "weights", whole_bytes=stored_bytes, launches=1)
 
 
 def _repeated(kind: str, axes: Axes, purpose: Purpose, width: float, times: int) -> Flow:
   """A flow within one layer, with elements for each token in place of bytes."""
-  return Flow(kind, axes, purpose, times * width, times)
+  return Flow(kind, axes, purpose, whole_bytes=times * width, launches=times)
 
 
 def _attention_flows(spec: RunSpec, workload: DeviceWorkload, stack: StackWorkload) -> Iterator[Flow]:
@@ -128,13 +129,18 @@ def _activation_flows(spec: RunSpec, workload: DeviceWorkload) -> Iterator[Flow]
     for flow in (*_attention_flows(spec, workload, stack), *_mlp_flows(spec, stack), *_context_flows(spec, stack)):
       yield flow._replace(whole_bytes=flow.whole_bytes * scale, launches=flow.launches * layer_runs)
 
-  for kind in (ALL_GATHER, REDUCE_SCATTER):  # at the embedding and at the head
-    yield Flow(kind, workload.table.matmul_axes, "activations", 2 * unit * workload.emb_dim, 2 * accumulation_steps)
+  # The hidden states cross the axes that split the vocabulary twice: at the embedding and at the head.
+  vocab_axes = workload.table.matmul_axes
+  hidden_bytes = unit * workload.emb_dim
+  for kind in (ALL_GATHER, REDUCE_SCATTER):
+    yield Flow(kind, vocab_axes, "activations", whole_bytes=2 * hidden_bytes, launches=2 * accumulation_steps)
 
   if pipeline := spec.pipeline:
     microbatch = unit * workload.stages / pipeline.microbatches * workload.stacks[-1].width(LAYER_INPUT)
     handovers = 2 * pipeline.iterations
-    yield Flow(PERMUTE, ("stage",), "stages", handovers * microbatch, accumulation_steps * handovers)
+    yield Flow(
+      PERMUTE, ("stage",), "stages", whole_bytes=handovers * microbatch, launches=accumulation_steps * handovers
+    )
 
 
 def _every_flow(spec: RunSpec, workload: DeviceWorkload) -> Iterator[Flow]:
@@ -154,7 +160,7 @@ def flows(spec: RunSpec, workload: DeviceWorkload | None = None) -> list[Flow]:
       key = (flow.kind, within(tuple(spec.ici), flow.axes), flow.purpose)  # axes in the mesh's order
       whole_bytes[key] += flow.whole_bytes
       launches[key] += flow.launches
-  return [Flow(*key, whole_bytes[key], launches[key]) for key in whole_bytes]
+  return [Flow(*key, whole_bytes=whole_bytes[key], launches=launches[key]) for key in whole_bytes]
 
 
 def result_bytes(spec: RunSpec, flow: Flow) -> int:
