@@ -1,5 +1,7 @@
 """Each family gives the numbers that were recorded. These tests need neither ../shared nor torch."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 
@@ -7,6 +9,7 @@ import MaxText
 from tests.golden import reference_logits, runs
 from tests.helpers import read_json
 
+TABLES = Path(__file__).with_name("tables")  # each file has the keys, then what train_compile prints for them
 RUNS = read_json(runs.RECORDED)
 REFERENCES = read_json(reference_logits.RECORDED)
 
@@ -43,3 +46,9 @@ def test_imported_weights_give_the_logits_of_transformers(name, tmp_path):
   model = MaxText.load("model_name=hf:hf", "dtype=float32", "cpu_devices=1", "log_config=false")
   logits = reference_logits.sample(model(reference_logits.TOKENS))
   np.testing.assert_allclose(logits, reference["logits"], atol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["llama3.1", "mixtral", "qwen3_moe", "gemma2", "deepseek"])
+def test_the_table_is_the_recorded_one(name, train_compile):
+  keys, expected = (TABLES / f"{name}.txt").read_text().removeprefix("#").split("\n", 1)
+  assert train_compile(keys, "skip_compile=true log_config=false").table == expected
