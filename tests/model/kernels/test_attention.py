@@ -87,7 +87,7 @@ def test_choice(requested, platform, length, split, expected, capsys):
     ("splash", problem("tpu", 256, **RING), "context_parallel_strategy=all_gather"),
   ],
 )
-def test_a_named_kernel_raises_its_obstacle(requested, refused, saying):
+def test_a_named_kernel_is_refused_with_its_obstacle(requested, refused, saying):
   with pytest.raises(UsageError, match=saying):
     table.choose(requested, refused)
 

@@ -14,11 +14,11 @@ def split(balanced):
   return Layout((("context", 4),), ((QUERIES[1], ("context",)),), Mesh(jax.devices()[:4], ("context",)), (), balanced)
 
 
+@pytest.mark.parametrize(("window", "balanced"), [(0, True), (200, False)])
 # A kernel with a trial needs its device, and is emulated in test_cudnn.py.
 @pytest.mark.parametrize(
   "backend", [name for name, kernel in table.KERNELS.items() if kernel.takes_split(1024, 4) and not kernel.trial]
 )
-@pytest.mark.parametrize(("window", "balanced"), [(0, True), (200, False)])
 def test_results_and_gradients(backend, window, balanced):
   assert_equal_to_unsplit(backend, window, balanced)
 

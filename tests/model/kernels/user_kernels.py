@@ -1,4 +1,4 @@
-"""Attention kernels written as a user would, from the public interface alone."""
+"""Attention kernels written as a user would, outside the package."""
 
 from types import SimpleNamespace
 

@@ -2,6 +2,7 @@
 
 import traceback
 from pathlib import Path
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -50,8 +51,8 @@ def _fault_with(kernel: AttentionKernel, problem: AttentionProblem, heads: HeadS
   k = jax.ShapeDtypeStruct((problem.rows, key_length, heads.kv_count, heads.qk_dim), problem.dtype)
   v = jax.ShapeDtypeStruct((problem.rows, key_length, heads.kv_count, heads.v_dim), problem.dtype)
   expected = jax.ShapeDtypeStruct((problem.rows, own_length, heads.count, heads.v_dim), problem.dtype)
-  query_ids = jax.ShapeDtypeStruct(q.shape[:2], jnp.int32)
-  key_ids = jax.ShapeDtypeStruct(k.shape[:2], jnp.int32)
+  query_ids: Any = jax.ShapeDtypeStruct(q.shape[:2], jnp.int32)
+  key_ids: Any = jax.ShapeDtypeStruct(k.shape[:2], jnp.int32)
   arguments = (q, k, v, Tokens(query_ids, query_ids), Tokens(key_ids, key_ids))
   axes = [(axis, problem.shards) for axis in options.context]
 
