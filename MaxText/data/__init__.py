@@ -1,1 +1,1 @@
-"""From text files to global batches. Row i of a run depends only on the data, the seed and i."""
+"""From files, or data from Python, to global batches. Row i of a run depends only on the data, the seed and i."""

@@ -1,4 +1,4 @@
-"""A run's text: its sources, tokenized into the cache, shuffled and mixed with Grain."""
+"""Opens the data that the keys name: finds its files, tokenizes them into the cache, and orders their rows."""
 
 import hashlib
 import itertools
@@ -13,7 +13,7 @@ import numpy as np
 from MaxText.config.views import DataConfig
 from MaxText.data import description, order
 from MaxText.data.chat.encoding import Chat
-from MaxText.data.dataset import Dataset, row_of, synthetic_dataset
+from MaxText.data.dataset import Dataset, most_segments, row_of, synthetic_dataset
 from MaxText.data.examples import RowsMethod
 from MaxText.data.formats.readers import Reading, side_tables
 from MaxText.data.objective_rows import objective_dataset
@@ -36,7 +36,7 @@ ROWS_VERSION = 3
 def _shape(config: DataConfig, version: int) -> RowShape:
   data = config.data
   length = data.max_target_length
-  most = 1 if not data.packing else length if data.max_segments_per_seq < 0 else data.max_segments_per_seq
+  most = most_segments(config) if data.packing else 1
   if version == 1:
     return RowShape(length, most, window=2**62, tightly=False)
   if not data.use_sft:
@@ -49,9 +49,15 @@ def _cache(config: DataConfig, tokenizer: Tokenizer, for_evaluation: bool, versi
   columns = data.eval_data_columns if for_evaluation else data.train_data_columns
   needs_ids = not (data.tokenize_eval_data if for_evaluation else data.tokenize_train_data)
   chat = Chat(config, tokenizer, columns) if data.use_sft else None
-  reading = Reading(columns[0], needs_ids, version > 1, chat, data.token_file_dtype)
+  reading = Reading(
+    column=columns[0], needs_ids=needs_ids, trims=version > 1, chat=chat, flat_dtype=data.token_file_dtype
+  )
   return cache.TokenCache(
-    cache_folder(config), config.cite("token_cache_dir"), tokenizer, reading, _shape(config, version)
+    folder=cache_folder(config),
+    cited=config.cite("token_cache_dir"),
+    tokenizer=tokenizer,
+    reading=reading,
+    shape=_shape(config, version),
   )
 
 
@@ -72,8 +78,7 @@ def _check_has_text(source: Source, shards: Sequence[Shard], config: DataConfig)
   raise UsageError(f"There is no text to learn from in {source.cited}: its documents are empty. Name other files.")
 
 
-def _check(source: Source, shards: Sequence[Shard], config: DataConfig) -> None:
-  _check_has_text(source, shards, config)
+def _check_vocabulary(shards: Sequence[Shard], config: DataConfig) -> None:
   for shard in shards:
     if (largest := shard.tokens.footer["largest"]) >= config.vocab_size:
       raise UsageError(
@@ -148,7 +153,8 @@ def _text_dataset(
   parts = []
   for source in sources:
     shards = _open_shards(source, token_cache, version, head_start)
-    _check(source, shards, config)
+    _check_has_text(source, shards, config)
+    _check_vocabulary(shards, config)
     parts.append(shards)
 
     which = f" from {source.cited}, weight {source.weight:g}" if len(sources) > 1 else ""
@@ -214,14 +220,19 @@ def open_datasets(
   return dataset, _text_dataset(held_out, config, tokenizer, True, ROWS_VERSION, head_start) if held_out else None
 
 
+def _held_out_type(config: DataConfig) -> str:
+  if config.data.eval_dataset_path:
+    return "text"
+  return "grain" if config.data.grain_eval_files else "hf"
+
+
 def open_evaluation_rows(config: DataConfig, rows: RowsMethod | None = None) -> Dataset:
   """Each row once, in order: of the held-out data if the keys name any, or else of what they do name."""
   data = config.data
   if data.kind == "synthetic":
     return _synthetic(config, True, rows)
   if data.kind == "built-in" and data.names_held_out:
-    kind = "text" if data.eval_dataset_path else "grain" if data.grain_eval_files else "hf"
-    config = replace(config, data=data.model_copy(update={"dataset_type": kind}))
+    config = replace(config, data=data.model_copy(update={"dataset_type": _held_out_type(config)}))
 
   is_held_out = data.names_held_out or data.kind in ("built-in", "tfds") or not config.is_auto("eval_split")
   sources = find_sources(config, is_held_out)
@@ -235,7 +246,8 @@ def prepare(config: DataConfig) -> None:
   data = config.data
   tokenizer = open_tokenizer(config)
   earlier_shards = 0  # of other sources, so that small sources do not all fall to worker 0
-  for for_evaluation in (False, True) if config.evaluates or data.names_held_out else (False,):
+  uses = (False, True) if config.evaluates or data.names_held_out else (False,)
+  for for_evaluation in uses:
     token_cache = replace(_cache(config, tokenizer, for_evaluation, ROWS_VERSION), checks_all=True)
     for source in find_sources(config, for_evaluation):
       groups = cache.group_into_shards(_files_to_read(source, token_cache.reading), cache.SHARD_BYTES)

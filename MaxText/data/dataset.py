@@ -30,6 +30,12 @@ class Dataset:
   is_sequential: bool = False  # it can only be read in order, and `stream` stops where it ends, if it does
 
 
+def most_segments(config: DataConfig) -> int:
+  """That max_segments_per_seq allows in a row."""
+  limit = config.data.max_segments_per_seq
+  return config.data.max_target_length if limit < 0 else limit
+
+
 def row_of(pieces: Sequence[np.ndarray], length: int) -> np.ndarray:
   """Lays pieces of documents end to end, each as a segment whose targets are its next tokens. Gives [5, length]."""
   row = np.zeros((len(FIELDS), length), np.int32)

@@ -13,7 +13,8 @@ from MaxText.data.tokenizers.tokenizer import Tokenizer
 from MaxText.system.log import log, warn
 from MaxText.system.phrases import abbreviate
 
-_OPENS, _CLOSES = "\u27e6", "\u27e7"
+_OPENS = "\u27e6"
+_CLOSES = "\u27e7"
 _BRIEF_CHARACTERS = 240  # of each stretch with or without a loss
 _BRIEF_STRETCHES = 8
 
@@ -30,7 +31,8 @@ def _counts(shards: Sequence[Shard]) -> Counter[str]:
 
 def summary(shards: Sequence[Shard], length: int) -> str:
   counts = _counts(shards)
-  targets, rows = counts["targets"], counts["items"]
+  targets = counts["targets"]
+  rows = counts["items"]
   padding = 1 - targets / max(rows * length, 1)
   trained = counts["trained"] / max(targets, 1)
   return (
@@ -84,12 +86,14 @@ def _stretches(piece: np.ndarray, spell: Tokenizer | None) -> Iterator[tuple[str
   has_loss = marked >= 0
   has_loss[0] = False
 
-  start, spelt = 0, ""
+  start = 0
+  spelt = ""
   for end in [*(np.flatnonzero(np.diff(has_loss)) + 1), len(ids)]:
     so_far = spell.spell(ids[:end]) if spell else " ".join(map(str, ids[:end]))
     so_far = so_far if end == len(ids) else so_far.removesuffix("\ufffd")  # the next token completes that character
     yield so_far[len(spelt) :], bool(has_loss[start])
-    start, spelt = end, so_far
+    start = end
+    spelt = so_far
 
 
 def _shown(piece: np.ndarray, spell: Tokenizer | None, is_brief: bool) -> str:

@@ -12,19 +12,8 @@ _WEIGHTY = {
   *("label", "position_ids", "seq_lengths", "input_ids", "chosen", "rejected", "rejected_response", "messages"),
   *("conversations", "conversation", "system", "system_prompt", "history", "instruction", "input", "context", "output"),
   *("response", "prompt", "completion", "question", "answer", "tools", "functions", "documents", "tool_calls"),
-  *(
-    "content",
-    "reasoning",
-    "reasoning_content",
-    "thinking",
-    "refusal",
-    "enable_thinking",
-    "image",
-    "images",
-    "audio",
-    "video",
-    "videos",
-  ),
+  *("content", "reasoning", "reasoning_content", "thinking", "refusal", "enable_thinking"),
+  *("image", "images", "audio", "video", "videos"),
 }
 
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from MaxText.config.views import DataConfig
 from MaxText.data import examples, order
-from MaxText.data.dataset import Dataset, Row
+from MaxText.data.dataset import Dataset, Row, most_segments
 from MaxText.data.examples import Arrays, ExampleReader, Fields, RowsMethod, segments_in, size_of
 from MaxText.data.formats.readers import whole_records
 from MaxText.data.sources.keys import Source
@@ -32,7 +32,8 @@ def _read_source(
   """The examples of each record that fits in a row, and where it is. Tells the user of the others."""
   kept: list[tuple[Arrays, str]] = []
   too_long: list[str] = []
-  empty = longest = 0
+  empty = 0
+  longest = 0
   for record, where in itertools.chain.from_iterable(whole_records(file, column) for file in source.files):
     arrays = reader.read_record(record, rows, where)
     _check_segments(arrays, config, where)
@@ -66,8 +67,7 @@ def _packed(records: Sequence[Arrays], config: DataConfig) -> list[Arrays]:
   if not data.packing:
     return list(records)
 
-  most_segments = data.max_target_length if data.max_segments_per_seq < 0 else data.max_segments_per_seq
-  most_records = most_segments // max(map(segments_in, records))
+  most_records = most_segments(config) // max(map(segments_in, records))
   sizes = np.array([size_of(record) + 1 for record in records])  # `pack` counts a first token that is no target
 
   contents = []

@@ -10,10 +10,10 @@ import numpy as np
 
 from MaxText.config.views import DataConfig
 from MaxText.data import examples
-from MaxText.data.dataset import Dataset, Row
+from MaxText.data.dataset import Dataset, Row, most_segments
 from MaxText.data.examples import Arrays, ExampleReader, RowsMethod, segments_in, size_of
 from MaxText.system.errors import UsageError
-from MaxText.system.log import log
+from MaxText.system.log import log, log_progress
 
 _SAMPLE_SIZE = 16  # elements that stand for data which is read by index
 
@@ -56,13 +56,10 @@ class _Elements:
     pieces = [{name: array[start : start + self.length] for name, array in arrays.items()} for start in starts]
     return [piece | {"positions": arrays["positions"][: size_of(piece)]} for piece in pieces]
 
-  def most_segments(self, first_element: Any) -> int:
+  def segment_bound(self, first_element: Any) -> int:
     """A bound for data that is not read in advance. `_RowMaker` holds each row to it."""
     has_segments = isinstance(first_element, Mapping) and "segment_ids" in first_element
-    if not (has_segments or self._rows):
-      return 1
-    limit = self.config.data.max_segments_per_seq
-    return self.length if limit < 0 else limit
+    return most_segments(self.config) if has_segments or self._rows else 1
 
 
 class _RowMaker:
@@ -70,7 +67,7 @@ class _RowMaker:
 
   def __init__(self, elements: _Elements, sample: Sequence[Arrays], first_element: Any) -> None:
     self.fields = examples.fields_of(sample)
-    self.most_segments = elements.most_segments(first_element)
+    self.most_segments = elements.segment_bound(first_element)
     self._length = elements.length
 
   def row(self, arrays: Arrays, index: int) -> Row:
@@ -84,7 +81,8 @@ class _RowMaker:
 
 def _from_list(source: Sequence[Any], elements: _Elements) -> Dataset:
   """Converts all elements now, so that a bad one is found before training."""
-  numbered = [(index, piece) for index, element in enumerate(source) for piece in elements.pieces(element, index)]
+  with log_progress("Reading the data"):
+    numbered = [(index, piece) for index, element in enumerate(source) for piece in elements.pieces(element, index)]
   if not numbered:
     raise _nothing_to_learn()
   fields = examples.fields_of([piece for _, piece in numbered])

@@ -104,12 +104,21 @@ def find_layout(render: Render, added: re.Pattern[str], eos: str) -> Layout:
 
   after_last = short.rpartition(answer)[2]
   after_earlier = _between(long, answer, second_question)
-  closing = earlier_closing = _closing(after_last, after_earlier, added, eos)
+  closing = _closing(after_last, after_earlier, added, eos)
+  earlier_closing = closing
   if not after_earlier.startswith(closing):  # as gpt-oss has `<|return|>` last, and `<|end|>` before
     token = added.match(after_earlier)
     opens_question = token and token[0] in asked.partition(question)[0] and token[0] not in after_question
     earlier_closing = token[0] if token and not opens_question else ""
-  return Layout(header, prefill, closing, earlier_closing, after_last[len(closing) :], lacks_prompt, added)
+  return Layout(
+    header=header,
+    prefill=prefill,
+    closing=closing,
+    earlier_closing=earlier_closing,
+    trailer=after_last[len(closing) :],
+    lacks_prompt=lacks_prompt,
+    added=added,
+  )
 
 
 def _with_marker(turn: Message) -> Message:
@@ -180,11 +189,13 @@ class Answers:
       return found
 
     # Text before the previous turn has changed, as when Mistral moves the tools. Compare from that turn on.
-    at, rest = 0, prompt or self.layout.header
+    at = 0
+    rest = prompt or self.layout.header
     for earlier in reversed(range(index)):
       if (middle := self._middle_of(earlier)) is None:
         continue
-      at, rest = middle, self._after_marker(earlier, index, opens_answer=True) or ""
+      at = middle
+      rest = self._after_marker(earlier, index, opens_answer=True) or ""
       if rest and (found := self._after_prompt(rest, at)) is not None:
         return found
       break

@@ -199,8 +199,9 @@ def _holds_turns(value: Any) -> bool:
 
 
 def _question_and_answer(record: Record, columns: tuple[str, ...], where: str) -> tuple[Messages, Messages]:
-  values = (record.get(name) for name in columns)
-  *asked, answer = (str(value) if type(value) in (int, float) else value for value in values)  # as CSV gives them
+  values = [record.get(name) for name in columns]
+  values = [str(value) if type(value) in (int, float) else value for value in values]  # as CSV gives them
+  *asked, answer = values
   if len(asked) > 1:
     if not all(isinstance(part, str | None) for part in asked):
       raise UsageError(
@@ -245,7 +246,8 @@ def conversation_of(record: Record, named: Sequence[str], where: str) -> Convers
 
   beside = {name: record.get(name) for name in _BESIDE if name not in columns}
   if len(columns) == 1:
-    context, own = [], turns_of(record[columns[0]], "", where)
+    context = []
+    own = turns_of(record[columns[0]], "", where)
     beside.pop("history", None)
   else:
     question, own = _question_and_answer(record, columns, where)
@@ -260,4 +262,11 @@ def conversation_of(record: Record, named: Sequence[str], where: str) -> Convers
   spoken = [index for index in range(len(context), len(turns)) if turns[index]["role"] == "assistant"]
   answers = [index for index in spoken if index not in muted]
   is_plain = len(turns) == 2 and len(columns) > 1 and not any(isinstance(record.get(name), list) for name in columns)
-  return Conversation(turns, variables_of(beside, where), answers, muted, {*columns, *beside}, is_plain)
+  return Conversation(
+    turns=turns,
+    variables=variables_of(beside, where),
+    answers=answers,
+    muted=muted,
+    fields={*columns, *beside},
+    is_plain=is_plain,
+  )

@@ -18,7 +18,8 @@ from MaxText.data.chat.omissions import Rendering, note_fields_of_parts, reasoni
 from MaxText.data.chat.templates import Messages, Template, TemplateError, own_template
 from MaxText.data.dataset import UNTRAINED
 from MaxText.data.notes import Notes
-from MaxText.data.tokenizers.tokenizer import TIKTOKEN_MARKS, Spans, Tokenizer, any_of
+from MaxText.data.tokenizers.base import Spans, Tokenizer, any_of
+from MaxText.data.tokenizers.loaders import TIKTOKEN_MARKS
 from MaxText.system.errors import UsageError
 from MaxText.system.log import warn
 from MaxText.system.phrases import abbreviate
@@ -126,7 +127,8 @@ class Chat:
 
   def closing_tokens(self) -> list[int]:
     """Those that end a plain answer, and one that calls tools."""
-    after_answer = after_calls = ""
+    after_answer = ""
+    after_calls = ""
     with contextlib.suppress(TemplateError, UsageError):
       layout = self._layout(self._template({}, ""), {})
       after_answer = layout.final_token(layout.closing)
@@ -137,17 +139,19 @@ class Chat:
         after_calls = ""  # it ends each call, and not the turn
     return [self._tokenizer.added[text] for text in dict.fromkeys((after_answer, after_calls)) if text]
 
-  def _marked_spans(self, template: Template, talk: Conversation, text: str, wanted: list[int], notes: Notes) -> Spans:
+  def _marked_spans(
+    self, template: Template, conversation: Conversation, text: str, wanted: list[int], notes: Notes
+  ) -> Spans:
     """The template's own generation blocks, in the wanted turns."""
-    marks = template.marks(talk.turns, talk.variables, text)
-    spoken = [index for index, turn in enumerate(talk.turns) if turn["role"] == "assistant"]
+    marks = template.marks(conversation.turns, conversation.variables, text)
+    spoken = [index for index, turn in enumerate(conversation.turns) if turn["role"] == "assistant"]
     if len(marks) < len(spoken):
       notes.warn("have answers outside the chat template's generation blocks, which get no loss")
     if wanted == spoken:
       return marks
 
     try:
-      answers = self._answers(template, talk.turns, talk.variables, text)
+      answers = self._answers(template, conversation.turns, conversation.variables, text)
       starts = [answers.start(index) for index in spoken]
       owners = [spoken[max(bisect.bisect_left(starts, end) - 1, 0)] for _, end in marks]
     except TemplateError:
@@ -156,13 +160,15 @@ class Chat:
       owners = spoken
     return [mark for mark, owner in zip(marks, owners) if owner in wanted]
 
-  def _found_spans(self, template: Template, talk: Conversation, text: str, wanted: list[int], notes: Notes) -> Spans:
-    answers = self._answers(template, talk.turns, talk.variables, text)
+  def _found_spans(
+    self, template: Template, conversation: Conversation, text: str, wanted: list[int], notes: Notes
+  ) -> Spans:
+    answers = self._answers(template, conversation.turns, conversation.variables, text)
     spans = [answers.span(index) for index in wanted]
     if answers.layout.lacks_prompt:
       notes.warn("get a loss on each answer's header, since the chat template does not act on add_generation_prompt")
 
-    said = [reasoning_and_answer(talk.turns[index])[1] for index in wanted]
+    said = [reasoning_and_answer(conversation.turns[index])[1] for index in wanted]
     if any(own not in text[start:end] and own in text[end:] for own, (start, end) in zip(said, spans)):
       notes.warn("have text of the assistant that the chat template writes outside its turn, where it gets no loss")
     return spans
@@ -186,32 +192,33 @@ class Chat:
     inside_before = np.cumsum(is_inside)  # [characters + 1]
     return ids, inside_before[places[:, 1]] > inside_before[places[:, 0]]
 
-  def _without_template(self, talk: Conversation, where: str) -> np.ndarray:
+  def _without_template(self, conversation: Conversation, where: str) -> np.ndarray:
     """A plain question and its answer are joined as they are, and get a BOS and an EOS as any document does."""
     tokenizer = self._tokenizer
-    question, answer = (turn["content"] for turn in talk.turns)
+    question = conversation.turns[0]["content"]
+    answer = conversation.turns[1]["content"]
     ids, is_answer = self._ids_within(question + answer, [(len(question), len(question + answer))], where)
     bos = [] if tokenizer.bos is None or tokenizer.has_bos(ids) else [tokenizer.bos]
     eos = [] if tokenizer.eos is None or tokenizer.has_eos(answer) else [tokenizer.eos]
 
-    has_loss = np.array([*[False] * len(bos), *is_answer, *[True] * len(eos)], bool)
+    has_loss = np.concatenate([np.zeros(len(bos), bool), is_answer, np.ones(len(eos), bool)])
     return _marked(np.array([*bos, *ids, *eos], np.int32), has_loss | (not self.answers_only))
 
-  def _with_template(self, talk: Conversation, where: str, notes: Notes) -> np.ndarray:
-    template = self._template(talk.variables, where)
+  def _with_template(self, conversation: Conversation, where: str, notes: Notes) -> np.ndarray:
+    template = self._template(conversation.variables, where)
     with _refusing(where):
-      turns, text = fitting.fit(template, talk.turns, talk.variables, opens_answer=False)
-    talk = replace(talk, turns=turns)
-    Rendering(template, turns, talk.variables, text).note_omissions(notes)
+      turns, text = fitting.fit(template, conversation.turns, conversation.variables, opens_answer=False)
+    conversation = replace(conversation, turns=turns)
+    Rendering(template, turns, conversation.variables, text).note_omissions(notes)
 
     # Either only the answers get a loss, or all but those of weight 0.
-    muted = [index for index in talk.muted if turns[index]["role"] == "assistant"]
-    if not self.answers_only and muted != talk.muted:
+    muted = [index for index in conversation.muted if turns[index]["role"] == "assistant"]
+    if not self.answers_only and muted != conversation.muted:
       notes.warn("give the weight 0 to a turn that is not the assistant's; add sft_train_on_completion_only=true")
-    wanted = talk.answers if self.answers_only else muted
+    wanted = conversation.answers if self.answers_only else muted
     find = self._marked_spans if template.has_marks else self._found_spans
     with _refusing(f"{where}: cannot tell which tokens are the assistant's", _MASK_REMEDY):
-      spans = find(template, talk, text, wanted, notes) if wanted else []
+      spans = find(template, conversation, text, wanted, notes) if wanted else []
 
     ids, is_within = self._ids_within(text, spans, where)
     if self.answers_only and spans and not self._is_closed(text[slice(*spans[-1])]):
@@ -224,21 +231,21 @@ class Chat:
 
   def encode(self, record: Record, where: str, notes: Notes) -> tuple[np.ndarray, set[str]]:
     """The ids, with the bit UNTRAINED on those that get no loss; and the fields that were read."""
-    talk = conversations.conversation_of(record, self.columns, where)
-    if self.answers_only and not talk.answers and not talk.muted:
+    conversation = conversations.conversation_of(record, self.columns, where)
+    if self.answers_only and not conversation.answers and not conversation.muted:
       notes.warn("have no turn of the assistant to learn from")
-    note_fields_of_parts(talk.turns, notes)
+    note_fields_of_parts(conversation.turns, notes)
 
-    is_bare = talk.is_plain and not self._names and not talk.variables
-    ids = self._without_template(talk, where) if is_bare else self._with_template(talk, where, notes)
-    return ids, talk.fields
+    is_bare = conversation.is_plain and not self._names and not conversation.variables
+    ids = self._without_template(conversation, where) if is_bare else self._with_template(conversation, where, notes)
+    return ids, conversation.fields
 
 
 def stopping_at_turns(config: DataConfig, tokenizer: Tokenizer) -> Tokenizer:
   """Adds the tokens that close the assistant's turns to those that end generated text."""
   try:
     closing = Chat(config, tokenizer).closing_tokens()
-  except UsageError as refusal:
-    warn(f"cannot tell which token closes the assistant's turns, so generation may not stop there. {refusal}")
+  except UsageError as error:
+    warn(f"cannot tell which token closes the assistant's turns, so generation may not stop there. {error}")
     closing = []
   return replace(tokenizer, stops=tuple(dict.fromkeys([*tokenizer.stops, *closing])))

@@ -62,7 +62,8 @@ class Rendering:
     found = []
     # A template may respell text, so what is missing is left out only if other text changes nothing.
     if not self._shows(answer) and self._is_same_with(index, {"content": "other"}):
-      found.append(_unwritten(f"'content' in {turn['role']!r:.40} turns{' that call tools' * bool(calls)}"))
+      which = " that call tools" if calls else ""
+      found.append(_unwritten(f"'content' in {turn['role']!r:.40} turns{which}"))
     if not self._shows(reasoning):
       found.append(_unwritten("reasoning") + "; many keep only that after the last question")
     if len(calls) > 1 and self._is_same_with(index, {"tool_calls": calls[:-1]}):

@@ -13,7 +13,9 @@ Message = dict[str, Any]
 Messages = list[Message]
 
 _GENERATION_TAG = re.compile(r"(\{%[-+]?\s*)(end)?generation(?=\s*[-+]?%\})")
-_OPENS, _CLOSES = "\ufdd0(\ufdd0", "\ufdd0)\ufdd0"  # Unicode keeps U+FDD0 out of all text
+# They mark a generation block's text. Unicode keeps U+FDD0 out of all text.
+_OPENS = "\ufdd0(\ufdd0"
+_CLOSES = "\ufdd0)\ufdd0"
 
 
 class TemplateError(Exception):
@@ -85,7 +87,8 @@ class Template:
     if "".join(parts[::2]) != text or parts[1::2] != [_OPENS, _CLOSES] * (len(parts) // 4):
       raise TemplateError("the chat template nests its generation blocks, or changes their text afterwards")
 
-    spans, at = [], 0
+    spans = []
+    at = 0
     for outside, inside in zip(parts[0::4], parts[2::4]):
       start = at + len(outside)
       at = start + len(inside)

@@ -81,9 +81,10 @@ def _rows(batches: Iterable[Any], names: list[str], wanted: list[str], file: str
       where = f"{file}, row {next(numbers)}"
       row = dict.fromkeys(names)
       for name, values in columns.items():
-        row[name] = value = values[index]
+        value = values[index]
         if isinstance(value, str | bytes) and len(value) > text_files.RECORD_LIMIT:
           raise text_files.too_large(where)
+        row[name] = value
       yield row, where
 
 

@@ -62,8 +62,10 @@ def _boundary(text: str, start: int, end: int) -> int | None:
 
 
 def _in_parts(chunks: Iterable[str]) -> Iterator[DocumentPart]:
+  """Cuts one document into parts of about PART_CHARACTERS, at places where that does not change its tokens."""
   longest = 16 * PART_CHARACTERS + 64
-  text, starts = "", True
+  text = ""
+  starts = True
   searched = 0  # no boundary lies before this
   for chunk in chunks:
     text += chunk
@@ -74,7 +76,8 @@ def _in_parts(chunks: Iterable[str]) -> Iterator[DocumentPart]:
         break
       end = start + longest if end is None else end
       yield DocumentPart(text[start:end], starts, ends=False)
-      start, starts = end, False
+      start = end
+      starts = False
     text = text[start:]
     searched = len(text) - 1
   if text:
@@ -135,12 +138,15 @@ def _read(record: dict[str, Any], reading: Reading, where: str, notes: Notes) ->
 
 
 def content_of(record: Any, reading: Reading, where: str, notes: Notes) -> str | np.ndarray:
+  """A record's text or token ids. The fields that are not read go into `notes`."""
   if not isinstance(record, dict):
     raise UsageError(f'{where}: each record must be an object, such as {{"{reading.column}": "..."}}.')
   record = without_padding(record) if reading.chat else record
   content, read = _read(record, reading, where, notes)
+  if len(record) == 1:
+    return content
 
-  for name in sorted(record.keys() - read) if len(record) > 1 else ():
+  for name in sorted(record.keys() - read):
     if not is_weighty(name):
       notes.pass_over(repr(name))
     elif record[name] not in (None, "", []) or not reading.is_wanted(name):
@@ -201,9 +207,10 @@ def read_parts(file: File, raw: IO[bytes], reading: Reading, notes: Notes) -> It
 
   for record, where in _records(file, raw, reading):
     content = content_of(record, reading, where, notes)
-    yield from (
-      _in_parts([content]) if isinstance(content, str) and len(content) > PART_CHARACTERS else [DocumentPart(content)]
-    )
+    if isinstance(content, str) and len(content) > PART_CHARACTERS:
+      yield from _in_parts([content])
+    else:
+      yield DocumentPart(content)
 
 
 def whole_records(file: File, column: str) -> Iterator[tuple[dict[str, Any], str]]:

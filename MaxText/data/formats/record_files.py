@@ -72,9 +72,12 @@ def tfrecords(raw: IO[bytes], name: str, whole: bool) -> Iterator[tuple[Any, str
   import google_crc32c
 
   def checked(size: int, where: str) -> bytes:
-    data, stored = raw.read(size), raw.read(4)
+    data = raw.read(size)
+    stored = raw.read(4)
     crc = google_crc32c.value(data)
-    if (data or size != 8) and stored != struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) % 2**32):
+    masked = ((crc >> 15 | crc << 17) + 0xA282EAD8) % 2**32  # as TFRecord stores it
+    is_end = not data and size == 8  # no further header
+    if not is_end and stored != struct.pack("<I", masked):
       raise UsageError(f"{where}: the file is cut short or damaged here, or is no TFRecord file. Copy it again.")
     return data
 

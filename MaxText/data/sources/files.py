@@ -56,7 +56,7 @@ class Outage(UsageError):
 
 @contextlib.contextmanager
 def reading(what: object, remedy: str = "Check that it is whole and that you may read it.") -> Iterator[None]:
-  """Turns the errors of every storage and format library into an `Outage` or a `Refusal`."""
+  """Turns the errors of every storage and format library into an `Outage` or a `UsageError`."""
   try:
     yield
   except (UsageError, RunError):
@@ -76,7 +76,7 @@ def local_file(path: str, kind: str) -> File:
   version = f"{status.st_ino}-{status.st_mtime_ns}-{status.st_ctime_ns}"
   # Some network disks give two files one number, so their size and time must agree too.
   inode = (status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns) if status.st_ino else ()
-  return File(path, status.st_size, version, kind, inode=inode)
+  return File(url=path, size=status.st_size, version=version, format=kind, inode=inode)
 
 
 def builtin_files(for_evaluation: bool) -> list[File]:

@@ -28,7 +28,9 @@ def _configurations(tree: Tree, root: str) -> list[dict[str, Any]]:
 
 
 def _chosen(configurations: list[dict[str, Any]], config: DataConfig) -> dict[str, Any]:
-  by_name, name = {str(entry["config_name"]): entry for entry in configurations}, config.data.hf_name
+  """The configuration that hf_name names, or else the only or the default one."""
+  by_name = {str(entry["config_name"]): entry for entry in configurations}
+  name = config.data.hf_name
   if not name and len(configurations) <= 1:
     return configurations[0] if configurations else {}
   name = name or next((name for name, entry in by_name.items() if entry.get("default")), "default")

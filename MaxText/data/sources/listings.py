@@ -74,7 +74,7 @@ def _stored(file: File) -> list[Any]:
 
 def _restored(item: list[Any], system: Any) -> File:
   url, size, version, kind, index = item
-  return File(url, size, version, kind, system, index and _restored(index, system))
+  return File(url=url, size=size, version=version, format=kind, system=system, index=index and _restored(index, system))
 
 
 def remembered_files(

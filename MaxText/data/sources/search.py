@@ -111,6 +111,15 @@ class Search:
       return self.tree.children(folder).get(part)
     return self.tree.node(f"{folder.url.rstrip('/')}/{part}")
 
+  def _note_unmatched(self, node: Node, why: Why | None, part: str) -> None:
+    """Remembers a data file that lies beside a pattern's matches."""
+    if why or node.is_folder:
+      return
+    if _nearly_matches(node.name, part):
+      self._left_out.setdefault(node.url, Why.NEARLY_MATCHED)
+    elif names.format_of(node.name):
+      self._left_out.setdefault(node.url, Why.UNMATCHED)
+
   def _step(self, folders: list[Node], part: str, is_last: bool) -> list[Node]:
     """What one part of a pattern matches in these folders. A name that exists is no pattern."""
     found = []
@@ -121,15 +130,14 @@ class Search:
       if node := self._literal(folder, part):
         found.append(node)
         continue
+      if not _WILDCARD.search(part):
+        continue
 
-      for node, why in self._children(folder) if _WILDCARD.search(part) else ():
+      for node, why in self._children(folder):
         if not (is_last or node.is_folder):
           continue
         if not fnmatch.fnmatchcase(node.name, part):
-          if not (why or node.is_folder) and (names.format_of(node.name) or _nearly_matches(node.name, part)):
-            self._left_out.setdefault(
-              node.url, Why.NEARLY_MATCHED if _nearly_matches(node.name, part) else Why.UNMATCHED
-            )
+          self._note_unmatched(node, why, part)
         elif why and not part.startswith("."):
           passed[node] = why
         else:
@@ -147,7 +155,9 @@ class Search:
 
     start = pattern.rfind("/", 0, wildcard.start()) + 1
     parts = list(filter(None, pattern[start:].split("/")))
-    parts += ["*"] if parts[-1] == "**" else []
+    if parts[-1] == "**":
+      parts.append("*")
+
     nodes = list(filter(None, [self.tree.node(pattern[:start] or ".")]))
     for number, part in enumerate(parts, 1):
       folders = [node for node in nodes if node.is_folder]

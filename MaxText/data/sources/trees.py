@@ -126,7 +126,7 @@ class RemoteTree(Tree):
 
   def file(self, node: Node, kind: str) -> File:
     version = next((str(node.details[mark]) for mark in _VERSION_MARKS if node.details.get(mark)), "")
-    return File(node.url, node.details["size"], version, kind, self._system)
+    return File(url=node.url, size=node.details["size"], version=version, format=kind, system=self._system)
 
 
 def tree_of(url: str, options: dict[str, Any]) -> Tree:

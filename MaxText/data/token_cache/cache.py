@@ -73,8 +73,8 @@ def _is_whole(entry: CacheFile) -> bool:
   return sum(map(len, entry.all_bytes())) == entry.size
 
 
-def _sound_entry(url: str, is_right: Callable[[CacheFile], bool]) -> CacheFile | None:
-  """None if it has to be made. `is_right` judges one without checksums."""
+def _usable_entry(url: str, is_right: Callable[[CacheFile], bool]) -> CacheFile | None:
+  """The entry, or None if it has to be made. `is_right` checks one that has no checksums."""
   try:
     entry = read_entry(url)
     if entry is None or entry.checked:
@@ -86,7 +86,7 @@ def _sound_entry(url: str, is_right: Callable[[CacheFile], bool]) -> CacheFile |
     warn(f"{error if isinstance(error, Damaged) else f'{url} is damaged'}. It is made anew.")
     return None
 
-  with contextlib.suppress(OSError):  # a read-only cache is judged again at each start
+  with contextlib.suppress(OSError):  # a read-only cache is checked again at each start
     return add_checksums(entry)
   return entry
 
@@ -124,12 +124,13 @@ class TokenCache:
       memo.write((key + _digest(identity, key)).encode())
 
   def _content_key(self, files: Sequence[File]) -> str:
-    """Remote files are not read for this. Local ones are, and the result is kept until they change."""
+    """A digest of the files. Remote ones are not read for it. That of local ones is kept until they change."""
     identity = _digest([(storage.absolute(file.url), file.size, file.version) for file in files])
     if storage.is_remote(files[0].url):
       return identity
     if key := self._remembered_content(identity):
       return key
+
     began = time.time()
     on_any_mount = _digest([_identity_without_inode(file) for file in files])
     if key := self._remembered_content(on_any_mount):
@@ -157,12 +158,16 @@ class TokenCache:
     """Of a shard's tokens, and of its rows."""
     return self._url(f"{key}.tokens"), self._url(f"{key}-{_digest(self.shape.facts)[:12]}.rows")
 
+  def _shard(self, files: Sequence[File], keys: Keys, tokens: CacheFile, rows: CacheFile) -> Shard:
+    mend = functools.partial(self._mend, keys)
+    return Shard(files=files, reading=self.reading, tokens=tokens, rows=rows, mend=mend)
+
   def _find(self, files: Sequence[File], keys: Keys) -> Shard | None:
     for key in keys:
       with contextlib.suppress(Damaged):
         tokens, rows = map(read_entry, self._urls(key))
         if tokens and rows and tokens.checked and rows.checked:
-          return Shard(files, self.reading, tokens, rows, functools.partial(self._mend, keys))
+          return self._shard(files, keys, tokens, rows)
     return None
 
   def _if_whole(self, shard: Shard | None) -> Shard | None:
@@ -172,18 +177,17 @@ class TokenCache:
 
   def _tokens(self, files: Sequence[File], keys: Keys, advance: Callable[[int], None]) -> tuple[str, CacheFile]:
     """The key that they are kept under, and their entry. Another host may have made it since it was looked for."""
-    reading, tokenizer = self.reading, self.tokenizer
-    judges: dict[str, Callable[[CacheFile], bool]] = {
+    checks: dict[str, Callable[[CacheFile], bool]] = {
       keys.current: unchecked.tokens_are_intact,
-      keys.earlier: lambda entry: unchecked.earlier_tokens_hold(entry, files, reading, tokenizer),
+      keys.earlier: lambda entry: unchecked.earlier_tokens_hold(entry, files, self.reading, self.tokenizer),
     }
-    for key, is_right in judges.items():
-      if tokens := _sound_entry(self._urls(key)[0], is_right):
+    for key, is_right in checks.items():
+      if tokens := _usable_entry(self._urls(key)[0], is_right):
         advance(sum(file.size for file in files))
         return key, tokens
 
     url, _ = self._urls(keys.current)
-    return keys.current, _made(url, lambda: tokenize(url, files, reading, tokenizer, advance))
+    return keys.current, _made(url, lambda: tokenize(url, files, self.reading, self.tokenizer, advance))
 
   def _build(self, files: Sequence[File], keys: Keys, advance: Callable[[int], None]) -> Shard:
     """Makes what is missing or damaged."""
@@ -191,9 +195,9 @@ class TokenCache:
     key, tokens = self._tokens(files, keys, advance)
 
     _, url = self._urls(key)
-    rows = _sound_entry(url, lambda entry: unchecked.rows_are_right(entry, tokens, self.shape))
+    rows = _usable_entry(url, lambda entry: unchecked.rows_are_right(entry, tokens, self.shape))
     rows = rows or _made(url, lambda: write_rows(url, tokens, self.shape))
-    return Shard(files, self.reading, tokens, rows, functools.partial(self._mend, keys))
+    return self._shard(files, keys, tokens, rows)
 
   def _mend(self, keys: Keys, shard: Shard) -> tuple[CacheFile, CacheFile]:
     """For damage that is met during a run."""
@@ -210,7 +214,9 @@ class TokenCache:
 
   def _remove_abandoned(self) -> None:
     """Killed builds leave their partial files. Younger ones may belong to a build that is running."""
-    for path in () if storage.is_remote(self.folder) else Path(self._url("")).glob("*.partial"):
+    if storage.is_remote(self.folder):
+      return
+    for path in Path(self._url("")).glob("*.partial"):
       with contextlib.suppress(OSError):
         if time.time() - path.stat().st_mtime > _ABANDONED_SECONDS:
           path.unlink()
@@ -222,10 +228,13 @@ class TokenCache:
       held = sum(shard.tokens.size for shard in shards if shard is not None)
       if self.checks_all or (held <= _CHECKED_AT_ONCE and not storage.is_remote(self.folder)):
         shards = list(pool.map(self._if_whole, shards))
-    if missing := [index for index, shard in enumerate(shards) if shard is None]:
+
+    missing = [index for index, shard in enumerate(shards) if shard is None]
+    if missing:
       size = sum(file.size for index in missing for file in groups[index])
       log(f"Preparing {len(missing):,} of {len(groups):,} shard(s), {human_bytes(size)}, in {self.folder}.")
       self._remove_abandoned()
+
       first = int(head_start * len(missing))
       order = missing[first:] + missing[:first]
       with ThreadPoolExecutor(min(os.cpu_count() or 1, 16)) as pool, progress(size) as advance:
@@ -234,7 +243,10 @@ class TokenCache:
     return [shard for shard in shards if shard is not None]
 
   def open(self, groups: Sequence[Sequence[File]], head_start: float = 0.0) -> list[Shard]:
-    """Hosts that share the folder start at different fractions of the work, and then find the rest done."""
+    """A shard for each group of files, built if it is missing.
+
+    Hosts that share the folder start at different fractions of the work, and then find the rest done.
+    """
     try:
       return self._open(groups, head_start)
     except Exception as error:  # a bucket's errors have many types

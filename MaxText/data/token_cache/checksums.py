@@ -42,7 +42,8 @@ class Summing:
 
 class CheckedFile:
   def __init__(self, url: str, size: int) -> None:
-    self.url, self.size = url, size
+    self.url = url
+    self.size = size
 
   def _sum_of(self, block: int) -> int:
     page, place = divmod(block, _PAGE)

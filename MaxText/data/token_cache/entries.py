@@ -77,7 +77,7 @@ def read_entry(url: str) -> CacheFile | None:
 
 
 def add_checksums(entry: CacheFile) -> CacheFile:
-  """For an entry that was found sound by other means."""
+  """Writes the checksums of an entry that was found intact by other means."""
   summing = Summing()
   with storage.replacing(sums_url(entry.url)) as sums:
     for data in entry.all_bytes():

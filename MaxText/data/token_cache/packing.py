@@ -34,12 +34,15 @@ def _best_fit(lengths: list[int], row_length: int, most_per_row: int, least_left
   for length in lengths:
     at = bisect.bisect_left(rooms, length if open_rows[length] else length + least_left)
     if at == len(rooms):
-      row, room = len(pieces_in), row_length
+      row = len(pieces_in)
+      room = row_length
       pieces_in.append(0)
     else:
-      row, room = open_rows[rooms[at]].pop(), rooms[at]
+      room = rooms[at]
+      row = open_rows[room].pop()
       if not open_rows[room]:
         del rooms[at]
+
     rows.append(row)
     pieces_in[row] += 1
     if room > length and pieces_in[row] < most_per_row:
@@ -50,9 +53,12 @@ def _best_fit(lengths: list[int], row_length: int, most_per_row: int, least_left
 
 
 def _rows(lengths: np.ndarray, row_length: int, most_per_row: int, tightly: bool) -> np.ndarray:
-  """Plain best fit leaves gaps just too small for any piece. If those add up, it is told to leave none."""
+  """Each piece's row. Best fit leaves gaps just too small for any piece; if those add up, it is told to leave none."""
   best = _best_fit(lengths.tolist(), row_length, most_per_row, 0)
-  for least_left in np.quantile(lengths, [0, 0.1]).astype(int) if tightly and most_per_row > 1 else ():
+  if not tightly or most_per_row == 1:
+    return best
+
+  for least_left in np.quantile(lengths, [0, 0.1]).astype(int):
     if lengths.sum() < 0.99 * (best.max() + 1) * row_length:
       best = min(best, _best_fit(lengths.tolist(), row_length, most_per_row, int(least_left)), key=np.max)
   return best
@@ -80,8 +86,10 @@ def pack(
   """Packs `window` pieces at a time: all of them, or those that `is_kept` picks."""
   for pieces in _cut(sizes, row_length, window):
     kept = is_kept(pieces) if is_kept else slice(None)
-    documents, skips, lengths = (values[kept] for values in pieces)
+    documents = pieces.documents[kept]
+    skips = pieces.skips[kept]
+    lengths = pieces.lengths[kept]
     if len(lengths):
       rows = _rows(lengths, row_length, most_per_row, tightly)
       order = np.argsort(rows, kind="stable")
-      yield Packing(documents[order], skips[order], lengths[order], np.bincount(rows))
+      yield Packing(documents=documents[order], skips=skips[order], lengths=lengths[order], row_sizes=np.bincount(rows))

@@ -7,8 +7,7 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError
 
-from MaxText.system import log as messages
-from MaxText.system.log import log
+from MaxText.system.log import is_heard, log
 from MaxText.system.phrases import human_bytes
 
 _SECONDS_BETWEEN_LINES = 15
@@ -20,10 +19,12 @@ def progress(total_bytes: int) -> Iterator[Callable[[int], None]]:
   from rich import console
   from rich import progress as bars
 
-  has_bar = sys.stderr.isatty() and messages.is_heard()
+  has_bar = sys.stderr.isatty() and is_heard()
   columns = (*bars.Progress.get_default_columns(), bars.DownloadColumn(), bars.TransferSpeedColumn())
   bar = bars.Progress(*columns, console=console.Console(stderr=True), transient=True, disable=not has_bar)
-  task, is_over, last_line = bar.add_task("Tokenizing", total=total_bytes), threading.Event(), time.monotonic()
+  task = bar.add_task("Tokenizing", total=total_bytes)
+  is_over = threading.Event()
+  last_line = time.monotonic()
 
   def advance(count: int) -> None:
     nonlocal last_line

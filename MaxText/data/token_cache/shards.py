@@ -30,7 +30,8 @@ class RowShape:
   @property
   def facts(self) -> tuple[object, ...]:
     """For the cache's key."""
-    return self.length, self.most_pieces, self.window, self.tightly, *[self.if_long] * (self.if_long != "split")
+    facts = (self.length, self.most_pieces, self.window, self.tightly)
+    return facts if self.if_long == "split" else (*facts, self.if_long)
 
 
 def _trained_counts(tokens: CacheFile, starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:

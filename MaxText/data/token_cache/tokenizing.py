@@ -3,6 +3,8 @@
 import hashlib
 import os
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -16,23 +18,32 @@ from MaxText.data.tokenizers.tokenizer import Tokenizer
 from MaxText.system.errors import UsageError
 
 _BATCH_CHARACTERS = PART_CHARACTERS * min(os.cpu_count() or 1, 16)  # a part for each of the tokenizer's threads
+_NOTHING = np.zeros(0, np.int32)
 
 
 def _batches(
   file: File, reading: Reading, notes: Notes, advance: Callable[[int], None]
 ) -> Iterator[list[DocumentPart]]:
+  """The file's documents, about _BATCH_CHARACTERS at a time. `advance` is told of the bytes that are read."""
   with data_files.reading(file), file.open() as raw:
-    batch, size, reported = [], 0, 0
+    batch = []
+    size = 0
+    reported = 0
     for part in read_parts(file, raw, reading, notes):
       batch.append(part)
-      size += len(part.content) + 32
+      size += len(part.content) + 32  # so that empty documents fill a batch too
       if size >= _BATCH_CHARACTERS:
         advance(raw.tell() - reported)
         reported = raw.tell()
         yield batch
-        batch, size = [], 0
+        batch = []
+        size = 0
     advance(file.size - reported)
     yield batch
+
+
+def _as_array(token: int | None) -> np.ndarray:
+  return _NOTHING if token is None else np.array([token], np.int32)
 
 
 def _encode(batch: Sequence[DocumentPart], tokenizer: Tokenizer) -> tuple[np.ndarray, list[int]]:
@@ -42,65 +53,99 @@ def _encode(batch: Sequence[DocumentPart], tokenizer: Tokenizer) -> tuple[np.nda
     for part in batch
     if isinstance(part.content, str)
   ]
-  encoded, nothing = iter(tokenizer.encode(texts)), np.zeros(0, np.int32)
-  bos, eos = (nothing if token is None else np.array([token], np.int32) for token in (tokenizer.bos, tokenizer.eos))
-  arrays, counts = [nothing], []
+  encoded = iter(tokenizer.encode(texts))
+  bos = _as_array(tokenizer.bos)
+  eos = _as_array(tokenizer.eos)
+
+  arrays = [_NOTHING]
+  counts = []
   for content, starts, ends in batch:
     ids = np.asarray(next(encoded) if isinstance(content, str) else content, np.int32)
-    first = last = nothing
-    if isinstance(content, str) and content:
-      first = bos if starts and not tokenizer.has_bos(ids) else nothing
-      last = eos if ends and not tokenizer.has_eos(content) else nothing
+    text = content if isinstance(content, str) else ""
+    first = bos if text and starts and not tokenizer.has_bos(ids) else _NOTHING
+    last = eos if text and ends and not tokenizer.has_eos(text) else _NOTHING
     arrays += (first, ids, last)
     counts.append(len(first) + len(ids) + len(last))
   return np.concatenate(arrays), counts
 
 
+@dataclass
+class _Totals:
+  """What an entry's footer says of the tokens so far."""
+
+  tokens: int = 0
+  documents: int = 0
+  untrained: int = 0
+  largest: int = 0
+  largest_in: int = 0  # the index of its file
+  last_end: int = 0
+  digest_of_ids: Any = field(default_factory=hashlib.sha256)
+  digest_of_ends: Any = field(default_factory=hashlib.sha256)  # of the documents that have any token
+
+  def add(self, ids: np.ndarray, ends: np.ndarray, file_index: int) -> None:
+    self.tokens += len(ids)
+    self.documents += len(ends)
+    self.untrained += int((ids < 0).sum())
+
+    largest = int((ids & ~UNTRAINED).max(initial=0))
+    if largest > self.largest:
+      self.largest = largest
+      self.largest_in = file_index
+
+    self.digest_of_ids.update(ids.astype("<i4").tobytes())
+    self.digest_of_ends.update(ends[np.diff(ends, prepend=self.last_end) > 0].tobytes())
+    self.last_end = int(ends.max(initial=self.last_end))
+
+  def footer(self) -> dict[str, Any]:
+    return {
+      "tokens": self.tokens,
+      "untrained": self.untrained,
+      "largest": self.largest,
+      "largest_in": self.largest_in,
+      "digest": hashlib.sha256(self.digest_of_ids.digest() + self.digest_of_ends.digest()).hexdigest(),
+    }
+
+
 def tokenize(
   url: str, files: Sequence[File], reading: Reading, tokenizer: Tokenizer, advance: Callable[[int], None]
 ) -> None:
-  """ArrayRecord files of ids are read in place later, so only their records' lengths are kept."""
+  """Writes the files' tokens to the entry at `url`.
+
+  ArrayRecord files of ids are read in place later, so only their records' lengths are kept.
+  """
+  may_stay_in_place = not reading.chat and all(file.format == "arrayrecord" for file in files)
+  # The first batch with any content settles these three.
   has_ids: bool | None = None
-  dtype, in_place = np.dtype("<u4"), False
-  tokens = documents = untrained = last_end = 0
-  largest, largest_in, file_ends = 0, 0, []
+  dtype = np.dtype("<u4")
+  in_place = False
+
+  totals = _Totals()
   notes = Notes()
-  digests = hashlib.sha256(), hashlib.sha256()  # of the tokens, and of the ends of documents that have any
+  file_ends = []
   with writing_entry(url) as entry:
-    for index, file in enumerate(files):
+    for file_index, file in enumerate(files):
       for batch in _batches(file, reading, notes, advance):
         ids, counts = _encode(batch, tokenizer)
-        untrained += int((ids < 0).sum())
-        kinds = {not isinstance(part.content, str) for part in batch if len(part.content)}
-        if has_ids is None and kinds:
-          has_ids = max(kinds)
+        ends_document = np.array([part.ends for part in batch], bool)
+        ends = (totals.tokens + np.cumsum(counts, dtype="<i8"))[ends_document]
+        totals.add(ids, ends, file_index)
+
+        are_ids = {not isinstance(part.content, str) for part in batch if len(part.content)}
+        if has_ids is None and are_ids:
+          has_ids = any(are_ids)
           dtype = dtype if has_ids else np.min_scalar_type(tokenizer.size - 1).newbyteorder("<")
-          in_place = has_ids and not (reading.chat or untrained) and all(one.format == "arrayrecord" for one in files)
-        if kinds - {has_ids}:
+          in_place = has_ids and may_stay_in_place and not totals.untrained
+        if are_ids - {has_ids}:
           raise UsageError(f"{file}: text and token ids are mixed in the data here. Name them as parts of a mixture.")
 
-        if (most := int((ids & ~UNTRAINED).max(initial=0))) > largest:
-          largest, largest_in = most, index
         if not in_place:
           entry.write(ids.astype(dtype).tobytes())
-        closes = np.array([part.ends for part in batch], bool)
-        ends = (tokens + np.cumsum(counts, dtype="<i8"))[closes]
         entry.end_items(ends)
-
-        digests[0].update(ids.astype("<i4").tobytes())
-        digests[1].update(ends[np.diff(ends, prepend=last_end) > 0].tobytes())
-        last_end = int(ends.max(initial=last_end))
-        tokens += len(ids)
-        documents += len(ends)
-      file_ends.append(documents)
+      file_ends.append(totals.documents)
 
     entry.footer = {
       "dtype": dtype.str,
-      "tokens": tokens,
-      "untrained": untrained,
-      "largest": largest,
-      "largest_in": largest_in,
-      "digest": hashlib.sha256(digests[0].digest() + digests[1].digest()).hexdigest(),
+      **totals.footer(),
       "in_place": file_ends if in_place else None,
       "warnings": dict(sorted(notes.warnings.items())),
       "unread": sorted(notes.unread),

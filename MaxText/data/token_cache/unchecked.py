@@ -1,4 +1,4 @@
-"""Judges cache files that have no checksums beside them: those of earlier releases, and partial copies."""
+"""Checks cache files that have no checksums beside them: those of earlier releases, and partial copies."""
 
 import hashlib
 from collections import Counter
@@ -24,7 +24,8 @@ def tokens_are_intact(tokens: CacheFile) -> bool:
   if footer["in_place"]:
     return False  # its digest is of tokens that it does not hold, and making it anew costs no more than checking them
 
-  of_ids, of_ends = hashlib.sha256(), hashlib.sha256()
+  of_ids = hashlib.sha256()
+  of_ends = hashlib.sha256()
   for _, values in tokens.stretches(0, footer["tokens"]):
     of_ids.update(values.astype("<i4").tobytes())
   for first in range(0, footer["items"], _WINDOW):
@@ -38,7 +39,8 @@ def _repeats_marks(tokens: CacheFile, tokenizer: Tokenizer) -> bool:
   ids = np.zeros(0, np.int64)
   for _, values in tokens.stretches(0, tokens.footer["tokens"]):
     ids = np.concatenate([ids[-3:], values])
-    is_bos, is_eos = ids == tokenizer.bos, ids == tokenizer.eos
+    is_bos = ids == tokenizer.bos
+    is_eos = ids == tokenizer.eos
     if tokenizer.bos == tokenizer.eos:  # two stand between any two documents
       repeats = is_eos[:-3] & is_eos[2:-1] & (is_eos[1:-2] | is_eos[3:])
     else:
@@ -72,12 +74,14 @@ def earlier_tokens_hold(tokens: CacheFile, files: Sequence[File], reading: Readi
 def rows_are_right(rows: CacheFile, tokens: CacheFile, shape: RowShape) -> bool:
   """Whether packing the tokens gives the same rows again."""
   counts: Counter[str] = Counter()
-  row = value = 0
+  row = 0
+  value = 0
   for values, row_sizes in packed_rows(tokens, shape, counts):
     ends = value + 2 * np.cumsum([0, *row_sizes])
     if row + len(row_sizes) > rows.footer["items"] or not np.array_equal(rows.offsets(row, len(ends)), ends):
       return False
     if rows.values([(value, int(ends[-1]) - value)])[0].tobytes() != values:
       return False
-    row, value = row + len(row_sizes), int(ends[-1])
+    row += len(row_sizes)
+    value = int(ends[-1])
   return row == rows.footer["items"] and all(rows.footer.get(name, count) == count for name, count in counts.items())

@@ -72,10 +72,10 @@ def follow_class(backend: Tokenizer, folder: Folder) -> None:
   backend.model.ignore_merges = False
   backend.model.byte_fallback = name in ("Llama", "Gemma")
   if name == "Llama":
-    scheme = "never" if adds_space is False else "always" if folder.settings.get("legacy") else "first"
+    scheme = "always" if folder.settings.get("legacy") else "first"
     backend.model.unk_token = None
     backend.normalizer = None
-    backend.pre_tokenizer = pre_tokenizers.Metaspace(SPACE, scheme, split=False)
+    backend.pre_tokenizer = pre_tokenizers.Metaspace(SPACE, "never" if adds_space is False else scheme, split=False)
   elif name == "Gemma":
     backend.normalizer = normalizers.Replace(" ", SPACE)
     backend.pre_tokenizer = None
@@ -97,8 +97,10 @@ def _merges(best_first: list[str]) -> list[tuple[str, str]]:
 
 
 def _sentencepiece_decoder(strips_space: bool) -> Any:
-  steps = [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
-  return decoders.Sequence([*steps, *[decoders.Strip(" ", 1)] * strips_space])
+  steps: list[Any] = [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
+  if strips_space:
+    steps.append(decoders.Strip(" ", 1))
+  return decoders.Sequence(steps)
 
 
 def _sentencepiece_by_class(proto: Any, folder: Folder) -> Tokenizer:
@@ -115,7 +117,8 @@ def _sentencepiece_by_class(proto: Any, folder: Folder) -> Tokenizer:
 
 
 def _sentencepiece_model(proto: Any) -> Any:
-  pieces, training = proto.pieces, proto.trainer_spec
+  pieces = proto.pieces
+  training = proto.trainer_spec
   if training.model_type != training.BPE:
     return models.Unigram([(piece.piece, piece.score) for piece in pieces], training.unk_id, training.byte_fallback)
 
@@ -131,7 +134,8 @@ def _sentencepiece_model(proto: Any) -> Any:
 
 
 def _sentencepiece_as_stated(proto: Any, folder: Folder) -> Tokenizer:
-  pieces, spec = proto.pieces, proto.normalizer_spec
+  pieces = proto.pieces
+  spec = proto.normalizer_spec
   texts = {piece.piece for piece in pieces}
   for number, token in folder.numbered_tokens.items():
     if number < len(pieces) and token["content"] not in texts:  # a reserved piece is given a name
@@ -141,8 +145,10 @@ def _sentencepiece_as_stated(proto: Any, folder: Folder) -> Tokenizer:
   # Unless `legacy` is false, the text after each added token starts with a space, as the whole text does.
   spaces_each = spec.add_dummy_prefix and bool(folder.settings.get("legacy", True))
   steps: list[Any] = [normalizers.Precompiled(spec.precompiled_charsmap)] if spec.precompiled_charsmap else []
-  steps += [normalizers.Replace(Regex(r"\A +| +\z| +(?= )"), "")] * spec.remove_extra_whitespaces
-  steps += [normalizers.Prepend(" ")] * spaces_each
+  if spec.remove_extra_whitespaces:
+    steps.append(normalizers.Replace(Regex(r"\A +| +\z| +(?= )"), ""))
+  if spaces_each:
+    steps.append(normalizers.Prepend(" "))
   backend.normalizer = normalizers.Sequence([*steps, normalizers.Replace(" ", SPACE)])
 
   splits: list[Any] = []

@@ -13,8 +13,9 @@ from MaxText.config.views import DataConfig
 from MaxText.data.chat.encoding import stopping_at_turns
 from MaxText.data.chat.templates import own_template
 from MaxText.data.tokenizers import backends
-from MaxText.data.tokenizers import tokenizer as tokenizers
 from MaxText.data.tokenizers.folder import TEMPLATES_FOLDER, Folder, open_folder
+from MaxText.data.tokenizers.loaders import hugging_face_backend
+from MaxText.data.tokenizers.tokenizer import Tokenizer, open_tokenizer
 from MaxText.system.errors import UsageError
 from MaxText.system.log import warn
 
@@ -47,7 +48,7 @@ def _json(value: dict[str, Any]) -> bytes:
   return json.dumps(value, indent=2).encode()
 
 
-def _vocabulary_files(folder: Folder, tokenizer: tokenizers.Tokenizer) -> dict[str, bytes]:
+def _vocabulary_files(folder: Folder, tokenizer: Tokenizer) -> dict[str, bytes]:
   """transformers then gives text the tokens that training gave it, BOS included."""
   name, model = folder.vocabulary
   if tokenizer.kind == "tiktoken":
@@ -58,18 +59,18 @@ def _vocabulary_files(folder: Folder, tokenizer: tokenizers.Tokenizer) -> dict[s
   if (tokenizer.bos is not None) == tokenizer.usually_adds_bos and name != "vocab.json":
     return {"tokenizer.json": model}
 
-  backend = tokenizers.hugging_face_backend(folder)
+  backend = hugging_face_backend(folder)
   backends.add_folders_tokens(backend, folder)
   return {"tokenizer.json": _with_bos(backend, tokenizer.bos)}
 
 
-def _settings(folder: Folder, tokenizer: tokenizers.Tokenizer) -> dict[str, Any]:
+def _settings(folder: Folder, tokenizer: Tokenizer) -> dict[str, Any]:
   """The class is stated outright, since the source's may have followed from a config.json that is left behind."""
-  hf_config = folder.json("tokenizer_config.json")
+  stated = folder.json("tokenizer_config.json")
   has_own_rules = folder.class_name in backends.CLASS_TOKENS
   named_class = {"tokenizer_class": f"{folder.class_name}Tokenizer"} if has_own_rules else _PLAIN_CLASS
-  settings = named_class | tokenizer.special_texts | hf_config
-  if tokenizer.kind == "sentencepiece" and "added_tokens_decoder" in hf_config:
+  settings = named_class | tokenizer.special_texts | stated
+  if tokenizer.kind == "sentencepiece" and "added_tokens_decoder" in stated:
     # Beside a tokenizer.json, this list must also hold the pieces that SentencePiece itself keeps whole.
     settings["added_tokens_decoder"] = backends.added_tokens(backends.from_sentencepiece(folder.vocabulary[1], folder))
   return settings
@@ -82,7 +83,7 @@ def _template_files(templates: dict[str, str]) -> dict[str, bytes]:
   return {paths[name]: source.encode() for name, source in templates.items()}
 
 
-def _files(config: DataConfig, tokenizer: tokenizers.Tokenizer) -> dict[str, bytes]:
+def _files(config: DataConfig, tokenizer: Tokenizer) -> dict[str, bytes]:
   if tokenizer.kind == "bytes":
     files = {"tokenizer.json": _with_bos(_of_bytes(), tokenizer.bos)}
     settings: dict[str, Any] = _PLAIN_CLASS | {"bos_token": "<s>", "eos_token": "</s>"}
@@ -101,16 +102,14 @@ def _files(config: DataConfig, tokenizer: tokenizers.Tokenizer) -> dict[str, byt
   return files | {"tokenizer_config.json": _json(settings | {"add_bos_token": tokenizer.bos is not None})}
 
 
-def _stopping_at(hf_config: bytes, stops: tuple[int, ...]) -> bytes:
+def _stopping_at(stated: bytes, stops: tuple[int, ...]) -> bytes:
   """A generation config with these among its end tokens."""
-  settings = json.loads(hf_config)
+  settings = json.loads(stated)
   own = settings.get("eos_token_id")
   listed = [] if own is None else np.ravel(own).tolist()
-  return (
-    hf_config
-    if set(stops) <= set(listed)
-    else _json(settings | {"eos_token_id": list(dict.fromkeys([*listed, *stops]))})
-  )
+  if set(stops) <= set(listed):
+    return stated
+  return _json(settings | {"eos_token_id": list(dict.fromkeys([*listed, *stops]))})
 
 
 def write_tokenizer(config: DataConfig, folder: Path, is_tuned: bool = False) -> dict[str, Any]:
@@ -118,7 +117,7 @@ def write_tokenizer(config: DataConfig, folder: Path, is_tuned: bool = False) ->
   files: dict[str, bytes] = {}
   ids: dict[str, Any] = dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id"))
   if config.data.tokenizer_path or config.data.tokenizer_type:
-    tokenizer = tokenizers.open_tokenizer(config)
+    tokenizer = open_tokenizer(config)
     files = _files(config, tokenizer)
     ids |= {"bos_token_id": tokenizer.bos, "eos_token_id": next(iter(tokenizer.stops), None)}
     if is_tuned or own_template(config):

@@ -2,18 +2,35 @@
 
 import os
 import re
-from typing import Any
+from typing import Any, NamedTuple
 
 from MaxText.system.errors import UsageError
 from MaxText.system.hardware import host
 from MaxText.system.log import warn
 
-_BY_HAND = ("JAX_COORDINATOR_ADDRESS", "JAX_NUM_PROCESSES", "JAX_PROCESS_ID")
-_AS_IN_MAXTEXT = ("JAX_COORDINATOR_IP", "JAX_COORDINATOR_PORT", "NNODES", "NODE_RANK")
-# For each launcher: the variable from which JAX finds process 0, the count, the rank, and the rank within a host.
+
+class _Launcher(NamedTuple):
+  """The names of its environment variables."""
+
+  locator: str  # from which JAX finds process 0
+  counts: tuple[str, ...]  # of processes; the first that is set holds
+  rank: str
+  local_rank: str  # within a host
+
+
 _LAUNCHERS = {
-  "slurm": ("SLURM_STEP_NODELIST", "SLURM_STEP_NUM_TASKS SLURM_NTASKS", "SLURM_PROCID", "SLURM_LOCALID"),
-  "ompi": ("OMPI_MCA_orte_hnp_uri", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_LOCAL_RANK"),
+  "slurm": _Launcher(
+    locator="SLURM_STEP_NODELIST",
+    counts=("SLURM_STEP_NUM_TASKS", "SLURM_NTASKS"),
+    rank="SLURM_PROCID",
+    local_rank="SLURM_LOCALID",
+  ),
+  "ompi": _Launcher(
+    locator="OMPI_MCA_orte_hnp_uri",
+    counts=("OMPI_COMM_WORLD_SIZE",),
+    rank="OMPI_COMM_WORLD_RANK",
+    local_rank="OMPI_COMM_WORLD_LOCAL_RANK",
+  ),
 }
 
 
@@ -89,24 +106,47 @@ def _own_gpus(launcher: str, count: int, local_rank: str) -> list[int]:
   return [place % visible for place in places] if visible else list(places)
 
 
+def _by_hand(address: str, count: str, rank: str) -> dict[str, Any] | None:
+  """The job that these three variables describe. None if it has one process."""
+  ranks = _ranks(count, rank)
+  if ranks["num_processes"] == 1:
+    return None
+  if not _address():
+    raise UsageError(f"{count} asks for several processes. Set {address}=HOST:PORT, where process 0 runs.")
+  return {"cluster_detection_method": "deactivate"} | ranks | _address()
+
+
+def _by_launcher(name: str, platform: str) -> dict[str, Any] | None:
+  """The job that this launcher has started. None if it started no more than one process."""
+  launcher = _LAUNCHERS[name]
+  count = next((variable for variable in launcher.counts if variable in os.environ), None)
+  if not count or _number(count) <= 1:
+    return None
+
+  is_located = launcher.locator in os.environ
+  if name == "slurm" and not is_located:  # a batch script sees the counts too, but only srun's tasks see its step
+    return None
+  address = _address()
+  if not (address or is_located):
+    raise UsageError("This Open MPI does not say where process 0 runs. Add `-x JAX_COORDINATOR_ADDRESS=HOST:PORT`.")
+
+  arguments = {"cluster_detection_method": "deactivate" if address else name} | address
+  if platform == "gpu" and "JAX_LOCAL_DEVICE_IDS" not in os.environ:
+    arguments["local_device_ids"] = _own_gpus(name, _number(count), launcher.local_rank)
+  return arguments | _ranks(count, launcher.rank)
+
+
 def find_cluster(platform: str) -> dict[str, Any] | None:
-  """None for a process on its own. JAX's own search is left out, since it asks a cloud's metadata server."""
-  environment, found = os.environ, {"cluster_detection_method": "deactivate"}
-  for names in (_BY_HAND, _AS_IN_MAXTEXT):
-    if environment.get(names[-2]) and (names is _BY_HAND or environment.get(names[0])):
-      if (ranks := _ranks(*names[-2:]))["num_processes"] > 1 and not _address():
-        raise UsageError(f"{names[-2]} asks for several processes. Set {names[0]}=HOST:PORT, where process 0 runs.")
-      return found | ranks | _address() if ranks["num_processes"] > 1 else None
-  for launcher, (locator, counts, rank, local_rank) in reversed(_LAUNCHERS.items()):  # mpirun may run under Slurm
-    count = next((name for name in counts.split() if name in environment), None)
-    # A batch script sees Slurm's counts too, but only the tasks of srun see its step.
-    if count and _number(count) > 1 and (locator in environment or launcher == "ompi"):
-      if not _address() and locator not in environment:
-        raise UsageError("This Open MPI does not say where process 0 runs. Add `-x JAX_COORDINATOR_ADDRESS=HOST:PORT`.")
-      arguments = {"cluster_detection_method": "deactivate" if _address() else launcher} | _address()
-      if platform == "gpu" and "JAX_LOCAL_DEVICE_IDS" not in environment:
-        arguments["local_device_ids"] = _own_gpus(launcher, _number(count), local_rank)
-      return arguments | _ranks(count, rank)
+  """The arguments, or None for a lone process. JAX's own search is left out: it asks a cloud's metadata server."""
+  if os.environ.get("JAX_NUM_PROCESSES"):
+    return _by_hand("JAX_COORDINATOR_ADDRESS", "JAX_NUM_PROCESSES", "JAX_PROCESS_ID")
+  if os.environ.get("NNODES") and os.environ.get("JAX_COORDINATOR_IP"):  # MaxText's variables
+    return _by_hand("JAX_COORDINATOR_IP", "NNODES", "NODE_RANK")
+
+  for name in ("ompi", "slurm"):  # mpirun may run under Slurm
+    if arguments := _by_launcher(name, platform):
+      return arguments
+
   if platform != "tpu" and (given := _address()):
     raise UsageError(
       f"The environment names a coordinator, {given['coordinator_address']}, but no processes. "

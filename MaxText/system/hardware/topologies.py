@@ -96,7 +96,10 @@ def _named_topology(name: str, slices: int) -> Topology:
       "names no TPU slice or cluster. Write v4-N, v5e-N, v5p-N, v6e-N or tpu7x-N, such as v5p-1024; "
       f"GPU-N, such as h100-64, where GPU is one of {', '.join(_GPUS)}; a node of {', '.join(_MACHINES)}; or cpu-N."
     )
-  chip, size, slices = match[1], int(match[2]), max(slices, 1)
+
+  chip = match[1]
+  size = int(match[2])
+  slices = max(slices, 1)
   if chip == "cpu":
     return Topology(name, "cpu", None, (size,), slices)
   if chip.lower() in _GPUS:
@@ -110,7 +113,7 @@ def _named_topology(name: str, slices: int) -> Topology:
 
 
 def find_topology(name: str, slices: int = 1) -> Topology:
-  """A refusal's message reads on from the topology's name."""
+  """The topology of this name. An error's message reads on from that name."""
   topology = _named_topology(name, slices)
   devices = topology.devices * topology.slices
   limit = MOST_CPU_DEVICES if topology.platform == "cpu" else MOST_DEVICES
@@ -139,8 +142,11 @@ def torus_of(chip: Chip, devices: int) -> tuple[tuple[int, ...], tuple[bool, ...
     topology = find_topology(slice_of(chip, devices))
   except UsageError:
     return (devices,), (False,)
-  pairs = (2,) * (topology.devices > math.prod(topology.shape))  # the halves of a chip
-  return topology.shape + pairs, topology.wrap[: len(topology.shape)] + (True,) * len(pairs)
+
+  wraps = topology.wrap[: len(topology.shape)]
+  if topology.devices > math.prod(topology.shape):  # the two halves of a chip are a further side
+    return (*topology.shape, 2), (*wraps, True)
+  return topology.shape, wraps
 
 
 def larger_topologies(chip: Chip, devices: int, slices: int) -> Iterator[Topology]:
