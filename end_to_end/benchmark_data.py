@@ -14,7 +14,9 @@ from pathlib import Path
 
 import numpy as np
 
-BATCHES, ROWS, LENGTH = 200, 64, 2048
+BATCHES = 200
+ROWS = 64
+LENGTH = 2048
 
 
 def write_corpus(path: Path, megabytes: int) -> None:
@@ -41,10 +43,10 @@ def read_batches(keys: list[str]) -> None:
   from MaxText.data.batches import batches
   from MaxText.data.corpus import open_datasets
 
-  rows, _ = open_datasets(load_config(keys).for_data)
+  dataset, _ = open_datasets(load_config(keys).for_data)
   like = jax.ShapeDtypeStruct((1, ROWS, LENGTH), "int32", sharding=jax.sharding.SingleDeviceSharding(jax.devices()[0]))
   began = time.perf_counter()
-  count = sum(1 for _ in batches(rows, 0, like, BATCHES))
+  count = sum(1 for _ in batches(dataset, 0, like, BATCHES))
   print(f"  one core reads {count * ROWS * LENGTH / (time.perf_counter() - began) / 1e6:.1f} million tokens a second")
 
 

@@ -24,7 +24,7 @@ TURNS = [{"role": "user", "content": "hi"}, {"role": "assistant", "content": "ye
 
 
 def file_at(path):
-  (source,) = find_sources(load_config(words(DENSE, f"dataset_path={path}")), False)
+  (source,) = find_sources(load_config(words(DENSE, f"dataset_path={path}")).for_data, False)
   (file,) = source.files
   return file
 

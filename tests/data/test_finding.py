@@ -17,7 +17,7 @@ from tests.helpers import DENSE, words
 
 
 def found(*arguments, for_evaluation=False):
-  sources = find_sources(load_config(words(DENSE, *arguments)), for_evaluation)
+  sources = find_sources(load_config(words(DENSE, *arguments)).for_data, for_evaluation)
   return [file.url for source in sources for file in source.files]
 
 

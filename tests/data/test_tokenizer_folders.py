@@ -134,7 +134,10 @@ def test_a_folder_and_its_export_give_the_ids_of_transformers(kind, monkeypatch)
   _, transformers = published.libraries()
   FOLDERS[kind]()
   Path("out").mkdir()
-  export(load_config(words(DENSE, "tokenizer_path=tok convert_output=out run_name=r"), command="convert"), Path("out"))
+  export(
+    load_config(words(DENSE, "tokenizer_path=tok convert_output=out run_name=r"), command="convert").for_data,
+    Path("out"),
+  )
   source, exported = (transformers.AutoTokenizer.from_pretrained(folder) for folder in ("tok", "out"))
   assert (len(exported), exported.eos_token) == (len(source), source.eos_token)
   assert exported.chat_template == source.chat_template

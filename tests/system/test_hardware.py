@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from MaxText.analysis.cost import network
+from MaxText.sharding import links
 from MaxText.system.errors import UsageError
 from MaxText.system.hardware import host
 from MaxText.system.hardware.chips import CHIPS, chip_of
@@ -42,7 +42,7 @@ def test_device_kinds():
 
 def test_a_tpu7x_has_half_of_its_chips_links_and_a_fast_one_to_the_other_half():
   def speed(axis, **sizes):
-    return network.links(CHIPS["tpu7x"], tuple(sizes.items()), (axis,)).gather_speed
+    return links.group_links(CHIPS["tpu7x"], tuple(sizes.items()), (axis,)).gather_speed
 
   whole_chip = 6 * 9e10
   assert speed("fsdp", fsdp=128) == speed("fsdp", fsdp=64, tensor=2) == whole_chip / 2

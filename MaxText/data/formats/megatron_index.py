@@ -30,20 +30,20 @@ class Index:
     header = raw.read(_HEADER.size).ljust(_HEADER.size, b"\0")
     magic, version, code, self._count, self._bound_count = _HEADER.unpack(header)
     if (magic, version) != (_MAGIC, 1):
-      raise self._refusal("it is not version 1 of Megatron's memory-mapped format")
+      raise self._usage_error("it is not version 1 of Megatron's memory-mapped format")
     if code not in _TYPES:
-      raise self._refusal(f"its values have the type {code}, which is not one of token ids")
+      raise self._usage_error(f"its values have the type {code}, which is not one of token ids")
     self.dtype = np.dtype(_TYPES[code])
 
     self._offsets_at = _HEADER.size + 4 * self._count
     self._bounds_at = self._offsets_at + 8 * self._count
     modes_at = self._bounds_at + 8 * self._bound_count
     if file.index.size not in (modes_at, modes_at + self._count):
-      raise self._refusal(f"it has {file.index.size:,} bytes, and its header promises {modes_at:,}")
+      raise self._usage_error(f"it has {file.index.size:,} bytes, and its header promises {modes_at:,}")
     if any(self._values(modes_at, file.index.size - modes_at, "i1")):
-      raise self._refusal("some of its sequences are not text")
+      raise self._usage_error("some of its sequences are not text")
 
-  def _refusal(self, reason: str) -> UsageError:
+  def _usage_error(self, reason: str) -> UsageError:
     return UsageError(
       f"Cannot use {self._file.index} as the index of {self._file}: {reason}. "
       "Copy both again, or write them anew with Megatron's preprocess_data.py."
@@ -60,7 +60,7 @@ class Index:
     last = 0
     for bound in self._values(self._bounds_at, self._bound_count, "<i8"):
       if not last <= bound <= self._count:
-        raise self._refusal("its documents are out of order")
+        raise self._usage_error("its documents are out of order")
       if bound > last:
         yield bound
       last = bound
@@ -77,14 +77,14 @@ class Index:
     position = 0
     for number, (length, offset) in enumerate(zip(lengths, offsets), 1):
       if offset != position or length < 0:
-        raise self._refusal(f"sequence {number:,} does not follow the one before it")
+        raise self._usage_error(f"sequence {number:,} does not follow the one before it")
       position += length * self.dtype.itemsize
       if position > self._file.size:
-        raise self._refusal(f"the .bin file ends within sequence {number:,} of {self._count:,}")
+        raise self._usage_error(f"the .bin file ends within sequence {number:,} of {self._count:,}")
 
       yield length, number == end
       if number == end:
         end = next(ends, None)
 
     if position != self._file.size:
-      raise self._refusal(f"it covers {position:,} of that file's {self._file.size:,} bytes")
+      raise self._usage_error(f"it covers {position:,} of that file's {self._file.size:,} bytes")

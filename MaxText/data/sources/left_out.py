@@ -52,7 +52,8 @@ def report(cited: str, left_out: dict[str, Why], read: Sequence[File]) -> None:
   """Names what is left out. After a warning, also what remains, by which the user can judge it."""
   sentences = describe(left_out)
   for why, sentence in sentences.items():
-    (warn if why.remedy else log)(f"{cited} {sentence}")
+    say = warn if why.remedy else log
+    say(f"{cited} {sentence}")
 
   if any(why.remedy for why in sentences):
     log(f"{cited} reads {abbreviate(read, 3)}.")

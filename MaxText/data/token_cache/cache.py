@@ -61,7 +61,7 @@ def _identity_without_inode(file: File) -> tuple[str, int, int, int, str]:
   return storage.absolute(file.url), status.st_size, status.st_mtime_ns, status.st_ctime_ns, tail_digest
 
 
-class Keys(NamedTuple):
+class ShardKeys(NamedTuple):
   """A shard's names in the cache."""
 
   current: str
@@ -148,21 +148,21 @@ class TokenCache:
       self._remember_content(on_any_mount, key)
     return key
 
-  def _keys(self, files: Sequence[File]) -> Keys:
+  def _keys(self, files: Sequence[File]) -> ShardKeys:
     content = self._content_key([part for file in files for part in (file, file.index) if part])
     tokenizer = self.tokenizer.digest, self.tokenizer.bos, self.tokenizer.eos
     facts = content, [file.format for file in files], self.reading.facts(files), tokenizer
-    return Keys(_digest(*facts, _RULES_VERSION), _digest(*facts))
+    return ShardKeys(_digest(*facts, _RULES_VERSION), _digest(*facts))
 
   def _urls(self, key: str) -> tuple[str, str]:
     """Of a shard's tokens, and of its rows."""
     return self._url(f"{key}.tokens"), self._url(f"{key}-{_digest(self.shape.facts)[:12]}.rows")
 
-  def _shard(self, files: Sequence[File], keys: Keys, tokens: CacheFile, rows: CacheFile) -> Shard:
+  def _shard(self, files: Sequence[File], keys: ShardKeys, tokens: CacheFile, rows: CacheFile) -> Shard:
     mend = functools.partial(self._mend, keys)
     return Shard(files=files, reading=self.reading, tokens=tokens, rows=rows, mend=mend)
 
-  def _find(self, files: Sequence[File], keys: Keys) -> Shard | None:
+  def _find(self, files: Sequence[File], keys: ShardKeys) -> Shard | None:
     for key in keys:
       with contextlib.suppress(Damaged):
         tokens, rows = map(read_entry, self._urls(key))
@@ -175,7 +175,7 @@ class TokenCache:
       return shard if shard is not None and _is_whole(shard.tokens) and _is_whole(shard.rows) else None
     return None
 
-  def _tokens(self, files: Sequence[File], keys: Keys, advance: Callable[[int], None]) -> tuple[str, CacheFile]:
+  def _tokens(self, files: Sequence[File], keys: ShardKeys, advance: Callable[[int], None]) -> tuple[str, CacheFile]:
     """The key that they are kept under, and their entry. Another host may have made it since it was looked for."""
     checks: dict[str, Callable[[CacheFile], bool]] = {
       keys.current: unchecked.tokens_are_intact,
@@ -189,7 +189,7 @@ class TokenCache:
     url, _ = self._urls(keys.current)
     return keys.current, _made(url, lambda: tokenize(url, files, self.reading, self.tokenizer, advance))
 
-  def _build(self, files: Sequence[File], keys: Keys, advance: Callable[[int], None]) -> Shard:
+  def _build(self, files: Sequence[File], keys: ShardKeys, advance: Callable[[int], None]) -> Shard:
     """Makes what is missing or damaged."""
     advance(0)
     key, tokens = self._tokens(files, keys, advance)
@@ -199,7 +199,7 @@ class TokenCache:
     rows = rows or _made(url, lambda: write_rows(url, tokens, self.shape))
     return self._shard(files, keys, tokens, rows)
 
-  def _mend(self, keys: Keys, shard: Shard) -> tuple[CacheFile, CacheFile]:
+  def _mend(self, keys: ShardKeys, shard: Shard) -> tuple[CacheFile, CacheFile]:
     """For damage that is met during a run."""
     mended = self._build(shard.files, keys, lambda count: None)
     if mended.tokens.footer["digest"] != shard.tokens.footer["digest"]:

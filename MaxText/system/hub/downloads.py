@@ -87,7 +87,7 @@ class HubModel:
     cause, remedy = _cause_and_remedy(error)
     return cause.replace(self.token, "***") if self.token else cause, remedy
 
-  def _refusal(self, what: str, error: BaseException) -> UsageError:
+  def _usage_error(self, what: str, error: BaseException) -> UsageError:
     cause, remedy = self._explain(error)
     return UsageError(f"Cannot get {what} of {self.cited} from the hub: {cause}.\n{remedy}")
 
@@ -183,7 +183,7 @@ class HubModel:
     except Exception as error:
       if not _says_no_such_file(error):
         if is_needed:
-          raise self._refusal(file, error) from None
+          raise self._usage_error(file, error) from None
         self._give_up(error)
         return self._from_disk(file)
       path = None if isinstance(error, errors.EntryNotFoundError) else self._cache.current().get(file)
@@ -207,6 +207,6 @@ class HubModel:
       if _says_no_such_file(error):  # a mirror that serves only files
         return known
       if not known or (self._contact.is_fetching and self._cache.listed() is None):
-        raise self._refusal("the list of files", error) from None
+        raise self._usage_error("the list of files", error) from None
       self._give_up(error)
       return known

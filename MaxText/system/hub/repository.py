@@ -48,14 +48,18 @@ class Repository:
     return sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
 
   def json(self, file: str) -> dict[str, Any] | None:
-    if (path := self.find(file, essential=file == "config.json")) is None:
+    """The object in a JSON file. None if the model has no such file."""
+    path = self.find(file, essential=file == "config.json")
+    if path is None:
       return None
+
     try:
-      if not isinstance(hf_config := json.loads(path.read_bytes()), dict):
+      content = json.loads(path.read_bytes())
+      if not isinstance(content, dict):
         raise ValueError("it holds no JSON object")
     except (OSError, ValueError, RecursionError) as error:
       raise UsageError(f"Cannot read {path}: {first_line(error)}. Mend it, or fetch it again.") from None
-    return hf_config
+    return content
 
   def config(self) -> dict[str, Any]:
     if (hf_config := self.json("config.json")) is None:
