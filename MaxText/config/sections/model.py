@@ -20,8 +20,6 @@ from MaxText.config.sections.values import (
   nothing_means,
 )
 
-MOE_FAMILIES = ("mixtral", "qwen3_moe", "deepseek")
-
 DType = Literal["bfloat16", "float32"]
 Placement = Literal["remat", "device", "offload"]
 Activation = Literal["silu", "swish", "gelu", "relu", "sigmoid", "tanh", "linear"]
