@@ -15,7 +15,16 @@ from MaxText.analysis.findings import Finding
 from MaxText.analysis.remedies.memory import advising
 from MaxText.analysis.report import terminal
 from MaxText.analysis.report.page import page
-from MaxText.sharding.report_schema import ArrayRecord, Compiled, Estimate, FindingRecord, Memory, Proposal, Report
+from MaxText.sharding.report_schema import (
+  ArrayRecord,
+  Compiled,
+  Estimate,
+  FindingRecord,
+  Memory,
+  Proposal,
+  Report,
+  Traffic,
+)
 from MaxText.sharding.table import sharding_table
 from MaxText.system import storage
 from MaxText.system.errors import UsageError
@@ -57,8 +66,14 @@ class ReportBuilder:
 
   @functools.cached_property
   def _activations(self) -> list[ArrayRecord]:
-    with contextlib.suppress(UsageError):  # a batch that does not divide, which is refused in its turn
+    with contextlib.suppress(UsageError):  # a batch or a model that is refused in its turn
       return reasons.activation_arrays(self.spec)
+    return []
+
+  def _estimated_traffic(self) -> list[Traffic]:
+    with contextlib.suppress(UsageError):  # a batch or a pipeline that is refused in its turn
+      self.spec.microbatch_size()
+      return traffic.estimated_traffic(self.spec)
     return []
 
   @property
@@ -148,7 +163,7 @@ class ReportBuilder:
       params=self._weights,
       activations=self._activations,
       memory=self.memory,
-      estimated_traffic=traffic.estimated_traffic(spec) if self._activations else [],
+      estimated_traffic=self._estimated_traffic(),
       compiled=self.compiled,
       estimate=self.estimate,
       out_of_memory=self._out_of_memory is not None,
