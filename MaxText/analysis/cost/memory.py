@@ -1,5 +1,6 @@
 """A step's peak memory on one device, without compiling it. docs/planning.md gives the model and its fit."""
 
+import functools
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -47,12 +48,17 @@ class Footprint(NamedTuple):
   parts: dict[str, float]  # of the peak, by what they hold
 
 
+@functools.cache  # a search asks for each weight of each plan
+def _itemsize(dtype: str) -> int:
+  return np.dtype(dtype).itemsize
+
+
 def compute_itemsize(spec: RunSpec) -> int:
-  return np.dtype(spec.config.compute.dtype).itemsize
+  return _itemsize(spec.config.compute.dtype)
 
 
 def weight_itemsize(spec: RunSpec) -> int:
-  return np.dtype(spec.config.compute.weight_dtype).itemsize
+  return _itemsize(spec.config.compute.weight_dtype)
 
 
 def _tokens_in_a_layer(spec: RunSpec, workload: DeviceWorkload) -> float:
