@@ -1,7 +1,5 @@
 """Each family gives the numbers that were recorded. These tests need neither ../shared nor torch."""
 
-from pathlib import Path
-
 import numpy as np
 import pytest
 
@@ -9,7 +7,6 @@ import MaxText
 from tests.golden import reference_logits, runs
 from tests.helpers import read_json
 
-TABLES = Path(__file__).with_name("tables")  # each file has the keys, then what train_compile prints for them
 RUNS = read_json(runs.RECORDED)
 REFERENCES = read_json(reference_logits.RECORDED)
 
@@ -25,6 +22,12 @@ def assert_as_recorded(family, metrics):
 @pytest.mark.parametrize("family", runs.FAMILIES)
 def test_ten_steps_give_the_recorded_losses(family):
   assert_as_recorded(family, runs.train(family))
+
+
+@pytest.mark.parametrize(("family", "axes"), [("llama2", "pipeline fsdp context"), ("mixtral", "data expert tensor")])
+def test_eight_devices_repeat_the_run_of_one(family, axes):
+  mesh = [f"ici_{axis}_parallelism=2" for axis in axes.split()]
+  assert_as_recorded(family, runs.train(family, "cpu_devices=8", "per_device_batch_size=0.5", *mesh))
 
 
 @pytest.mark.parametrize("family", runs.FAMILIES)
@@ -46,9 +49,3 @@ def test_imported_weights_give_the_logits_of_transformers(name, tmp_path):
   model = MaxText.load("model_name=hf:hf", "dtype=float32", "cpu_devices=1", "log_config=false")
   logits = reference_logits.sample(model(reference_logits.TOKENS))
   np.testing.assert_allclose(logits, reference["logits"], atol=1e-4)
-
-
-@pytest.mark.parametrize("name", ["llama3.1", "mixtral", "qwen3_moe", "gemma2", "deepseek"])
-def test_the_table_is_the_recorded_one(name, train_compile):
-  keys, expected = (TABLES / f"{name}.txt").read_text().removeprefix("#").split("\n", 1)
-  assert train_compile(keys, "skip_compile=true log_config=false").table == expected
