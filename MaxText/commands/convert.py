@@ -75,14 +75,16 @@ def _check_transform(config: Config, weights: Sequence[WeightInfo]) -> None:
 def _stored_weights(config: Config, start: resume.ResumePoint) -> list[WeightInfo]:
   """The model's weights, stacked as the checkpoint's are. Refuses a checkpoint of another model."""
   assert start.items
+  model = abstract_model(config)
+  _check_transform(config, describe(model))
+
   changes = compatibility.model_changes(config, start.record) if start.record else []
   if changes:
     lines = ["These weights were trained as another model:", *changes, "Leave out the model's keys."]
     raise UsageError("\n".join(lines))
 
-  config = resume.stacked_as_stored(config, abstract_model(config), start)
+  config = resume.stacked_as_stored(config, model, start)
   weights = describe(abstract_model(config))
-  _check_transform(config, weights)
   shapes = as_tree(weights, lambda weight: jax.ShapeDtypeStruct(weight.shape, weight.dtype))
   restore.check_fits(start.items, {"params": {"params": shapes}})
   return weights

@@ -4,7 +4,9 @@ import json
 import shutil
 from pathlib import Path
 
+import jax.numpy as jnp
 import pytest
+from flax import nnx
 
 from MaxText.config import load_config
 from MaxText.config.hf import matching
@@ -124,3 +126,18 @@ def test_other_weights_are_refused_even_with_override_model_config(model, conver
   convert.refuses(command, "mlp_bias=true", saying=["another model", "mlp_bias=true"])
   convert.refuses(command, "model_class=mine:Model", saying=["model_class=mine:Model", "has no map"])
   assert "trained as another model: rope_max_timescale=77" in convert(command, "rope_max_timescale=77").err
+
+
+def add_a_gain(layer):
+  layer.gain = nnx.Param(jnp.ones(3))
+  return layer
+
+
+def test_a_transforms_weights_are_left_out_of_an_import_and_refused_in_an_export(model, convert):
+  transform = f"model_transform={__name__}:add_a_gain"
+  convert("model_name=hf:hf convert_output=ours", transform)
+  convert("load_parameters_path=ours convert_output=plain")
+  assert read_json("plain/config.json")["model_type"] == read_json("hf/config.json")["model_type"]
+  convert.refuses(
+    f"model_name=hf:hf load_parameters_path=ours convert_output=out {transform}", saying=["adds weights", "/gain"]
+  )
