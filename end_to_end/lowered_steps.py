@@ -126,7 +126,7 @@ def _kernel_text(bytecode: bytes) -> str:
     mosaic_gpu_dialect.register_dialect(context)
     context.allow_unregistered_dialects = True
     text = ir.Module.parse(bytecode).operation.get_asm(enable_debug_info=False)
-  return "\n" + re.sub(r"^", "    | ", text, flags=re.MULTILINE)
+  return "\n" + re.sub(r"^", "    | ", str(text), flags=re.MULTILINE)
 
 
 def _unescaped(text: str) -> bytes:
