@@ -1,4 +1,4 @@
-"""All that the trainer may assume of a model. Stacks, a KV cache and a Hugging Face map are optional abilities."""
+"""All that the trainer may assume of a model. `abilities.py` has what a model may offer beyond it."""
 
 from collections.abc import Mapping
 from typing import NamedTuple, Protocol
@@ -11,7 +11,7 @@ class StepAux(NamedTuple):
   """What a forward pass gives beside its hidden states. All of it is summed over real tokens."""
 
   loss: ArrayLike = 0.0  # auxiliary losses, such as a router's
-  metrics: Mapping[str, jax.Array] = {}  # by layer path, so that two blocks cannot overwrite each other
+  metrics: Mapping[str, jax.Array] = {}  # as name/layer path, so that two blocks cannot overwrite each other
 
 
 class LanguageModel(Protocol):
@@ -24,3 +24,6 @@ class LanguageModel(Protocol):
   def output_matrix(self) -> jax.Array:
     """[embed, vocab]"""
     ...
+
+
+METHODS = {"hidden": ("tokens", "positions", "segment_ids"), "output_matrix": ()}

@@ -1,5 +1,6 @@
-"""The decoder-only model around a family's layers."""
+"""The decoder-only model around a family's layers: embedding, stacks, norm and head."""
 
+import functools
 from collections.abc import Sequence
 
 import jax
@@ -9,137 +10,171 @@ from flax import nnx
 from jax.typing import ArrayLike
 
 from MaxText.config.views import ModelConfig
-from MaxText.model.families.parts import StackSpec
-from MaxText.model.kernels import cross_entropy
+from MaxText.model import placement
 from MaxText.model.kernels.attention.context import balanced_order
 from MaxText.model.kernels.attention.masks import soft_cap
-from MaxText.model.layers.attention import Heads, SelfAttention
-from MaxText.model.layers.context import LayerContext, Statistics
+from MaxText.model.kernels.cross_entropy import LossOptions, cross_entropy
+from MaxText.model.layers.context import LayerContext
 from MaxText.model.layers.embedding import Embedding
-from MaxText.model.layers.linear import Linear, RMSNorm
+from MaxText.model.layers.linear import Linear
+from MaxText.model.layers.norm import RMSNorm
 from MaxText.model.layers.remat import Remat
-from MaxText.model.layers.stack import Stack
+from MaxText.model.layers.stack import Stack, StackSpec
+from MaxText.model.protocol import StepAux
 from MaxText.sharding.activations import note, scope
 from MaxText.sharding.layout import LOGITS, RESIDUAL
-from MaxText.sharding.rules import Axes
+from MaxText.sharding.weights import WeightInfo, annotate, info_of
 from MaxText.system.errors import UsageError
 
 
 class Decoder(nnx.Module):
-  def __init__(self, config: ModelConfig, layers: Sequence[StackSpec], ctx: LayerContext, rngs: nnx.Rngs) -> None:
-    model, present = config.model, [run for run in layers if run.depth]
+  """The stacks of layers and the final norm. An untied head is stored here too, as in MaxText's checkpoints."""
+
+  def __init__(self, config: ModelConfig, specs: Sequence[StackSpec], ctx: LayerContext, rngs: nnx.Rngs) -> None:
+    model = config.model
     remat = Remat.named(config.remat.remat_policy, config.remat.model_dump(exclude={"remat_policy"}))
-    self.stacks = tuple(
-      Stack(
-        run.name,
-        run.depth,
-        model.scan_layers,
-        model.param_scan_axis,
-        remat,
-        run.call,
-        ctx.layout,
-        ctx.pipeline if run is present[-1] else None,
-        unrolled=run.depth <= ctx.backends.unrolls_up_to and not remat.enabled,
+    specs = [spec for spec in specs if spec.depth]
+
+    stacks = []
+    for spec in specs:
+      stack = Stack(
+        name=spec.name,
+        depth=spec.depth,
+        scan=model.scan_layers,
+        scan_axis=model.param_scan_axis,
+        remat=remat,
+        call=spec.call,
+        layout=ctx.layout,
+        pipeline=ctx.pipeline if spec is specs[-1] else None,
+        unrolled=spec.depth <= ctx.backends.unrolls_up_to and not remat.enabled,
       )
-      for run in present
-    )
-    self.layers_with_loss = sum(run.depth for run in layers if run.has_loss)
-    for stack, run in zip(self.stacks, present):
-      stack.build(self, run.make, rngs)
+      stack.build(self, spec.make, rngs)
+      stacks.append(stack)
+    self.stacks = tuple(stacks)
+    self.layers_with_aux_loss = sum(spec.depth for spec in specs if spec.has_aux_loss)
+
     self.decoder_norm = RMSNorm(model.emb_dim, ctx)
     if not model.logits_via_embedding:
-      self.logits_dense = Linear({"embed": model.emb_dim}, {"vocab": model.vocab_size}, ctx, rngs)
+      self.logits_dense = Linear({"embed": model.emb_dim}, {"vocab": model.vocab_size}, ctx, rngs, role="head")
 
-  def heads_by_stack(self) -> list[list[Heads]]:
-    """Of the attention in one layer of each stack."""
-    firsts = (getattr(self, stack.name if stack.scan else f"{stack.name}_0") for stack in self.stacks)
-    return [[part.heads for _, part in nnx.iter_modules(one) if isinstance(part, SelfAttention)] for one in firsts]
-
-  def attention_heads(self) -> list[Heads]:
-    """Of every attention layer that a token passes."""
-    return [heads for stack, each in zip(self.stacks, self.heads_by_stack()) for heads in each * stack.depth]
-
-  def __call__(self, x: jax.Array, positions: jax.Array, segment_ids: jax.Array) -> tuple[jax.Array, Statistics]:
-    """The statistics have the layers' mean `loss`, and the experts' figures for each layer."""
-    loss, statistics = jnp.zeros(()), Statistics()
+  def __call__(self, x: jax.Array, positions: jax.Array, segment_ids: jax.Array) -> tuple[jax.Array, StepAux]:
+    """x: [batch, length, embed]. The auxiliary loss is the layers' mean, and each metric is [layers, ...]."""
+    loss = jnp.zeros(())
+    metrics: dict[str, jax.Array] = {}
     for stack in self.stacks:
-      x, statistics = stack(self, x, positions, segment_ids)
-      loss += statistics["loss"].sum()
+      x, aux = stack(self, x, positions, segment_ids)
+      loss += jnp.sum(aux.loss)
+      metrics |= aux.metrics
+
     with scope("decoder_norm"):
-      return self.decoder_norm(x), statistics | {"loss": loss / max(self.layers_with_loss, 1)}
+      return self.decoder_norm(x), StepAux(loss / max(self.layers_with_aux_loss, 1), metrics)
 
 
 class Transformer(nnx.Module):
-  def __init__(self, config: ModelConfig, layers: Sequence[StackSpec], ctx: LayerContext, rngs: nnx.Rngs) -> None:
+  """Every built-in family, and a user's block, as a LanguageModel."""
+
+  def __init__(self, config: ModelConfig, specs: Sequence[StackSpec], ctx: LayerContext, rngs: nnx.Rngs) -> None:
     model = config.model
-    self.ctx, self.tied = ctx, model.logits_via_embedding
-    self.logit_scale = model.emb_dim**-0.5 if self.tied and model.normalize_embedding_logits else 1.0
+    self.ctx = ctx
+    self.has_users_layers = model.is_custom
+    self.is_tied = model.logits_via_embedding
+    self.logit_scale = model.emb_dim**-0.5 if self.is_tied and model.normalize_embedding_logits else 1.0
     self.logit_dtype = "float32" if config.compute.logits_dot_in_fp32 else ctx.dtype
-    self.loss_options = cross_entropy.LossOptions(
-      ctx.backends.loss_piece_tokens,
-      config.compute.num_vocab_tiling,
-      model.final_logits_soft_cap,
-      ctx.precision,
-      gathers_as_table=self.tied and ctx.backends.gpu is not None,
+    self.loss_options = LossOptions(
+      piece_tokens=ctx.backends.loss_piece_tokens,
+      least_pieces=config.compute.num_vocab_tiling,
+      soft_cap=model.final_logits_soft_cap,
+      precision=ctx.precision,
+      gathers_as_table=self.is_tied and ctx.backends.gpu is not None,
     )
-    self.token_embedder = Embedding(model.vocab_size, model.emb_dim, self.tied, ctx, rngs)
-    self.decoder = Decoder(config, layers, ctx, rngs)
 
-  def _output_projection(self) -> tuple[jax.Array, Axes]:
-    """The [embed, vocab] matrix, and the axes over which its rows are stored."""
-    weight = self.token_embedder.embedding if self.tied else self.decoder.logits_dense.kernel
-    stored = self.ctx.layout.dividing_axes(weight.logical_axes, weight.shape)[self.tied]
-    matrix = weight[...].T * self.logit_scale if self.tied else weight[...]
-    return matrix.astype(self.logit_dtype), stored
+    self.token_embedder = Embedding(model.vocab_size, model.emb_dim, self.is_tied, ctx, rngs)
+    self.decoder = Decoder(config, specs, ctx, rngs)
+    if self.is_tied:
+      annotate([self.decoder.decoder_norm], logit_scale=self.logit_scale)
 
-  def _as_stored(self, *fields: jax.Array) -> tuple[jax.Array, ...]:
-    layout, order = self.ctx.layout, balanced_order(self.ctx.layout, fields[0].shape[1])
-    whole = (layout.constrain_to(field, layout.dividing_axes(RESIDUAL[:1], field.shape[:1])[0]) for field in fields)
-    return tuple(layout.by_tokens(field if order is None else field[:, order]) for field in whole)
-
-  def losses(
-    self, tokens: jax.Array, positions: jax.Array, segment_ids: jax.Array, targets: jax.Array, weights: jax.Array
-  ) -> tuple[jax.Array, Statistics]:
-    """The weighted sum of cross-entropies, and the decoder's statistics."""
-    tokens, positions, segment_ids, targets, weights = self._as_stored(tokens, positions, segment_ids, targets, weights)
-    x, statistics = self.decoder(self.token_embedder(tokens), positions, segment_ids)
-    with scope("loss"):
-      matrix, stored = self._output_projection()
-      note((*tokens.shape, matrix.shape[1]), jnp.dtype("float32"), LOGITS)  # split so, though never all held at once
-      x, options, layout = self.ctx.layout.by_tokens(x.astype(matrix.dtype)), self.loss_options, self.ctx.layout
-      return cross_entropy.cross_entropy(x, matrix, targets, weights, stored, options, layout), statistics
-
-  def project(self, x: jax.Array) -> jax.Array:
-    """The logits of the decoder's result."""
-    weight, equation = (
-      (self.token_embedder.embedding, "ble,ve") if self.tied else (self.decoder.logits_dense.kernel, "ble,ev")
-    )
-    matrix, precision = weight[...].astype(self.logit_dtype), self.ctx.precision
-    logits = jnp.einsum(f"{equation}->blv", x, matrix, precision=precision, preferred_element_type=jnp.float32)
-    return self.ctx.layout.constrain(soft_cap(logits * self.logit_scale, self.loss_options.soft_cap), LOGITS)
-
-  @jax.jit
-  def _logits(self, tokens: jax.Array, positions: jax.Array, segment_ids: jax.Array) -> jax.Array:
-    tokens, positions, segment_ids = self._as_stored(tokens, positions, segment_ids)
-    x, _ = self.decoder(self.token_embedder(tokens), positions, segment_ids)
+  def hidden(self, tokens: jax.Array, positions: jax.Array, segment_ids: jax.Array) -> tuple[jax.Array, StepAux]:
+    """Each argument: [batch, length]. Returns [batch, length, embed]."""
+    tokens, positions, segment_ids = self._in_stored_order(tokens, positions, segment_ids)
+    x, aux = self.decoder(self.token_embedder(tokens), positions, segment_ids)
     order = balanced_order(self.ctx.layout, tokens.shape[1])
-    return self.project(x if order is None else x[:, np.argsort(order)])
+    return (x if order is None else x[:, np.argsort(order)]), aux
+
+  def output_matrix(self) -> jax.Array:
+    """[embed, vocab]"""
+    weight = self._head[...]
+    matrix = weight.T * self.logit_scale if self.is_tied else weight
+    return matrix.astype(self.logit_dtype)
+
+  def logits(self, x: jax.Array) -> jax.Array:
+    """x: [batch, length, embed]. Returns float32 [batch, length, vocab]."""
+    equation = "ble,ve->blv" if self.is_tied else "ble,ev->blv"
+    matrix = self._head[...].astype(self.logit_dtype)
+    logits = self.ctx.matmuls.einsum(equation, x, matrix, info_of(self._head), preferred_element_type=jnp.float32)
+    logits = soft_cap(logits * self.logit_scale, self.loss_options.soft_cap)
+    return self.ctx.layout.constrain(logits, LOGITS)
+
+  def cross_entropy(
+    self, tokens: jax.Array, positions: jax.Array, segment_ids: jax.Array, targets: jax.Array, weights: jax.Array
+  ) -> tuple[jax.Array, StepAux]:
+    """The weighted sum of the tokens' losses. Each argument: [batch, length]. The tokens stay in their stored order."""
+    layout = self.ctx.layout
+    tokens, positions, segment_ids, targets, weights = self._in_stored_order(
+      tokens, positions, segment_ids, targets, weights
+    )
+    x, aux = self.decoder(self.token_embedder(tokens), positions, segment_ids)
+
+    with scope("loss"):
+      matrix = self.output_matrix()
+      embed_dim = 1 if self.is_tied else 0
+      stored = layout.dividing_axes(self._head.logical_axes, self._head.shape)[embed_dim]
+      note((*tokens.shape, matrix.shape[1]), jnp.dtype("float32"), LOGITS)  # split so, though never all held at once
+
+      x = layout.by_tokens(x.astype(matrix.dtype))
+      einsum = functools.partial(self.ctx.matmuls.einsum, info=info_of(self._head))
+      return cross_entropy(x, matrix, targets, weights, stored, self.loss_options, layout, einsum), aux
 
   def __call__(
     self, tokens: ArrayLike, positions: ArrayLike | None = None, segment_ids: ArrayLike | None = None
   ) -> jax.Array:
     """Float32 logits [batch, length, vocab]. By default each row is one document that starts at position 0."""
     tokens = jnp.asarray(tokens)
-    vocab_size = self.token_embedder.embedding.shape[0]
-    if tokens.ndim != 2 or not jnp.issubdtype(tokens.dtype, jnp.integer):
-      raise UsageError(f"tokens must be integers of shape [batch, length], not {tokens.dtype}{list(tokens.shape)}.")
-    outside = ((tokens < 0) | (tokens.astype(jnp.int32) >= vocab_size)).any()
-    if not isinstance(outside, jax.core.Tracer) and outside:
-      raise UsageError(
-        f"Token ids must be from 0 to below vocab_size={vocab_size}, but span {tokens.min()} to {tokens.max()}."
-      )
-    positions = jnp.asarray(np.arange(tokens.shape[1]) if positions is None else positions)
-    segment_ids = jnp.asarray(1 if segment_ids is None else segment_ids)
-    return self._logits(
-      *(jnp.broadcast_to(x, tokens.shape).astype(jnp.int32) for x in (tokens, positions, segment_ids))
+    _check_tokens(tokens, vocab_size=self.token_embedder.embedding.shape[0])
+    positions = np.arange(tokens.shape[1]) if positions is None else positions
+    segment_ids = 1 if segment_ids is None else segment_ids
+    fields = [jnp.broadcast_to(jnp.asarray(field), tokens.shape) for field in (tokens, positions, segment_ids)]
+    return self._compiled_logits(*[field.astype(jnp.int32) for field in fields])
+
+  def place_weights(self, weights: Sequence[WeightInfo]) -> list[WeightInfo]:
+    """Tells each weight of the layers where among them it lies. `describe` calls this."""
+    return placement.place_weights(weights, self.decoder, self.decoder.stacks)
+
+  @jax.jit
+  def _compiled_logits(self, tokens: jax.Array, positions: jax.Array, segment_ids: jax.Array) -> jax.Array:
+    x, _ = self.hidden(tokens, positions, segment_ids)
+    return self.logits(x)
+
+  @property
+  def _head(self) -> nnx.Param:
+    return self.token_embedder.embedding if self.is_tied else self.decoder.logits_dense.kernel
+
+  def _in_stored_order(self, *fields: jax.Array) -> list[jax.Array]:
+    """Reorders arrays [batch, length] so that context parallelism gives every device the same causal work."""
+    layout = self.ctx.layout
+    order = balanced_order(layout, fields[0].shape[1])
+    (batch,) = layout.dividing_axes(RESIDUAL[:1], fields[0].shape[:1])
+    stored = []
+    for field in fields:
+      whole_rows = layout.constrain_to(field, batch)
+      stored.append(layout.by_tokens(whole_rows if order is None else whole_rows[:, order]))
+    return stored
+
+
+def _check_tokens(tokens: jax.Array, vocab_size: int) -> None:
+  if tokens.ndim != 2 or not jnp.issubdtype(tokens.dtype, jnp.integer):
+    raise UsageError(f"tokens must be integers of shape [batch, length], not {tokens.dtype}{list(tokens.shape)}.")
+  is_outside = ((tokens < 0) | (tokens.astype(jnp.int32) >= vocab_size)).any()
+  if not isinstance(is_outside, jax.core.Tracer) and is_outside:
+    raise UsageError(
+      f"Token ids must be from 0 to below vocab_size={vocab_size}, but span {tokens.min()} to {tokens.max()}."
     )

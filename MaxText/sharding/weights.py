@@ -46,6 +46,7 @@ class WeightInfo:
   blocks: range = range(0)  # for each of its layers, the number of its transformer block in the whole model
   path_in_block: str = ""  # such as self_attention/query/kernel; outside the stacks, its path below the model
 
+  balances: str = ""  # of a router's bias: the layer path of the experts whose load moves it
   rope_pairing: RopePairing | None = None
   score_scale: float | None = None  # on the last weights that make the queries: what the model multiplies those by
   logit_scale: float | None = None  # on the norm before a tied head: what the model multiplies the logits by
@@ -87,39 +88,64 @@ class WeightInfo:
     return self.bytes // layout.size(sum(self.dividing_axes(layout), ()))
 
 
-def parameter(
-  value: jax.Array, logical_axes: tuple[str, ...], uses: float = 0.0, trained: bool = True, used_as: str | None = None
-) -> nnx.Param:
-  """A weight that carries what its record needs. Flax's own sharding metadata would need a mesh.
+_STATED_FIELDS = ("role", "produces", "trainable", "is_added", "rope_pairing", "score_scale", "logit_scale")
+
+
+def parameter(value: jax.Array, logical_axes: tuple[str, ...], used_as: str | None = None, **info: Any) -> nnx.Param:
+  """A weight that carries fields of its WeightInfo. Flax's own sharding metadata would need a mesh.
 
   `used_as` is the dtype to which every use casts it, if there is one.
   """
-  return nnx.Param(value, logical_axes=logical_axes, uses=uses, trained=trained, used_as=used_as)
+  return nnx.Param(value, logical_axes=logical_axes, used_as=used_as, **info)
 
 
-def describe(model: nnx.Module) -> list[WeightInfo]:
-  """The records of a model, usually an abstract one, in the order of nested sorted keys."""
+def annotate(layers: Iterable[nnx.Module | None], **info: Any) -> None:
+  """Sets fields of the WeightInfo of every weight that these layers hold directly."""
+  for layer in filter(None, layers):
+    for weight in vars(layer).values():
+      if isinstance(weight, nnx.Param):
+        weight.set_metadata(**info)
+
+
+def _info(keys: tuple[Any, ...], weight: nnx.Variable, stacked_on: int | None, stack: str | None) -> WeightInfo:
+  value = weight.get_value()
+  notes = weight.get_metadata()
+  own_dims = [dim for dim in range(value.ndim) if dim != stacked_on]
+
+  # A user's weight may say nothing. A matrix is then taken to multiply each token once.
+  names = list(notes.get("logical_axes", [None] * len(own_dims)))
+  uses = notes.get("uses", float(len(own_dims) > 1))
+  if stacked_on is not None:
+    names.insert(stacked_on, stack)
+
+  input_dims = tuple(own_dims[dim] for dim in notes.get("input_dims", ()))
+  return WeightInfo(
+    keys=keys,
+    shape=value.shape,
+    dtype=value.dtype,
+    logical_axes=tuple(names),
+    input_dims=input_dims,
+    output_dims=tuple(dim for dim in own_dims if dim not in input_dims and names[dim] != "exp"),
+    uses=uses,
+    stacked_on=stacked_on,
+    path_in_block="/".join(map(str, keys)),
+    **{name: notes[name] for name in _STATED_FIELDS if name in notes},
+  )
+
+
+def info_of(weight: nnx.Variable) -> WeightInfo:
+  """Of a weight as the layer that runs sees it: without a path, and with no dimension for the layers."""
+  return _info((), weight, None, None)
+
+
+def describe(model: Any) -> list[WeightInfo]:
+  """The weights of a model, usually an abstract one, in the order of nested sorted keys."""
   weights = []
-  for keys, variable in nnx.to_flat_state(nnx.state(model, nnx.Param)):
-    value, notes = variable.get_value(), variable.get_metadata()
-    stack_dim, stack_name = notes.get("stacked_on", (None, None))
-    rank = value.ndim - (stack_dim is not None)
-    # A user's weight may say nothing. A matrix is then taken to multiply each token once.
-    names, uses = list(notes.get("logical_axes", [None] * rank)), notes.get("uses", float(rank > 1))
-    if stack_dim is not None:
-      names.insert(stack_dim, stack_name)
-    weights.append(
-      WeightInfo(
-        keys,
-        value.shape,
-        value.dtype,
-        tuple(names),
-        uses=uses,
-        stacked_on=stack_dim,
-        role="other" if notes.get("trained", True) else "router_bias",
-      )
-    )
-  return sorted(weights, key=lambda weight: weight.keys)
+  for keys, weight in nnx.to_flat_state(nnx.state(model, nnx.Param)):
+    stacked_on, stack = weight.get_metadata().get("stacked_on", (None, None))
+    weights.append(_info(keys, weight, stacked_on, stack))
+  weights.sort(key=lambda weight: weight.keys)
+  return model.place_weights(weights) if hasattr(model, "place_weights") else weights
 
 
 def as_tree(weights: Iterable[WeightInfo], leaf: Callable[[WeightInfo], Any]) -> Params:

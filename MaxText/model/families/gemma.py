@@ -1,33 +1,58 @@
-"""Gemma, and Gemma 2, one of whose layers is a sliding-window block followed by a global one."""
+"""Gemma: attention and a dense MLP, each with a norm before it and, if the keys say so, one after it."""
 
-from collections.abc import Iterator
+import functools
+from dataclasses import replace
+from collections.abc import Callable
+from typing import Any
 
+import jax
 from flax import nnx
 
 from MaxText.config.views import ModelConfig
-from MaxText.model.families import parts
-from MaxText.model.layers.block import Block, Branch
+from MaxText.model import parts
 from MaxText.model.layers.context import LayerContext
+from MaxText.model.layers.kv_cache import LayerCache
+from MaxText.model.layers.stack import StackSpec
+from MaxText.model.protocol import StepAux
+from MaxText.sharding.activations import scope
+from MaxText.sharding.layout import RESIDUAL
+
+from MaxText.model.layers.attention import Heads
+
+def _unchanged(x: jax.Array) -> jax.Array:
+  return x
 
 
-def _branches(
-  config: ModelConfig, ctx: LayerContext, rngs: nnx.Rngs, suffix: str, window: int | None
-) -> Iterator[Branch]:
-  model = config.model
-  attention, mlp = parts.attention(config, ctx, rngs, window), parts.mlp(config, model.base_mlp_dim, ctx, rngs)
-  for name, norm, layer, has_norm_after in (
-    ("self_attention", "self_attention_norm", attention, model.use_post_attn_norm),
-    ("mlp", "ffw_norm", mlp, model.use_post_ffw_norm),
-  ):
-    yield Branch(name + suffix, layer, f"pre_{norm}{suffix}", f"post_{norm}{suffix}" if has_norm_after else "")
+def norm_if(is_used: bool, config: ModelConfig, ctx: LayerContext) -> Callable[[jax.Array], jax.Array]:
+  return parts.norm(config, ctx) if is_used else _unchanged
 
 
-def stacks(config: ModelConfig, ctx: LayerContext) -> list[parts.StackSpec]:
-  pair = {"_local": config.attention.sliding_window_size, "_global": 0}
-  windows = pair if config.model.decoder_block == "gemma2" else {"": None}
+class GemmaLayer(nnx.Module):
+  def __init__(self, config: ModelConfig, ctx: LayerContext, rngs: nnx.Rngs, heads: Heads | None = None) -> None:
+    self.layout = ctx.layout
+    self.pre_self_attention_norm = parts.norm(config, ctx)
+    self.self_attention = parts.attention(config, ctx, rngs, heads)
+    self.post_self_attention_norm = norm_if(config.model.use_post_attn_norm, config, ctx)
+    self.pre_ffw_norm = parts.norm(config, ctx)
+    self.mlp = parts.mlp(config, ctx, rngs)
+    self.post_ffw_norm = norm_if(config.model.use_post_ffw_norm, config, ctx)
 
-  def layer(rngs: nnx.Rngs) -> Block:
-    branches = [branch for suffix, window in windows.items() for branch in _branches(config, ctx, rngs, suffix, window)]
-    return Block(config.model.emb_dim, ctx, *branches)
+  def __call__(
+    self, x: jax.Array, positions: jax.Array, segment_ids: jax.Array, cache: LayerCache | None = None
+  ) -> tuple[jax.Array, StepAux]:
+    """x: [batch, length, embed]. positions, segment_ids: [batch, length]."""
+    normed = self.layout.constrain(self.pre_self_attention_norm(x), RESIDUAL)
+    with scope("self_attention"):
+      attended = self.self_attention(normed, positions, segment_ids, cache)
+    x = x + self.post_self_attention_norm(attended)
 
-  return [parts.StackSpec("layers", config.model.num_layers, layer)]
+    normed = self.layout.constrain(self.pre_ffw_norm(x), RESIDUAL)
+    with scope("mlp"):
+      transformed = self.mlp(normed)
+    x = x + self.post_ffw_norm(transformed)
+
+    return self.layout.constrain(x, RESIDUAL), StepAux()
+
+
+def stacks(config: ModelConfig, ctx: LayerContext) -> list[StackSpec]:
+  return [StackSpec("layers", config.model.num_layers, functools.partial(GemmaLayer, config, ctx))]

@@ -1,20 +1,48 @@
 """Mixtral: routed experts in every layer."""
 
+import functools
+from dataclasses import replace
+from collections.abc import Callable
+from typing import Any
+
+import jax
 from flax import nnx
 
 from MaxText.config.views import ModelConfig
-from MaxText.model.families import parts
-from MaxText.model.layers.block import Block
+from MaxText.model import parts
 from MaxText.model.layers.context import LayerContext
-from MaxText.model.layers.router import Routing
+from MaxText.model.layers.kv_cache import LayerCache
+from MaxText.model.layers.stack import StackSpec
+from MaxText.model.protocol import StepAux
+from MaxText.sharding.activations import scope
+from MaxText.sharding.layout import RESIDUAL
 
 
-def stacks(config: ModelConfig, ctx: LayerContext) -> list[parts.StackSpec]:
-  keys = config.experts
-  routing = Routing(keys.num_experts, keys.num_experts_per_tok, keys.load_balance_loss_weight)
+class MixtralLayer(nnx.Module):
+  def __init__(self, config: ModelConfig, ctx: LayerContext, rngs: nnx.Rngs) -> None:
+    self.layout = ctx.layout
+    self.pre_self_attention_layer_norm = parts.norm(config, ctx)
+    self.self_attention = parts.attention(config, ctx, rngs)
+    self.post_self_attention_layer_norm = parts.norm(config, ctx)
+    self.MoeBlock_0 = parts.experts(config, ctx, rngs, parts.routing(config))
 
-  def layer(rngs: nnx.Rngs) -> Block:
-    attention = parts.attention(config, ctx, rngs)
-    return parts.block(config, ctx, attention, "MoeBlock_0", parts.experts(config, routing, ctx, rngs))
+  def __call__(
+    self, x: jax.Array, positions: jax.Array, segment_ids: jax.Array, cache: LayerCache | None = None
+  ) -> tuple[jax.Array, StepAux]:
+    """x: [batch, length, embed]. positions, segment_ids: [batch, length]."""
+    normed = self.layout.constrain(self.pre_self_attention_layer_norm(x), RESIDUAL)
+    with scope("self_attention"):
+      attended = self.self_attention(normed, positions, segment_ids, cache)
+    x = x + attended
 
-  return [parts.StackSpec("layers", config.model.num_layers, layer, has_loss=True)]
+    normed = self.layout.constrain(self.post_self_attention_layer_norm(x), RESIDUAL)
+    with scope("MoeBlock_0"):
+      routed, aux = self.MoeBlock_0(normed, segment_ids)
+    x = x + routed
+
+    return self.layout.constrain(x, RESIDUAL), aux
+
+
+def stacks(config: ModelConfig, ctx: LayerContext) -> list[StackSpec]:
+  make = functools.partial(MixtralLayer, config, ctx)
+  return [StackSpec("layers", config.model.num_layers, make, has_aux_loss=True)]

@@ -1,21 +1,24 @@
-"""Qwen3's mixture of experts. Its dense models are Llama's layers with `use_qk_norm`."""
+"""Dense Qwen3: Llama's layers with `use_qk_norm`, and the scale of the scores kept out of the weights."""
 
+import functools
+from dataclasses import replace
+from collections.abc import Callable
+from typing import Any
+
+import jax
 from flax import nnx
 
 from MaxText.config.views import ModelConfig
-from MaxText.model.families import parts
-from MaxText.model.layers.block import Block
+from MaxText.model import parts
 from MaxText.model.layers.context import LayerContext
-from MaxText.model.layers.router import Routing
+from MaxText.model.layers.kv_cache import LayerCache
+from MaxText.model.layers.stack import StackSpec
+from MaxText.model.protocol import StepAux
+from MaxText.sharding.activations import scope
+from MaxText.sharding.layout import RESIDUAL
 
+from MaxText.model.families.llama2 import LlamaLayer
 
-def stacks(config: ModelConfig, ctx: LayerContext) -> list[parts.StackSpec]:
-  keys = config.experts
-  score = "" if keys.norm_topk_prob else "softmax"
-  routing = Routing(keys.num_experts, keys.num_experts_per_tok, keys.load_balance_loss_weight, score)
-
-  def layer(rngs: nnx.Rngs) -> Block:
-    attention = parts.attention(config, ctx, rngs)
-    return parts.block(config, ctx, attention, "moe_block", parts.experts(config, routing, ctx, rngs))
-
-  return [parts.StackSpec("layers", config.model.num_layers, layer, has_loss=True)]
+def stacks(config: ModelConfig, ctx: LayerContext) -> list[StackSpec]:
+  make = functools.partial(LlamaLayer, config, ctx, heads=parts.heads(config, scales_scores=True))
+  return [StackSpec("layers", config.model.num_layers, make)]

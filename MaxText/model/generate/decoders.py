@@ -8,13 +8,16 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import nnx
 
-from MaxText.model.layers.block import Block
+from MaxText.model import abilities, head
+from MaxText.model.layers.attention import SelfAttention
 from MaxText.model.layers.kv_cache import SLOT_AXIS, KVArrays, KVCache
+from MaxText.model.protocol import LanguageModel
 from MaxText.model.transformer import Transformer
 
 _LEAST_SLOTS = 128
-Entries = dict[str, KVArrays]
+LayerArrays = dict[str, KVArrays]  # by the `layer_path` of each attention in a layer
 
 
 def _with_leaves(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
@@ -24,34 +27,57 @@ def _with_leaves(function: Callable[..., Any], **options: Any) -> Callable[..., 
   )
 
 
+def _attentions(layer: nnx.Module) -> list[SelfAttention]:
+  return [module for _, module in nnx.iter_modules(layer) if isinstance(module, SelfAttention)]
+
+
+def empty_cache(layer: nnx.Module, rows: int, slots: int) -> LayerArrays:
+  return {attention.layer_path: attention.empty_cache(rows, slots) for attention in _attentions(layer)}
+
+
 @_with_leaves
 def _embed(embedder: Any, tokens: jax.Array, start: jax.Array, pads: jax.Array) -> tuple[jax.Array, jax.Array]:
+  """tokens: [rows, count]. Returns their embeddings, and their positions, which are negative for padding."""
   return embedder(tokens), start + jnp.arange(tokens.shape[1])[None] - pads[:, None]
 
 
 @functools.partial(_with_leaves, donate_argnums=3)
 def _layer(
-  layer: Block, x: jax.Array, entries: Entries, positions: jax.Array, start: jax.Array, pads: jax.Array
-) -> Any:
-  slots = jax.tree.leaves(entries)[0].shape[SLOT_AXIS]
-  segments = (jnp.arange(slots)[None] >= pads[:, None]).astype(jnp.int32)
-  caches = {name: KVCache(entry, start, segments, layer.ctx.layout) for name, entry in entries.items()}
-  x, _ = layer(x, positions, (positions >= 0).astype(jnp.int32), caches)
-  return x, {name: cache.entry for name, cache in caches.items()}
+  layer: Any, x: jax.Array, arrays: LayerArrays, positions: jax.Array, start: jax.Array, pads: jax.Array
+) -> tuple[jax.Array, LayerArrays]:
+  slots = jax.tree.leaves(arrays)[0].shape[SLOT_AXIS]
+  segment_ids = (jnp.arange(slots)[None] >= pads[:, None]).astype(jnp.int32)  # [rows, slots]
+  cache = {
+    attention.layer_path: KVCache(arrays[attention.layer_path], start, segment_ids, attention.ctx.layout)
+    for attention in _attentions(layer)
+  }
+  x, _ = layer(x, positions, (positions >= 0).astype(jnp.int32), cache)
+  return x, {path: each.arrays for path, each in cache.items()}
 
 
 @_with_leaves
 def _last_logits(ends: Transformer, x: jax.Array) -> jax.Array:
-  return ends.project(ends.decoder.decoder_norm(x[:, -1:]))[:, 0]
+  return ends.logits(ends.decoder.decoder_norm(x[:, -1:]))[:, 0]
 
 
 @functools.partial(jax.jit, static_argnums=1)
-def _longer(entries: Entries, extra: int) -> Entries:
-  return jax.tree.map(lambda x: jnp.pad(x, [(0, extra * (dim == SLOT_AXIS)) for dim in range(x.ndim)]), entries)
+def _longer(arrays: LayerArrays, extra: int) -> LayerArrays:
+  padding = [(0, 0)] * 4
+  padding[SLOT_AXIS] = (0, extra)
+  return jax.tree.map(lambda array: jnp.pad(array, padding), arrays)
 
 
 def _slots_for(tokens: int) -> int:
   return max(_LEAST_SLOTS, 1 << (tokens - 1).bit_length())
+
+
+def _without_layers(model: Transformer) -> Transformer:
+  ends = copy.copy(model)
+  ends.decoder = copy.copy(model.decoder)
+  for stack in model.decoder.stacks:
+    for attribute in stack.attributes:
+      delattr(ends.decoder, attribute)
+  return ends
 
 
 class CachedDecoder:
@@ -62,59 +88,84 @@ class CachedDecoder:
 
   def __init__(self, model: Transformer, layer_by_layer: bool) -> None:
     layers = [layer for stack in model.decoder.stacks for layer in stack.layers(model.decoder)]
-    ends = copy.copy(model)
-    ends.decoder = copy.copy(model.decoder)
-    for name in [name for name in vars(ends.decoder) if name.startswith(tuple(s.name for s in model.decoder.stacks))]:
-      delattr(ends.decoder, name)
-    self._leaves, self._structures = zip(*map(jax.tree.flatten, (model.token_embedder, *layers, ends)))
+    self._leaves = []
+    self._structures = []
     shared: dict[Any, Any] = {}  # equal structures as one object, which JAX then need not compare
-    self._structures = tuple(shared.setdefault(structure, structure) for structure in self._structures)
-    self._empty = functools.cache(
-      lambda structure: jax.jit(layers[self._structures.index(structure) - 1].empty_cache, static_argnums=(0, 1))
-    )
+    for module in (model.token_embedder, *layers, _without_layers(model)):
+      leaves, structure = jax.tree.flatten(module)
+      self._leaves.append(leaves)
+      self._structures.append(shared.setdefault(structure, structure))
+
+    self._make_empty = {
+      structure: jax.jit(functools.partial(empty_cache, layer), static_argnums=(0, 1))
+      for structure, layer in zip(self._structures[1:-1], layers)
+    }
     self._step = self._through if layer_by_layer else jax.jit(self._through, donate_argnums=1)
 
-  def _through(self, leaves: Any, entries: list[Entries], tokens: Any, start: Any, pads: Any) -> Any:
+  def _through(self, leaves: Any, cache: list[LayerArrays], tokens: Any, start: Any, pads: Any) -> Any:
     embedder, *layers, ends = zip(self._structures, leaves)
-    (x, positions), kept = _embed(*embedder, tokens, start, pads), []
-    for layer, own in zip(layers, entries):
-      x, own = _layer(*layer, x, own, positions, start, pads)
-      kept.append(own)
-    return _last_logits(*ends, x), kept
+    x, positions = _embed(*embedder, tokens, start, pads)
+    extended = []
+    for layer, arrays in zip(layers, cache):
+      x, arrays = _layer(*layer, x, arrays, positions, start, pads)
+      extended.append(arrays)
+    return _last_logits(*ends, x), extended
 
   def begin(self, pads: np.ndarray, tokens: int) -> None:
     """`pads` says how many of each row's first tokens are padding; at least `tokens` will follow."""
-    self._pads, self._used, self._slots = pads, 0, _slots_for(tokens)
-    self._entries = [self._empty(structure)(len(pads), self._slots) for structure in self._structures[1:-1]]
+    self._pads = pads
+    self._used = 0
+    self._slots = _slots_for(tokens)
+    self._cache = [self._make_empty[structure](len(pads), self._slots) for structure in self._structures[1:-1]]
 
   def __call__(self, tokens: Any) -> jax.Array:
     """[rows, count] to the logits after the last, [rows, vocab]."""
-    start, self._used = np.int32(self._used), self._used + tokens.shape[1]
-    if extra := max(_slots_for(self._used) - self._slots, 0):
-      self._entries, self._slots = [_longer(entries, extra) for entries in self._entries], self._slots + extra
-    logits, self._entries = self._step(self._leaves, self._entries, tokens, start, self._pads)
+    start = np.int32(self._used)
+    self._used += tokens.shape[1]
+    extra = _slots_for(self._used) - self._slots
+    if extra > 0:
+      self._cache = [_longer(arrays, extra) for arrays in self._cache]
+      self._slots += extra
+
+    logits, self._cache = self._step(self._leaves, self._cache, tokens, start, self._pads)
     return logits
 
 
-class UncachedDecoder:
-  """For a user's block, which may mix tokens in ways that no cache of ours knows: reads the whole row each time."""
+@jax.jit
+def _logits_at(model: LanguageModel, rows: jax.Array, last: jax.Array) -> jax.Array:
+  """rows: [rows, slots], each with padding after its place `last`. Returns [rows, vocab]."""
+  positions = jnp.broadcast_to(jnp.arange(rows.shape[1]), rows.shape)
+  hidden, _ = model.hidden(rows, positions, jnp.ones_like(rows))
+  return head.logits(model, jnp.take_along_axis(hidden, last[:, None, None], 1))[:, 0]
 
-  def __init__(self, model: Transformer) -> None:
+
+class UncachedDecoder:
+  """Reads the whole row each time. A user's code may mix tokens in ways that no cache of ours knows."""
+
+  def __init__(self, model: LanguageModel, most_tokens: int) -> None:
     self._model = model
+    self._most_tokens = most_tokens  # a model with learned positions knows no more
 
   def begin(self, pads: np.ndarray, tokens: int) -> None:
-    self._pads, self._tokens = pads, np.zeros((len(pads), 0), np.int32)
+    self._pads = pads
+    self._tokens = np.zeros((len(pads), 0), np.int32)
 
   def __call__(self, tokens: Any) -> jax.Array:
+    """[rows, count] to the logits after the last, [rows, vocab]."""
     self._tokens = np.concatenate([self._tokens, np.asarray(tokens)], 1)
-    used, rows = self._tokens.shape[1], np.zeros((len(self._pads), _slots_for(self._tokens.shape[1])), np.int32)
-    for row, own, pad in zip(rows, self._tokens, self._pads):
-      row[: used - pad] = own[pad:]
-    return self._model(rows)[np.arange(len(rows)), np.maximum(used - 1 - self._pads, 0)]
+    slots = min(_slots_for(self._tokens.shape[1]), self._most_tokens)
+    lengths = np.clip(self._tokens.shape[1] - self._pads, 0, slots)  # a row that has ended may run beyond them
+
+    rows = np.zeros((len(self._pads), slots), np.int32)
+    for row, own, pad, length in zip(rows, self._tokens, self._pads, lengths):
+      row[:length] = own[pad : pad + length]
+    return _logits_at(self._model, rows, np.maximum(lengths - 1, 0))
 
 
 TokenDecoder = CachedDecoder | UncachedDecoder
 
 
-def decoder_for(model: Transformer, is_custom: bool, platform: str) -> TokenDecoder:
-  return UncachedDecoder(model) if is_custom else CachedDecoder(model, layer_by_layer=platform == "cpu")
+def decoder_for(model: Any, most_tokens: int, platform: str) -> TokenDecoder:
+  if abilities.has_only_our_layers(model):
+    return CachedDecoder(model, layer_by_layer=platform == "cpu")
+  return UncachedDecoder(model, most_tokens)

@@ -21,7 +21,8 @@ def matmul(x: jax.Array, w: jax.Array, precision: str | None) -> jax.Array:
 
 def _backward(precision: str | None, saved: Any, dy: jax.Array) -> Any:
   x, w = saved
-  dx, dw = jnp.einsum("ro,io->ri", dy, w, precision=precision), _sum_over_rows(x, dy, precision)
+  dx = jnp.einsum("ro,io->ri", dy, w, precision=precision)
+  dw = _sum_over_rows(x, dy, precision)
   return dx.astype(x.dtype), dw.astype(w.dtype)
 
 

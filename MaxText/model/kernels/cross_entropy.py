@@ -4,6 +4,7 @@ The forward pass also works out the gradients while it has each piece's logits, 
 """
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +15,9 @@ from MaxText.model.kernels.attention.masks import soft_cap
 from MaxText.model.kernels.projection import scatter_sum
 from MaxText.sharding.layout import LOGITS, Layout, gather, partition_spec, position
 from MaxText.sharding.rules import Axes, within, without
+from MaxText.system.errors import UsageError
+
+Einsum = Callable[..., jax.Array]
 
 
 @dataclass(frozen=True)
@@ -26,14 +30,15 @@ class LossOptions:
 
 
 def _on_device(
-  x: jax.Array, w: jax.Array, targets: jax.Array, weights: jax.Array, vocab: Axes, options: LossOptions
+  x: jax.Array, w: jax.Array, targets: jax.Array, weights: jax.Array, vocab: Axes, options: LossOptions, einsum: Einsum
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
   """This device's tokens against its part of the vocabulary: the loss, and partial gradients of x and w."""
-  einsum = functools.partial(jnp.einsum, precision=options.precision, preferred_element_type=jnp.float32)
+  einsum = functools.partial(einsum, preferred_element_type=jnp.float32)
   tokens = targets.size
   pieces = min(tokens, max(options.least_pieces, -(-tokens // options.piece_tokens)))
 
   def cut(array: jax.Array) -> jax.Array:
+    """[batch, length, ...] to [pieces, tokens in a piece, embed or 1]"""
     flat = array.reshape(tokens, -1)
     return jnp.pad(flat, ((0, -tokens % pieces), (0, 0))).reshape(pieces, -1, flat.shape[1])
 
@@ -42,48 +47,67 @@ def _on_device(
     logits = soft_cap(einsum("te,ev->tv", x, w), options.soft_cap)
     is_target = targets - position(vocab) * w.shape[1] == jnp.arange(w.shape[1])[None]
     shifted = logits - jax.lax.pmax(logits.max(-1, keepdims=True), vocab)
-    sums = (jnp.exp(shifted).sum(-1, keepdims=True), jnp.where(is_target, shifted, 0).sum(-1, keepdims=True))
-    total, at_target = jax.lax.psum(sums, vocab)
+    total = jnp.exp(shifted).sum(-1, keepdims=True)
+    at_target = jnp.where(is_target, shifted, 0).sum(-1, keepdims=True)
+    total, at_target = jax.lax.psum((total, at_target), vocab)
+
     d_logits = (jnp.exp(shifted) / total - is_target) * weights
     if options.soft_cap:
       d_logits *= 1 - jnp.square(logits / options.soft_cap)
     d_logits = d_logits.astype(x.dtype)
+
     loss = ((jnp.log(total) - at_target) * weights).sum()
-    return dw + einsum("te,tv->ev", x, d_logits), (loss, einsum("tv,ev->te", d_logits, w).astype(x.dtype))
+    dw = dw + einsum("te,tv->ev", x, d_logits)
+    dx = einsum("tv,ev->te", d_logits, w).astype(x.dtype)
+    return dw, (loss, dx)
 
   dw, (losses, dx) = jax.lax.scan(piece, jnp.zeros(w.shape, jnp.float32), (cut(x), cut(targets), cut(weights)))
   return losses.sum(), dx.reshape(-1, x.shape[-1])[:tokens].reshape(x.shape), dw.astype(w.dtype)
 
 
-def _forward(
-  x: jax.Array, w: jax.Array, targets: jax.Array, weights: jax.Array, stored: Axes, options: LossOptions, layout: Layout
-) -> Any:
+@jax.custom_jvp
+def _constant(weights: jax.Array) -> jax.Array:
+  return weights
+
+
+@_constant.defjvp
+def _refuse_gradient(primals: Any, tangents: Any) -> Any:
+  raise UsageError("The fused loss has no gradient for the tokens' weights. Use token_log_probs, which gives each loss.")
+
+
+def cross_entropy(
+  x: jax.Array,  # [batch, length, embed]
+  w: jax.Array,  # [embed, vocab]
+  targets: jax.Array,  # [batch, length]
+  weights: jax.Array,  # [batch, length]
+  stored: Axes,  # over which the rows of w lie
+  options: LossOptions,
+  layout: Layout,
+  einsum: Einsum | None = None,
+) -> jax.Array:
+  """The weighted sum of the tokens' losses."""
+  multiply = einsum or functools.partial(jnp.einsum, precision=options.precision)
   batch, length, vocab = layout.dividing_axes(LOGITS, (*targets.shape, w.shape[1]))
   embed = within(stored, batch + length)
 
   def on_device(x: jax.Array, w: jax.Array, targets: jax.Array, weights: jax.Array) -> Any:
     whole = gather(w.T, embed, 1).T if options.gathers_as_table else gather(w, embed, 0)
-    loss, dx, dw = _on_device(x, whole, targets, weights, vocab, options)
+    loss, dx, dw = _on_device(x, whole, targets, weights, vocab, options, multiply)
     dw = scatter_sum(dw, embed, 0)
     return jax.lax.psum(loss, batch + length), jax.lax.psum(dx, vocab), jax.lax.psum(dw, without(batch + length, embed))
 
-  rows, matrix = partition_spec(batch, length), partition_spec(embed, vocab)
-  sharded = layout.per_device(on_device, (rows, matrix, rows, rows), (partition_spec(), rows, matrix))
-  loss, dx, dw = sharded(x, w, targets, weights)
-  # Left to itself, the compiler keeps the whole unsummed gradient of w until the optimizer needs it.
-  return loss, jax.lax.optimization_barrier((dx, dw))
+  def forward(*operands: jax.Array) -> Any:
+    rows = partition_spec(batch, length)
+    matrix = partition_spec(embed, vocab)
+    sharded = layout.per_device(on_device, (rows, matrix, rows, rows), (partition_spec(), rows, matrix))
+    loss, dx, dw = sharded(*operands)
+    # Left to itself, the compiler keeps the whole unsummed gradient of w until the optimizer needs it.
+    return loss, jax.lax.optimization_barrier((dx, dw))
 
+  def backward(gradients: Any, scale: jax.Array) -> Any:
+    dx, dw = gradients
+    return (dx * scale).astype(dx.dtype), (dw * scale).astype(dw.dtype), None, None
 
-def _backward(stored: Axes, options: LossOptions, layout: Layout, gradients: Any, scale: jax.Array) -> Any:
-  return *((gradient * scale).astype(gradient.dtype) for gradient in gradients), None, None
-
-
-@functools.partial(jax.custom_vjp, nondiff_argnums=(4, 5, 6))
-def cross_entropy(
-  x: jax.Array, w: jax.Array, targets: jax.Array, weights: jax.Array, stored: Axes, options: LossOptions, layout: Layout
-) -> jax.Array:
-  """The weighted sum of losses of x [batch, length, embed] times w [embed, vocab], whose rows lie over `stored`."""
-  return _forward(x, w, targets, weights, stored, options, layout)[0]
-
-
-cross_entropy.defvjp(_forward, _backward)
+  fused = jax.custom_vjp(lambda *operands: forward(*operands)[0])
+  fused.defvjp(forward, backward)
+  return fused(x, w, targets, _constant(weights))

@@ -14,7 +14,9 @@ import jax.numpy as jnp
 from MaxText.sharding.layout import HIDDEN, RESIDUAL, Layout, gather, partition_spec
 from MaxText.sharding.rules import Axes, dividing_axes, within, without
 
-_SUBLANES, _LANES = 16, 128  # a tile of bfloat16
+# A tile of bfloat16.
+_SUBLANES = 16
+_LANES = 128
 
 
 def scatter_sum(x: jax.Array, axes: Axes, dim: int) -> jax.Array:
@@ -23,7 +25,8 @@ def scatter_sum(x: jax.Array, axes: Axes, dim: int) -> jax.Array:
     return x
   count = jax.lax.psum(1, axes)
   parts = jnp.moveaxis(x.reshape(*x.shape[:dim], count, -1, *x.shape[dim + 1 :]), dim, 0)
-  size, width = parts[0].size, parts.shape[-1]
+  size = parts[0].size
+  width = parts.shape[-1]
   if width % _LANES or size % (width * _SUBLANES):  # else the tiles stay as they are
     width = width if size % _LANES else _LANES
   packed = parts.reshape(count, -1, width)
@@ -49,8 +52,10 @@ def project(x: jax.Array, kernel: jax.Array, dims: Sequence[Axes], layout: Layou
 
 def _backward(dims: Sequence[Axes], layout: Layout, precision: str | None, saved: Any, dy: jax.Array) -> Any:
   x, kernel = saved
-  split, (batch, length) = x.ndim - 2, layout.dividing_axes(HIDDEN[:2], x.shape[:2])
-  stored, parallel = ([part(axes, batch + length) for axes in dims] for part in (within, without))
+  split = x.ndim - 2
+  batch, length = layout.dividing_axes(HIDDEN[:2], x.shape[:2])
+  stored = [within(axes, batch + length) for axes in dims]
+  parallel = [without(axes, batch + length) for axes in dims]
   if not any(parallel):  # the axes that split the residual stream can share the work all the same
     parallel[0] = dividing_axes(
       without(layout.requested_axes(RESIDUAL)[2], batch + length), len(kernel) // layout.size(stored[0]), layout.sizes
@@ -62,8 +67,9 @@ def _backward(dims: Sequence[Axes], layout: Layout, precision: str | None, saved
       partial = scatter_sum(partial, axes, dim)
     return jax.lax.psum(partial, without(batch + length, sum(stored, ())))
 
-  in_specs = tuple(partition_spec(batch, length, *side) for side in (parallel[:split], parallel[split:]))
-  d_kernel = layout.per_device(on_device, in_specs, partition_spec(*(a + b for a, b in zip(parallel, stored))))(x, dy)
+  in_specs = (partition_spec(batch, length, *parallel[:split]), partition_spec(batch, length, *parallel[split:]))
+  out_spec = partition_spec(*[in_use + at_rest for in_use, at_rest in zip(parallel, stored)])
+  d_kernel = layout.per_device(on_device, in_specs, out_spec)(x, dy)
   (dx,) = jax.linear_transpose(lambda x: jnp.tensordot(x, kernel, split, precision=precision), x)(dy)
   return dx, d_kernel
 

@@ -1,25 +1,57 @@
-"""The load on the experts: its figures, and DeepSeek's balancing without a loss. `picks` is [layers, experts]."""
+"""The load on the experts: its metrics, and DeepSeek's balancing without a loss."""
+
+from collections.abc import Mapping
 
 import jax
 import jax.numpy as jnp
 
 from MaxText.sharding.weights import WeightInfo
+from MaxText.system.errors import UsageError
+
+_PICKS = "picks/"
+_DROPPED = "dropped/"
+
+Metrics = Mapping[str, jax.Array]
 
 
-def figures(picks: jax.Array, dropped: jax.Array) -> dict[str, jax.Array]:
+def layer_metrics(layer_path: str, picks: jax.Array, dropped: jax.Array) -> dict[str, jax.Array]:
+  """picks: [experts]. dropped: []. A stack puts its layers before both."""
+  return {_PICKS + layer_path: picks, _DROPPED + layer_path: dropped}
+
+
+def is_load(name: str) -> bool:
+  return name.startswith((_PICKS, _DROPPED))
+
+
+def _of_all_layers(metrics: Metrics, prefix: str) -> jax.Array:
+  return jnp.concatenate([value for name, value in metrics.items() if name.startswith(prefix)])
+
+
+def summarize(metrics: Metrics) -> dict[str, jax.Array]:
+  """The metrics with three scalars in place of every layer's load."""
+  others = {name: value for name, value in metrics.items() if not is_load(name)}
+  if len(others) == len(metrics):
+    return others
+
+  picks = _of_all_layers(metrics, _PICKS)  # [layers, experts]
+  dropped = _of_all_layers(metrics, _DROPPED)  # [layers]
   load = picks / jnp.maximum(picks.mean(-1, keepdims=True), 1e-9)
-  return {
+  return others | {
     "moe_max_load": load.max(),
     "moe_min_load": load.min(),
     "moe_dropped_fraction": dropped.sum() / jnp.maximum(picks.sum(), 1),
   }
 
 
-def update_router_bias(rate: float, weight: WeightInfo, value: jax.Array, picks: jax.Array | None) -> jax.Array:
-  """A router's bias rises for experts that got less than their share, and falls for the others."""
-  if picks is None or not rate or weight.keys[-2:] != ("gate", "bias"):
-    return value
+def update_router_bias(rate: float, weight: WeightInfo, bias: jax.Array, metrics: Metrics) -> jax.Array:
+  """Raises the bias for experts that got less than their share, and lowers it for the others."""
+  if not rate:
+    return bias
+  picks = metrics.get(_PICKS + weight.balances)  # [layers, experts]
+  if picks is None:
+    raise UsageError(f"routed_bias_update_rate needs the load of {weight.path}. Pass on the StepAux of its experts.")
+
   change = rate * jnp.sign(picks.mean(-1, keepdims=True) - picks)
   if weight.stacked_on is None:
-    return value + change[int(weight.keys[1].rpartition("_")[2])].astype(value.dtype)
-  return value + jnp.moveaxis(change, 0, weight.stacked_on).astype(value.dtype)
+    return bias + change[weight.layer_index].astype(bias.dtype)
+  return bias + jnp.moveaxis(change, 0, weight.stacked_on).astype(bias.dtype)

@@ -1,24 +1,26 @@
-"""What all layers of a model share, and how they make their weights."""
+"""What all layers of a model share, and how they make and multiply their weights."""
 
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 
 from MaxText.model.kernels.choice import Backends
+from MaxText.model.kernels.matmul import Matmuls
 from MaxText.model.layers.pipeline import Pipeline
 from MaxText.sharding.layout import Layout
-from MaxText.sharding.weights import parameter
+from MaxText.sharding.weights import WeightInfo, info_of, parameter
 
 Dims = dict[str, int]  # logical name to size, in order
-Statistics = dict[str, jax.Array]  # a layer's sums over real tokens: `loss`; and with experts, `picks` and `dropped`
-Draw = Callable[[jax.Array, tuple[int, ...]], jax.Array]  # values of variance 1
+Initializer = Callable[[jax.Array, tuple[int, ...]], jax.Array]  # draws values of variance 1
 
 
 def truncated_normal(key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+  """`jax.nn.initializers` multiplies where this divides, which would change the last bit of a seed's weights."""
   deviation_after_truncation = 0.87962566103423978
   return jax.random.truncated_normal(key, -2, 2, shape) / deviation_after_truncation
 
@@ -32,19 +34,32 @@ class LayerContext:
   layout: Layout = field(default_factory=Layout)
   backends: Backends = field(default_factory=Backends)
   pipeline: Pipeline | None = None
+  matmuls_class: type[Matmuls] = Matmuls
 
   def random(
-    self, dims: Dims, fan_in: float, rngs: nnx.Rngs, draw: Draw = truncated_normal, uses: float = 1
+    self, dims: Dims, fan_in: float, rngs: nnx.Rngs, initializer: Initializer = truncated_normal, **info: Any
   ) -> nnx.Param:
-    """A weight of variance 1 / fan_in."""
-    values = draw(rngs.params(), tuple(dims.values())) / math.sqrt(fan_in)
-    return parameter(values.astype(self.weight_dtype), tuple(dims), uses, used_as=self.dtype)
+    """A weight of variance 1 / fan_in. `info` has fields of its WeightInfo."""
+    values = initializer(rngs.params(), tuple(dims.values())) / math.sqrt(fan_in)
+    return parameter(values.astype(self.weight_dtype), tuple(dims), used_as=self.dtype, **info)
 
-  def constant(self, dims: Dims, value: float, trained: bool = True) -> nnx.Param:
-    """One that gets no gradient, a router's bias, differs between experts by less than bfloat16 can tell."""
-    return parameter(
-      jnp.full(tuple(dims.values()), value, self.weight_dtype if trained else "float32"), tuple(dims), trained=trained
-    )
+  def constant(self, dims: Dims, value: float, dtype: str | None = None, **info: Any) -> nnx.Param:
+    values = jnp.full(tuple(dims.values()), value, dtype or self.weight_dtype)
+    return parameter(values, tuple(dims), uses=0.0, **info)
 
   def cast(self, weight: nnx.Param) -> jax.Array:
     return weight[...].astype(self.dtype)
+
+  @property
+  def matmuls(self) -> Matmuls:
+    return self.matmuls_class(self.layout, self.backends, self.precision)
+
+  def matmul(self, x: jax.Array, weight: nnx.Param) -> jax.Array:
+    """x: [batch, length, *inputs]. weight: [*inputs, *outputs]. Returns [batch, length, *outputs]."""
+    return self.matmuls.dense(x, self.cast(weight), info_of(weight))
+
+  def grouped_matmul(
+    self, rows: jax.Array, weight: jax.Array, sizes: jax.Array, info: WeightInfo, major: int = 0
+  ) -> jax.Array:
+    """On one device. rows: [rows, in], sorted by expert. weight: [experts, in, out]. sizes: [experts]."""
+    return self.matmuls.grouped(rows, weight, sizes, info, major)

@@ -1,6 +1,7 @@
-"""What one attention layer remembers of earlier tokens while it generates."""
+"""What attention layers remember of earlier tokens while the model generates."""
 
 import functools
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import jax
@@ -14,33 +15,42 @@ SLOT_AXIS = 2
 _NAMES = ("decode_batch", "cache_heads", "cache_sequence", "cache_kv")
 
 
-def empty(layout: Layout, rows: int, heads: int, slots: int, dim: int, dtype: str) -> jax.Array:
-  return layout.constrain(jnp.zeros((rows, heads, slots, dim), dtype), _NAMES)
+def empty_array(layout: Layout, shape: tuple[int, int, int, int], dtype: str) -> jax.Array:
+  return layout.constrain(jnp.zeros(shape, dtype), _NAMES)
 
 
 @dataclass
 class KVCache:
-  """Lives for one traced step. Prompts are padded on the left, so all rows write to the same slots."""
+  """Of one attention layer, for one traced step. Prompts are padded on the left, so all rows write the same slots."""
 
-  entry: KVArrays
+  arrays: KVArrays
   start: jax.Array  # the slot of the first new token
-  segments: jax.Array  # [rows, slots]: 0 for padding
+  segment_ids: jax.Array  # [rows, slots]: 0 for padding
   layout: Layout
 
   def extend(self, *new: jax.Array) -> KVArrays:
-    """Each new array is [rows, tokens, kv_heads, dim]."""
-    written = (
-      jax.lax.dynamic_update_slice_in_dim(old, x.swapaxes(1, 2), self.start, SLOT_AXIS)
-      for old, x in zip(self.entry, new)
-    )
-    self.entry = tuple(self.layout.constrain(array, _NAMES) for array in written)
-    return self.entry
+    """Writes arrays [rows, tokens, kv_heads, dim] into the cache, and returns all that it holds."""
+    extended = []
+    for old, tokens in zip(self.arrays, new):
+      written = jax.lax.dynamic_update_slice_in_dim(old, tokens.swapaxes(1, 2), self.start, SLOT_AXIS)
+      extended.append(self.layout.constrain(written, _NAMES))
+    self.arrays = tuple(extended)
+    return self.arrays
 
   def attend(self, q: jax.Array, k: jax.Array, v: jax.Array, options: AttentionOptions) -> jax.Array:
-    """The new tokens' q [rows, tokens, heads, dim] over all slots."""
+    """The new tokens' q [rows, tokens, heads, dim] over k and v [rows, kv_heads, slots, dim]."""
     einsum = functools.partial(jnp.einsum, precision=options.precision, preferred_element_type=jnp.float32)
-    (rows, tokens, heads, dim), keys = q.shape, Tokens.in_order(self.segments)
-    queries = Tokens(*(jax.lax.dynamic_slice_in_dim(field, self.start, tokens, 1) for field in keys))
-    scores = soft_cap(einsum("bqhgd,bhkd->bhqgk", q.reshape(rows, tokens, k.shape[1], -1, dim), k), options.soft_cap)
-    weights = jax.nn.softmax(jnp.where(visible(queries, keys, options.window)[:, None, :, None], scores, MASKED))
-    return einsum("bhqgk,bhkd->bqhgd", weights.astype(v.dtype), v).astype(v.dtype).reshape(rows, tokens, heads, -1)
+    rows, tokens, heads, dim = q.shape
+    keys = Tokens.in_order(self.segment_ids)
+    queries = jax.tree.map(lambda field: jax.lax.dynamic_slice_in_dim(field, self.start, tokens, 1), keys)
+
+    grouped = q.reshape(rows, tokens, k.shape[1], -1, dim)
+    scores = soft_cap(einsum("bqhgd,bhkd->bhqgk", grouped, k), options.soft_cap)
+    is_visible = visible(queries, keys, options.window)[:, None, :, None]
+    weights = jax.nn.softmax(jnp.where(is_visible, scores, MASKED))
+
+    context = einsum("bhqgk,bhkd->bqhgd", weights.astype(v.dtype), v)
+    return context.astype(v.dtype).reshape(rows, tokens, heads, -1)
+
+
+LayerCache = Mapping[str, KVCache]  # of one decoder layer, by the `layer_path` of each attention within it

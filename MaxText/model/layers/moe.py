@@ -1,48 +1,26 @@
-"""A mixture of experts. Experts stay on their devices, and tokens travel to them."""
+"""A mixture of experts."""
 
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax.ad_checkpoint import checkpoint_name
 
-from MaxText.model.kernels import exchange, grouped_matmul
+from MaxText.model.kernels import grouped_matmul
 from MaxText.model.kernels.projection import gather_weight
-from MaxText.model.layers.context import LayerContext, Statistics
-from MaxText.model.layers.linear import MLP, activate
+from MaxText.model.layers import balancing
+from MaxText.model.layers.context import LayerContext
+from MaxText.model.layers.dispatch import through_experts
+from MaxText.model.layers.mlp import activate
 from MaxText.model.layers.router import Router, Routing
-from MaxText.sharding.activations import scope
-from MaxText.sharding.layout import HIDDEN, RESIDUAL, partition_spec, position
+from MaxText.model.protocol import StepAux
+from MaxText.sharding.layout import HIDDEN, RESIDUAL, partition_spec
 from MaxText.sharding.rules import Axes, dividing_axes, within, without
+from MaxText.sharding.weights import info_of
 
 INPUT_WEIGHT = ("exp", "embed_no_exp", "mlp")  # the logical axes of wi_0 and wi_1
-
-
-@jax.custom_vjp
-def _spread(tokens: jax.Array, order: jax.Array, slots: jax.Array) -> jax.Array:
-  """Copies token t to the rows `slots[t]`. `order` is the inverse permutation of the flattened slots."""
-  return tokens.at[order // slots.shape[1]].get(mode="promise_in_bounds")
-
-
-@jax.custom_vjp
-def _collect(rows: jax.Array, order: jax.Array, slots: jax.Array) -> jax.Array:
-  """Sums each token's rows."""
-  return rows.at[slots].get(mode="promise_in_bounds").sum(1)
-
-
-# Each is the other's transpose, so no gradient needs a slow scatter.
-_spread.defvjp(lambda x, *plan: (_spread(x, *plan), plan), lambda plan, d: (_collect(d, *plan), None, None))
-_collect.defvjp(lambda x, *plan: (_collect(x, *plan), plan), lambda plan, d: (_spread(d, *plan), None, None))
-
-
-def _inverse(order: jax.Array, ctx: LayerContext) -> jax.Array:
-  """Of a permutation. A TPU sorts faster than it scatters, and a GPU the other way round."""
-  if ctx.backends.gpu is None:
-    return jnp.argsort(order)
-  return jnp.zeros_like(order).at[order].set(jnp.arange(len(order)), mode="promise_in_bounds", unique_indices=True)
 
 
 def major_dims(kernel: str, embed: Axes) -> tuple[int, int]:
@@ -56,133 +34,105 @@ def major_dims(kernel: str, embed: Axes) -> tuple[int, int]:
 def _gather_embed(weight: jax.Array, embed: Axes, dim: int, major: int) -> jax.Array:
   if dim != major:
     return gather_weight(weight, embed, dim)
-  return jnp.moveaxis(gather_weight(jnp.moveaxis(weight, dim, 0), embed, 0), 0, dim)
-
-
-def _expert_mlps(
-  rows: jax.Array,
-  gates: jax.Array,
-  sizes: jax.Array,
-  weights: Sequence[jax.Array],
-  activations: Sequence[str],
-  majors: tuple[int, int],
-  ctx: LayerContext,
-) -> jax.Array:
-  wi_0, wi_1, wo = weights
-  into, out_of = (
-    grouped_matmul.bound(ctx.backends.grouped_matmul, ctx.precision, ctx.backends.gpu, tiles, major)
-    for tiles, major in zip(ctx.backends.expert_tiles, majors)
-  )
-  # With the gates applied here, the backward pass needs neither the last matmul's result nor the way back again.
-  hidden = activate([into(rows, wi_0, sizes), into(rows, wi_1, sizes)], activations) * gates
-  return out_of(hidden.astype(rows.dtype), wo, sizes)
-
-
-def _through_experts(
-  x: jax.Array,  # [tokens, embed]
-  chosen: jax.Array,  # [tokens, per_token]
-  gates: jax.Array,
-  weights: Sequence[jax.Array],  # this device's experts
-  owners: Axes,
-  mlps: Callable[..., jax.Array],  # of rows sorted by expert, their gates, the experts' sizes, and the weights
-  ctx: LayerContext,
-  most_per_expert: int | None,  # if picks may have been dropped
-) -> jax.Array:
-  peers, held, (tokens, per_token) = ctx.layout.size(owners), len(weights[0]), chosen.shape
-  order = jnp.argsort(chosen.ravel())
-  slots = _inverse(order, ctx).reshape(chosen.shape)
-  sizes = jax.nn.one_hot(chosen.ravel(), peers * held, dtype=jnp.int32).sum(0)
-  gates = _spread(gates.reshape(-1, 1), order, slots.reshape(-1, 1))
-  if not owners:
-
-    def cleared(array: jax.Array) -> jax.Array:
-      """Dropped picks sort last, into rows that the matmuls and their gradients leave unwritten."""
-      is_in_use = (jnp.arange(len(array)) < sizes.sum())[:, None]
-      return array if most_per_expert is None else jnp.where(is_in_use, array, 0)
-
-    rows = mlps(cleared(_spread(x, order, slots)), cleared(gates), sizes, weights)
-    return _collect(cleared(rows), order, slots)
-
-  on_gpus = ctx.backends.gpu is not None
-  send = (exchange.GPU_BACKENDS if on_gpus else exchange.BACKENDS)[ctx.backends.exchange]
-  counts = jax.lax.all_gather(sizes, owners)  # [peers, experts]
-  most = min(chosen.size, held * min(tokens, most_per_expert or tokens))  # from one peer
-  rounds = exchange.Rounds.of(chosen.size, peers, most, in_blocks=on_gpus and ctx.backends.exchange == "padded")
-
-  def one_round(index: jax.Array, route: Any, x: jax.Array, gates: jax.Array, *weights: jax.Array) -> jax.Array:
-    counts, order, slots = route
-    out, back = rounds.transfers(counts, position(owners), index)
-    rows = send(_spread(x, order, slots), out, owners, rounds.most_per_peer, rounds.capacity)
-    gates = send(gates, out, owners, rounds.most_per_peer, rounds.capacity)
-    rows = mlps(rows, gates, out.receive_sizes.sum(0), weights)
-    return _collect(send(rows, back, owners, rounds.most_per_peer, tokens * per_token), order, slots)
-
-  # A collective may wait for a whole slice, so all of its devices must take as many rounds.
-  # The owners agree already, and a GPU's host would have to wait for that all-reduce.
-  lockstep = without(ctx.layout.in_lockstep, owners) if on_gpus else ctx.layout.in_lockstep
-  count = jax.lax.pmax(rounds.needed(counts), lockstep)
-  return exchange.sum_of_rounds(one_round, count, (counts, order, slots), (x, gates, *weights))
+  gathered = gather_weight(jnp.moveaxis(weight, dim, 0), embed, 0)
+  return jnp.moveaxis(gathered, 0, dim)
 
 
 class Experts(nnx.Module):
-  """Returns the routed experts' weighted sum, and its statistics."""
+  """Gated MLPs, of which a router picks a few for each token."""
 
   def __init__(
     self, emb_dim: int, width: int, activations: tuple[str, ...], routing: Routing, ctx: LayerContext, rngs: nnx.Rngs
   ) -> None:
-    self.activations, self.ctx = activations, ctx
+    self.activations = activations
+    self.ctx = ctx
+    self.layer_path = ""  # its stack fills this in
     self.gate = Router(emb_dim, routing, ctx, rngs)
-    count, embed, mlp = {"exp": routing.experts}, {"embed_no_exp": emb_dim}, {"mlp": width}
-    uses = routing.per_token / routing.experts
-    self.wi_0 = ctx.random(count | embed | mlp, emb_dim, rngs, uses=uses)
-    self.wi_1 = ctx.random(count | embed | mlp, emb_dim, rngs, uses=uses)
-    self.wo = ctx.random(count | mlp | embed, width, rngs, uses=uses)
 
-  def __call__(self, x: jax.Array, segment_ids: jax.Array) -> tuple[jax.Array, Statistics]:
-    ctx = self.ctx
-    layout = ctx.layout
+    experts = {"exp": routing.experts}
+    embed = {"embed_no_exp": emb_dim}
+    mlp = {"mlp": width}
+    matrices = functools.partial(
+      ctx.random, rngs=rngs, role="expert_matrix", input_dims=(1,), uses=routing.per_token / routing.experts
+    )
+    self.wi_0 = matrices(experts | embed | mlp, emb_dim, produces="mlpwi_0")
+    self.wi_1 = matrices(experts | embed | mlp, emb_dim, produces="mlpwi_1")
+    self.wo = matrices(experts | mlp | embed, width, produces="mlpwo")
+
+  def __call__(self, x: jax.Array, segment_ids: jax.Array) -> tuple[jax.Array, StepAux]:
+    """x: [batch, length, embed]. segment_ids: [batch, length]. Returns the shape of x, and the balance loss."""
+    layout = self.ctx.layout
     x = layout.by_tokens(x)
     route = self.gate(x, segment_ids)
+
+    chosen = route.experts
+    owners, _, _ = layout.dividing_axes(self.wi_0.logical_axes, self.wi_0.shape)
+    if owners:  # all padding picks the same experts, whose owners would need a further round for it
+      chosen = jnp.where((segment_ids != 0)[..., None], chosen, self.gate.routing.experts)
+
+    partial_sums = self._on_each_device(x, chosen, route.gates)
+    y = layout.constrain(layout.by_tokens(partial_sums.sum(0, dtype=x.dtype)), RESIDUAL)
+    y = checkpoint_name(y, "mlpwo")
+
+    loss = route.imbalance.sum()
+    return y, StepAux(loss, balancing.layer_metrics(self.layer_path, route.picks.sum(0), route.dropped.sum()))
+
+  def _on_each_device(self, x: jax.Array, chosen: jax.Array, gates: jax.Array) -> jax.Array:
+    """chosen, gates: [batch, length, per_token]. Returns [shards of an expert's width, batch, length, embed]."""
+    ctx = self.ctx
+    layout = ctx.layout
+    routing = self.gate.routing
     owners, embed, mlp = layout.dividing_axes(self.wi_0.logical_axes, self.wi_0.shape)
     batch, length, _ = layout.dividing_axes(HIDDEN, x.shape)
     # Devices that own different experts, or that only store a part of them, share out the tokens of their rows.
     length = dividing_axes(length + without(owners + embed, batch + length), x.shape[1], layout.sizes)
     # Axes that split tokens only store the weights; the others split each expert's width, as in tensor parallelism.
-    stored, parallel = within(mlp, batch + length), without(mlp, batch + length)
-    capacity = self.gate.routing.capacity(x.shape[1]) if self.gate.routing.capacity_factor else None
-    majors = major_dims(ctx.backends.grouped_matmul, embed)
-    mlps = functools.partial(_expert_mlps, activations=self.activations, majors=majors, ctx=ctx)
+    stored = within(mlp, batch + length)
+    parallel = without(mlp, batch + length)
 
-    def on_device(x: jax.Array, chosen: jax.Array, gates: jax.Array, *weights: jax.Array) -> jax.Array:
-      dims = ((1, 2, majors[0]), (1, 2, majors[0]), (2, 1, majors[1]))
-      whole = [gather_weight(_gather_embed(w, embed, e, major), stored, m) for w, (e, m, major) in zip(weights, dims)]
-      x_flat, chosen, gates = (array.reshape(-1, array.shape[-1]) for array in (x, chosen, gates))
-      y = _through_experts(x_flat, chosen, gates, whole, owners, mlps, ctx, capacity and capacity * len(x))
+    row_capacity = routing.capacity(x.shape[1])
+    input_major, output_major = major_dims(ctx.backends.grouped_matmul, embed)
+    mlps = functools.partial(self._mlps, input_major=input_major, output_major=output_major)
+
+    def on_device(
+      x: jax.Array, chosen: jax.Array, gates: jax.Array, wi_0: jax.Array, wi_1: jax.Array, wo: jax.Array
+    ) -> jax.Array:
+      wi_0 = gather_weight(_gather_embed(wi_0, embed, 1, input_major), stored, 2)
+      wi_1 = gather_weight(_gather_embed(wi_1, embed, 1, input_major), stored, 2)
+      wo = gather_weight(_gather_embed(wo, embed, 2, output_major), stored, 1)
+      y = through_experts(
+        x.reshape(-1, x.shape[-1]),
+        chosen.reshape(-1, routing.per_token),
+        gates.reshape(-1, routing.per_token),
+        [wi_0, wi_1, wo],
+        owners=owners,
+        mlps=mlps,
+        ctx=ctx,
+        most_per_expert=row_capacity * len(x) if routing.capacity_factor else None,
+      )
       return y.reshape(1, *x.shape)
 
-    rows, wi, wo = partition_spec(batch, length), partition_spec(owners, embed, mlp), partition_spec(owners, mlp, embed)
-    sharded = layout.per_device(on_device, (rows, rows, rows, wi, wi, wo), partition_spec(parallel, batch, length))
-    # All padding picks the same experts, whose owners would need a further round for it.
-    chosen = (
-      jnp.where((segment_ids != 0)[..., None], route.experts, self.gate.routing.experts) if owners else route.experts
-    )
-    partial_sums = sharded(x, chosen, route.gates, *map(ctx.cast, (self.wi_0, self.wi_1, self.wo)))
-    y = layout.constrain(layout.by_tokens(partial_sums.sum(0, dtype=x.dtype)), RESIDUAL)
-    return checkpoint_name(y, "mlpwo"), {
-      "loss": route.imbalance.sum(),
-      "picks": route.picks.sum(0),
-      "dropped": route.dropped.sum(),
-    }
+    tokens = partition_spec(batch, length)
+    inputs = partition_spec(owners, embed, mlp)
+    output = partition_spec(owners, mlp, embed)
+    in_specs = (tokens, tokens, tokens, inputs, inputs, output)
+    sharded = layout.per_device(on_device, in_specs, partition_spec(parallel, batch, length))
+    return sharded(x, chosen, gates, ctx.cast(self.wi_0), ctx.cast(self.wi_1), ctx.cast(self.wo))
 
+  def _mlps(
+    self,
+    rows: jax.Array,  # [rows, embed], sorted by expert
+    gates: jax.Array,  # [rows, 1]
+    sizes: jax.Array,  # [this device's experts]
+    weights: Sequence[jax.Array],
+    input_major: int,
+    output_major: int,
+  ) -> jax.Array:
+    multiply = self.ctx.grouped_matmul
+    wi_0, wi_1, wo = weights
+    activated = multiply(rows, wi_0, sizes, info_of(self.wi_0), input_major)
+    linear = multiply(rows, wi_1, sizes, info_of(self.wi_1), input_major)
 
-class ExpertsWithShared(nnx.Module):
-  """Routed experts beside an MLP that every token visits."""
-
-  def __init__(self, routed: Experts, shared: MLP | None) -> None:
-    self.MoeBlock_0 = routed
-    self.shared_experts = shared
-
-  def __call__(self, x: jax.Array, segment_ids: jax.Array) -> tuple[jax.Array, Statistics]:
-    y, statistics = self.MoeBlock_0(x, segment_ids)
-    with scope("shared_experts"):
-      return y if self.shared_experts is None else y + self.shared_experts(x), statistics
+    # With the gates applied here, the backward pass needs neither the last matmul's result nor the way back again.
+    hidden = activate([activated, linear], self.activations) * gates  # [rows, mlp]
+    return multiply(hidden.astype(rows.dtype), wo, sizes, info_of(self.wo), output_major)

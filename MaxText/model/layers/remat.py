@@ -33,9 +33,13 @@ class Remat:
     """`custom` says "device", "offload" or "remat" for each tensor, and counts only for the policy of that name."""
     if policy != "custom":
       return cls(policy != "none", _ON_DEVICE.get(policy, ()), _ON_HOST.get(policy, ()))
+
     places = {name: place for name, place in custom.items() if name not in _GROUPS}
-    places |= {name: custom[group] for group, names in _GROUPS.items() for name in names if custom[name] == "remat"}
-    return cls(True, *(tuple(name for name in places if places[name] == place) for place in ("device", "offload")))
+    for group, names in _GROUPS.items():
+      places |= {name: custom[group] for name in names if custom[name] == "remat"}
+    on_device = tuple(name for name, place in places.items() if place == "device")
+    on_host = tuple(name for name, place in places.items() if place == "offload")
+    return cls(True, on_device, on_host)
 
   def recomputes(self, name: str) -> bool:
     return self.enabled and name not in self.on_device and name not in self.on_host

@@ -8,6 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from MaxText.sharding.weights import RopePairing
+
 
 def plain_frequencies(dim: int, min_timescale: float, max_timescale: float) -> np.ndarray:
   return 1 / (min_timescale * (max_timescale / min_timescale) ** (np.arange(0, dim, 2) / dim))
@@ -25,10 +27,18 @@ def yarn_frequencies(
   plain: np.ndarray, base: float, factor: float, original_length: int, turns: tuple[float, float], truncate: bool
 ) -> np.ndarray:
   """The same, but the blend is linear in the element's index, not in its frequency."""
-  low, high = (len(plain) * math.log(original_length / (2 * math.pi * count)) / math.log(base) for count in turns)
+
+  def index_with(count: float) -> float:
+    return len(plain) * math.log(original_length / (2 * math.pi * count)) / math.log(base)
+
+  low = index_with(turns[0])
+  high = index_with(turns[1])
   if truncate:
-    low, high = math.floor(low), math.ceil(high)
-  low, high = max(low, 0), min(high, 2 * len(plain) - 1)
+    low = math.floor(low)
+    high = math.ceil(high)
+  low = max(low, 0)
+  high = min(high, 2 * len(plain) - 1)
+
   slowed = np.clip((np.arange(len(plain)) - low) / (high - low or 1e-3), 0, 1)
   return plain * (1 - slowed + slowed / factor)
 
@@ -38,6 +48,10 @@ class Rope:
   frequencies: tuple[float, ...]  # radians for each position, one for each pair of elements
   interleaved: bool = False  # pairs neighbours, instead of i with i + dim / 2
   gain: float = 1.0
+
+  @property
+  def pairing(self) -> RopePairing:
+    return RopePairing(2 * len(self.frequencies), self.interleaved)
 
   def _partners(self, x: Any, numpy: Any) -> Any:
     """The other element of each one's pair, with the sign that it has in a rotation."""
@@ -49,7 +63,8 @@ class Rope:
 
   def __call__(self, x: jax.Array, positions: jax.Array, by_matmul: bool = False) -> jax.Array:
     """x [batch, length, heads, dim], positions [batch, length]"""
-    frequencies = (np.repeat if self.interleaved else np.tile)(np.array(self.frequencies, np.float32), 2)
+    of_pairs = np.array(self.frequencies, np.float32)
+    frequencies = np.repeat(of_pairs, 2) if self.interleaved else np.tile(of_pairs, 2)  # [dim]
     angles = positions[:, :, None, None] * frequencies[None, None, None]
     # Without the barrier, they are worked out again for every head.
     cos, sin = jax.lax.optimization_barrier((self.gain * jnp.cos(angles), self.gain * jnp.sin(angles)))

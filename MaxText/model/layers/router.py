@@ -29,11 +29,10 @@ class Routing:
 
   def capacity(self, length: int) -> int:
     """The tokens of one row that one expert takes."""
-    return (
-      max(1, int(-(-length * self.per_token // self.experts) * self.capacity_factor))
-      if self.capacity_factor
-      else length
-    )
+    if not self.capacity_factor:
+      return length
+    even_share = -(-length * self.per_token // self.experts)
+    return max(1, int(even_share * self.capacity_factor))
 
 
 class Route(NamedTuple):
@@ -45,10 +44,12 @@ class Route(NamedTuple):
 
 
 def _keep_best_groups(preference: jax.Array, routing: Routing) -> jax.Array:
+  """preference: [batch, length, experts]. Experts outside a token's best groups get -inf."""
   grouped = preference.reshape(*preference.shape[:-1], routing.groups, -1)
   # DeepSeek-V3 rates a group by its best two experts, and V2 by its best one.
   counted = min(2 if routing.score == "sigmoid" else 1, grouped.shape[-1])
-  _, best = jax.lax.top_k(jax.lax.top_k(grouped, counted)[0].sum(-1), routing.best_groups)
+  leaders, _ = jax.lax.top_k(grouped, counted)
+  _, best = jax.lax.top_k(leaders.sum(-1), routing.best_groups)
   is_best = jax.nn.one_hot(best, routing.groups, dtype=bool).any(-2)
   return jnp.where(is_best[..., None], grouped, -jnp.inf).reshape(preference.shape)
 
@@ -75,6 +76,7 @@ def route(
   if routing.groups:
     preference = _keep_best_groups(preference, routing)
   _, experts = jax.lax.top_k(preference, routing.per_token)
+
   picked = jax.nn.one_hot(experts, routing.experts)  # [batch, length, per_token, experts]
   # XLA's GPU compiler turns this sum into a gather by itself, and in a pipelined loop crashes on the one that it made.
   gates = jnp.take_along_axis(scores, experts, -1) if on_gpus else (picked * scores[:, :, None]).sum(-1)
@@ -86,55 +88,50 @@ def route(
   probability = scores / (scores.sum(-1, keepdims=True) + 1e-20) * real
   picks, probability, tokens = jax.lax.psum((picked.sum(1), probability.sum(1), real.sum((1, 2))), length)
   imbalance = routing.experts * (picks * probability).sum(-1) / jnp.maximum(tokens, 1)
+
   dropped = jnp.zeros(len(logits))
   if routing.capacity_factor:
     places = jnp.take_along_axis(_places_in_queue(picked, length, order), experts, -1)
-    is_kept = real & (places <= (capacity := routing.capacity(logits.shape[1] * jax.lax.psum(1, length))))
-    experts, gates = jnp.where(is_kept, experts, routing.experts), gates * is_kept
+    capacity = routing.capacity(logits.shape[1] * jax.lax.psum(1, length))
+    is_kept = real & (places <= capacity)
+    experts = jnp.where(is_kept, experts, routing.experts)
+    gates = gates * is_kept
     dropped = jnp.maximum(picks - capacity, 0).sum(-1)
-  return Route(experts, gates * routing.scale, imbalance * routing.balance_weight, picks, dropped)
 
-
-@jax.custom_vjp
-def _narrow_logits(x: jax.Array, kernel: jax.Array) -> jax.Array:
-  """Logits in float32, whose gradient is rounded to the type of x before it is multiplied, as a TPU does by itself.
-
-  A GPU would otherwise copy all of x and its gradient to float32.
-  """
-  return jnp.dot(x, kernel, preferred_element_type=jnp.float32)
-
-
-_narrow_logits.defvjp(
-  lambda *operands: (_narrow_logits(*operands), operands),
-  lambda operands, d_logits: jax.vjp(jnp.dot, *operands)[1](d_logits.astype(operands[0].dtype)),
-)
+  return Route(
+    experts=experts,
+    gates=gates * routing.scale,
+    imbalance=imbalance * routing.balance_weight,
+    picks=picks,
+    dropped=dropped,
+  )
 
 
 class Router(nnx.Module):
   def __init__(self, emb_dim: int, routing: Routing, ctx: LayerContext, rngs: nnx.Rngs) -> None:
-    self.routing, self.ctx = routing, ctx
-    self.kernel = ctx.random({"embed": emb_dim, "router_exp": routing.experts}, emb_dim, rngs)
-    if routing.bias:
-      self.bias = ctx.constant({"router_exp": routing.experts}, 0, trained=False)
+    self.routing = routing
+    self.ctx = ctx
+    experts = {"router_exp": routing.experts}
+    self.kernel = ctx.random({"embed": emb_dim} | experts, emb_dim, rngs, role="router", input_dims=(0,))
+    if routing.bias:  # it gets no gradient, and differs between experts by less than bfloat16 can tell
+      self.bias = ctx.constant(experts, 0, "float32", role="router_bias")
 
   def __call__(self, x: jax.Array, segment_ids: jax.Array) -> Route:
-    ctx, routing = self.ctx, self.routing
-    kernel = (
-      ctx.layout.constrain_to(ctx.cast(self.kernel)) if ctx.layout.needs_operand_constraints else ctx.cast(self.kernel)
-    )
-    on_gpus = ctx.backends.gpu is not None
-    if on_gpus and ctx.precision is None and x.dtype == kernel.dtype:
-      logits = _narrow_logits(x, kernel)
-    else:
-      logits = jnp.dot(x, kernel, precision=ctx.precision, preferred_element_type=jnp.float32)
-    logits = ctx.layout.by_tokens(logits)  # [batch, length, experts]
-    bias = self.bias[...] if routing.bias else jnp.zeros(routing.experts)
+    """x: [batch, length, embed]. segment_ids: [batch, length]."""
+    layout = self.ctx.layout
+    logits = self.ctx.matmul(x, self.kernel)  # float32 [batch, length, experts]
+    bias = self.bias[...] if self.routing.bias else jnp.zeros(self.routing.experts)
+
     # Left to the partitioner, top_k gathers every device's tokens.
-    batch, length, _ = ctx.layout.dividing_axes(RESIDUAL, x.shape)
-    tokens, rows = partition_spec(batch, length), partition_spec(batch)
-    order = balanced_order(ctx.layout, x.shape[1])
-    on_device = functools.partial(route, routing=routing, length=length, order=order, on_gpus=on_gpus)
-    sharded = ctx.layout.per_device(
-      on_device, (tokens, partition_spec(), tokens), Route._make([tokens] * 2 + [rows] * 3)
+    batch, length, _ = layout.dividing_axes(RESIDUAL, x.shape)
+    on_device = functools.partial(
+      route,
+      routing=self.routing,
+      length=length,
+      order=balanced_order(layout, x.shape[1]),
+      on_gpus=self.ctx.backends.gpu is not None,
     )
-    return sharded(logits, bias, segment_ids)
+    tokens = partition_spec(batch, length)
+    rows = partition_spec(batch)
+    out_specs = Route._make([tokens, tokens, rows, rows, rows])
+    return layout.per_device(on_device, (tokens, partition_spec(), tokens), out_specs)(logits, bias, segment_ids)

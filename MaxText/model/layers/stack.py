@@ -1,9 +1,10 @@
 """A run of identical layers. This class alone knows about scanning, recomputation and pipelines."""
 
 import functools
+import operator
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,14 +12,25 @@ from flax import nnx
 from jax.ad_checkpoint import checkpoint_name
 
 from MaxText.model.layers import pipeline
-from MaxText.model.layers.context import Statistics
 from MaxText.model.layers.pipeline import Pipeline
 from MaxText.model.layers.remat import Remat
+from MaxText.model.protocol import StepAux
 from MaxText.sharding.activations import scope
 from MaxText.sharding.layout import Layout
 
 MakeLayer = Callable[[nnx.Rngs], nnx.Module]
-CallLayer = Callable[..., tuple[jax.Array, Statistics]]  # of a layer, x and context
+CallLayer = Callable[..., tuple[jax.Array, StepAux]]  # of a layer, x, positions and segment_ids
+_Sums = dict[str, jax.Array]  # a StepAux as one flat tree: `loss`, and the metrics
+
+
+class StackSpec(NamedTuple):
+  """A run of identical layers, as a family asks for it."""
+
+  name: str  # in the weights' paths
+  depth: int
+  make: MakeLayer
+  has_aux_loss: bool = False  # whether the layers count in the mean of the auxiliary losses
+  call: CallLayer = operator.call
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(3,))
@@ -32,6 +44,10 @@ def _layer_of(stacked: jax.Array, index: jax.Array, scanned: jax.Array, axis: in
 
 
 _layer_of.defjvp(lambda axis, primals, tangents: (_layer_of(*primals, axis), tangents[2]))
+
+
+def _variables(layer: Any) -> list[nnx.Variable]:
+  return jax.tree.leaves(layer, lambda node: isinstance(node, nnx.Variable))
 
 
 @dataclass(frozen=True)
@@ -48,84 +64,112 @@ class Stack:
   pipeline: Pipeline | None = None  # for its first layers
   unrolled: bool = False  # scanned weights, but no loop
 
+  @property
+  def attributes(self) -> list[str]:
+    """The owner's attributes that hold the layers."""
+    return [self.name] if self.scan else [f"{self.name}_{index}" for index in range(self.depth)]
+
   def build(self, owner: nnx.Module, make: MakeLayer, rngs: nnx.Rngs) -> None:
     """Gives the owner its layers, with the same initial values whether scanned or not."""
+
+    def make_layer(key: jax.Array) -> nnx.Module:
+      layer = make(nnx.Rngs(key))
+      for path, module in nnx.iter_modules(layer):
+        if getattr(module, "layer_path", None) == "":  # it names its metrics or its cache by this
+          module.layer_path = "/".join([self.name, *map(str, path)])  # type: ignore[attr-defined]
+      return layer
+
     keys = jax.random.split(rngs.params(), self.depth)
     if not self.scan:
-      make_once = jax.jit(lambda key: make(nnx.Rngs(key)))  # traced for the first layer only
-      for index in range(self.depth):
-        setattr(owner, f"{self.name}_{index}", make_once(keys[index]))
+      make_once = jax.jit(make_layer)  # traced for the first layer only
+      for index, attribute in enumerate(self.attributes):
+        setattr(owner, attribute, make_once(keys[index]))
       return
-    layers = jax.vmap(lambda key: make(nnx.Rngs(key)))(keys)
+
+    layers = jax.vmap(make_layer)(keys)
     for _, weight in nnx.to_flat_state(nnx.state(layers, nnx.Param)):
-      axis = min(self.scan_axis, weight.ndim - 1)  # a scalar has no dimension to follow
+      axis = self._layer_axis(weight)
       weight.set_value(jnp.moveaxis(weight[...], 0, axis))
       weight.set_metadata(stacked_on=(axis, self.name))
     setattr(owner, self.name, layers)
 
+  def __call__(
+    self, owner: nnx.Module, x: jax.Array, positions: jax.Array, segment_ids: jax.Array
+  ) -> tuple[jax.Array, StepAux]:
+    """Runs the layers in order on x [batch, length, embed]. Each array of the StepAux is [layers, ...]."""
+    parts = []
+    done = 0
+    if self.pipeline and len(x) % self.pipeline.microbatches == 0:
+      x, sums = self._piped(owner, self.pipeline, x, positions, segment_ids)
+      parts.append(sums)
+      done = self.pipeline.layers
+
+    if done < self.depth:
+      in_turn = self._scanned if self.scan and not self.unrolled else self._unrolled
+      x, sums = pipeline.beside(self.layout, functools.partial(in_turn, owner, done), x, positions, segment_ids)
+      parts.append(sums)
+
+    metrics = jax.tree.map(lambda *arrays: jnp.concatenate(arrays), *parts)
+    return x, StepAux(metrics.pop("loss"), metrics)
+
   def layers(self, owner: nnx.Module) -> list[Any]:
     """Each layer on its own. Scanned weights are copied."""
     if not self.scan:
-      return [getattr(owner, f"{self.name}_{index}") for index in range(self.depth)]
+      return [getattr(owner, attribute) for attribute in self.attributes]
     stacked, structure = jax.tree.flatten(getattr(owner, self.name))
-    parts = [jnp.unstack(weight, axis=min(self.scan_axis, weight.ndim - 1)) for weight in stacked]
-    return [jax.tree.unflatten(structure, [part[index] for part in parts]) for index in range(self.depth)]
+    slices = [jnp.unstack(weight, axis=self._layer_axis(weight)) for weight in stacked]
+    return [jax.tree.unflatten(structure, [each[index] for each in slices]) for index in range(self.depth)]
 
-  def _apply(self, layer: Any, x: jax.Array, *context: jax.Array) -> tuple[jax.Array, Statistics]:
-    return self.call(layer, checkpoint_name(x, "decoder_layer_input"), *context)
+  def _layer_axis(self, stacked: Any) -> int:
+    return min(self.scan_axis, stacked.ndim - 1)  # a scalar has no dimension to follow
 
-  def _in_turn(self, owner: nnx.Module, first: int, x: jax.Array, *context: jax.Array) -> tuple[jax.Array, Statistics]:
-    if not self.scan or self.unrolled:
-      run, each = self.remat(lambda *arguments: self._apply(*arguments), in_loop=False), []
-      for index, layer in list(enumerate(self.layers(owner)))[first:]:
-        with scope(self.name if self.scan else f"{self.name}_{index}"):
-          x, statistics = run(layer, x, *context)
-        each.append(statistics)
-      return x, jax.tree.map(lambda *parts: jnp.stack(parts), *each)
+  def _apply(self, layer: Any, x: jax.Array, *context: jax.Array) -> tuple[jax.Array, _Sums]:
+    x, aux = self.call(layer, checkpoint_name(x, "decoder_layer_input"), *context)
+    return x, {"loss": jnp.asarray(aux.loss, jnp.float32), **aux.metrics}
 
-    stacked, structure = jax.tree.flatten(getattr(owner, self.name))
-    axes = [min(self.scan_axis, weight.ndim - 1) for weight in stacked]
+  def _unrolled(self, owner: nnx.Module, first: int, x: jax.Array, *context: jax.Array) -> tuple[jax.Array, _Sums]:
+    # A new function each time, since JAX would reuse the trace of an earlier call, without its scopes.
+    apply = self.remat(lambda *arguments: self._apply(*arguments), in_loop=False)
+    each = []
+    for index, layer in enumerate(self.layers(owner)[first:], first):
+      with scope(self.name if self.scan else f"{self.name}_{index}"):
+        x, sums = apply(layer, x, *context)
+      each.append(sums)
+    return x, jax.tree.map(lambda *arrays: jnp.stack(arrays), *each)
+
+  def _scanned(self, owner: nnx.Module, first: int, x: jax.Array, *context: jax.Array) -> tuple[jax.Array, _Sums]:
+    layers = getattr(owner, self.name)
+    stacked, structure = jax.tree.flatten(layers)
+    axes = [self._layer_axis(weight) for weight in stacked]
+    dtypes = [variable.get_metadata().get("used_as") or variable.dtype for variable in _variables(layers)]
     if first:
       stacked = [jax.lax.slice_in_dim(weight, first, None, axis=axis) for weight, axis in zip(stacked, axes)]
-    in_place, depth = jax.lax.stop_gradient(stacked), self.depth - first
-    variables = jax.tree.leaves(getattr(owner, self.name), lambda node: isinstance(node, nnx.Variable))
-    dtypes = [variable.get_metadata().get("used_as") or variable.dtype for variable in variables]
+    in_place = jax.lax.stop_gradient(stacked)
+    depth = self.depth - first
 
-    def step(x: jax.Array, inputs: Any) -> tuple[jax.Array, Statistics]:
+    def step(x: jax.Array, inputs: Any) -> tuple[jax.Array, _Sums]:
       index, scanned = inputs
       weights = [_layer_of(whole, index, part, axis) for whole, part, axis in zip(in_place, scanned, axes)]
       return self._apply(jax.tree.unflatten(structure, weights), x, *context)
 
     layers_first = [
-      jnp.moveaxis(w, axis, 0).astype(dtype) for w, axis, dtype in zip(stacked, axes, dtypes, strict=True)
+      jnp.moveaxis(weight, axis, 0).astype(dtype) for weight, axis, dtype in zip(stacked, axes, dtypes, strict=True)
     ]
     with scope(self.name):  # the compiler removes a loop of one pass
       return jax.lax.scan(self.remat(step, in_loop=depth > 1), x, (jnp.arange(depth), layers_first))
 
-  def _piped(
-    self, owner: nnx.Module, plan: Pipeline, x: jax.Array, *context: jax.Array
-  ) -> tuple[jax.Array, Statistics]:
-    layers = [getattr(owner, self.name)] if self.scan else self.layers(owner)[: plan.layers]
-    structure, weights = jax.tree.structure(layers[0]), []
-    for parts in zip(*(jax.tree.leaves(layer, lambda node: isinstance(node, nnx.Param)) for layer in layers)):
-      values = [part[...] for part in parts]
-      stacked = jnp.moveaxis(values[0], min(self.scan_axis, values[0].ndim - 1), 0) if self.scan else jnp.stack(values)
-      names = parts[0].get_metadata().get("logical_axes", [None] * (stacked.ndim - 1))
+  def _piped(self, owner: nnx.Module, stages: Pipeline, x: jax.Array, *context: jax.Array) -> tuple[jax.Array, _Sums]:
+    layers = [getattr(owner, attribute) for attribute in self.attributes[: stages.layers]]
+    structure = jax.tree.structure(layers[0])
+    weights = []
+    for variables in zip(*map(_variables, layers)):
+      values = [variable[...] for variable in variables]
+      stacked = jnp.moveaxis(values[0], self._layer_axis(values[0]), 0) if self.scan else jnp.stack(values)
+      names = variables[0].get_metadata().get("logical_axes", [None] * (stacked.ndim - 1))
       weights.append((stacked, self.layout.dividing_axes(names, stacked.shape[1:])))
 
-    def apply(own: Any, x: jax.Array, *context: jax.Array) -> tuple[jax.Array, Statistics]:
+    def apply(own: Any, x: jax.Array, *context: jax.Array) -> tuple[jax.Array, _Sums]:
       return self._apply(jax.tree.unflatten(structure, own), x, *context)
 
     with scope(self.name):
-      return pipeline.run(plan, self.layout, self.remat, apply, weights, x, *context)
-
-  def __call__(self, owner: nnx.Module, x: jax.Array, *context: jax.Array) -> tuple[jax.Array, Statistics]:
-    """Runs the layers in order. Returns the residual stream, and their statistics as [layers, ...]."""
-    parts, first = [], 0
-    if self.pipeline and len(x) % self.pipeline.microbatches == 0:
-      (x, statistics), first = self._piped(owner, self.pipeline, x, *context), self.pipeline.layers
-      parts.append(statistics)
-    if first < self.depth:
-      x, statistics = pipeline.beside(self.layout, functools.partial(self._in_turn, owner, first), x, *context)
-      parts.append(statistics)
-    return x, jax.tree.map(lambda *arrays: jnp.concatenate(arrays), *parts)
+      return pipeline.run(stages, self.layout, self.remat, apply, weights, x, *context)

@@ -1,0 +1,40 @@
+"""What a model may offer beyond the LanguageModel protocol. The built-in Transformer offers all of it."""
+
+from typing import Any, NamedTuple
+
+from flax import nnx
+
+from MaxText.model.layers.attention import Heads, SelfAttention
+from MaxText.model.transformer import Transformer
+
+
+class StackInfo(NamedTuple):
+  name: str
+  depth: int
+  heads: tuple[Heads, ...]  # of the attention in one layer
+
+
+def _heads_within(module: Any) -> tuple[Heads, ...]:
+  return tuple(part.heads for _, part in nnx.iter_modules(module) if isinstance(part, SelfAttention))
+
+
+def stacks_of(model: Any) -> tuple[StackInfo, ...]:
+  """The runs of identical layers, which pipelines and restacking need. A user's whole model has none."""
+  if not isinstance(model, Transformer):
+    return ()
+  decoder = model.decoder
+  return tuple(
+    StackInfo(stack.name, stack.depth, _heads_within(getattr(decoder, stack.attributes[0]))) for stack in decoder.stacks
+  )
+
+
+def attention_heads(model: Any) -> list[Heads]:
+  """Of every built-in attention layer that a token passes."""
+  if not isinstance(model, Transformer):
+    return list(_heads_within(model))
+  return [heads for stack in stacks_of(model) for heads in stack.heads * stack.depth]
+
+
+def has_only_our_layers(model: Any) -> bool:
+  """Whether a KV cache or a copy for each replica works. A user's code may mix tokens, or name mesh axes, as it likes."""
+  return isinstance(model, Transformer) and not model.has_users_layers

@@ -1,0 +1,52 @@
+"""Qwen3's mixture of experts."""
+
+import functools
+from dataclasses import replace
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from flax import nnx
+
+from MaxText.config.views import ModelConfig
+from MaxText.model import parts
+from MaxText.model.layers.context import LayerContext
+from MaxText.model.layers.kv_cache import LayerCache
+from MaxText.model.layers.stack import StackSpec
+from MaxText.model.protocol import StepAux
+from MaxText.sharding.activations import scope
+from MaxText.sharding.layout import RESIDUAL
+
+
+class Qwen3MoeLayer(nnx.Module):
+  def __init__(self, config: ModelConfig, ctx: LayerContext, rngs: nnx.Rngs) -> None:
+    routing = parts.routing(config)
+    if not config.experts.norm_topk_prob:
+      routing = replace(routing, score="softmax")
+
+    self.layout = ctx.layout
+    self.pre_self_attention_layer_norm = parts.norm(config, ctx)
+    self.self_attention = parts.attention(config, ctx, rngs, parts.heads(config, scales_scores=True))
+    self.post_self_attention_layer_norm = parts.norm(config, ctx)
+    self.moe_block = parts.experts(config, ctx, rngs, routing)
+
+  def __call__(
+    self, x: jax.Array, positions: jax.Array, segment_ids: jax.Array, cache: LayerCache | None = None
+  ) -> tuple[jax.Array, StepAux]:
+    """x: [batch, length, embed]. positions, segment_ids: [batch, length]."""
+    normed = self.layout.constrain(self.pre_self_attention_layer_norm(x), RESIDUAL)
+    with scope("self_attention"):
+      attended = self.self_attention(normed, positions, segment_ids, cache)
+    x = x + attended
+
+    normed = self.layout.constrain(self.post_self_attention_layer_norm(x), RESIDUAL)
+    with scope("moe_block"):
+      routed, aux = self.moe_block(normed, segment_ids)
+    x = x + routed
+
+    return self.layout.constrain(x, RESIDUAL), aux
+
+
+def stacks(config: ModelConfig, ctx: LayerContext) -> list[StackSpec]:
+  make = functools.partial(Qwen3MoeLayer, config, ctx)
+  return [StackSpec("layers", config.model.num_layers, make, has_aux_loss=True)]

@@ -1,0 +1,78 @@
+"""From any model's hidden states to logits and losses."""
+
+import jax
+import jax.numpy as jnp
+
+from MaxText.model.kernels.cross_entropy import LossOptions, cross_entropy
+from MaxText.model.layers.context import LayerContext
+from MaxText.model.protocol import LanguageModel, StepAux
+from MaxText.model.transformer import Transformer
+from MaxText.sharding.activations import note, scope
+from MaxText.sharding.layout import LOGITS, RESIDUAL
+from MaxText.system.errors import UsageError
+
+_PIECE_LENGTH = 256  # of each sequence, whose logits exist at once
+
+
+def logits(model: LanguageModel, hidden: jax.Array) -> jax.Array:
+  """hidden: [batch, length, embed]. Returns float32 [batch, length, vocab], soft-capped if the model is."""
+  if isinstance(model, Transformer):
+    return model.logits(hidden)
+  return jnp.einsum("ble,ev->blv", hidden, model.output_matrix(), preferred_element_type=jnp.float32)
+
+
+def token_log_probs(model: LanguageModel, hidden: jax.Array, targets: jax.Array) -> jax.Array:
+  """The log-probability of each target, float32 [batch, length]. hidden: [batch, length, embed].
+
+  It works through the length in pieces, and recomputes each for the backward pass, so all logits never exist at once.
+  """
+  if jnp.ndim(hidden) != 3 or jnp.shape(targets) != hidden.shape[:2]:
+    raise UsageError(
+      "token_log_probs takes hidden [batch, length, embed] and targets [batch, length], not "
+      f"{list(jnp.shape(hidden))} and {list(jnp.shape(targets))}."
+    )
+  batch, length = targets.shape
+  pieces = -(-length // _PIECE_LENGTH)
+
+  def cut(array: jax.Array) -> jax.Array:
+    """[batch, length, ...] to [pieces, batch, piece, ...]"""
+    padding = [(0, 0), (0, -length % pieces)] + [(0, 0)] * (array.ndim - 2)
+    return jnp.pad(array, padding).reshape(batch, pieces, -1, *array.shape[2:]).swapaxes(0, 1)
+
+  @jax.checkpoint
+  def of_piece(piece: tuple[jax.Array, jax.Array]) -> jax.Array:
+    hidden, targets = piece
+    log_probs = jax.nn.log_softmax(logits(model, hidden))
+    # A sum works on a split vocabulary, where indexing would gather it.
+    is_target = jax.nn.one_hot(targets, log_probs.shape[-1], dtype=bool)
+    return jnp.where(is_target, log_probs, 0).sum(-1)
+
+  with scope("loss"):
+    by_piece = jax.lax.map(of_piece, (cut(hidden), cut(targets)))
+    return by_piece.swapaxes(0, 1).reshape(batch, -1)[:, :length]
+
+
+def weighted_cross_entropy(
+  model: LanguageModel,
+  ctx: LayerContext,
+  tokens: jax.Array,
+  positions: jax.Array,
+  segment_ids: jax.Array,
+  targets: jax.Array,
+  weights: jax.Array,
+) -> tuple[jax.Array, StepAux]:
+  """The weighted sum of the tokens' losses, by the fused kernel. Each array: [batch, length]."""
+  if isinstance(model, Transformer):
+    return model.cross_entropy(tokens, positions, segment_ids, targets, weights)
+
+  layout = ctx.layout
+  hidden, aux = model.hidden(tokens, positions, segment_ids)
+  with scope("loss"):
+    hidden = layout.constrain(hidden, RESIDUAL).astype(ctx.dtype)
+    matrix = model.output_matrix().astype(ctx.dtype)
+    note((*tokens.shape, matrix.shape[1]), jnp.dtype("float32"), LOGITS)
+
+    # Taken to be stored as a built-in head is, so that its gradient is scattered and not summed whole.
+    stored, _ = layout.dividing_axes(("embed", "vocab"), matrix.shape)
+    options = LossOptions(ctx.backends.loss_piece_tokens, precision=ctx.precision)
+    return cross_entropy(hidden, matrix, targets, weights, stored, options, layout), aux

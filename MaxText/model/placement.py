@@ -1,0 +1,64 @@
+"""Where each weight lies among a model's stacks, layers and transformer blocks.
+
+A layer is one block, unless it has `block_names` and `place_in_block`, as a Pattern has. None of this is kept on the
+weights themselves: layers whose metadata differed would each be traced anew.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from flax import nnx
+
+from MaxText.model.layers.stack import Stack
+from MaxText.sharding.weights import WeightInfo
+
+
+class _Place(NamedTuple):
+  """Of one attribute of the decoder: a layer, or all layers of a scanned stack."""
+
+  stack: Stack
+  layer: Any
+  layer_index: int | None
+  first_blocks: range  # of each of its layers
+
+
+def _places(decoder: nnx.Module, stacks: Sequence[Stack]) -> dict[str, _Place]:
+  places = {}
+  first = 0
+  for stack in stacks:
+    layer = getattr(decoder, stack.attributes[0])
+    per_layer = len(layer.block_names) if hasattr(layer, "place_in_block") else 1
+    firsts = range(first, first + stack.depth * per_layer, per_layer)
+    first = firsts.stop
+
+    if stack.scan:
+      places[stack.name] = _Place(stack, layer, None, firsts)
+    else:
+      for index, attribute in enumerate(stack.attributes):
+        places[attribute] = _Place(stack, layer, index, firsts[index : index + 1])
+  return places
+
+
+def _placed(weight: WeightInfo, place: _Place) -> WeightInfo:
+  in_layer = weight.keys[2:]
+  block = 0
+  in_block = in_layer
+  if hasattr(place.layer, "place_in_block"):
+    block, in_block = place.layer.place_in_block(in_layer)
+
+  firsts = place.first_blocks
+  experts = in_layer[:-2]  # of a router's bias, which is their gate/bias
+  return replace(
+    weight,
+    stack=place.stack.name,
+    layer_index=place.layer_index,
+    blocks=range(firsts.start + block, firsts.stop + block, firsts.step),
+    path_in_block="/".join(map(str, in_block)),
+    balances="/".join([place.stack.name, *map(str, experts)]) if weight.role == "router_bias" else "",
+  )
+
+
+def place_weights(weights: Sequence[WeightInfo], decoder: nnx.Module, stacks: Sequence[Stack]) -> list[WeightInfo]:
+  places = _places(decoder, stacks)
+  return [_placed(weight, places[weight.keys[1]]) if weight.keys[1] in places else weight for weight in weights]
