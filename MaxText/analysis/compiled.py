@@ -50,7 +50,7 @@ def _not_as_planned(compiled: jax.stages.Compiled, steps: StepFunctions) -> list
   """The paths of the weights that the step takes or returns otherwise than the table says."""
   (taken, _), _ = compiled.input_shardings
   (returned, _), _ = compiled.output_shardings
-  sides = [by_path(state["params"]) for state in (taken, returned)]
+  sides = [by_path(state.weights) for state in (taken, returned)]
   layout = steps.ctx.layout
 
   paths = []

@@ -12,11 +12,12 @@ import numpy as np
 from flax import nnx
 from jax.sharding import AbstractMesh, AxisType
 
+from MaxText.model import head
 from MaxText.sharding import activations
 from MaxText.sharding.layout import ACTIVATIONS, Layout, Names
 from MaxText.sharding.report_schema import ArrayRecord
 from MaxText.sharding.rules import Axes, Rule, joined, rulings
-from MaxText.training.setup.run_spec import RunSpec
+from MaxText.training.setup.run_spec import RunSpec, plain_context
 
 
 class _Split(NamedTuple):
@@ -109,12 +110,15 @@ def _traced_activations(spec: RunSpec) -> list[activations.Activation]:
   integers = jax.ShapeDtypeStruct(batch_shape, "int32")
   weights = jax.ShapeDtypeStruct(batch_shape, "float32")
 
+  def loss(state: nnx.State, *fields: jax.Array) -> jax.Array:
+    return head.weighted_cross_entropy(nnx.merge(graph, state), plain_context(spec.config), *fields)[0]
+
   sizes = spec.layout.sizes
   mesh = AbstractMesh(tuple(sizes.values()), tuple(sizes), (AxisType.Auto,) * len(sizes))
   # A user's block may constrain with a bare PartitionSpec, which needs a mesh.
   in_mesh = jax.sharding.use_abstract_mesh(mesh) if spec.config.model.is_custom else contextlib.nullcontext()
   with activations.noting() as noted, in_mesh:
-    jax.eval_shape(lambda state, *batch: nnx.merge(graph, state).losses(*batch), state, *[integers] * 4, weights)
+    jax.eval_shape(loss, state, *[integers] * 4, weights)
   return noted
 
 

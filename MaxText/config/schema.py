@@ -95,6 +95,11 @@ class Config(KeyView):
     return any(self[parallelism_key(network, axis)] != 1 for network in ("ici", "dcn"))
 
   @property
+  def trains(self) -> bool:
+    """Whether the command runs the training step, or looks at it."""
+    return self.command in ("train", "train_compile", "plan")
+
+  @property
   def is_planned(self) -> bool:
     """Whether the planner chooses what the user has left open."""
     return self.command == "plan" or (self.planning.auto_parallelism and self.command in ("train", "train_compile"))

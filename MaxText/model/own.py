@@ -2,12 +2,14 @@
 
 import contextlib
 import inspect
+import math
 from collections.abc import Iterator
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jax.sharding import AbstractMesh, AxisType
 
 from MaxText.config.views import ModelConfig
 from MaxText.model import protocol
@@ -35,7 +37,9 @@ def with_mesh(ctx: LayerContext) -> contextlib.AbstractContextManager[Any]:
   return jax.sharding.use_abstract_mesh(mesh.abstract_mesh) if mesh else contextlib.nullcontext()
 
 
-def _keyword_arguments(key: str, config: ModelConfig, ctx: LayerContext, rngs: nnx.Rngs, skipped: int) -> dict[str, Any]:
+def _keyword_arguments(
+  key: str, config: ModelConfig, ctx: LayerContext, rngs: nnx.Rngs, skipped: int
+) -> dict[str, Any]:
   """Values for the parameters of the key's part, after the first `skipped`, that name the kit or a config key."""
   part = config.part(key)
   if not callable(part):
@@ -157,21 +161,30 @@ def transformed(module: nnx.Module, config: ModelConfig, ctx: LayerContext, rngs
   return module
 
 
-def check_results(model: Any, config: ModelConfig, ctx: LayerContext, batch_shape: tuple[int, int]) -> StepAux:
-  """Refuses an abstract model of the user's whose methods give what the protocol does not say. Returns its StepAux."""
-  cited = config.cite("model_class")
-  field = jax.ShapeDtypeStruct(batch_shape, jnp.int32)
-  with with_mesh(ctx):
-    result = jax.eval_shape(lambda model, *fields: model.hidden(*fields), model, field, field, field)
-    matrix = jax.eval_shape(lambda model: model.output_matrix(), model)
+def check_results(model: Any, config: ModelConfig, axis_sizes: dict[str, int], length: int) -> bool:
+  """Refuses an abstract model of the user's whose methods give what the protocol does not say.
 
-  if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], StepAux)):
-    raise UsageError(f"{cited}: hidden() must return a pair, such as `return x, MaxText.StepAux()`.")
-  hidden, aux = result
+  Returns whether it has an auxiliary loss or metrics.
+  """
+  cited = config.cite("model_class")
+  batch_shape = (math.prod(axis_sizes.values()), length)
+
+  def results(model: Any, field: jax.Array) -> Any:
+    result = model.hidden(field, field, field)
+    if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], StepAux)):
+      raise UsageError(f"{cited}: hidden() must return a pair, such as `return x, MaxText.StepAux()`.")
+    hidden, aux = result
+    has_no_loss = isinstance(aux.loss, int | float) and aux.loss == 0
+    return hidden, aux._replace(loss=None) if has_no_loss else aux, model.output_matrix()
+
+  mesh = AbstractMesh(tuple(axis_sizes.values()), tuple(axis_sizes), (AxisType.Auto,) * len(axis_sizes))
+  with jax.sharding.use_abstract_mesh(mesh):
+    hidden, aux, matrix = jax.eval_shape(results, model, jax.ShapeDtypeStruct(batch_shape, jnp.int32))
+
   shape = list(getattr(hidden, "shape", ()))
   if len(shape) != 3 or tuple(shape[:2]) != batch_shape:
     raise UsageError(f"{cited}: for tokens {list(batch_shape)}, hidden() gives {shape}, not [batch, length, embed].")
-  if jnp.ndim(aux.loss) or not isinstance(aux.metrics, dict) or any(map(jnp.ndim, aux.metrics.values())):
+  if not isinstance(aux.metrics, dict) or any(leaf.ndim for leaf in jax.tree.leaves(aux)):
     raise UsageError(f"{cited}: the StepAux must have a scalar loss and a dict of scalars, each summed over tokens.")
 
   matrix_shape = list(getattr(matrix, "shape", ()))
@@ -185,4 +198,4 @@ def check_results(model: Any, config: ModelConfig, ctx: LayerContext, batch_shap
       f"{cited} has logits for {matrix_shape[1]} tokens, but {config.cite('vocab_size')}. Set vocab_size="
       f"{matrix_shape[1]}, or name `vocab_size` in the model's signature."
     )
-  return aux
+  return bool(jax.tree.leaves(aux))

@@ -150,3 +150,39 @@ def describe(model: Any) -> list[WeightInfo]:
 
 def as_tree(weights: Iterable[WeightInfo], leaf: Callable[[WeightInfo], Any]) -> Params:
   return traverse_util.unflatten_dict({weight.keys: leaf(weight) for weight in weights})
+
+
+def as_params(weights: Iterable[WeightInfo], leaf: Callable[[WeightInfo], Any]) -> Params:
+  """The tree as the step and checkpoints have it, under one more key."""
+  return {"params": as_tree(weights, leaf)}
+
+
+def abstract_params(weights: Iterable[WeightInfo]) -> Params:
+  return as_params(weights, lambda weight: jax.ShapeDtypeStruct(weight.shape, weight.dtype))
+
+
+def subset(params: Params, weights: Iterable[WeightInfo]) -> Params:
+  flat = traverse_util.flatten_dict(params["params"])
+  return as_params(weights, lambda weight: flat[weight.keys])
+
+
+def merged(first: Params, second: Params) -> Params:
+  return traverse_util.unflatten_dict(traverse_util.flatten_dict(first) | traverse_util.flatten_dict(second))
+
+
+def leaves_with_weights(tree: Any, weights: Iterable[WeightInfo]) -> list[tuple[Any, Any, WeightInfo | None]]:
+  """Each leaf of a tree such as an optimizer's state, with its key path, and the weight whose path that ends in."""
+  by_keys = {("params", *weight.keys): weight for weight in weights}
+  found = []
+  for path, leaf in jax.tree.leaves_with_path(tree):
+    keys = tuple(getattr(entry, "key", entry) for entry in path)
+    endings = (keys[start:] for start in range(len(keys)))
+    found.append((path, leaf, next((by_keys[ending] for ending in endings if ending in by_keys), None)))
+  return found
+
+
+def map_with_weights(
+  function: Callable[[Any, WeightInfo | None], Any], tree: Any, weights: Iterable[WeightInfo]
+) -> Any:
+  leaves = [function(leaf, weight) for _, leaf, weight in leaves_with_weights(tree, weights)]
+  return jax.tree.unflatten(jax.tree.structure(tree), leaves)

@@ -6,8 +6,8 @@ from MaxText.checkpoint.metadata import CheckpointMetadata
 from MaxText.config import Config
 from MaxText.data.dataset import Dataset
 from MaxText.system.log import log, warn
-from MaxText.training.optimizers import final_rate
 from MaxText.training.resume import ResumePoint
+from MaxText.training.schedule import final_rate
 from MaxText.training.setup.run_spec import RunSpec
 
 

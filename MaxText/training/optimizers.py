@@ -1,8 +1,7 @@
-"""The learning-rate schedule and the optimizers, with the state trees of MaxText's checkpoints."""
+"""The table of optimizers, with the state trees of MaxText's checkpoints; and a user's own."""
 
-import functools
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,50 +9,54 @@ import optax
 
 from MaxText.config import Config
 from MaxText.config.sections.optimizer import OptimizerKeys
+from MaxText.sharding.weights import Params, WeightInfo, abstract_params, as_params
+from MaxText.system.errors import UsageError, first_line
+from MaxText.system.parts import call_problem, check_protocol
+
+# `weights` has the structure of the trainable weights, with a WeightInfo for each.
+MakeOptimizer = Callable[[OptimizerKeys, optax.Schedule, Params], optax.GradientTransformation]
 
 
-class Phases(NamedTuple):
-  """The steps in each phase: integers, or scalars of a compiled step that learns them only when it runs."""
+def _sparing_masked(
+  optimizer: optax.GradientTransformation, keys: OptimizerKeys, weights: Params
+) -> optax.GradientTransformation:
+  """Shows the optimizer zeros for the weights in `adamw_mask`, which it reads only to decay them.
 
-  warmup: Any
-  cosine: Any
+  optax's own mask would change the state's tree.
+  """
 
+  def shown(weight: jax.Array, info: WeightInfo) -> jax.Array:
+    is_spared = any(pattern.search(info.path) for pattern in keys.adamw_mask)
+    return jnp.zeros_like(weight) if is_spared else weight
 
-def phases(config: Config, length: int) -> Phases:
-  warmup = int(length * config.optimizer.warmup_steps_fraction)
-  return Phases(warmup, length - warmup)
+  def update(grads: Any, state: Any, params: Any = None) -> Any:
+    return optimizer.update(grads, state, jax.tree.map(shown, params, weights))
 
-
-def final_rate(config: Config) -> float:
-  """The rate after the schedule. A run that outlasts one whose length nobody chose must still learn."""
-  keys = config.optimizer
-  return keys.learning_rate * keys.cosine_learning_rate_final_fraction if config.leaves_schedule_open else 0.0
-
-
-def learning_rate_schedule(config: Config, lengths: Phases) -> Callable[[Any], jax.Array]:
-  """A linear warm-up, then a cosine. The arithmetic is that of optax, whose schedules cannot take traced lengths."""
-  warmup, cosine = lengths
-  peak = config.optimizer.learning_rate
-  floor = config.optimizer.cosine_learning_rate_final_fraction
-
-  def schedule(step: Any) -> jax.Array:
-    rising = peak - peak * (1 - jnp.minimum(step, warmup) / warmup)
-    elapsed = jnp.minimum(step - warmup, 1.0 * cosine)
-    height = 0.5 * (1 + jnp.cos(jnp.pi * elapsed / cosine))
-    falling = peak * ((1 - floor) * height + floor)
-
-    # A phase of no steps has divided by zero above, and is never chosen.
-    rate = jnp.where(step < warmup, rising, falling)
-    return jnp.where(step < warmup + cosine, rate, final_rate(config))
-
-  return schedule
+  return optax.GradientTransformation(optimizer.init, update)
 
 
-def _adam_pax(keys: OptimizerKeys, schedule: optax.Schedule) -> optax.GradientTransformation:
+def adamw(keys: OptimizerKeys, schedule: optax.Schedule, weights: Params) -> optax.GradientTransformation:
+  optimizer = optax.adamw(
+    schedule,
+    b1=keys.adam_b1,
+    b2=keys.adam_b2,
+    eps=keys.adam_eps,
+    eps_root=keys.adam_eps_root,
+    mu_dtype=keys.mu_dtype or None,
+    weight_decay=keys.adam_weight_decay,
+  )
+  return _sparing_masked(optimizer, keys, weights)
+
+
+def adam_pax(keys: OptimizerKeys, schedule: optax.Schedule, weights: Params) -> optax.GradientTransformation:
   """AdamW with the bias correction folded into the decay rates, as in Pax."""
 
-  def update(grads: Any, state: optax.ScaleByAdamState, params: Any) -> tuple[Any, optax.ScaleByAdamState]:
-    b1, b2 = (b * (1 - b**state.count) / (1 - b ** (state.count + 1)) for b in (keys.adam_b1, keys.adam_b2))
+  def corrected(decay: float, count: Any) -> jax.Array:
+    return decay * (1 - decay**count) / (1 - decay ** (count + 1))
+
+  def update(grads: Any, state: Any, params: Any = None) -> tuple[Any, optax.ScaleByAdamState]:
+    b1 = corrected(keys.adam_b1, state.count)
+    b2 = corrected(keys.adam_b2, state.count)
     mu = jax.tree.map(lambda old, grad: b1 * old + (1 - b1) * grad, state.mu, grads)
     nu = jax.tree.map(lambda old, grad: b2 * old + (1 - b2) * grad**2, state.nu, grads)
 
@@ -63,34 +66,63 @@ def _adam_pax(keys: OptimizerKeys, schedule: optax.Schedule) -> optax.GradientTr
 
     return jax.tree.map(change, mu, nu, params), optax.ScaleByAdamState(state.count + 1, mu, nu)
 
-  return optax.GradientTransformation(optax.scale_by_adam(mu_dtype=keys.mu_dtype or None).init, update)
+  init = optax.scale_by_adam(mu_dtype=keys.mu_dtype or None).init
+  return _sparing_masked(optax.GradientTransformation(init, update), keys, weights)
 
 
-def make_optimizer(config: Config, rate: jax.Array | float = 0.0) -> optax.GradientTransformation:
-  """For one step's learning rate, which follows the run's steps: the optimizer does not count skipped ones."""
-  keys, schedule = config.optimizer, lambda _: rate  # as a schedule, to keep its count in the state
-  if keys.opt_type == "sgd":
-    return optax.sgd(schedule)
-  if keys.opt_type == "adam_pax":
-    return _adam_pax(keys, schedule)
-  return optax.adamw(
-    schedule,
-    b1=keys.adam_b1,
-    b2=keys.adam_b2,
-    eps=keys.adam_eps,
-    eps_root=keys.adam_eps_root,
-    mu_dtype=keys.mu_dtype or None,
-    weight_decay=keys.adam_weight_decay,
-  )
+def sgd(keys: OptimizerKeys, schedule: optax.Schedule, weights: Params) -> optax.GradientTransformation:
+  return optax.sgd(schedule)
 
 
-@functools.cache
-def _state_bytes(opt_type: str, mu_dtype: str, weight_dtype: str) -> int:
-  kind = optax.identity() if opt_type == "sgd" else optax.scale_by_adam(mu_dtype=mu_dtype or None)
-  state = jax.eval_shape(kind.init, jax.ShapeDtypeStruct((1,), weight_dtype))
-  return sum(leaf.dtype.itemsize for leaf in jax.tree.leaves(state) if leaf.ndim)
+OPTIMIZERS: dict[str, MakeOptimizer] = {"adamw": adamw, "adam_pax": adam_pax, "sgd": sgd}
 
 
-def state_bytes_per_element(config: Config) -> int:
-  """The optimizer's state for one element of a weight, measured on a weight of that one element."""
-  return _state_bytes(config.optimizer.opt_type, config.optimizer.mu_dtype, config.compute.weight_dtype)
+def follows_schedule(config: Config) -> bool:
+  """False for a user's finished optax optimizer, which has a learning rate of its own."""
+  return config.optimizer.opt_type in OPTIMIZERS or not hasattr(config.part("opt_type"), "update")
+
+
+def make_optimizer(
+  config: Config, trainable: Sequence[WeightInfo], rate: jax.Array | float = 0.0
+) -> optax.GradientTransformation:
+  """For one step's learning rate, which follows the run's steps: an optimizer does not count skipped ones."""
+  if not follows_schedule(config):
+    return config.part("opt_type")
+  make = OPTIMIZERS.get(config.optimizer.opt_type) or config.part("opt_type")
+  return make(config.optimizer, lambda _: rate, as_params(trainable, lambda weight: weight))
+
+
+def _shapes(tree: Any) -> Any:
+  leaves, structure = jax.tree.flatten(tree)
+  return structure, [leaf.shape for leaf in leaves]
+
+
+def check_own_optimizer(config: Config, trainable: Sequence[WeightInfo]) -> None:
+  """Refuses a user's optimizer that does not meet the protocol, by tracing one update."""
+  if config.optimizer.opt_type in OPTIMIZERS:
+    return
+  cited = config.cite("opt_type")
+  usage = "Give an optax optimizer, or a function of (keys, schedule, weights) that returns one."
+  problem = follows_schedule(config) and call_problem(config.part("opt_type"), "make", ("keys", "schedule", "weights"))
+  if problem:
+    raise UsageError(f"{cited} is no optimizer: {problem}.\n{usage}")
+
+  def one_update(params: Params, rate: jax.Array) -> Any:
+    optimizer = make_optimizer(config, trainable, rate)
+    check_protocol(optimizer, cited, "optimizer", {"init": ("params",), "update": ("grads", "state", "params")})
+    state = optimizer.init(params)
+    updates, new_state = optimizer.update(params, state, params)
+    return updates, state, new_state
+
+  params = abstract_params(trainable)
+  try:
+    updates, state, new_state = jax.eval_shape(one_update, params, jax.ShapeDtypeStruct((), jnp.float32))
+  except UsageError:
+    raise
+  except Exception as error:  # of the user's code
+    raise UsageError(f"{cited} fails on these weights: {type(error).__name__}: {first_line(error)}\n{usage}") from error
+
+  if _shapes(updates) != _shapes(params):
+    raise UsageError(f"{cited} is no optimizer: its updates must have the structure and the shapes of the weights.")
+  if _shapes(new_state) != _shapes(state):
+    raise UsageError(f"{cited} is no optimizer: update() must return a state of the structure and shapes of init()'s.")

@@ -11,7 +11,7 @@ import optax
 import pytest
 
 from MaxText.config import load_config
-from MaxText.training.optimizers import learning_rate_schedule, phases
+from MaxText.training.schedule import learning_rate_schedule, phases
 from tests.helpers import DENSE, QUIET, ROOT, column, python, read_metrics, words
 
 TINY = f"{DENSE} base_num_decoder_layers=1 enable_tensorboard=false metrics_file=metrics.jsonl"

@@ -5,7 +5,7 @@ import pytest
 
 from MaxText.checkpoint.checksums import by_path
 from MaxText.config import load_config
-from MaxText.training.optimizers import learning_rate_schedule, make_optimizer, phases
+from MaxText.training.schedule import learning_rate_schedule, make_optimizer, phases
 from tests.helpers import DEEPSEEK, DENSE, make_steps, packed_batch, words
 
 

@@ -2,14 +2,13 @@
 
 import functools
 from dataclasses import replace
-from collections.abc import Callable
-from typing import Any
 
 import jax
 from flax import nnx
 
 from MaxText.config.views import ModelConfig
 from MaxText.model import parts
+from MaxText.model.families.llama2 import LlamaLayer
 from MaxText.model.layers.context import LayerContext
 from MaxText.model.layers.kv_cache import LayerCache
 from MaxText.model.layers.stack import StackSpec
@@ -17,7 +16,6 @@ from MaxText.model.protocol import StepAux
 from MaxText.sharding.activations import scope
 from MaxText.sharding.layout import RESIDUAL
 
-from MaxText.model.families.llama2 import LlamaLayer
 
 class RoutedAndSharedExperts(nnx.Module):
   """Routed experts beside an MLP that every token visits."""

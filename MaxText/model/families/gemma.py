@@ -1,15 +1,14 @@
 """Gemma: attention and a dense MLP, each with a norm before it and, if the keys say so, one after it."""
 
 import functools
-from dataclasses import replace
 from collections.abc import Callable
-from typing import Any
 
 import jax
 from flax import nnx
 
 from MaxText.config.views import ModelConfig
 from MaxText.model import parts
+from MaxText.model.layers.attention import Heads
 from MaxText.model.layers.context import LayerContext
 from MaxText.model.layers.kv_cache import LayerCache
 from MaxText.model.layers.stack import StackSpec
@@ -17,7 +16,6 @@ from MaxText.model.protocol import StepAux
 from MaxText.sharding.activations import scope
 from MaxText.sharding.layout import RESIDUAL
 
-from MaxText.model.layers.attention import Heads
 
 def _unchanged(x: jax.Array) -> jax.Array:
   return x

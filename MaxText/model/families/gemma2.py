@@ -2,7 +2,6 @@
 
 import functools
 from dataclasses import replace
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -10,6 +9,7 @@ from flax import nnx
 
 from MaxText.config.views import ModelConfig
 from MaxText.model import parts
+from MaxText.model.families.gemma import norm_if
 from MaxText.model.layers.context import LayerContext
 from MaxText.model.layers.kv_cache import LayerCache
 from MaxText.model.layers.stack import StackSpec
@@ -17,7 +17,6 @@ from MaxText.model.protocol import StepAux
 from MaxText.sharding.activations import scope
 from MaxText.sharding.layout import RESIDUAL
 
-from MaxText.model.families.gemma import norm_if
 
 class Gemma2Layer(nnx.Module):
   """No `Pattern`, since MaxText's checkpoints tell the two blocks apart by suffixes."""

@@ -1,15 +1,13 @@
 """Llama 2 and Llama 3: attention and a dense MLP in every layer."""
 
 import functools
-from dataclasses import replace
-from collections.abc import Callable
-from typing import Any
 
 import jax
 from flax import nnx
 
 from MaxText.config.views import ModelConfig
 from MaxText.model import parts
+from MaxText.model.layers.attention import Heads
 from MaxText.model.layers.context import LayerContext
 from MaxText.model.layers.kv_cache import LayerCache
 from MaxText.model.layers.stack import StackSpec
@@ -17,7 +15,6 @@ from MaxText.model.protocol import StepAux
 from MaxText.sharding.activations import scope
 from MaxText.sharding.layout import RESIDUAL
 
-from MaxText.model.layers.attention import Heads
 
 class LlamaLayer(nnx.Module):
   def __init__(

@@ -1,9 +1,6 @@
 """Mixtral: routed experts in every layer."""
 
 import functools
-from dataclasses import replace
-from collections.abc import Callable
-from typing import Any
 
 import jax
 from flax import nnx

@@ -1,23 +1,13 @@
 """Dense Qwen3: Llama's layers with `use_qk_norm`, and the scale of the scores kept out of the weights."""
 
 import functools
-from dataclasses import replace
-from collections.abc import Callable
-from typing import Any
-
-import jax
-from flax import nnx
 
 from MaxText.config.views import ModelConfig
 from MaxText.model import parts
-from MaxText.model.layers.context import LayerContext
-from MaxText.model.layers.kv_cache import LayerCache
-from MaxText.model.layers.stack import StackSpec
-from MaxText.model.protocol import StepAux
-from MaxText.sharding.activations import scope
-from MaxText.sharding.layout import RESIDUAL
-
 from MaxText.model.families.llama2 import LlamaLayer
+from MaxText.model.layers.context import LayerContext
+from MaxText.model.layers.stack import StackSpec
+
 
 def stacks(config: ModelConfig, ctx: LayerContext) -> list[StackSpec]:
   make = functools.partial(LlamaLayer, config, ctx, heads=parts.heads(config, scales_scores=True))

@@ -2,8 +2,6 @@
 
 import functools
 from dataclasses import replace
-from collections.abc import Callable
-from typing import Any
 
 import jax
 from flax import nnx

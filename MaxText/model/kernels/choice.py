@@ -3,7 +3,6 @@
 from dataclasses import dataclass, field
 
 from MaxText.model.kernels.attention.forms import Form
-from MaxText.model.kernels.attention.protocol import AttentionProblem
 from MaxText.model.kernels.grouped_matmul import NO_TILES, Tiles
 from MaxText.system.hardware.gpus import Gpu
 
@@ -42,6 +41,3 @@ def choose_backends(platform: str, attention: str, megablox: bool, sparse_matmul
     rotates_by_matmul=platform != "gpu",
     scatters_gradients=platform == "tpu",
   )
-
-
-AttentionShape = AttentionProblem

@@ -72,7 +72,9 @@ def _constant(weights: jax.Array) -> jax.Array:
 
 @_constant.defjvp
 def _refuse_gradient(primals: Any, tangents: Any) -> Any:
-  raise UsageError("The fused loss has no gradient for the tokens' weights. Use token_log_probs, which gives each loss.")
+  raise UsageError(
+    "The fused loss has no gradient for the tokens' weights. Use token_log_probs, which gives each loss."
+  )
 
 
 def cross_entropy(

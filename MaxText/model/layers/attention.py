@@ -65,7 +65,9 @@ class SelfAttention(nnx.Module):
     self.heads = heads
     self.ctx = ctx
     self.layer_path = ""  # its stack fills this in
-    self.out = projection({"heads": heads.count, "kv": heads.v_dim}, {"embed": emb_dim}, ctx, rngs, "out_proj", out_bias)
+    self.out = projection(
+      {"heads": heads.count, "kv": heads.v_dim}, {"embed": emb_dim}, ctx, rngs, "out_proj", out_bias
+    )
 
   def __call__(
     self, x: jax.Array, positions: jax.Array, segment_ids: jax.Array, cache: LayerCache | None = None

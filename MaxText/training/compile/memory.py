@@ -11,7 +11,6 @@ from MaxText.system import job
 from MaxText.system.errors import UsageError
 from MaxText.system.hardware.gpu_environment import FRACTION_VARIABLE, memory_fraction
 from MaxText.system.phrases import human_bytes
-from MaxText.training.compile import interim  # noqa: F401
 from MaxText.training.setup.devices import DeviceSet
 from MaxText.training.setup.run_spec import RunSpec
 

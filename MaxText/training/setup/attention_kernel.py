@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from MaxText.config import Config
-from MaxText.model.families import parts
+from MaxText.model import parts
 from MaxText.model.kernels.attention import table, verify
 from MaxText.model.kernels.attention.forms import Form
 from MaxText.model.kernels.attention.protocol import ANY_IDS, AttentionProblem, HeadSizes
@@ -37,6 +37,8 @@ def most_documents(config: Config) -> int:
   if config.command in ("load", "decode"):
     return ANY_IDS
   if not _data_bounds_documents(config):
+    return data.max_target_length
+  if config.has_own_data or is_part_name(config.optimizer.objective):  # whose rows the keys do not bound
     return data.max_target_length
   if data.kind == "synthetic" or not data.packing:
     return 1

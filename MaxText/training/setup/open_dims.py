@@ -10,7 +10,7 @@ from jax.sharding import AbstractMesh, PartitionSpec
 
 from MaxText.auto_shard import api
 from MaxText.auto_shard.program import pins_of
-from MaxText.model.transformer import Transformer
+from MaxText.model import head
 from MaxText.sharding.layout import ACTIVATIONS, KEYS, RESIDUAL, Layout
 from MaxText.sharding.rules import Rule, spec_entry, without
 from MaxText.sharding.weights import WeightInfo, as_tree
@@ -45,19 +45,22 @@ def _activation_rules(weights: Sequence[WeightInfo], layout: Layout) -> tuple[Ru
 
 
 def auto_shard_open_dims(
-  model: Transformer, weights: list[WeightInfo], layout: Layout, batch_shape: tuple[int, int]
+  model: Any, weights: list[WeightInfo], layout: Layout, batch_shape: tuple[int, int]
 ) -> Filling:
   """`model` is abstract and has no layout."""
   sizes = layout.sizes
   in_use = tuple(axis for axis, size in sizes.items() if size > 1)
-  batch, graph = layout.requested_axes(RESIDUAL)[0], nnx.graphdef(model)
+  batch = layout.requested_axes(RESIDUAL)[0]
+  graph = nnx.graphdef(model)
 
   def annotation(weight: WeightInfo) -> PartitionSpec:
     dims = zip(weight.open_dims(layout), weight.dividing_axes(layout))
     return PartitionSpec(*(PartitionSpec.UNCONSTRAINED if is_open else spec_entry(axes) for is_open, axes in dims))
 
   def logits(params: Any, tokens: jax.Array, positions: jax.Array, segment_ids: jax.Array) -> jax.Array:
-    return nnx.merge(graph, params)(tokens, positions, segment_ids)
+    merged = nnx.merge(graph, params)
+    hidden, _ = merged.hidden(tokens, positions, segment_ids)
+    return head.logits(merged, hidden)
 
   plan = api.make_plan(
     logits,
@@ -71,9 +74,12 @@ def auto_shard_open_dims(
     vectors_too=True,
   )
   entries = {entry.path: entry for entry in plan.arrays}
-  filled, notes = [], []
+
+  filled = []
+  notes = []
   for weight in weights:
-    entry, open_dims = entries[weight.path], weight.open_dims(layout)
+    entry = entries[weight.path]
+    open_dims = weight.open_dims(layout)
     chosen = (pin or () for pin in pins_of(entry.spec, len(weight.shape)))
     wanted = tuple(
       axes if is_open else ruled for is_open, axes, ruled in zip(open_dims, chosen, weight.requested_axes(layout))

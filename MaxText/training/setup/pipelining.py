@@ -12,18 +12,18 @@ from MaxText.system.errors import UsageError
 
 def plan_pipeline(config: Config, stages: int, depth: int, rows: int, ways: int) -> Pipeline:
   """`depth` is that of the model's last run of like layers, and `ways` how many devices share a microbatch's rows."""
-  keys, cite = config.pipeline, config.cite
-  layers, per_stage = (
-    depth if keys.pipeline_parallel_layers < 0 else keys.pipeline_parallel_layers,
-    keys.num_layers_per_pipeline_stage,
-  )
-  repeats = keys.num_pipeline_repeats
-  if repeats > 0 and config.is_auto("num_layers_per_pipeline_stage"):
-    per_stage = max(layers // (stages * repeats), 1)
+  keys = config.pipeline
+  cite = config.cite
+  layers = depth if keys.pipeline_parallel_layers < 0 else keys.pipeline_parallel_layers
   microbatches = stages if keys.num_pipeline_microbatches < 0 else keys.num_pipeline_microbatches
-  if repeats < 0 and microbatches % stages and config.is_auto("num_layers_per_pipeline_stage"):
-    per_stage = max(layers // stages, 1)
-  repeats = repeats if repeats > 0 else max(layers // (stages * per_stage), 1)
+
+  per_stage = keys.num_layers_per_pipeline_stage
+  repeats = keys.num_pipeline_repeats
+  if config.is_auto("num_layers_per_pipeline_stage") and (repeats > 0 or microbatches % stages):
+    per_stage = max(layers // (stages * max(repeats, 1)), 1)
+  if repeats < 0:
+    repeats = max(layers // (stages * per_stage), 1)
+
   if layers > depth:
     raise UsageError(
       f"{cite('pipeline_parallel_layers')} is more than the {depth} like layers that the model ends with."
@@ -44,10 +44,10 @@ def plan_pipeline(config: Config, stages: int, depth: int, rows: int, ways: int)
       f"cannot share. Make them a multiple of {microbatches * ways}, or change {cite('num_pipeline_microbatches')}."
     )
   return Pipeline(
-    stages,
-    per_stage,
-    repeats,
-    microbatches,
+    stages=stages,
+    per_stage=per_stage,
+    repeats=repeats,
+    microbatches=microbatches,
     gathers_once=keys.pipeline_fsdp_ag_once,
     scans_iterations=keys.scan_pipeline_iterations,
     scans_layers=keys.scan_layers_per_stage,
@@ -60,11 +60,12 @@ def stored_over_stages(weights: Sequence[WeightInfo], layout: Layout) -> list[We
   """A layer that no rule gives to a stage is cut up among them all, so that the stages still share the memory."""
 
   def stored(weight: WeightInfo) -> WeightInfo:
-    dims, at = weight.dividing_axes(layout), weight.stacked_on
-    if len(weight.keys) < 4 or "layers" not in str(weight.keys[1]) or "stage" in sum(dims, ()):
+    dims = weight.dividing_axes(layout)
+    at = weight.stacked_on
+    if not weight.stack or "stage" in sum(dims, ()):
       return weight
     if at is not None and weight.shape[at] % layout.size(STAGE) == 0:
-      return replace(weight, filled=tuple(axes + STAGE * (dim == at) for dim, axes in enumerate(dims)))
+      return replace(weight, filled=(*dims[:at], dims[at] + STAGE, *dims[at + 1 :]))
     shape = [1 if dim == at else length for dim, length in enumerate(weight.shape)]
     return replace(weight, filled=layout.spread(dims, shape, "stage"))
 

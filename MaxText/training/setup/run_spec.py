@@ -1,33 +1,39 @@
 """Everything that is known about a run before anything is allocated or compiled."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import jax
+import numpy as np
 from jax.sharding import Mesh
 
 from MaxText.config import Config, validation
 from MaxText.config.sections.mesh import AUTO, parallelism_key
+from MaxText.model.abilities import StackInfo, has_only_our_layers
 from MaxText.model.build import build_model
-from MaxText.model.kernels.choice import AttentionShape, Backends, choose_backends
-from MaxText.model.layers.attention import Heads
+from MaxText.model.kernels.attention.protocol import AttentionProblem
+from MaxText.model.kernels.choice import Backends, choose_backends
+from MaxText.model.kernels.grouped_matmul import Tiles
 from MaxText.model.layers.context import LayerContext
 from MaxText.model.layers.pipeline import Pipeline
 from MaxText.model.layers.remat import Remat
-from MaxText.model.transformer import Transformer
 from MaxText.sharding.layout import ACTIVATIONS, LOGITS, RESIDUAL, Layout
 from MaxText.sharding.mesh import build_mesh, outermost_first, straddling_axes
 from MaxText.sharding.rules import Axes, Rule
-from MaxText.sharding.weights import WeightInfo, describe
+from MaxText.sharding.weights import WeightInfo
 from MaxText.system.errors import UsageError
 from MaxText.system.log import warn
 from MaxText.system.phrases import abbreviate
-from MaxText.training.optimizers import Phases, phases
+from MaxText.training.objectives import NextToken, OwnObjective
+from MaxText.training.schedule import Phases, phases
 from MaxText.training.setup.attention_kernel import attention_kernel, attention_shape, balances_context
 from MaxText.training.setup.devices import DeviceSet, axis_sizes
 from MaxText.training.setup.expert_kernels import with_expert_kernels
 from MaxText.training.setup.pipelining import plan_pipeline, stored_over_stages
+from MaxText.training.setup.weights import ModelInfo, describe_model
 
 BATCH_AXES = ("data", "fsdp", "fsdp_transpose", "expert")  # under the default rules
 DECODING_AXES = ("autoregressive", "context_autoregressive")
@@ -40,11 +46,33 @@ class RunSpec:
   ici: dict[str, int]
   dcn: dict[str, int]
   layout: Layout  # without a mesh
-  model: Transformer  # abstract, and without a layout
-  weights: list[WeightInfo]
-  heads_by_stack: list[list[Heads]]
+  info: ModelInfo
+  weights: list[WeightInfo]  # with the axes that the auto-sharder and a pipeline give them
   filling_notes: Sequence[str] = ()
-  fitted_schedule_steps: int = 0  # where the keys leave that to the data or a checkpoint, once those are open
+  # These two are known once the data and the checkpoint are open.
+  fitted_schedule_steps: int = 0
+  data_fields: Mapping[str, np.dtype] | None = None
+
+  @property
+  def model(self) -> Any:
+    """Abstract, and without a layout."""
+    return self.info.model
+
+  @property
+  def stacks(self) -> tuple[StackInfo, ...]:
+    return self.info.stacks
+
+  @property
+  def objective(self) -> NextToken | OwnObjective:
+    return self.info.objective
+
+  @property
+  def batch_fields(self) -> Mapping[str, np.dtype]:
+    return self.data_fields or self.objective.fields
+
+  @functools.cached_property
+  def trainable_weights(self) -> list[WeightInfo]:
+    return [weight for weight in self.weights if weight.trainable]
 
   def cite_axis(self, axis: str) -> str:
     """The keys that make an axis larger than 1."""
@@ -53,18 +81,20 @@ class RunSpec:
 
   def microbatch_size(self, key: str = "per_device_batch_size") -> int:
     """The rows of one forward pass over all devices, which must share them evenly."""
-    config, devices = self.config, self.target.devices
-    rows = config[key] * devices
+    devices = self.target.devices
+    rows = self.config[key] * devices
     axes = self.layout.requested_axes(RESIDUAL)[0]
     ways = self.layout.size(axes)
-    if abs(rows - round(rows)) > 1e-3 or not round(rows) or round(rows) % ways:
-      fitting = sorted({max(int(rows // ways), 1), int(rows // ways) + 1})
-      raise UsageError(
-        f"{config.cite(key)} on {devices} devices makes {rows:g} rows, but that must be a whole multiple of {ways}"
-        f"{f', the size of the axes that split the batch ({abbreviate(axes)})' if axes else ''}.\n"
-        f"Sizes that work: {abbreviate(f'{count * ways / devices:.10g}' for count in fitting)}."
-      )
-    return round(rows)
+    if abs(rows - round(rows)) <= 1e-3 and round(rows) and round(rows) % ways == 0:
+      return round(rows)
+
+    why = f", the size of the axes that split the batch ({abbreviate(axes)})" if axes else ""
+    nearest = sorted({max(int(rows // ways), 1), int(rows // ways) + 1})
+    sizes = abbreviate(f"{count * ways / devices:.10g}" for count in nearest)
+    raise UsageError(
+      f"{self.config.cite(key)} on {devices} devices makes {rows:g} rows, but that must be a whole multiple of "
+      f"{ways}{why}.\nSizes that work: {sizes}."
+    )
 
   def moment_axes(self, weight: WeightInfo) -> tuple[Axes, ...]:
     """The optimizer's state lies where its weight does, and with ZeRO-1 over `data` too."""
@@ -72,8 +102,12 @@ class RunSpec:
     is_sharded = self.config.mesh.shard_optimizer_over_data and self.layout.sizes.get("data", 1) > 1
     return self.layout.spread(dims, weight.shape, "data") if is_sharded and "data" not in sum(dims, ()) else dims
 
-  def decays(self, weight: WeightInfo) -> bool:
-    return not any(pattern.search(weight.path) for pattern in self.config.optimizer.adamw_mask)
+  @functools.cached_property
+  def _optimizer_bytes(self) -> Mapping[str, int]:
+    return self.info.optimizer_bytes(self.config) if self.config.trains else Counter()
+
+  def optimizer_bytes_per_element(self, weight: WeightInfo) -> float:
+    return self._optimizer_bytes[weight.path] / max(weight.size, 1)
 
   @property
   def leaves_dimensions_open(self) -> bool:
@@ -100,14 +134,13 @@ class RunSpec:
 
   @property
   def has_replicas(self) -> bool:
-    """Whether the `data` axis splits the batch, and nothing else."""
-    others = [weight.dividing_axes(self.layout) for weight in self.weights] + [
-      self.layout.requested_axes(names)[1:] for names in ACTIVATIONS
-    ]
+    """Whether the `data` axis splits the batch, and nothing else. A user's code may name it, or compare rows."""
+    if not has_only_our_layers(self.model) or isinstance(self.objective, OwnObjective):
+      return False
+    of_weights = [weight.dividing_axes(self.layout) for weight in self.weights]
+    of_activations = [self.layout.requested_axes(names)[1:] for names in ACTIVATIONS]
     splits_rows = self.layout.requested_axes(RESIDUAL)[0][:1] == ("data",)
-    return (
-      splits_rows and not self.config.model.is_custom and all("data" not in axes for dims in others for axes in dims)
-    )
+    return splits_rows and all("data" not in axes for dims in of_weights + of_activations for axes in dims)
 
   @functools.cached_property
   def remat(self) -> Remat:
@@ -115,16 +148,22 @@ class RunSpec:
 
   @functools.cached_property
   def pipeline(self) -> Pipeline | None:
-    if (stages := self.layout.sizes.get("stage", 1)) == 1:
+    stages = self.layout.sizes.get("stage", 1)
+    if stages == 1:
       return None
+    if not self.stacks:
+      raise UsageError(
+        f"{self.cite_axis('stage')} needs a stack of like layers, which {self.config.cite('model_class')} does not "
+        "have. Use another axis, or write one layer as decoder_block=package.module:Block."
+      )
     ways = self.layout.size(self.layout.requested_axes(RESIDUAL)[0])
-    return plan_pipeline(self.config, stages, self.model.decoder.stacks[-1].depth, self.microbatch_size(), ways)
+    return plan_pipeline(self.config, stages, self.stacks[-1].depth, self.microbatch_size(), ways)
 
   @functools.cached_property
-  def attention_shape(self) -> AttentionShape:
-    heads = [one for stack in self.heads_by_stack for one in stack]
-    shape = attention_shape(self.config, self.target, self.layout, heads)
-    return replace(shape, rows=max(shape.rows // self.pipeline.microbatches, 1)) if self.pipeline else shape
+  def attention_shape(self) -> AttentionProblem:
+    heads = list(dict.fromkeys(self.info.attention_heads))
+    problem = attention_shape(self.config, self.target, self.layout, heads)
+    return replace(problem, rows=max(problem.rows // self.pipeline.microbatches, 1)) if self.pipeline else problem
 
   @property
   def global_batch(self) -> int:
@@ -138,12 +177,13 @@ class RunSpec:
   @functools.cached_property
   def _attention_flops_per_token(self) -> float:
     length = self.config.data.max_target_length
-    return 3 * sum(heads.flops_per_token(length) for heads in self.model.decoder.attention_heads())
+    return 3 * sum(heads.flops_per_token(length) for heads in self.info.attention_heads)
 
   @functools.cached_property
   def flops_per_token(self) -> float:
-    """Here and below, the backward pass counts double and recomputation not at all."""
-    return 6 * sum(weight.size * weight.uses for weight in self.weights) + self._attention_flops_per_token
+    """The backward pass counts double, or once for a frozen weight; recomputation does not count."""
+    of_weights = sum((6 if weight.trainable else 4) * weight.size * weight.uses for weight in self.weights)
+    return of_weights + self._attention_flops_per_token
 
   @property
   def attention_flops(self) -> float:
@@ -165,80 +205,78 @@ def _rules(config: Config) -> tuple[Rule, ...]:
   return (*((name, batch) for name in (RESIDUAL[0], LOGITS[0]) if name not in names), *rules)
 
 
-def _env(config: Config) -> LayerContext:
+def plain_context(config: Config) -> LayerContext:
+  """Without a layout, and with the plainest kernels, in whose traces the auto-sharder sees what the layers do."""
   keys = config.compute
-  precision = None if keys.matmul_precision == "default" else keys.matmul_precision
-  return LayerContext(keys.dtype, keys.weight_dtype, precision, config.model.normalization_layer_epsilon)
-
-
-def abstract_model(config: Config) -> Transformer:
-  """With the plainest kernels, in whose traces the auto-sharder sees what the layers do."""
-  ctx = replace(_env(config), backends=Backends(attention="dot_product", grouped_matmul="ragged_dot"))
-  return jax.eval_shape(lambda: build_model(config.for_model, ctx))
-
-
-def _refuse_idle_masks(spec: RunSpec) -> None:
-  for pattern in spec.config.optimizer.adamw_mask:
-    if not any(pattern.search(weight.path) for weight in spec.weights):
-      cited = spec.config.cite("adamw_mask")
-      raise UsageError(f"{pattern.pattern!r} in {cited} matches no weight. debug_sharding=true lists their paths.")
-
-
-def lay_out(
-  config: Config, target: DeviceSet, ici: dict[str, int], dcn: dict[str, int], of: Transformer | RunSpec
-) -> RunSpec:
-  """`of` is the model, or a plan of it on one device."""
-  layout = Layout(tuple((axis, ici[axis] * dcn[axis]) for axis in ici), _rules(config))
-  if isinstance(of, RunSpec):
-    spec = RunSpec(config, target, ici, dcn, layout, of.model, of.weights, of.heads_by_stack)
-  else:
-    spec = RunSpec(config, target, ici, dcn, layout, of, describe(of), of.decoder.heads_by_stack())
-    _refuse_idle_masks(spec)
-  if config.model.is_custom:
-    validation.check_rule_names(config, {name for weight in spec.weights for name in weight.logical_axes if name})
-  if not (layout.devices > 1 and spec.leaves_dimensions_open):
-    return replace(spec, weights=stored_over_stages(spec.weights, layout))
-  from MaxText.training.setup.open_dims import (
-    auto_shard_open_dims,  # the built-in rules leave nothing open, and pay nothing
+  return LayerContext(
+    dtype=keys.dtype,
+    weight_dtype=keys.weight_dtype,
+    precision=None if keys.matmul_precision == "default" else keys.matmul_precision,
+    norm_epsilon=config.model.normalization_layer_epsilon,
+    backends=Backends(attention="dot_product", grouped_matmul="ragged_dot"),
   )
 
-  done = auto_shard_open_dims(spec.model, spec.weights, layout, (spec.microbatch_size(), config.data.max_target_length))
-  return replace(spec, layout=done.layout, weights=stored_over_stages(done.weights, layout), filling_notes=done.notes)
+
+def abstract_model(config: Config) -> Any:
+  return jax.eval_shape(lambda: build_model(config.for_model, plain_context(config)))
+
+
+def lay_out(config: Config, target: DeviceSet, ici: dict[str, int], dcn: dict[str, int], of: Any) -> RunSpec:
+  """Gives every weight its axes on this mesh. `of` is the abstract model, or a RunSpec of the same model and keys."""
+  layout = Layout(tuple((axis, ici[axis] * dcn[axis]) for axis in ici), _rules(config))
+  info = of.info if isinstance(of, RunSpec) else describe_model(config, of, layout.sizes)
+  spec = RunSpec(config=config, target=target, ici=ici, dcn=dcn, layout=layout, info=info, weights=info.weights)
+  if config.model.is_custom:
+    validation.check_rule_names(config, {name for weight in spec.weights for name in weight.logical_axes if name})
+
+  if layout.devices > 1 and spec.leaves_dimensions_open:
+    from MaxText.training.setup.open_dims import auto_shard_open_dims  # the built-in rules leave nothing open
+
+    batch_shape = (spec.microbatch_size(), config.data.max_target_length)
+    filled = auto_shard_open_dims(spec.model, spec.weights, layout, batch_shape)
+    spec = replace(spec, layout=filled.layout, weights=filled.weights, filling_notes=filled.notes)
+  return replace(spec, weights=stored_over_stages(spec.weights, layout))
 
 
 def make_run_spec(config: Config, target: DeviceSet, like: RunSpec | None = None) -> RunSpec:
-  """`like` is a plan of the same model, which saves tracing it."""
-  ici, dcn = axis_sizes(config, "ici", target), axis_sizes(config, "dcn", target)
+  """`like` is a RunSpec of the same model, which saves tracing it."""
+  ici = axis_sizes(config, "ici", target)
+  dcn = axis_sizes(config, "dcn", target)
   return lay_out(config, target, ici, dcn, like.model if like else abstract_model(config))
 
 
 def refuse_unusable_axes(spec: RunSpec) -> None:
   is_decoding = spec.config.command == "decode"
   unusable = ("stage",) if is_decoding else DECODING_AXES
-  if axes := [axis for axis, size in spec.layout.axis_sizes if size > 1 and axis in unusable]:
+  axes = [axis for axis, size in spec.layout.axis_sizes if size > 1 and axis in unusable]
+  if axes:
     raise UsageError(
       f"{' and '.join(map(spec.cite_axis, axes))}: the axis {abbreviate(axes)} "
       f"{'does not serve' if is_decoding else 'serves only'} decode. Use the tensor axis instead."
     )
 
 
+def _expert_tiles(given: Mapping[str, int], name: str, inner: str, outer: str) -> Tiles:
+  def of_use(use: str) -> tuple[int, int, int]:
+    prefix = f"{name}_tile_{use}_"
+    return given.get(prefix + "batch_seq", 0), given.get(prefix + inner, 0), given.get(prefix + outer, 0)
+
+  return of_use("fwd"), of_use("dlhs"), of_use("drhs")
+
+
 def _tuned(backends: Backends, spec: RunSpec) -> Backends:
   given = spec.config.own_tiles
   blocks = tuple((key.removeprefix("sa_"), size) for key, size in given.items() if key.startswith("sa_"))
-  wi, wo = (
-    tuple(
-      tuple(given.get(f"{name}_tile_{use}_{side}", 0) for side in ("batch_seq", *sides))
-      for use in ("fwd", "dlhs", "drhs")
-    )
-    for name, sides in (("wi", ("embed_dim", "mlp_dim")), ("wo", ("mlp_dim", "embed_dim")))
-  )
+  wi = _expert_tiles(given, "wi", "embed_dim", "mlp_dim")
+  wo = _expert_tiles(given, "wo", "mlp_dim", "embed_dim")
+
   # Merging two dimensions that are both split would gather one of them.
   is_flat = backends.flat_matmuls and not any(spec.layout.requested_axes(names)[1] for names in ACTIVATIONS)
   if spec.target.platform == "cpu" and spec.target.devices == 1:
     backends = replace(backends, unrolls_up_to=8, transposes_by_copy=True)
   if spec.target.platform == "gpu" and spec.layout.sizes.get("fsdp_transpose", 1) > 1:
     backends = replace(backends, scatters_gradients=True)  # XLA would all-reduce those that are split in two dimensions
-  return replace(backends, attention_blocks=blocks, expert_tiles=(wi, wo), flat_matmuls=is_flat)  # type: ignore[arg-type]
+  return replace(backends, attention_blocks=blocks, expert_tiles=(wi, wo), flat_matmuls=is_flat)
 
 
 def _mesh(spec: RunSpec) -> Mesh:
@@ -247,7 +285,8 @@ def _mesh(spec: RunSpec) -> Mesh:
     custom = spec.config.mesh.custom_mesh if target.platform == "tpu" else ""
     return build_mesh(target.slices(), spec.ici, spec.dcn, custom)
 
-  if len(both := straddling_axes(spec.ici, spec.dcn)) > 1:
+  both = straddling_axes(spec.ici, spec.dcn)
+  if len(both) > 1:
     warn(
       f"{' and '.join(both)} each have a size both within and across nodes, which puts the GPUs in an order that XLA "
       "does not support. Give all but one of them only an ici or only a dcn size."
@@ -264,7 +303,8 @@ def make_context(
   `documents_in_data` gives the most documents in any row that the model will see. Without it, the keys bound them.
   """
   refuse_unusable_axes(spec)
-  config, platform, ctx = spec.config, spec.target.platform, _env(spec.config)
+  config = spec.config
+  platform = spec.target.platform
   if mesh is None:
     mesh = _mesh(spec)
   within_slice = tuple(axis for axis, size in spec.ici.items() if size > 1)
@@ -275,7 +315,8 @@ def make_context(
     in_lockstep=within_slice,
     tensor_is_intricate=platform == "gpu",
   )
+
   attention, form = attention_kernel(config, platform, spec.attention_shape, documents_in_data)
   backends = choose_backends(platform, attention, config.compute.megablox, config.compute.sparse_matmul)
   backends = with_expert_kernels(replace(backends, gpu=spec.target.gpu, cudnn=form), config, spec.target, layout)
-  return replace(ctx, layout=layout, backends=_tuned(backends, spec), pipeline=spec.pipeline)
+  return replace(plain_context(config), layout=layout, backends=_tuned(backends, spec), pipeline=spec.pipeline)

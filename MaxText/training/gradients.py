@@ -1,0 +1,105 @@
+"""The loss of one step, and its gradients, summed over its microbatches."""
+
+import contextlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from flax import nnx
+
+from MaxText.data.batches import Batch
+from MaxText.model.layers import balancing
+from MaxText.model.layers.context import LayerContext
+from MaxText.model.own import with_mesh
+from MaxText.sharding.layout import over_axis
+from MaxText.sharding.weights import Params, merged
+from MaxText.system.errors import UsageError
+from MaxText.training.objectives import MicrobatchLoss
+from MaxText.training.setup.run_spec import RunSpec
+
+Metrics = dict[str, jax.Array]
+LossFunction = Callable[[Params, Batch], tuple[jax.Array, Metrics]]  # of the trainable weights and a microbatch
+
+_RESERVED_METRICS = (
+  *("loss", "moe_lb_loss", "total_weights", "skipped", "skipped_steps", "current_learning_rate"),
+  *("raw_grad_norm", "grad_norm", "param_norm", "moe_max_load", "moe_min_load", "moe_dropped_fraction"),
+)
+
+
+class Totals(NamedTuple):
+  """Over all microbatches of a step."""
+
+  normalizer: jax.Array
+  real_tokens: jax.Array
+
+
+@dataclass(frozen=True)
+class Forward:
+  """The model and the objective, as a function of the weights."""
+
+  spec: RunSpec
+  ctx: LayerContext
+  graph: Any
+
+  def share(self, weights: Params, microbatch: Batch, divisor: jax.Array | None) -> MicrobatchLoss:
+    model = nnx.merge(self.graph, weights["params"])
+    with with_mesh(self.ctx) if self.spec.config.model.model_class else contextlib.nullcontext():
+      return self.spec.objective.share(model, self.ctx, microbatch, divisor)
+
+  def loss(self, totals: Totals, frozen: Params, params: Params, microbatch: Batch) -> tuple[jax.Array, Metrics]:
+    """microbatch: [rows, length]. Divides by the step's totals, so that the microbatches' results add up."""
+    divisor = self.spec.objective.divisor(totals.normalizer)
+    real_tokens = jnp.maximum(totals.real_tokens, 1)
+    loss, metrics, aux = self.share(merged(params, frozen), microbatch, divisor)
+
+    for name in (*metrics, *aux.metrics):
+      if name in _RESERVED_METRICS or (name in metrics and name in aux.metrics):
+        raise UsageError(f"The metric {name!r} of your model or objective has a name that is taken. Rename it.")
+    aux_metrics = {
+      name: value if balancing.is_load(name) else value / real_tokens for name, value in aux.metrics.items()
+    }
+    aux_loss = aux.loss / real_tokens
+    return loss + aux_loss, {"loss": loss + aux_loss, "moe_lb_loss": aux_loss, **metrics, **aux_metrics}
+
+
+def summed_gradients(loss: LossFunction, params: Params, batch: Batch, shardings: Params) -> tuple[Params, Metrics]:
+  """batch: [accumulation steps, rows, length]. The gradients get `shardings`, and several are summed in float32."""
+
+  def of_microbatch(microbatch: Batch) -> tuple[Params, Metrics]:
+    grads, metrics = jax.grad(loss, has_aux=True)(params, microbatch)
+    return jax.lax.with_sharding_constraint(grads, shardings), metrics
+
+  def accumulate(total: Params, microbatch: Batch) -> tuple[Params, Metrics]:
+    # Without the barrier, the TPU compiler crashes as it tries to move the all-reduces out of the loop.
+    grads, metrics = jax.lax.optimization_barrier(of_microbatch(microbatch))
+    return optax.tree.add(total, grads), metrics
+
+  if len(batch["inputs"]) == 1:
+    return of_microbatch(jax.tree.map(lambda field: field[0], batch))
+
+  zeros = jax.lax.with_sharding_constraint(optax.tree.zeros_like(params, jnp.float32), shardings)
+  grads, metrics = jax.lax.scan(accumulate, zeros, batch)
+  return grads, jax.tree.map(lambda values: values.sum(0), metrics)
+
+
+def summed_by_replica(
+  loss: LossFunction, params: Params, batch: Batch, ctx: LayerContext, shardings: Params
+) -> tuple[Params, Metrics]:
+  """The same, with a copy of the weights for each place along `data`, so that gradients cross that axis only once.
+
+  `loss` must not name that axis, and `shardings` are the copies'.
+  """
+  replicas = ctx.layout.sizes["data"]
+  copies = jax.tree.map(lambda weight: jnp.broadcast_to(weight, (replicas, *weight.shape)), params)
+  copies = jax.lax.with_sharding_constraint(copies, shardings)
+
+  def loss_of_copies(copies: Params, microbatch: Batch) -> Any:
+    by_replica = jax.tree.map(lambda field: field.reshape(replicas, -1, field.shape[-1]), microbatch)
+    each = over_axis("data", loss, ctx.layout)(copies, by_replica)
+    return jax.tree.map(lambda values: values.sum(0), each)
+
+  grads, metrics = summed_gradients(loss_of_copies, copies, batch, shardings)
+  return jax.tree.map(lambda grad: grad.sum(0), grads), metrics

@@ -1,0 +1,144 @@
+"""What a step minimizes: the next-token loss, or a user's Objective."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from MaxText.config import Config
+from MaxText.data.batches import Batch
+from MaxText.data.dataset import standard_fields
+from MaxText.model import head
+from MaxText.model.layers.context import LayerContext
+from MaxText.model.own import with_mesh
+from MaxText.model.protocol import LanguageModel, StepAux
+from MaxText.system.errors import UsageError
+from MaxText.system.parts import call_problem, check_protocol, is_part_name
+
+_OPTIONAL_METHODS = {"normalizer": ("batch",), "rows": ("record", "tokenizer")}
+
+
+class Objective(Protocol):
+  """A user's loss. docs/extending.md has the optional `normalizer(batch)`, `rows(record, tokenizer)` and `fields`."""
+
+  def loss(self, model: LanguageModel, batch: Batch) -> tuple[Any, ...]:
+    """The loss and a dict of metrics, each summed over the microbatch; then the model's StepAux, if it has any."""
+    ...
+
+
+class MicrobatchLoss(NamedTuple):
+  """One microbatch's part of a step's loss and metrics. They add up to what one large batch would give."""
+
+  loss: jax.Array
+  metrics: dict[str, jax.Array]
+  aux: StepAux
+
+
+class NextToken:
+  """The mean cross-entropy of the targets that `loss_mask` marks."""
+
+  rows = None
+
+  @property
+  def fields(self) -> Mapping[str, np.dtype]:
+    return standard_fields()
+
+  def normalizer(self, batch: Batch) -> jax.Array:
+    """batch: [accumulation steps, rows, length]. What the step's summed loss is divided by."""
+    return batch["loss_mask"].sum()
+
+  def divisor(self, normalizer: jax.Array) -> jax.Array:
+    return jnp.maximum(normalizer, 1)
+
+  def share(self, model: LanguageModel, ctx: LayerContext, batch: Batch, divisor: jax.Array | None) -> MicrobatchLoss:
+    """batch: [rows, length]. The fused kernel makes its gradients as it goes, so it takes the divisor in its weights."""
+    weights = batch["loss_mask"].astype(jnp.float32) if divisor is None else batch["loss_mask"] / divisor
+    loss, aux = head.weighted_cross_entropy(
+      model, ctx, batch["inputs"], batch["positions"], batch["segment_ids"], batch["targets"], weights
+    )
+    return MicrobatchLoss(loss, {}, aux)
+
+
+@dataclass(frozen=True)
+class OwnObjective:
+  """Gives a user's Objective the methods of NextToken, and checks what it returns."""
+
+  part: Any
+  cited: str
+  needs_aux: bool  # the model has an auxiliary loss or metrics
+
+  @property
+  def rows(self) -> Any:
+    return getattr(self.part, "rows", None)
+
+  @property
+  def fields(self) -> Mapping[str, np.dtype]:
+    """Those of a batch, as far as that is known without the data."""
+    return standard_fields() | {name: np.dtype(dtype) for name, dtype in getattr(self.part, "fields", {}).items()}
+
+  def normalizer(self, batch: Batch) -> jax.Array:
+    if not hasattr(self.part, "normalizer"):
+      return batch["loss_mask"].sum()
+    each = jax.vmap(lambda microbatch: jnp.asarray(self._call(self.part.normalizer, microbatch)))(batch)
+    if each.ndim != 1:
+      raise UsageError(f"{self.cited}: normalizer() must return a scalar, not an array {list(each.shape[1:])}.")
+    return each.sum()
+
+  def divisor(self, normalizer: jax.Array) -> jax.Array:
+    return jnp.where(normalizer == 0, 1, normalizer)
+
+  def share(self, model: LanguageModel, ctx: LayerContext, batch: Batch, divisor: jax.Array | None) -> MicrobatchLoss:
+    with with_mesh(ctx):
+      loss, metrics, aux = self._checked(self._call(self.part.loss, batch, model))
+    sums = jax.tree.map(lambda value: jnp.asarray(value, jnp.float32), (loss, metrics))
+    loss, metrics = sums if divisor is None else jax.tree.map(lambda value: value / divisor, sums)
+    return MicrobatchLoss(loss, metrics, aux)
+
+  def _call(self, method: Any, batch: Batch, *first: Any) -> Any:
+    try:
+      return method(*first, Batch(batch))
+    except KeyError as error:
+      raise UsageError(
+        f"{self.cited} reads {error}, but the batch has {', '.join(batch)}. Add that field to the data; for "
+        "train_compile, which reads no data, declare it in the objective's `fields`."
+      ) from error
+
+  def _checked(self, result: Any) -> tuple[Any, dict[str, Any], StepAux]:
+    if not (isinstance(result, tuple) and len(result) in (2, 3) and isinstance(result[1], dict)):
+      raise UsageError(
+        f"{self.cited}: loss() must return the loss and a dict of metrics, such as `return total, {{}}`."
+      )
+    if len(result) == 2 and self.needs_aux:
+      raise UsageError(
+        f"{self.cited} would drop the model's auxiliary loss. Return the StepAux of model.hidden() too: "
+        "`return total, metrics, aux`."
+      )
+
+    loss, metrics, aux = result if len(result) == 3 else (*result, StepAux())
+    if not isinstance(aux, StepAux):
+      raise UsageError(f"{self.cited}: the third result of loss() must be the StepAux of model.hidden().")
+    for name, value in {"the loss": loss, **metrics}.items():
+      if not isinstance(value, jax.Array | np.ndarray | np.number | int | float) or jnp.ndim(value):
+        raise UsageError(f"{self.cited}: {name} must be a scalar, summed over the microbatch, not {value!r:.80}.")
+    return loss, metrics, aux
+
+
+def make_objective(config: Config, needs_aux: bool) -> NextToken | OwnObjective:
+  """The objective that the key names. Commands that do not train measure the next-token loss."""
+  if not is_part_name(config.optimizer.objective) or not config.trains:
+    return NextToken()
+
+  cited = config.cite("objective")
+  part = config.part("objective")
+  if isinstance(part, type):
+    problem = call_problem(part, part.__name__, ())
+    if problem:
+      raise UsageError(f"{cited} is no objective: {problem}. Name an instance, or give its arguments defaults.")
+    part = part()
+
+  optional = {name: arguments for name, arguments in _OPTIONAL_METHODS.items() if hasattr(part, name)}
+  check_protocol(part, cited, "objective", {"loss": ("model", "batch"), **optional})
+  return OwnObjective(part, cited, needs_aux)

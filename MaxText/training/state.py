@@ -1,0 +1,30 @@
+"""What one training step hands to the next."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+
+from MaxText.sharding.weights import Params, merged
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, kw_only=True)
+class TrainState:
+  """Weights are nested dicts, by the parts of their paths. Only `params` is differentiated and has optimizer state."""
+
+  frozen: Params
+  opt_state: Any
+  params: Params
+  recent: jax.Array | None = None  # [2, steps]: losses and gradient norms, if spikes are skipped
+  schedule: jax.Array | None = None  # [2]: the lengths of its phases, if the step was compiled without them
+  step: jax.Array  # the number of steps done
+
+  @property
+  def weights(self) -> Params:
+    """Trainable and frozen ones together."""
+    return merged(self.params, self.frozen)
+
+  def stored(self) -> dict[str, Any]:
+    """The tree of a checkpoint's `items`."""
+    return {"step": self.step, "params": self.weights, "opt_state": self.opt_state}
