@@ -1,14 +1,30 @@
-"""A JAX trainer for large language models that explains its own sharding."""
+"""A JAX trainer for large language models that explains its own sharding. docs/extending.md describes these names."""
 
-from typing import Any
+import importlib
+from typing import TYPE_CHECKING, Any
 
-__all__ = ["load"]
+if TYPE_CHECKING:
+  from MaxText.commands.fit import fit
+  from MaxText.commands.load import load
+  from MaxText.model.head import token_log_probs
+  from MaxText.model.kernels.attention.protocol import AttentionKernel
+  from MaxText.model.protocol import StepAux
+  from MaxText.training.hooks.protocol import Stop
+
+__all__ = ["AttentionKernel", "StepAux", "Stop", "fit", "load", "token_log_probs"]
+
+# Imported on first use, so that commands can check their config before JAX loads.
+_MODULES = {
+  "fit": "commands.fit",
+  "load": "commands.load",
+  "token_log_probs": "model.head",
+  "AttentionKernel": "model.kernels.attention.protocol",
+  "StepAux": "model.protocol",
+  "Stop": "training.hooks.protocol",
+}
 
 
 def __getattr__(name: str) -> Any:
-  # Imported on first use, so that commands can check their config before JAX loads.
-  if name == "load":
-    import importlib
-
-    return importlib.import_module("MaxText.commands.load").load
-  raise AttributeError(f"module 'MaxText' has no attribute {name!r}")
+  if name not in _MODULES:
+    raise AttributeError(f"module 'MaxText' has no attribute {name!r}")
+  return getattr(importlib.import_module(f"MaxText.{_MODULES[name]}"), name)

@@ -48,7 +48,7 @@ def losses(keys: str) -> tuple[np.ndarray, int]:
 def flops(keys: str) -> float:
   """Of all devices, without the pipeline's bubble."""
   steps = make_steps(UNROLLED, keys)
-  compiled = jax.jit(steps.gradients).lower(steps.abstract_state["params"], packed_batch(length=64)).compile()
+  compiled = jax.jit(steps.gradients).lower(steps.abstract_weights, packed_batch(length=64)).compile()
   costs = compiled.cost_analysis()
   assert costs
   bubble = steps.ctx.pipeline.bubble if steps.ctx.pipeline else 0

@@ -52,7 +52,7 @@ def read_metadata(items: epath.Path) -> CheckpointMetadata | None:
   raise UsageError(f"{items} has format version {stored['format_version']}, newer than this release reads. Upgrade it.")
 
 
-def has_lost_its_record(items: epath.Path) -> bool:
+def has_lost_its_metadata(items: epath.Path) -> bool:
   """Orbax lists a step's parts in a file of its own."""
   listing = items.parent / "_CHECKPOINT_METADATA"
   return (items.parent / "run").exists() or (listing.exists() and b'"run"' in listing.read_bytes())

@@ -2,9 +2,7 @@
 
 import asyncio
 import contextlib
-import functools
 import json
-import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -26,7 +24,7 @@ def reading(items: epath.Path) -> Iterator[None]:
   """Tells damage, after which a run goes back to an earlier checkpoint, from trouble that will pass."""
   try:
     yield
-  except (UsageError, RunError, MemoryError, jax.errors.JaxRuntimeError):  # a signal raises a Failure
+  except (UsageError, RunError, MemoryError, jax.errors.JaxRuntimeError):  # a signal raises a RunError
     raise
   except Exception as error:  # Orbax passes on whatever its parsers raise, and wraps TensorStore's in an Exception
     if storage.is_no_damage(error):
@@ -92,24 +90,18 @@ def stored_tree(items: epath.Path) -> dict[str, Any]:
 def check_fits(items: epath.Path, wanted: dict[str, Any]) -> None:
   """`wanted` holds abstract arrays under some of the checkpoint's top-level keys."""
   tree = stored_tree(items)
-  stored, needed = _shapes({key: tree[key] for key in wanted if key in tree}), _shapes(wanted)
-  if lines := shape_differences(stored, needed):
+  stored = _shapes({key: tree[key] for key in wanted if key in tree})
+  lines = shape_differences(stored, _shapes(wanted))
+  if lines:
     remedy = "Use the model keys and opt_type that it was saved with."
+    if "opt_state" in wanted:
+      remedy += " To change opt_type or trainable_parameters_mask, start another run_name with load_parameters_path."
     raise UsageError("\n".join([f"The checkpoint {items} does not fit this run.", *lines, remedy]))
-
-
-@functools.cache
-def ignore_abandoned_tasks() -> None:
-  """Once one read or write has failed, Orbax closes its event loop, and each of the others complains as it ends."""
-  unraisable, uncaught, noise = sys.unraisablehook, sys.excepthook, "Event loop is closed"
-  sys.unraisablehook = lambda event: None if str(event.exc_value) == noise else unraisable(event)
-  sys.excepthook = lambda kind, error, trace: None if str(error) == noise else uncaught(kind, error, trace)
 
 
 def restore(items: epath.Path, wanted: dict[str, Any]) -> dict[str, Any]:
   """Each device reads its own shards, in the shardings and types of the abstract arrays in `wanted`."""
   how = jax.tree.map(lambda leaf: ocp.ArrayRestoreArgs(sharding=leaf.sharding, dtype=leaf.dtype), wanted)
-  ignore_abandoned_tasks()
   literal_paths.install()
   with reading(items):
     # The handler, unlike a Checkpointer, does not wait for other processes, which may have failed.

@@ -1,8 +1,7 @@
-"""A run's folder of checkpoints: `<step>/items` is MaxText's tree, and `<step>/run` is this project's record."""
+"""A run's folder of checkpoints: `<step>/items` is MaxText's tree, and `<step>/run` is this project's metadata."""
 
 import contextlib
 import itertools
-import logging
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -13,7 +12,6 @@ from etils import epath
 from MaxText.checkpoint import literal_paths
 from MaxText.checkpoint.checksums import checksums
 from MaxText.checkpoint.metadata import CheckpointMetadata
-from MaxText.checkpoint.restore import ignore_abandoned_tasks
 from MaxText.system import storage
 from MaxText.system.errors import RunError
 from MaxText.system.log import warn
@@ -46,11 +44,6 @@ def _reporting_errors(folder: epath.Path) -> Iterator[None]:
     raise _cannot_save(folder, error) from error
 
 
-def _has_no_traceback(record: logging.LogRecord) -> bool:
-  """Orbax logs a failed save from each of its threads and tasks, at length, and then raises it too."""
-  return not (record.exc_info and ("orbax" in record.pathname or "orbax" in record.getMessage()))
-
-
 class _WatchedWrite:
   """One of Orbax's commit futures, which tells of its failure at once.
 
@@ -58,7 +51,8 @@ class _WatchedWrite:
   """
 
   def __init__(self, write: Any, tell: Callable[[Exception], None]) -> None:
-    self._write, self._tell = write, tell
+    self._write = write
+    self._tell = tell
 
   def __getattr__(self, name: str) -> Any:
     return getattr(self._write, name)
@@ -82,7 +76,8 @@ class Saver:
     )
     items = ocp.PyTreeCheckpointHandler(use_zarr3=True)
     begin_saving = items.async_save
-    self.folder, self._failures = folder, list[RunError]()
+    self.folder = folder
+    self._failures: list[RunError] = []
 
     def tell(error: Exception) -> None:
       self._failures.append(_cannot_save(folder, error))
@@ -93,16 +88,13 @@ class Saver:
 
     items.async_save = begin_and_watch  # a subclass would put its own name in the checkpoint
     literal_paths.install()
-    ignore_abandoned_tasks()  # now, as they may complain before the failure is told
-    for name in ("absl", "asyncio"):
-      logging.getLogger(name).addFilter(_has_no_traceback)
     with _reporting_errors(folder):
       handlers = {"items": items, "run": ocp.JsonCheckpointHandler()}
       self._manager = ocp.CheckpointManager(folder, options=options, item_handlers=handlers)
 
-  def save(self, step: int, state: Any, record: CheckpointMetadata) -> None:
+  def save(self, step: int, state: Any, metadata: CheckpointMetadata) -> None:
     """Returns once the state is copied off the devices, so the next step may overwrite it."""
-    stored = record.model_dump() | {"checksums": checksums(state)}
+    stored = metadata.model_dump() | {"checksums": checksums(state)}
     # A chunk is the least that a reader can take, whether it is another mesh or an export.
     in_chunks = jax.tree.map(lambda _: ocp.SaveArgs(chunk_byte_size=2**27), state)
     parts = ocp.args.Composite(items=ocp.args.PyTreeSave(state, in_chunks), run=ocp.args.JsonSave(stored))

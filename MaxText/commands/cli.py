@@ -1,10 +1,12 @@
 """What every command does around its work: help, reading the config, and errors without tracebacks."""
 
+import functools
 import json
 import logging
 import sys
 import traceback
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from MaxText.commands.output_guard import check_outputs
 from MaxText.config import Config, load_config, reference
@@ -19,9 +21,23 @@ from MaxText.system.secrets import without_tokens
 _RUN_AS_JOBS = ("train", "decode", "evaluate")
 
 
-def _has_no_traceback(record: logging.LogRecord) -> bool:
-  """gcsfs logs a request that has failed for good with its traceback, and then raises the error too."""
-  return not record.exc_info
+def _is_no_echo(record: logging.LogRecord) -> bool:
+  """gcsfs and Orbax log what has failed for good with its traceback, from each thread, and then raise it too."""
+  is_theirs = record.name == "gcsfs" or "orbax" in record.pathname or "orbax" in record.getMessage()
+  return not (record.exc_info and is_theirs)
+
+
+@functools.cache
+def _quiet_libraries() -> None:
+  """Once one read or write has failed, Orbax closes its event loop, and each of the others complains as it ends."""
+  for name in ("gcsfs", "absl", "asyncio"):
+    logging.getLogger(name).addFilter(_is_no_echo)
+
+  noise = "Event loop is closed"
+  unraisable = sys.unraisablehook
+  uncaught = sys.excepthook
+  sys.unraisablehook = lambda event: None if str(event.exc_value) == noise else unraisable(event)
+  sys.excepthook = lambda kind, error, trace: None if str(error) == noise else uncaught(kind, error, trace)
 
 
 def _report(error: BaseException) -> int:
@@ -45,7 +61,7 @@ def _finished(work: Callable[[], int]) -> int:
     raise UsageError(mishaps.NO_WORKING_FOLDER)
   if not host.has_gpu():
     gpu_compiler.hide()
-  logging.getLogger("gcsfs").addFilter(_has_no_traceback)
+  _quiet_libraries()
 
   try:
     status = work()
@@ -77,6 +93,23 @@ def _log_config(config: Config) -> None:
     print(without_tokens(f"Config param {name}: {text}"), file=sys.stderr)
 
 
+def configure(arguments: Sequence[str], command: Command, **of_fit: Any) -> Config:
+  """Reads the config, with its secrets masked from the start, and logs it if it says so."""
+  for word in arguments:
+    name, _, value = word.partition("=")
+    if name == "hf_access_token":
+      secrets.keep_secret(value)
+  config = load_config(arguments, command, **of_fit)
+  secrets.keep_secret(config.data.hf_access_token.get_secret_value())
+  secrets.show_name(config.run.run_name)
+
+  if command not in _RUN_AS_JOBS:
+    check_outputs(config)
+  if config.logging.log_config:
+    _log_config(config)
+  return config
+
+
 def run(command: Command, usage: str, work: Callable[[Config], None], arguments: Sequence[str]) -> int:
   """Runs a command that takes a config, and returns its exit status."""
 
@@ -86,18 +119,7 @@ def run(command: Command, usage: str, work: Callable[[Config], None], arguments:
     return 0
 
   def configure_and_work() -> int:
-    for name, _, value in (word.partition("=") for word in arguments):
-      if name == "hf_access_token":
-        secrets.keep_secret(value)
-    config = load_config(arguments, command)
-    secrets.keep_secret(config.data.hf_access_token.get_secret_value())
-    secrets.show_name(config.run.run_name)
-
-    if command not in _RUN_AS_JOBS:
-      check_outputs(config)
-    if config.logging.log_config:
-      _log_config(config)
-    work(config)
+    work(configure(arguments, command))
     return 0
 
   if {"-h", "--help"} & set(arguments):

@@ -8,7 +8,7 @@ from MaxText.analysis.cost.estimate import blind_spot, estimate
 from MaxText.analysis.remedies.memory import advice
 from MaxText.analysis.report import terminal
 from MaxText.analysis.report.builder import ReportBuilder
-from MaxText.commands.reporting import compile_step
+from MaxText.commands.reporting import compile_step, warn_of_ignored_model_keys
 from MaxText.config import Config
 from MaxText.system.log import log
 from MaxText.system.phrases import abbreviate, human_bytes
@@ -119,6 +119,7 @@ def compile_ahead(config: Config) -> None:
     config = offers.configured(config, offers.best_overrides(config, target))
   spec = make_run_spec(config, target)
 
+  warn_of_ignored_model_keys(config)
   builder = ReportBuilder(spec)
   with builder.reporting():
     builder.review(show_table=config.mesh.debug_sharding)

@@ -25,7 +25,7 @@ from MaxText.system import storage
 from MaxText.system.errors import RunError, UsageError
 from MaxText.system.log import log, log_progress, warn
 from MaxText.system.phrases import abbreviate
-from MaxText.training import compatibility, resume
+from MaxText.training import compatibility, loading, resume
 from MaxText.training.hf_import import make_importer
 from MaxText.training.setup.devices import use_platform
 from MaxText.training.setup.run_spec import abstract_model
@@ -78,12 +78,12 @@ def _stored_weights(config: Config, start: resume.ResumePoint) -> list[WeightInf
   model = abstract_model(config)
   _check_transform(config, describe(model))
 
-  changes = compatibility.model_changes(config, start.record) if start.record else []
+  changes = compatibility.model_changes(config, start.metadata) if start.metadata else []
   if changes:
     lines = ["These weights were trained as another model:", *changes, "Leave out the model's keys."]
     raise UsageError("\n".join(lines))
 
-  config = resume.stacked_as_stored(config, model, start)
+  config = loading.stacked_as_stored(config, model, start)
   weights = describe(abstract_model(config))
   shapes = as_tree(weights, lambda weight: jax.ShapeDtypeStruct(weight.shape, weight.dtype))
   restore.check_fits(start.items, {"params": {"params": shapes}})
@@ -97,11 +97,11 @@ def _export(config: Config, start: resume.ResumePoint, folder: Path) -> None:
   weights = _stored_weights(config, start)
   maps = weight_maps(config.for_model, weights, hf_config)
 
-  config = compatibility.inherit_tokenizer(config, start.source, start.record)
+  config = compatibility.inherit_tokenizer(config, start.source, start.metadata)
   special_ids = write_tokenizer(config.for_data, folder, start.is_tuned)
 
   dtype = config.convert.convert_dtype or chunks.stored_dtype(start.items, f"params/{weights[0].path}")
-  checksums = start.record.checksums if start.record else {}
+  checksums = start.metadata.checksums if start.metadata else {}
   export_weights(maps, start.items, checksums, folder, dtype, config.convert.convert_shard_bytes)
   (folder / "config.json").write_text(json.dumps(hf_config | special_ids | {"torch_dtype": dtype}, indent=2) + "\n")
 

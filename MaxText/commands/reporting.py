@@ -4,7 +4,10 @@ import jax
 
 from MaxText.analysis.remedies.memory import policies_that_may_fit
 from MaxText.analysis.report.builder import ReportBuilder
+from MaxText.config import Config
 from MaxText.config.paths import REPORTS, fills_run_folder, run_folder
+from MaxText.config.unused import warn_of_keys_that_a_class_ignores
+from MaxText.model import own
 from MaxText.system import storage
 from MaxText.system.errors import UsageError, first_line
 from MaxText.system.log import warn
@@ -13,8 +16,15 @@ from MaxText.training.setup.run_spec import RunSpec, refuse_unusable_axes
 from MaxText.training.step import StepFunctions
 
 
+def warn_of_ignored_model_keys(config: Config) -> None:
+  """What a user's class reads is known only once it is imported, which `config` does not do."""
+  if config.model.model_class:
+    warn_of_keys_that_a_class_ignores(config, own.keys_read_by_class(config.for_model))
+
+
 def review(spec: RunSpec) -> ReportBuilder:
   """Logs the table and the findings, and refuses a run that cannot work."""
+  warn_of_ignored_model_keys(spec.config)
   builder = ReportBuilder(spec)
   with builder.reporting():
     builder.review(spec.config.mesh.debug_sharding)

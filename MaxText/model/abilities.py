@@ -36,5 +36,5 @@ def attention_heads(model: Any) -> list[Heads]:
 
 
 def has_only_our_layers(model: Any) -> bool:
-  """Whether a KV cache or a copy for each replica works. A user's code may mix tokens, or name mesh axes, as it likes."""
+  """Whether a KV cache or a copy for each replica works. A user's code may mix tokens or name axes as it likes."""
   return isinstance(model, Transformer) and not model.has_users_layers

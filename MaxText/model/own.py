@@ -37,6 +37,12 @@ def with_mesh(ctx: LayerContext) -> contextlib.AbstractContextManager[Any]:
   return jax.sharding.use_abstract_mesh(mesh.abstract_mesh) if mesh else contextlib.nullcontext()
 
 
+def _signature(part: Any) -> inspect.Signature:
+  """NNX's metaclass hides a class's own, so this is that of `__init__`, with `self`."""
+  is_class = bool(inspect.isclass(part))
+  return inspect.signature(part.__init__ if is_class else part)
+
+
 def _keyword_arguments(
   key: str, config: ModelConfig, ctx: LayerContext, rngs: nnx.Rngs, skipped: int
 ) -> dict[str, Any]:
@@ -44,9 +50,8 @@ def _keyword_arguments(
   part = config.part(key)
   if not callable(part):
     raise UsageError(f"{config.cite(key)} is no class or function.\n{_USAGE[key]}")
-  is_class = isinstance(part, type)
-  signature = inspect.signature(part.__init__ if is_class else part)  # NNX's metaclass hides a class's own
-  positional = skipped + is_class
+  signature = _signature(part)
+  positional = skipped + 1 if isinstance(part, type) else skipped
   names = list(signature.parameters)[positional:]
 
   offered = {**config.constructor_keys, "kit": Kit(ctx, config), "rngs": rngs}
@@ -61,6 +66,13 @@ def _keyword_arguments(
     hints = "".join(suggest(name, config.constructor_keys) for name in lacking)
     raise UsageError(f"{config.cite(key)}: {error}.{hints}\n{_USAGE[key]}") from None
   return arguments
+
+
+def keys_read_by_class(config: ModelConfig) -> list[str]:
+  """Those that `model_class` names in its signature. The kit reads all."""
+  part = config.part("model_class")
+  names = [] if isinstance(part, nnx.Module) else list(_signature(part).parameters)
+  return list(config.constructor_keys) if "kit" in names else names
 
 
 def _state_problems(module: nnx.Module) -> Iterator[str]:

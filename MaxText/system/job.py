@@ -13,7 +13,7 @@ import threading
 import time
 import traceback
 from collections.abc import Iterator
-from typing import Any, NoReturn
+from typing import Any
 
 import jax
 from jax._src.distributed import global_state
@@ -22,12 +22,23 @@ from MaxText.system import mishaps
 from MaxText.system.errors import Interrupted, RunError, UsageError, first_line
 from MaxText.system.hardware import gpu_environment, host
 from MaxText.system.hardware.cluster import find_cluster
-from MaxText.system.log import log_progress, print_error
+from MaxText.system.log import log_progress, print_error, warn
 
 _GRACE_SECONDS = 3  # for a process to meet the same error by itself, and close its files
 _LOST_PEER = re.compile(r"Gloo|NCCL|UNAVAILABLE|DEADLINE_EXCEEDED|ABORTED|[Bb]arrier")
 _rounds = itertools.count()
 _leaving = threading.Lock()
+_raises = threading.Event()
+
+
+@contextlib.contextmanager
+def raising_instead_of_exiting() -> Iterator[None]:
+  """For a run inside someone's program. Only a process whose peer has died or hangs still exits: it cannot raise."""
+  _raises.set()
+  try:
+    yield
+  finally:
+    _raises.clear()
 
 
 def _take_gpus_that_are_not_shared(cluster: dict[str, Any], timeout: int) -> None:
@@ -87,6 +98,8 @@ def join(platform: str, *, is_skipped: bool, timeout: int, cited_timeout: str, h
         f"{cited_timeout}."
       )
   except (Interrupted, KeyboardInterrupt) as error:
+    if _raises.is_set():
+      raise
     status, message = _outcome(error)
     print_error(message)
     os._exit(status)  # a normal exit would wait for JAX's client
@@ -112,14 +125,16 @@ def gather(value: Any = None) -> list[Any]:
   """Every process's JSON value. Waits as long as they all live, since one may have far more to read."""
   if not (store := _store()):
     return [value]
-  name, pause = f"shardwright/gather/{next(_rounds)}", 0.002
+  name = f"shardwright/gather/{next(_rounds)}"
+  pause = 0.002
   store.key_value_set(f"{name}/parts/{jax.process_index()}", json.dumps([jax.process_index(), value]))
   while not (whole := _try_get(f"{name}/whole")):
     parts = store.key_value_dir_get(f"{name}/parts") if jax.process_index() == 0 else []
     if len(parts) == jax.process_count():
       store.key_value_set(f"{name}/whole", json.dumps(sorted(json.loads(text) for _, text in parts)))
     else:
-      time.sleep(pause := min(2 * pause, 0.5))
+      pause = min(2 * pause, 0.5)
+      time.sleep(pause)
   return [value for _, value in json.loads(whole)]
 
 
@@ -132,15 +147,26 @@ def exchange_pulse(pulse: int | None) -> int | None:
   return json.loads(_try_get(f"shardwright/pulse/{(jax.process_index() + 1) % jax.process_count()}") or "-1")
 
 
-def end(status: int, message: str) -> NoReturn:
+def _announce_end(status: int, message: str) -> tuple[int, int, str]:
+  """Tells the other processes. Returns the first that did so, with its status and message."""
+  own = json.dumps([jax.process_index(), status, message])
+  with contextlib.suppress(jax.errors.JaxRuntimeError):
+    _store().key_value_set("shardwright/end", own)
+  return tuple(json.loads(_try_get("shardwright/end") or own))
+
+
+def end(status: int, message: str) -> None:
   """Ends every process, from any thread, with the status and message of the first that asks."""
+  store = _store()
+  if _raises.is_set() and not store:
+    warn(message.splitlines()[0])
+    return
+
   _leaving.acquire()
-  origin, own = 0, 0
-  if store := _store():
-    origin = own = jax.process_index()
-    with contextlib.suppress(jax.errors.JaxRuntimeError):
-      store.key_value_set("shardwright/end", json.dumps([own, status, message]))
-    origin, status, message = json.loads(_try_get("shardwright/end") or json.dumps([own, status, message]))
+  own = jax.process_index() if store else 0
+  origin = own
+  if store:
+    origin, status, message = _announce_end(status, message)
   with contextlib.suppress(OSError):
     print_error(message if origin == own else f"Process {origin} ends the job: {message}")
   if store:
@@ -194,8 +220,7 @@ def ending_together() -> Iterator[None]:
 
   def listen() -> None:
     while not is_over.wait(1):
-      if _try_get("shardwright/end"):
-        time.sleep(_GRACE_SECONDS)
+      if _try_get("shardwright/end") and not is_over.wait(_GRACE_SECONDS):
         end(1, "")
 
   listener = threading.Thread(target=listen, name="listener", daemon=True)
@@ -204,6 +229,10 @@ def ending_together() -> Iterator[None]:
     yield
     gather()
   except BaseException as error:
-    end(*_outcome(error))
-  is_over.set()
+    if not _raises.is_set():
+      end(*_outcome(error))
+    _announce_end(getattr(error, "status", 1), first_line(error))
+    raise
+  finally:
+    is_over.set()
   listener.join()

@@ -6,10 +6,10 @@ from typing import Any
 
 from MaxText.checkpoint.metadata import CheckpointMetadata
 from MaxText.config import Config, validation
-from MaxText.config.datasets import HF_FORMATS, SOURCE_KEYS
+from MaxText.config.datasets import HF_FORMATS
+from MaxText.config.effects import Effect, keys_affecting
 from MaxText.config.loader import with_settings
 from MaxText.config.mixtures import split_mixture
-from MaxText.config.sections.model import AttentionKeys, ExpertKeys, ModelKeys
 from MaxText.config.sources import OriginKind
 from MaxText.config.unused import unused_keys
 from MaxText.data.corpus import ROWS_VERSION
@@ -19,43 +19,18 @@ from MaxText.system import storage
 from MaxText.system.errors import UsageError
 from MaxText.system.hardware.host import expand
 from MaxText.system.log import log, warn
+from MaxText.system.parts import is_part_name
 from MaxText.training.setup.run_spec import RunSpec
 
-_DATA_KEYS = (
-  "dataset_type",
-  *SOURCE_KEYS,
-  "train_data_columns",
-  "eval_data_columns",
-  "tokenize_train_data",
-  "tokenize_eval_data",
-  "token_file_dtype",
-  "use_sft",
-  "sft_train_on_completion_only",
-)
-TOKENIZER_KEYS = (
-  "tokenizer_type",
-  "tokenizer_path",
-  "add_bos",
-  "add_eos",
-  "chat_template",
-  "chat_template_path",
-  "chat_template_date",
-)
-_TOKEN_KEYS = [key for key in (*_DATA_KEYS, *TOKENIZER_KEYS) if "eval" not in key]
+MODEL_KEYS = keys_affecting(Effect.MODEL)
+_DATA_KEYS = keys_affecting(Effect.DATA)
+_TOKENIZER_KEYS = keys_affecting(Effect.TOKENIZER)
+_ORDER_KEYS = keys_affecting(Effect.ROW_ORDER)
+_TOKEN_KEYS = [key for key in (*_DATA_KEYS, *_TOKENIZER_KEYS) if "eval" not in key]
 _READING_KEYS = [key for key in _TOKEN_KEYS if not key.endswith(("_path", "_files", "_dir"))]  # files may be moved
-_ORDER_KEYS = ("max_target_length", "data_shuffle_seed", "packing", "max_segments_per_seq", "enable_data_shuffling")
-STACKING_KEYS = ("scan_layers", "param_scan_axis")
-_NOT_ARCHITECTURE = (
-  "model_name",
-  "override_model_config",
-  "load_balance_loss_weight",
-  "capacity_factor",
-  "routed_bias_update_rate",
-  *STACKING_KEYS,
-)
-MODEL_KEYS = [
-  key for part in (ModelKeys, AttentionKeys, ExpertKeys) for key in part.model_fields if key not in _NOT_ARCHITECTURE
-]
+# These name a user's code, which a checkpoint must never choose. That code may move to another module.
+_CODE_KEYS = ("model_class", "model_transform")
+_TRAINING_CODE_KEYS = ("objective", "opt_type")
 # A checkpoint has None for these if they were `auto`. Before rows of version 3, it had these values instead.
 _FORMERLY_AUTO = {"eval_data_columns": ["text"], "eval_split": "validation"}
 
@@ -73,21 +48,41 @@ def recorded_config(config: Config) -> dict[str, Any]:
   ]
   if values["hf_path"] in ("", *HF_FORMATS):
     paths += ["hf_data_dir"] if values["hf_data_dir"] else ["hf_train_files", "hf_eval_files"]
+  if config.has_own_data:  # so that no command takes the default text for this run's
+    del values["dataset_type"]
   return values | {key: storage.absolute(values[key]) for key in paths if values[key]}
 
 
-def changes(config: Config, record: CheckpointMetadata, keys: Iterable[str]) -> list[str]:
+def _compared(key: str, value: Any) -> Any:
+  is_code = key in (*_CODE_KEYS, *_TRAINING_CODE_KEYS) and is_part_name(value)
+  return value.partition(":")[2] if is_code else value
+
+
+def changes(config: Config, metadata: CheckpointMetadata, keys: Iterable[str]) -> list[str]:
+  """A line for each of these keys that the checkpoint records with another value."""
   now = recorded_config(config)
   return [
-    f"{config.cite(key)}, where the checkpoint has {record.config[key]!r}"
+    f"{config.cite(key)}, where the checkpoint has {metadata.config[key]!r}"
     for key in keys
-    if record.config.get(key, now[key]) != now[key]
+    if key in now and key in metadata.config and _compared(key, metadata.config[key]) != _compared(key, now[key])
   ]
 
 
-def model_changes(config: Config, record: CheckpointMetadata) -> list[str]:
-  idle = unused_keys(config)
-  return changes(config, record, (key for key in MODEL_KEYS if key not in idle))
+def model_changes(config: Config, metadata: CheckpointMetadata) -> list[str]:
+  """A transform that the checkpoint lacks is none: it is there to be applied to stored weights."""
+  ignored = set(unused_keys(config))
+  if not metadata.config.get("model_transform"):
+    ignored.add("model_transform")
+  return changes(config, metadata, [key for key in MODEL_KEYS if key not in ignored])
+
+
+def warn_of_changes(config: Config, metadata: CheckpointMetadata, is_resume: bool) -> None:
+  of_model = model_changes(config, metadata)
+  if of_model:
+    warn(f"these weights were trained as another model: {'; '.join(of_model)}.")
+  of_training = changes(config, metadata, _TRAINING_CODE_KEYS) if is_resume else []
+  if of_training:
+    warn(f"the run goes on with another loss or optimizer: {'; '.join(of_training)}.")
 
 
 def _inherit(config: Config, source: str, recorded: dict[str, Any], keys: Iterable[str]) -> Config:
@@ -99,25 +94,35 @@ def _inherit(config: Config, source: str, recorded: dict[str, Any], keys: Iterab
 
 
 def names_no_model(config: Config) -> bool:
-  return config.model.model_name == "default" and not config.run.quickstart and not any(map(config.is_set, MODEL_KEYS))
+  """Naming only a class of one's own leaves its sizes to a checkpoint."""
+  is_named = any(config.is_set(key) for key in MODEL_KEYS if key not in _CODE_KEYS)
+  return config.model.model_name == "default" and not config.run.quickstart and not is_named
 
 
-def inherit_model(config: Config, source: str, record: CheckpointMetadata | None) -> Config:
+def inherit_model(config: Config, source: str, metadata: CheckpointMetadata | None) -> Config:
   """A command that only uses the model also takes the length and the type that it was trained with."""
-  recorded, keys = record.config if record else {}, list[str]()
+  recorded = metadata.config if metadata else {}
+  keys: list[str] = []
   if recorded and names_no_model(config):
-    if ":" in recorded["decoder_block"]:  # a checkpoint must not choose the code that is run
+    if is_part_name(recorded["decoder_block"]):
       raise UsageError(
         f"{source} is of your own block, {recorded['decoder_block']}. Give the model keys it was trained with."
       )
+    for key in _CODE_KEYS:
+      if recorded.get(key) and not config[key]:
+        raise UsageError(f"{source} is of your own code, {recorded[key]}. Name that with {key}=package.module:name.")
+
     log("Using the model that the checkpoint records.")
-    keys += ["model_name", *MODEL_KEYS, *STACKING_KEYS]
-    keys += ["max_target_length", "dtype"] if config.command not in ("train", "train_compile", "plan") else []
+    keys = ["model_name", *(key for key in MODEL_KEYS if key not in _CODE_KEYS), *keys_affecting(Effect.STACKING)]
+    if not config.trains:
+      keys += ["max_target_length", "dtype"]
   return _inherit(config, source, recorded, keys)
 
 
 def _knows_tokenizer(recorded: dict[str, Any]) -> bool:
-  return bool(recorded.get("tokenizer_path")) or recorded.get("dataset_type", "synthetic") != "synthetic"
+  if "dataset_type" not in recorded:  # the data came from Python, perhaps as token ids
+    return bool(recorded.get("tokenizer_path") or recorded.get("tokenizer_type"))
+  return bool(recorded.get("tokenizer_path")) or recorded["dataset_type"] != "synthetic"
 
 
 def _names_tokenizer(config: Config, recorded: dict[str, Any]) -> bool:
@@ -126,91 +131,117 @@ def _names_tokenizer(config: Config, recorded: dict[str, Any]) -> bool:
   return bool(config.data.tokenizer_type or (config.data.tokenizer_path and not is_implied))
 
 
-def inherit_tokenizer(config: Config, source: str, record: CheckpointMetadata | None) -> Config:
+def inherit_tokenizer(config: Config, source: str, metadata: CheckpointMetadata | None) -> Config:
   """Leaves both of its keys empty if the tokenizer is unknown."""
-  if not (record and _knows_tokenizer(record.config)) or _names_tokenizer(config, record.config):
+  if not (metadata and _knows_tokenizer(metadata.config)) or _names_tokenizer(config, metadata.config):
     return config
-  kind = record.config["tokenizer_type"] or ("" if record.config["tokenizer_path"] else "bytes")
-  return _inherit(config, source, record.config | {"tokenizer_type": kind}, TOKENIZER_KEYS)
+  kind = metadata.config["tokenizer_type"] or ("" if metadata.config["tokenizer_path"] else "bytes")
+  return _inherit(config, source, metadata.config | {"tokenizer_type": kind}, _TOKENIZER_KEYS)
 
 
-def _recorded_data_keys(record: CheckpointMetadata) -> dict[str, Any]:
-  if (record.rows_version or 0) >= 3:
-    return record.config
-  return record.config | {key: None for key, value in _FORMERLY_AUTO.items() if record.config.get(key) == value}
+def _recorded_data_keys(metadata: CheckpointMetadata) -> dict[str, Any]:
+  if (metadata.rows_version or 0) >= 3:
+    return metadata.config
+  return metadata.config | {key: None for key, value in _FORMERLY_AUTO.items() if metadata.config.get(key) == value}
 
 
-def inherit_data(config: Config, source: str, record: CheckpointMetadata | None) -> Config:
+def _refuse_unknown_data(config: Config, source: str, recorded: dict[str, Any], names_data: bool) -> None:
+  missing = []
+  if not names_data and "dataset_type" not in recorded:
+    missing.append("data (dataset_path=GLOB, or dataset_type=synthetic)")
+  lacks_tokenizer = not _names_tokenizer(config, recorded) and not _knows_tokenizer(recorded)
+  if lacks_tokenizer and config.data.tokenize_train_data and (names_data or missing):
+    missing.append("tokenizer (tokenizer_path=NAME, or tokenizer_type=bytes)")
+  if missing:
+    raise UsageError(f"{source} does not record what it was trained with. Name the {' and the '.join(missing)}.")
+
+
+def inherit_data(config: Config, source: str, metadata: CheckpointMetadata | None) -> Config:
   """Trained weights never meet the default text or tokenizer by accident: these are named, or as recorded."""
   data = config.data
   if not source or data.kind == "synthetic":
     return config
-  recorded = _recorded_data_keys(record) if record else {}
-  names_data, names_tokenizer = data.kind != "built-in", _names_tokenizer(config, recorded)
-  names_data |= config.command == "evaluate" and data.names_held_out
-  missing = [] if names_data or "dataset_type" in recorded else ["data (dataset_path=GLOB, or dataset_type=synthetic)"]
-  if not names_tokenizer and data.tokenize_train_data and not _knows_tokenizer(recorded) and (names_data or missing):
-    missing.append("tokenizer (tokenizer_path=NAME, or tokenizer_type=bytes)")
-  if missing:
-    raise UsageError(f"{source} does not record what it was trained with. Name the {' and the '.join(missing)}.")
-  wanted = {"data": () if names_data else _DATA_KEYS, "tokenizer": () if names_tokenizer else TOKENIZER_KEYS}
-  if keys := [key for group in wanted.values() for key in group if key in recorded]:
-    log(f"Using the {' and '.join(name for name, group in wanted.items() if group)} that the checkpoint records.")
-  keys += ["sft_train_on_completion_only"] if config.command == "evaluate" and data.use_sft else []
+  if config.has_own_data:
+    return inherit_tokenizer(config, source, metadata)
+
+  recorded = _recorded_data_keys(metadata) if metadata else {}
+  names_data = data.kind != "built-in" or (config.command == "evaluate" and data.names_held_out)
+  _refuse_unknown_data(config, source, recorded, names_data)
+
+  wanted = {}
+  if not names_data:
+    wanted["data"] = _DATA_KEYS
+  if not _names_tokenizer(config, recorded):
+    wanted["tokenizer"] = _TOKENIZER_KEYS
+  keys = [key for group in wanted.values() for key in group if key in recorded]
+  if keys:
+    log(f"Using the {' and '.join(wanted)} that the checkpoint records.")
+  if config.command == "evaluate" and data.use_sft:
+    keys.append("sft_train_on_completion_only")
+
   config = _inherit(config, source, recorded, keys)
   validation.check(config, config.command, reads_text=config.data.kind != "synthetic")
   return config
 
 
-def row_changes(config: Config, record: CheckpointMetadata, rows: Dataset) -> list[str]:
+def row_changes(config: Config, metadata: CheckpointMetadata, dataset: Dataset) -> list[str]:
   """Why row i would not be what it was before the checkpoint."""
-  found = changes(config, record, _ORDER_KEYS[:2] if rows.count is None else _ORDER_KEYS)
-  if record.data_fingerprint != rows.fingerprint:
-    causes = changes(config, record, _TOKEN_KEYS)
-    found += ["the tokens are not the same" + ("" if causes else ", though their keys are"), *causes]
+  order_keys = _ORDER_KEYS
+  if config.has_own_data:
+    order_keys = ("max_target_length",)
+  elif dataset.fingerprint is None:
+    order_keys = keys_affecting(Effect.SYNTHETIC_ROWS)
+  found = changes(config, metadata, order_keys)
+
+  if metadata.data_fingerprint != dataset.fingerprint:
+    causes = changes(config, metadata, _TOKEN_KEYS)
+    remark = "" if causes or config.has_own_data else ", though their keys are"
+    found += [f"the tokens are not the same{remark}", *causes]
   return found
 
 
-def _may_be_read_differently(config: Config, record: CheckpointMetadata, rows: Dataset) -> bool:
+def _may_be_read_differently(config: Config, metadata: CheckpointMetadata, dataset: Dataset) -> bool:
   """Whether what may be the same files, read by the same keys, gave an earlier release other tokens."""
-  is_earlier = record.rows_version is not None and record.rows_version < ROWS_VERSION
-  return is_earlier and record.data_fingerprint != rows.fingerprint and not changes(config, record, _READING_KEYS)
+  is_earlier = metadata.rows_version is not None and metadata.rows_version < ROWS_VERSION
+  return (
+    is_earlier and metadata.data_fingerprint != dataset.fingerprint and not changes(config, metadata, _READING_KEYS)
+  )
 
 
 @contextlib.contextmanager
-def explaining_upgrade(record: CheckpointMetadata | None) -> Iterator[None]:
+def explaining_upgrade(metadata: CheckpointMetadata | None) -> Iterator[None]:
   """Data that an earlier release trained on may be refused today."""
   try:
     yield
-  except UsageError as refusal:
-    if isinstance(refusal, Outage) or not record or (record.rows_version or ROWS_VERSION) >= ROWS_VERSION:
+  except UsageError as error:
+    if isinstance(error, Outage) or not metadata or (metadata.rows_version or ROWS_VERSION) >= ROWS_VERSION:
       raise
     raise UsageError(
-      f"{refusal}\nAn earlier release began this run. If it read this same data, finish with that release; or mend the "
+      f"{error}\nAn earlier release began this run. If it read this same data, finish with that release; or mend the "
       "data and add allow_data_change=true. The checkpoint is untouched."
     ) from None
 
 
-def _batch_changes(spec: RunSpec, record: CheckpointMetadata) -> list[str]:
+def _batch_changes(spec: RunSpec, metadata: CheckpointMetadata) -> list[str]:
   config = spec.config
-  if not record.global_batch or record.global_batch == spec.global_batch:
+  if not metadata.global_batch or metadata.global_batch == spec.global_batch:
     return []
   is_planned = config.origin("gradient_accumulation_steps").kind is OriginKind.PLANNER  # from the user's single pass
-  same = record.global_batch / spec.target.devices / (1 if is_planned else config.run.gradient_accumulation_steps)
+  same = metadata.global_batch / spec.target.devices / (1 if is_planned else config.run.gradient_accumulation_steps)
   return [
-    f"the global batch is {spec.global_batch} rows, where the checkpoint has {record.global_batch}; "
+    f"the global batch is {spec.global_batch} rows, where the checkpoint has {metadata.global_batch}; "
     f"per_device_batch_size={same:.10g} gives that"
   ]
 
 
-def first_row(spec: RunSpec, record: CheckpointMetadata, rows: Dataset, is_own: bool) -> int:
+def first_row(spec: RunSpec, metadata: CheckpointMetadata, dataset: Dataset, is_own: bool) -> int:
   """Where the data goes on. Other rows start from their first, unless only this release's reading has changed them."""
   config = spec.config
-  differences = row_changes(config, record, rows)
-  is_reread = _may_be_read_differently(config, record, rows)
-  has_same_keys = not changes(config, record, (*_TOKEN_KEYS, *_ORDER_KEYS))
-  goes_on = is_reread and has_same_keys and record.rows_consumed < (rows.count or 0)
-  row = record.rows_consumed if goes_on or not differences else 0
+  differences = row_changes(config, metadata, dataset)
+  is_reread = _may_be_read_differently(config, metadata, dataset)
+  has_same_keys = not changes(config, metadata, (*_TOKEN_KEYS, *_ORDER_KEYS))
+  goes_on = is_reread and has_same_keys and metadata.rows_consumed < (dataset.count or 0)
+  row = metadata.rows_consumed if goes_on or not differences else 0
 
   remedy = "Give the data it was trained with, or add allow_data_change=true if you mean it."
   caveat = " If the rows have moved, some are repeated or left out in this epoch." if goes_on else ""
@@ -223,7 +254,7 @@ def first_row(spec: RunSpec, record: CheckpointMetadata, rows: Dataset, is_own: 
       "Finish with the release that began the run, on its data, or add allow_data_change=true to go on with the new "
       f"tokens, from their row {row:,}.{caveat}"
     )
-  differences += _batch_changes(spec, record)
+  differences += _batch_changes(spec, metadata)
 
   if differences and is_own and not config.checkpoints.allow_data_change:
     raise UsageError("\n".join([f"{config.cite('run_name')} would resume with other data:", *differences, remedy]))

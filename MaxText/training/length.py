@@ -6,33 +6,42 @@ from MaxText.checkpoint.metadata import CheckpointMetadata
 from MaxText.config import Config
 from MaxText.data.dataset import Dataset
 from MaxText.system.log import log, warn
+from MaxText.training import compatibility
+from MaxText.training.optimizers import follows_schedule
 from MaxText.training.resume import ResumePoint
 from MaxText.training.schedule import final_rate
 from MaxText.training.setup.run_spec import RunSpec
 
 
-def steps_to_run(spec: RunSpec, rows: Dataset, first_step: int, first_row: int) -> range:
+def first_row(spec: RunSpec, dataset: Dataset, point: ResumePoint) -> int:
+  """Where the data goes on."""
+  if not (point.whole and point.metadata):
+    return 0
+  return compatibility.first_row(spec, point.metadata, dataset, is_own=point.step is not None)
+
+
+def steps_to_run(spec: RunSpec, dataset: Dataset, first_step: int, first_row: int) -> range:
   """Those that both the keys and the data allow."""
   config = spec.config
-  if rows.count is None or config.data.reuse_example_batch:
+  if dataset.count is None or config.data.reuse_example_batch:
     return range(first_step, config.steps)
-  batches_left = -(-max(rows.count - first_row, 0) // spec.global_batch)
+  batches_left = -(-max(dataset.count - first_row, 0) // spec.global_batch)
   return range(first_step, min(first_step + batches_left, config.steps))
 
 
-def _recorded_schedule_steps(record: CheckpointMetadata) -> int:
-  length = record.config["learning_rate_schedule_steps"]
-  return int(length if length > 0 else record.config["steps"])
+def _recorded_schedule_steps(metadata: CheckpointMetadata) -> int:
+  length = metadata.config["learning_rate_schedule_steps"]
+  return int(length if length > 0 else metadata.config["steps"])
 
 
-def with_fitted_schedule(spec: RunSpec, rows: Dataset, origin: ResumePoint) -> RunSpec:
+def with_fitted_schedule(spec: RunSpec, dataset: Dataset, point: ResumePoint) -> RunSpec:
   """With steps=auto, a new run's schedule is as long as the run, and a resumed run's as long as it was."""
   if not spec.config.leaves_schedule_open:
     return spec
-  if not origin.whole:
-    return dataclasses.replace(spec, fitted_schedule_steps=len(steps_to_run(spec, rows, 0, 0)))
-  if origin.record:
-    return dataclasses.replace(spec, fitted_schedule_steps=_recorded_schedule_steps(origin.record))
+  if not point.whole:
+    return dataclasses.replace(spec, fitted_schedule_steps=len(steps_to_run(spec, dataset, 0, 0)))
+  if point.metadata:
+    return dataclasses.replace(spec, fitted_schedule_steps=_recorded_schedule_steps(point.metadata))
   return spec  # MaxText records nothing, and its default is ours
 
 
@@ -89,10 +98,10 @@ def _endless_warmup(spec: RunSpec) -> str | None:
   )
 
 
-def _change(spec: RunSpec, origin: ResumePoint) -> str | None:
-  if not (origin.whole and origin.record):
+def _change(spec: RunSpec, point: ResumePoint) -> str | None:
+  if not (point.whole and point.metadata):
     return None
-  before = _recorded_schedule_steps(origin.record)
+  before = _recorded_schedule_steps(point.metadata)
   if before == spec.schedule_steps:
     return None
   return (
@@ -102,7 +111,7 @@ def _change(spec: RunSpec, origin: ResumePoint) -> str | None:
   )
 
 
-def review(spec: RunSpec, to_run: range, origin: ResumePoint) -> None:
+def review(spec: RunSpec, to_run: range, point: ResumePoint) -> None:
   """Says what steps=auto came to, and points out a schedule that the user may not expect."""
   config = spec.config
   if config.is_auto("steps"):
@@ -111,7 +120,9 @@ def review(spec: RunSpec, to_run: range, origin: ResumePoint) -> None:
   elif why := shortage(config, to_run):
     log(why)
 
-  for problem in filter(None, (_change(spec, origin), _mismatch(spec, to_run), _endless_warmup(spec))):
+  if not follows_schedule(config):
+    return
+  for problem in filter(None, (_change(spec, point), _mismatch(spec, to_run), _endless_warmup(spec))):
     warn(problem)
   if not config.optimizer.learning_rate:
     warn(f"with {config.cite('learning_rate')}, nothing is learned.")

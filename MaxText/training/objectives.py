@@ -54,7 +54,7 @@ class NextToken:
     return jnp.maximum(normalizer, 1)
 
   def share(self, model: LanguageModel, ctx: LayerContext, batch: Batch, divisor: jax.Array | None) -> MicrobatchLoss:
-    """batch: [rows, length]. The fused kernel makes its gradients as it goes, so it takes the divisor in its weights."""
+    """batch: [rows, length]. The fused kernel makes its gradients as it goes, so its weights hold the divisor."""
     weights = batch["loss_mask"].astype(jnp.float32) if divisor is None else batch["loss_mask"] / divisor
     loss, aux = head.weighted_cross_entropy(
       model, ctx, batch["inputs"], batch["positions"], batch["segment_ids"], batch["targets"], weights

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 
 from MaxText.sharding.weights import Params
 from MaxText.system.log import warn
+from MaxText.system.parts import is_part_name
 from MaxText.training.setup.run_spec import RunSpec
 
 _LARGEST_USUAL_WEIGHT = 8
@@ -15,8 +16,10 @@ _LARGEST_USUAL_WEIGHT = 8
 def _typical_update(spec: RunSpec) -> float:
   """The change of one element in a step at the peak rate."""
   keys = spec.config.optimizer
+  if is_part_name(keys.opt_type):  # unknown
+    return 0.0
   if keys.opt_type == "sgd":  # a gradient of the clipped norm, or of norm 1, spread over all elements
-    elements = sum(weight.size for weight in spec.weights)
+    elements = sum(weight.size for weight in spec.trainable_weights)
     return keys.learning_rate * (keys.gradient_clipping_threshold or 1) / math.sqrt(elements)
   # Adam divides a running mean of noisy gradients by their size, whatever that is.
   return keys.learning_rate * math.sqrt((1 - keys.adam_b1) / (1 + keys.adam_b1))
@@ -43,7 +46,10 @@ def warn_of_lost_updates(spec: RunSpec, params: Params) -> None:
     return
 
   size = _least_unmoved(update, dtype)
-  if size > _LARGEST_USUAL_WEIGHT or (share := float(_share_at_least(params, size))) <= 0.5:
+  if size > _LARGEST_USUAL_WEIGHT:
+    return
+  share = float(_share_at_least(params, size))
+  if share <= 0.5:
     return
 
   remedy = (

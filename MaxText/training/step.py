@@ -197,8 +197,10 @@ class StepFunctions:
     model = jax.eval_shape(lambda: build_model(self.config.for_model, ctx))
     return Forward(self.spec, ctx, nnx.graphdef(model))
 
-  def model(self, weights: Params) -> Any:
-    return nnx.merge(self._forward.graph, weights["params"])
+  def model(self, weights: Params, ctx: LayerContext | None = None) -> Any:
+    """The model with these weights, on this mesh or in another context."""
+    forward = self._forward_in(ctx) if ctx else self._forward
+    return nnx.merge(forward.graph, weights["params"])
 
   def split(self, weights: Params) -> tuple[Params, Params]:
     """The trainable weights, and the frozen ones."""

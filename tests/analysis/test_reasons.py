@@ -53,7 +53,7 @@ def test_train_leaves_a_report_that_agrees_with_its_arrays(train):
   assert Path("maxtext_output/r/sharding_report.html").exists()
   assert report["mesh"] == {"data": 2, "fsdp": 2, "expert": 2} and report["findings"] == []
   for array in report["params"]:
-    leaf = steps.abstract_state["params"]
+    leaf = steps.abstract_weights
     for part in array["path"].split("/"):
       leaf = leaf[part]
     assert array["bytes_per_device"] == 4 * math.prod(leaf.sharding.shard_shape(leaf.shape))

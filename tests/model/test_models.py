@@ -5,7 +5,7 @@ from flax import nnx
 
 import MaxText
 from MaxText.data.batches import Batch
-from MaxText.training import resume
+from MaxText.training import loading, resume
 from tests.helpers import (
   DEEPSEEK,
   DENSE,
@@ -34,7 +34,7 @@ def test_recorded_logits_and_losses(family):
   )
 
   steps = make_steps(arguments, "cpu_devices=1")
-  state, step = resume.load_state(steps, resume.named_start(steps.config))[0], steps.lower_train_step().compile()
+  state, step = loading.load_state(steps, resume.named_start(steps.config))[0], steps.lower_train_step().compile()
   fields = (inputs, expected["targets"], positions, segments, expected["targets_segmentation"] != 0)
   for loss, norm, rate in zip(expected["loss"], expected["raw_grad_norm"], expected["learning_rate"]):
     (state, metrics), _ = step(state, Batch.of(*(np.int32(field)[None] for field in fields)))

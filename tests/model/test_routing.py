@@ -29,9 +29,9 @@ def test_each_expert_keeps_a_rows_earliest_tokens():
 def one_step(*keys):
   steps = make_steps(*keys, "warmup_steps_fraction=0")
   state = steps.initial_state(steps.initial_params())
-  before = jax.device_get(state["params"]["params"])
+  before = jax.device_get(state.params["params"])
   (state, metrics), _ = steps.lower_train_step().compile()(state, packed_batch())
-  return before, jax.device_get(state["params"]["params"]), metrics
+  return before, jax.device_get(state.params["params"]), metrics
 
 
 def test_a_capacity_that_is_never_reached_changes_nothing():

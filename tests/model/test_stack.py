@@ -41,7 +41,7 @@ def kept_for_backward(policy):
   """Elements for each token and layer that the forward scan hands to the backward pass: on the device, on the host."""
   steps = make_steps(DENSE, f"remat_policy={policy} per_device_batch_size=5")
   steps = StepFunctions(steps.spec, replace(steps.ctx, backends=replace(steps.ctx.backends, unrolls_up_to=0)))
-  jaxpr = jax.make_jaxpr(steps.gradients)(steps.abstract_state["params"], packed_batch(rows=5))
+  jaxpr = jax.make_jaxpr(steps.gradients)(steps.abstract_weights, packed_batch(rows=5))
   forward = next(equation for equation in jaxpr.eqns if equation.primitive.name == "scan")
   kept = [var.aval for var in forward.outvars if var.aval.shape[:3] == (2, 5, 16)]
   on_host = sum(aval.size for aval in kept if aval.memory_space == jax.memory.Space.Host)

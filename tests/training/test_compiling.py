@@ -72,7 +72,7 @@ def test_the_whole_step_lowers_for_cuda():
   on_cpu = make_steps(MIXTRAL, ON_EIGHT, keys)
   steps = StepFunctions(on_cpu.spec, replace(on_cpu.ctx, backends=choose_backends("gpu", "cudnn", True, True)))
   batch = Batch.of(*[steps.abstract_field()] * len(FIELDS))
-  traced = jax.jit(steps.gradients).trace(steps.abstract_state["params"], batch)
+  traced = jax.jit(steps.gradients).trace(steps.abstract_weights, batch)
   text = traced.lower(lowering_platforms=("cuda",)).as_text()
   assert "__cudnn$fmhaScaleBiasSoftmaxBackward" in text and "ragged_all_to_all" in text
 

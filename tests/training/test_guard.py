@@ -20,7 +20,7 @@ WO = "params/decoder/layers/mlp/wo/kernel"
 @pytest.fixture
 def poison(monkeypatch):
   """Gives steps a first token: 1 makes two gradients NaN, 2 multiplies the loss, and 3 makes it infinite."""
-  gradients, synthetic = StepFunctions.gradients, corpus.synthetic_rows
+  gradients, synthetic = StepFunctions.gradients, corpus.synthetic_dataset
 
   def spoiled(steps, params, batch):
     (grads, metrics), first = gradients(steps, params, batch), batch.inputs[0, 0, 0]
@@ -40,7 +40,7 @@ def poison(monkeypatch):
 
       return Dataset(None, stream)
 
-    monkeypatch.setattr(corpus, "synthetic_rows", marked)
+    monkeypatch.setattr(corpus, "synthetic_dataset", marked)
 
   monkeypatch.setattr(StepFunctions, "gradients", spoiled)
   return at
@@ -61,7 +61,7 @@ def test_a_failed_step_changes_nothing_and_needs_no_callback(poison):
     (state, _), failures = step(state, jax.device_put(batch, steps.abstract_field().sharding))
     assert message in failures.messages()[0]
     jax.tree.map(np.testing.assert_array_equal, state | {"step": 0}, before)
-  assert state["step"] == 3
+  assert state.step == 3
 
 
 @pytest.mark.parametrize(("token", "phrase"), [(1, f"gradient is not finite is {WO}"), (256, "vocab_size=256")])

@@ -36,11 +36,11 @@ def test_gradients_are_rounded_to_grad_dtype_and_clipped():
   steps = make_steps(DENSE, keys)
   state = steps.initial_state(steps.initial_params())
   grads = jax.tree.map(
-    lambda g: np.float32(g.astype("bfloat16")), jax.jit(steps.gradients)(state["params"], packed_batch())[0]
+    lambda g: np.float32(g.astype("bfloat16")), jax.jit(steps.gradients)(state.params, packed_batch())[0]
   )
   new, metrics = jax.jit(steps.train_step)(state, packed_batch())
   assert metrics["grad_norm"] == pytest.approx(0.25)
-  for before, after, grad in zip(*map(jax.tree.leaves, (state["params"], new["params"], grads))):
+  for before, after, grad in zip(*map(jax.tree.leaves, (state.params, new.params, grads))):
     np.testing.assert_allclose(before - after, grad * 0.25 / optax.tree.norm(grads), atol=3e-7)
 
 
@@ -51,8 +51,8 @@ def test_state_keeps_its_types_and_the_gate_bias_its_value(keys, types):
   steps = make_steps(DEEPSEEK, "dtype=bfloat16 warmup_steps_fraction=0 learning_rate=0.1", keys)
   state = steps.initial_state(jax.tree.map(lambda weight: weight + 1, steps.initial_params()))
   new, metrics = jax.jit(steps.train_step)(state, packed_batch())
-  adam = new["opt_state"] if "pax" in keys else new["opt_state"][0]
-  trees = [by_path(tree) for tree in (new["params"], adam.mu, adam.nu)]
+  adam = new.opt_state if "pax" in keys else new.opt_state[0]
+  trees = [by_path(tree) for tree in (new.params, adam.mu, adam.nu)]
   assert [{leaf.dtype.name[0] for path, leaf in tree.items() if "bias" not in path} for tree in trees] == list(
     map(set, types)
   )

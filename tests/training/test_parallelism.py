@@ -131,7 +131,7 @@ def test_replicas_sum_their_gradients_once_a_step_and_share_the_optimizers_state
   ]
   weights = sum(weight.bytes_per_device(steps.spec.layout) for weight in steps.spec.weights)
   assert weights / 2 <= sum(item.bytes * item.count for item in sums) < 1.1 * weights
-  for moment in jax.tree.leaves(steps.abstract_state["opt_state"][0].nu):
+  for moment in jax.tree.leaves(steps.abstract_state.opt_state[0].nu):
     assert "data" in jax.tree.leaves(tuple(moment.sharding.spec))
 
 
@@ -151,11 +151,11 @@ def test_refusals(keys, saying, train):
 def test_state_is_born_sharded_and_is_donated_and_tokens_travel():
   steps = make_steps(MIXTRAL, ON_EIGHT, ALL_THREE)
   state = steps.initial_state(steps.initial_params())
-  for tree in (state["params"], state["opt_state"][0].mu, state["opt_state"][0].nu):
+  for tree in (state.params, state.opt_state[0].mu, state.opt_state[0].nu):
     experts = tree["params"]["decoder"]["layers"]["MoeBlock_0"]["wi_0"]
     assert {shard.data.shape for shard in experts.addressable_shards} == {(4, 2, 16, 24)}
     assert [leaf.sharding for leaf in jax.tree.leaves(tree)] == [
-      leaf.sharding for leaf in jax.tree.leaves(state["params"])
+      leaf.sharding for leaf in jax.tree.leaves(state.params)
     ]
   step = steps.lower_train_step().compile()
   assert "all-to-all" in step.as_text()

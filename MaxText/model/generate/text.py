@@ -9,7 +9,8 @@ class Continuation:
   def __init__(self, decode: Callable[[Sequence[int]], str], prompt: Sequence[int]) -> None:
     contexts = (list(prompt[-count:]) for count in range(_CONTEXT, _CONTEXT + 4))  # one starts with a whole character
     self._context = next((context for context in contexts if "\ufffd" not in decode(context)), list(prompt))
-    self._decode, self._shown = decode, 0
+    self._decode = decode
+    self._shown = 0
     self.tokens: list[int] = []
     self.has_ended = False
 
@@ -20,7 +21,8 @@ class Continuation:
   def news(self) -> str:
     """A character whose bytes have not all come is held back."""
     text = self.text if self.has_ended else self.text.rstrip("\ufffd")
-    news, self._shown = text[self._shown :], max(self._shown, len(text))
+    news = text[self._shown :]
+    self._shown = max(self._shown, len(text))
     return news
 
 

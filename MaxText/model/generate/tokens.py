@@ -32,7 +32,7 @@ def _choose(sampler: Sampler, layout: Layout, logits: jax.Array, seed: int, rows
 
 
 def generate(
-  reader: TokenDecoder,
+  decoder: TokenDecoder,
   layout: Layout,
   prompts: Sequence[Sequence[int]],
   sampler: Sampler,
@@ -46,14 +46,17 @@ def generate(
   width = -(-int(lengths.max()) // piece) * piece
   padded = np.array([[0] * (width - len(prompt)) + list(prompt) for prompt in prompts], np.int32)
   room = np.minimum(limits.length - lengths, limits.new_tokens or limits.length)
-  reader.begin(width - lengths, width + 1)
+
+  decoder.begin(width - lengths, width + 1)
   for start in range(0, width, piece):
-    logits = reader(padded[:, start : start + piece])
-  goes_on, rows = room > 0, np.arange(first, first + len(prompts), dtype=np.int32)
+    logits = decoder(padded[:, start : start + piece])
+
+  goes_on = room > 0
+  rows = np.arange(first, first + len(prompts), dtype=np.int32)
   for step in range(room.max()):
     chosen = _choose(sampler, layout, logits, seed, rows, step)
     if step + 1 < room.max():
-      logits = reader(chosen)  # the devices work on the next token while the host reads this one
+      logits = decoder(chosen)  # the devices work on the next token while the host reads this one
     tokens = np.asarray(chosen)[:, 0]
     if (goes_on & (tokens < 0)).any():
       raise RunError("The model's logits are not finite. Check its weights, or try dtype=float32.")

@@ -1,4 +1,4 @@
-"""The only place where a weight is multiplied, forward or backward. A subclass can change how, as quantization would."""
+"""The only place where a weight is multiplied, forward or backward. A subclass can change how, to quantize."""
 
 import math
 from collections.abc import Callable

@@ -5,28 +5,23 @@ import hashlib
 import importlib.metadata
 import json
 import pickle
-import sys
 from pathlib import Path
 from typing import Any
 
 from jax.experimental import serialize_executable
 
-from MaxText.config.schema import SECTION_OF
+from MaxText.config import Config
+from MaxText.config.effects import Effect, keys_affecting
 from MaxText.system import storage
 from MaxText.system.errors import UsageError
 from MaxText.system.log import log
+from MaxText.system.parts import is_part_name
 from MaxText.training.compile.compiler import Executable
 from MaxText.training.step import StepFunctions
 
 _CODE = "the trainer's code"
 _FORMAT = "shardwright compiled step 1"
-_SECTIONS = ("model", "attention", "experts", "compute", "tiles", "remat", "pipeline", "optimizer")
-_KEYS = (
-  *("logical_axis_rules", "auto_shard", "data_sharding", "mesh_axes", "shard_optimizer_over_data"),
-  *("context_parallel_strategy", "context_parallel_load_balance", "optimizer_memory_host_offload"),
-  *("per_device_batch_size", "gradient_accumulation_steps", "max_target_length"),
-  *("abort_on_nan_loss", "abort_on_inf_loss", "skip_step_on_spikes", "skip_step_interval", "skip_step_scaling_factor"),
-)
+_PART_KEYS = ("decoder_block", "model_class", "model_transform", "objective", "opt_type", "attention")
 _PACKAGES = ("auto_shard", "checks", "model", "sharding", "training")
 
 
@@ -34,20 +29,37 @@ def _digest(content: bytes) -> str:
   return hashlib.sha256(content).hexdigest()[:16]
 
 
-def _code_digest(steps: StepFunctions) -> str:
+def _module_source(name: str) -> bytes:
+  """Of the module that holds a user's part. Code that it imports is not covered."""
+  path = getattr(importlib.import_module(name), "__file__", None)
+  return Path(path).read_bytes() if path else b""
+
+
+def _code_digest(config: Config) -> str:
   root = Path(__file__).parents[2]
-  paths = [path for package in _PACKAGES for path in sorted((root / package).rglob("*.py"))]
-  if steps.config.model.is_custom and (own := sys.modules[steps.config.model.decoder_block.partition(":")[0]].__file__):
-    paths.append(Path(own))
-  return _digest(b"".join(path.read_bytes() for path in paths))
+  sources = [path.read_bytes() for package in _PACKAGES for path in sorted((root / package).rglob("*.py"))]
+  for key in _PART_KEYS:
+    if not is_part_name(config[key]):
+      continue
+    if config.settings[key].part is not None:
+      raise UsageError(
+        f"{config.cite('compiled_trainstep_file')} cannot tell whether it was made for {config.cite(key)}. "
+        f"Name that part with {key}=package.module:name, as for train_compile."
+      )
+    sources.append(_module_source(config[key].partition(":")[0]))
+  return _digest(b"".join(sources))
 
 
 def _made_for(steps: StepFunctions) -> dict[str, Any]:
   """All that shapes the program."""
-  config, spec, mesh = steps.config, steps.spec, steps.ctx.layout.mesh
+  config = steps.config
+  spec = steps.spec
+  mesh = steps.ctx.layout.mesh
   assert mesh is not None
-  facts = {key: value for key, value in config.to_dict().items() if SECTION_OF[key] in _SECTIONS or key in _KEYS}
-  del facts["override_model_config"]
+
+  values = config.to_dict()
+  facts = {key: values[key] for key in keys_affecting(Effect.COMPILED_STEP)}
+  facts["the batch's fields"] = {name: str(dtype) for name, dtype in spec.batch_fields.items()}
   facts["learning_rate_schedule_steps"] = "auto" if spec.takes_schedule_as_input else spec.schedule_steps
   facts["the tiles that are not auto"] = list(config.own_tiles)
   for package in ("jax", "jaxlib", "libtpu")[: 3 if spec.target.platform == "tpu" else 2]:
@@ -60,7 +72,7 @@ def _made_for(steps: StepFunctions) -> dict[str, Any]:
     "the kind of device": mesh.devices.flat[0].device_kind,
     "the order of the devices": _digest(str([device.id for device in mesh.devices.flat]).encode()),
     "the choice of kernels": [backends.attention, repr(backends.cudnn), backends.grouped_matmul, backends.exchange],
-    _CODE: _code_digest(steps),
+    _CODE: _code_digest(config),
   }
 
 
@@ -68,20 +80,19 @@ def save(executable: Executable, steps: StepFunctions) -> None:
   config = steps.config
   payload = pickle.dumps(serialize_executable.serialize(executable.compiled))
   header = {"format": _FORMAT, "made_for": _made_for(steps), "rematerialized": executable.rematerialized}
-  try:
-    with storage.replacing(storage.absolute(config.compile.compiled_trainstep_file)) as file:
-      file.write(json.dumps(header | {"digest": _digest(payload)}).encode() + b"\n" + payload)
-  except OSError as error:
-    raise UsageError(f"Cannot write {config.cite('compiled_trainstep_file')}: {storage.reason(error)}.") from None
+  content = json.dumps(header | {"digest": _digest(payload)}).encode() + b"\n" + payload
+  storage.write_output(config.compile.compiled_trainstep_file, content, config.cite("compiled_trainstep_file"))
   log(f"Saved the compiled step in {config.compile.compiled_trainstep_file}.")
 
 
 def _read(steps: StepFunctions) -> tuple[dict[str, Any], bytes]:
-  cited, remedy = steps.config.cite("compiled_trainstep_file"), "Make it with train_compile and the same keys."
+  cited = steps.config.cite("compiled_trainstep_file")
+  remedy = "Make it with train_compile and the same keys."
   try:
-    line, _, payload = storage.locate(steps.config.compile.compiled_trainstep_file).read_bytes().partition(b"\n")
+    line, _, payload = storage.read_bytes(steps.config.compile.compiled_trainstep_file).partition(b"\n")
     header = json.loads(line)
-    made_for, is_whole = dict(header["made_for"]), header["digest"] == _digest(payload)
+    made_for = dict(header["made_for"])
+    is_whole = header["digest"] == _digest(payload)
   except OSError as error:
     raise UsageError(f"Cannot read {cited}: {storage.reason(error)}. {remedy}") from None
   except (ValueError, LookupError, TypeError):

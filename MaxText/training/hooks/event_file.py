@@ -23,5 +23,5 @@ def opening(first_step: int) -> bytes:
   return _record(file_version="brain.Event:2") + _record(step=first_step, session_log={"status": "START"})
 
 
-def scalars(step: int, figures: dict[str, float]) -> bytes:
-  return _record(step=step, summary={"value": [{"tag": tag, "simple_value": value} for tag, value in figures.items()]})
+def scalars(step: int, metrics: dict[str, float]) -> bytes:
+  return _record(step=step, summary={"value": [{"tag": tag, "simple_value": value} for tag, value in metrics.items()]})

@@ -1,4 +1,4 @@
-"""Writes each step's figures to the log, the metrics file and TensorBoard."""
+"""Writes each step's metrics to the log, the metrics file and TensorBoard."""
 
 import concurrent.futures
 import datetime
@@ -35,8 +35,10 @@ def peak_flops(spec: RunSpec) -> float:
     )
     return target.chip.peak_flops
   on_cpu = target.platform == "cpu"
-  side, dtype = (1024, "float32") if on_cpu else (8192, "bfloat16")
-  x, seconds = jnp.ones((side, side), dtype), []
+  side = 1024 if on_cpu else 8192
+  dtype = "float32" if on_cpu else "bfloat16"
+  x = jnp.ones((side, side), dtype)
+  seconds = []
   for _ in range(5):
     start = time.perf_counter()
     jnp.dot(x, x).block_until_ready()
@@ -70,7 +72,8 @@ class MetricsWriter:
     self._last_upload = time.monotonic()
 
     keys = spec.config.logging
-    self._file = self._board = None
+    self._file = None
+    self._board = None
     if keys.metrics_file and jax.process_index() == 0:
       url = storage.absolute(keys.metrics_file)
       prepare = functools.partial(keep_earlier_steps, url, first_step)
@@ -83,10 +86,12 @@ class MetricsWriter:
     self._journals = [journal for journal in (self._file, self._board) if journal]
 
   def log_step(self, step: int, seconds: float, learning: dict[str, float]) -> dict[str, float]:
-    """Prints the step's line, and returns its figures by their tags."""
+    """Prints the step's line, and returns its metrics by their tags."""
     self._recent_seconds.append(seconds)
     left = datetime.timedelta(seconds=round(statistics.median(self._recent_seconds) * (self._end_step - step - 1)))
-    tflops, tokens, mfu = self._flops / seconds / 1e12, self._tokens / seconds, self._flops / seconds / self._peak
+    tflops = self._flops / seconds / 1e12
+    tokens = self._tokens / seconds
+    mfu = self._flops / seconds / self._peak
     log(
       f"completed step: {step}, seconds: {seconds:.3f}, TFLOP/s/device: {tflops:.3f}, Tokens/s/device: {tokens:.3f}, "
       f"total_weights: {learning['total_weights']}, loss: {learning['loss']:.3f}, MFU: {mfu:.1%}, time left: {left}"
@@ -98,12 +103,12 @@ class MetricsWriter:
       "perf/mfu": mfu,
     }
 
-  def write(self, step: int, figures: dict[str, float]) -> None:
+  def write(self, step: int, metrics: dict[str, float]) -> None:
     if self._file:
-      self._file.add(json.dumps({"step": step, "run_name": self._config.run.run_name, **figures}).encode() + b"\n")
+      self._file.add(json.dumps({"step": step, "run_name": self._config.run.run_name, **metrics}).encode() + b"\n")
       self._file.flush()
     if self._board:
-      self._board.add(event_file.scalars(step, figures))
+      self._board.add(event_file.scalars(step, metrics))
     if step % self._config.logging.log_period == 0:
       self.flush(wait=False)
 

@@ -22,6 +22,9 @@ from MaxText.system.hardware.topologies import MOST_CPU_DEVICES
 from MaxText.system.log import warn
 from MaxText.system.phrases import abbreviate, human_bytes
 
+_STARTS_ONCE = "It does so once in a process."
+_counts_that_we_set: set[int] = set()  # an earlier run's count of devices is no wish of the user's for the next
+
 
 @dataclass(frozen=True)
 class DeviceSet:
@@ -52,15 +55,29 @@ def _fixed_product(config: Config, network: str) -> int:
   return math.prod(max(config[parallelism_key(network, axis)], 1) for axis in config.mesh.mesh_axes)
 
 
+def _refuse_other_platform(platform: str) -> None:
+  started = jax.default_backend()
+  if started != platform:
+    raise UsageError(
+      f"This config needs a {platform.upper()}, but JAX has already started on a {started.upper()}. {_STARTS_ONCE} "
+      "Use the same `hardware` throughout, or a new process."
+    )
+
+
 def simulated_target(name: str, count: int, slices: int) -> DeviceSet:
   """`count` devices in each process."""
   with contextlib.suppress(RuntimeError):  # in a program that has used JAX already, the count is fixed
+    is_users = jax.config.values["jax_num_cpu_devices"] == count
     jax.config.update("jax_num_cpu_devices", count)
+    if not is_users:
+      _counts_that_we_set.add(count)
+  _refuse_other_platform("cpu")
   if jax.local_device_count() < count:
     raise UsageError(
       f"This config needs {count} CPU devices, but JAX has already started with {jax.local_device_count()}. "
-      f"Set JAX_NUM_CPU_DEVICES={count} in the environment."
+      f"{_STARTS_ONCE} Set JAX_NUM_CPU_DEVICES={count} in the environment of a new one."
     )
+
   devices = jax.devices() if jax.process_count() > 1 else jax.devices()[:count]
   if len(devices) % slices:
     raise UsageError(
@@ -90,7 +107,10 @@ def _simulated(config: Config, processes: int) -> DeviceSet:
   slices = config.mesh.num_slices if config.mesh.num_slices > 0 else _fixed_product(config, "dcn")
   in_all = slices * (QUICKSTART_DEVICES if config.run.quickstart else _fixed_product(config, "ici"))
   needed = math.lcm(in_all, processes) // processes
-  asked_of_jax = max(jax.config.values["jax_num_cpu_devices"], 0) or host.cpu_devices_in_environment()
+
+  configured = jax.config.values["jax_num_cpu_devices"]
+  is_users = configured > 0 and configured not in _counts_that_we_set
+  asked_of_jax = configured if is_users else host.cpu_devices_in_environment()
   count = config.mesh.cpu_devices or asked_of_jax or needed
   _refuse_too_many(config, count, bool(asked_of_jax))
   return simulated_target("this CPU (cpu_devices=N simulates another number)", count, slices)
@@ -111,7 +131,8 @@ def _accelerators(config: Config, platform: str) -> DeviceSet:
   except RuntimeError as error:
     raise UsageError(
       f"Cannot start the {platform.upper()}: {first_line(error)}\n"
-      f"Is `jax[{'tpu' if platform == 'tpu' else 'cuda'}]` installed? hardware=cpu runs without it."
+      f"Is `jax[{'tpu' if platform == 'tpu' else 'cuda'}]` installed, and has this process not started JAX "
+      "on another platform? hardware=cpu runs without it."
     ) from None
   if jax.process_count() > 1 and not jax.distributed.is_initialized() and config.checkpoints.enable_checkpointing:
     raise UsageError(
@@ -201,8 +222,10 @@ def axis_sizes(config: Config, network: str, target: DeviceSet) -> dict[str, int
   total = target.devices_per_slice if network == "ici" else target.num_slices
   sizes = asked_axis_sizes(config, network, total)
   fixed = {axis: size for axis, size in sizes.items() if size > 1}
-  product, has_open = math.prod(fixed.values()), -1 in sizes.values()
-  if total % product == 0 if has_open else total == product:
+  product = math.prod(fixed.values())
+  has_open = -1 in sizes.values()
+  fits = total % product == 0 if has_open else total == product
+  if fits:
     return {axis: total // product if size == -1 else size for axis, size in sizes.items()}
 
   cited = " x ".join(config.cite(keys[axis]) for axis in fixed) or f"The product of the {network} sizes"

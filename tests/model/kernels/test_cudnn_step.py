@@ -112,7 +112,7 @@ def test_gradients_in_a_pipeline_of_split_rows_and_heads(strategy, monkeypatch):
   backends = dataclasses.replace(plain.ctx.backends, attention="cudnn", cudnn=form)
   fused = StepFunctions(plain.spec, dataclasses.replace(plain.ctx, backends=backends))
   generator = np.random.default_rng(0)
-  params = jax.tree.map(lambda x: generator.standard_normal(x.shape, np.float32) / 5, plain.abstract_state["params"])
+  params = jax.tree.map(lambda x: generator.standard_normal(x.shape, np.float32) / 5, plain.abstract_weights)
   got, expected = (jax.jit(steps.gradients)(params, packed_batch(rows=2)) for steps in (fused, plain))
   jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-5), got, expected)
 

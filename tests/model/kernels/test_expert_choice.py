@@ -11,9 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from MaxText.model.kernels import exchange, expert_checks, grouped_matmul
+from MaxText.model.kernels import exchange, expert_checks, grouped_matmul, matmul
 from MaxText.model.kernels.choice import Backends
-from MaxText.model.layers import router
 from MaxText.system import job
 from MaxText.system.errors import RunError, UsageError
 from MaxText.system.hardware.gpus import Gpu
@@ -236,5 +235,5 @@ def test_the_exchanges_for_gpus_drop_no_token_and_ignore_unused_rows(monkeypatch
 def test_the_router_for_gpus_only_rounds_its_gradient():
   x, kernel = (array.astype(jnp.bfloat16) for array in normal(0, (2, 16, 32), (32, 8)))
   plain = functools.partial(jnp.dot, preferred_element_type=jnp.float32)
-  np.testing.assert_array_equal(router._narrow_logits(x, kernel), plain(x, kernel))
-  assert_same_both_ways(router._narrow_logits, plain, x, kernel, tolerance=2**-7)
+  np.testing.assert_array_equal(matmul._narrow_logits(x, kernel), plain(x, kernel))
+  assert_same_both_ways(matmul._narrow_logits, plain, x, kernel, tolerance=2**-7)

@@ -1,0 +1,72 @@
+"""What the first run says beyond any other: why it is so small, what its model writes, and what to try next."""
+
+import dataclasses
+import shlex
+import textwrap
+
+import jax
+
+from MaxText.config import Config
+from MaxText.config.paths import run_folder
+from MaxText.config.sources import SECRET_KEYS
+from MaxText.data.tokenizers.tokenizer import open_tokenizer
+from MaxText.model.generate.decoders import decoder_for
+from MaxText.model.generate.sampling import Sampler
+from MaxText.model.generate.text import Continuation, streamed
+from MaxText.model.generate.tokens import Limits, generate
+from MaxText.sharding.layout import Layout
+from MaxText.sharding.weights import Params
+from MaxText.system.log import log, silence
+from MaxText.training.step import StepFunctions
+
+_SAMPLES = 3
+
+
+def _command(module: str, config: Config, **changes: str) -> str:
+  """This run's command line with some keys changed, ready to paste."""
+  dropped = (*changes, *SECRET_KEYS, "compiled_trainstep_file", "dump_hlo")
+  kept = [word for word in config.arguments if word.partition("=")[0] not in dropped]
+  return shlex.join(["python", "-m", f"MaxText.{module}", *kept, *(f"{key}={value}" for key, value in changes.items())])
+
+
+def explain(config: Config) -> None:
+  reason = "As asked," if config.origin("quickstart").is_users else "No model and no data were named, so"
+  log(f"{reason} this run layers configs/quickstart.yml under your overrides; quickstart=false turns that off.")
+  same_table = _command("train_compile", config, quickstart="true", debug_sharding="true", skip_compile="true")
+  log(f"The same table, without training: {same_table}\n")
+
+
+def log_samples(steps: StepFunctions, weights: Params) -> None:
+  """On one device, which compiles soonest."""
+  config = steps.config
+  layout = Layout()
+  unsharded = dataclasses.replace(steps.ctx, layout=layout, pipeline=None)
+  model = steps.model(jax.device_put(jax.device_get(weights)), unsharded)
+  with silence():
+    tokenizer = open_tokenizer(config.for_data)
+
+  length = config.data.max_target_length
+  prompts = [tokenizer.prompt(config.decode.prompt)] * _SAMPLES
+  decoder = decoder_for(model, length, steps.spec.target.platform)
+  sampler = Sampler(temperature=0.7, top_k=20, known_ids=tokenizer.size)
+  tokens = generate(decoder, layout, prompts, sampler, Limits(length, tokenizer.stops, 128), seed=0)
+
+  rows = [Continuation(tokenizer.decode, prompt) for prompt in prompts]
+  text = "".join(streamed(rows, [config.decode.prompt] * _SAMPLES, tokens))
+  shown = "".join(character if character.isprintable() or character == "\n" else "?" for character in text)
+  log(f"\nThree samples from the model:\n{textwrap.indent(shown, '  | ', lambda _: True)}")
+
+
+def suggest_next_steps(config: Config) -> None:
+  lines = ["", "What to try next:"]
+  if config.checkpoints.enable_checkpointing:
+    weights = shlex.quote(f"load_parameters_path={run_folder(config)}")
+    lines.append(f"  More samples:     python -m MaxText.decode {weights} prompt='def ' decode_sampling_top_k=20")
+  lines += [
+    "  Another mesh:     python -m MaxText.train debug_sharding=true ici_tensor_parallelism=4",
+    "  Your own text:    python -m MaxText.train quickstart=true dataset_path='texts/*.txt'",
+    "  A pod, from here: python -m MaxText.train_compile compile_topology=v5p-256 model_name=llama3.1-70b "
+    "per_device_batch_size=2",
+    "  Every key:        python -m MaxText.train --help",
+  ]
+  log("\n".join(lines))

@@ -1,0 +1,128 @@
+"""Wires the Trainer to its batches, its log, its hooks and its checkpoints, and runs it."""
+
+import contextlib
+import itertools
+import shlex
+from collections.abc import Generator, Iterator, Sequence
+from dataclasses import dataclass
+
+import jax
+
+from MaxText.checkpoint.lock import RunLock
+from MaxText.checkpoint.save import Saver
+from MaxText.config.paths import run_folder
+from MaxText.data.batches import Batch, batches
+from MaxText.data.dataset import Dataset
+from MaxText.system import job
+from MaxText.system.errors import Interrupted
+from MaxText.system.log import log
+from MaxText.training.hooks.checkpoints import Checkpoints
+from MaxText.training.hooks.evaluation import Evaluation, Evaluator
+from MaxText.training.hooks.metrics import MetricsWriter
+from MaxText.training.hooks.own import OwnHook
+from MaxText.training.hooks.profile import Profile
+from MaxText.training.hooks.protocol import Hook
+from MaxText.training.hooks.signals import Signals, StopOnSignal
+from MaxText.training.hooks.watchdog import Watchdog
+from MaxText.training.state import TrainState
+from MaxText.training.step import StepFunctions
+from MaxText.training.step_log import OnMetrics, StepLog
+from MaxText.training.trainer import Trainer
+
+
+def _until_an_error(source: Iterator[Batch], errors: list[Exception]) -> Generator[Batch, None, None]:
+  """Ends where the data cannot be read, so that the steps so far are saved before the error is raised."""
+  try:
+    yield from source
+  except Exception as error:
+    if jax.process_count() > 1:  # the others may not have met it, and would not save
+      raise
+    errors.append(error)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Session:
+  """One start of a run, from its first step to its last."""
+
+  steps: StepFunctions
+  train_step: jax.stages.Compiled
+  evaluator: Evaluator | None
+  dataset: Dataset
+  step_numbers: range
+  first_row: int
+  skipped_steps: int  # before this start
+  lock: RunLock
+  signals: Signals
+  own_hooks: Sequence[OwnHook] = ()
+  on_metrics: OnMetrics | None = None
+
+  def run(self, state: TrainState) -> TrainState:
+    """Returns once the last checkpoint is whole."""
+    config = self.steps.config
+    errors: list[Exception] = []
+    with contextlib.ExitStack() as closing:
+      source = closing.enter_context(contextlib.closing(_until_an_error(self._batches(), errors)))
+      trainer = self._trainer(closing)
+      self.signals.defer = True
+      state, stop = trainer.run(state, source, self.step_numbers)
+
+    errors += [hook.error for hook in self.own_hooks if hook.error]
+    if errors:
+      raise errors[0]
+    if stop and stop.is_interruption:
+      outcome = "With enable_checkpointing=false, nothing is saved."
+      if config.checkpoints.enable_checkpointing:
+        outcome = f"It is saved, and the same command with run_name={shlex.quote(config.run.run_name)} resumes it."
+      raise Interrupted(f"{stop.reason} {outcome}")
+    if stop:
+      log(f"Stopping: {stop.reason}.")
+    return state
+
+  def _batches(self) -> Iterator[Batch]:
+    like = self.steps.abstract_field()
+    if self.steps.config.data.reuse_example_batch:
+      return itertools.repeat(next(batches(self.dataset, 0, like, 1)))
+    return batches(self.dataset, self.first_row, like, len(self.step_numbers))
+
+  def _saver(self, closing: contextlib.ExitStack) -> Saver | None:
+    keys = self.steps.config.checkpoints
+    if not keys.enable_checkpointing:
+      return None
+    folder = run_folder(self.steps.config) / "checkpoints"
+    saver = Saver(folder, keys.async_checkpointing, keys.max_num_checkpoints_to_keep, job.end_if_shared)
+    closing.callback(saver.close)
+    return saver
+
+  def _trainer(self, closing: contextlib.ExitStack) -> Trainer:
+    spec = self.steps.spec
+    config = spec.config
+    numbers = self.step_numbers
+    tensorboard = str(run_folder(config) / "tensorboard")
+
+    watchdog = closing.enter_context(Watchdog(config))
+    writer = MetricsWriter(spec, tensorboard, numbers.start, numbers.stop)
+    closing.callback(writer.close)
+    saver = self._saver(closing)
+    closing.callback(watchdog.beat, slow_work_follows=True)
+    step_log = StepLog(config, writer, watchdog, self.skipped_steps, self.on_metrics)
+
+    checks = [self.lock.check, saver.check] if saver else [self.lock.check]
+    on_signal = StopOnSignal(self.signals, self.steps.abstract_field().sharding.mesh, checks)
+    hooks: list[Hook] = [on_signal, closing.enter_context(Profile(config.logging, numbers, tensorboard))]
+    if self.evaluator:
+      hooks.append(Evaluation(config.run, self.evaluator, watchdog.beat, lambda: on_signal.received is not None))
+
+    def before_saving() -> None:
+      watchdog.beat(slow_work_follows=True)
+      writer.flush()
+
+    checkpoints = Checkpoints(
+      spec=spec,
+      saver=saver,
+      dataset=self.dataset,
+      first_step=numbers.start,
+      first_row=self.first_row,
+      skipped_steps=lambda: step_log.skipped,
+      before_saving=before_saving,
+    )
+    return Trainer(self.train_step, step_log, [*hooks, *self.own_hooks], checkpoints)

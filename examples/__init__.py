@@ -1,0 +1,1 @@
+"""Short scripts that each run alone: `python examples/own_model.py`."""
