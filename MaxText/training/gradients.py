@@ -61,7 +61,7 @@ class Forward:
     aux_metrics = {
       name: value if balancing.is_load(name) else value / real_tokens for name, value in aux.metrics.items()
     }
-    aux_loss = aux.loss / real_tokens
+    aux_loss = jnp.asarray(aux.loss) / real_tokens
     return loss + aux_loss, {"loss": loss + aux_loss, "moe_lb_loss": aux_loss, **metrics, **aux_metrics}
 
 

@@ -117,7 +117,8 @@ class OwnObjective:
         "`return total, metrics, aux`."
       )
 
-    loss, metrics, aux = result if len(result) == 3 else (*result, StepAux())
+    loss, metrics, *rest = result
+    aux = rest[0] if rest else StepAux()
     if not isinstance(aux, StepAux):
       raise UsageError(f"{self.cited}: the third result of loss() must be the StepAux of model.hidden().")
     for name, value in {"the loss": loss, **metrics}.items():

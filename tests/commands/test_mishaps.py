@@ -19,7 +19,7 @@ import pytest
 from MaxText.system.errors import Interrupted
 from MaxText.system.secrets import without_tokens
 from MaxText.training.hooks.journal import Journal
-from MaxText.training.hooks.stopping import Signals
+from MaxText.training.hooks.signals import Signals
 from tests.helpers import DENSE, python, words
 
 RUN = f"{DENSE} dataset_type=synthetic run_name=a save_checkpoint_on_start=false checkpoint_period=999999"

@@ -9,7 +9,7 @@ import pytest
 
 import MaxText
 from MaxText.data.tokenizers.tokenizer import BYTES
-from MaxText.model.generate.decoders import CachedDecoder
+from MaxText.model.generate.decoders import CachedDecoder, empty_cache
 from MaxText.model.generate.sampling import Sampler
 from MaxText.model.generate.text import Continuation, streamed
 from tests.helpers import DEEPSEEK, DENSE, MIXTRAL, read_metrics, words
@@ -47,7 +47,7 @@ def test_cached_logits_are_those_of_the_full_pass(keys, layer_by_layer, monkeypa
 
 def test_latent_attention_caches_only_its_compressed_vectors():
   layer = MaxText.load(*words(DEEPSEEK, "scan_layers=false")).decoder.moe_layers_0
-  assert [array.shape for array in jax.tree.leaves(layer.empty_cache(3, 50))] == [(3, 1, 50, 16 + 4)]
+  assert [array.shape for array in jax.tree.leaves(empty_cache(layer, 3, 50))] == [(3, 1, 50, 16 + 4)]
 
 
 @pytest.mark.parametrize(

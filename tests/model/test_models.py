@@ -58,20 +58,20 @@ def test_packed_rows_match_a_numpy_model_of_each_document_alone(arguments):
   generator = np.random.default_rng(0)
   params = jax.tree.map(lambda w: np.float32(w + 0.1 * generator.standard_normal(w.shape)), steps.initial_params())
   batch = packed_batch(rows=3)
-  rows = Batch.of(*(field[0] for field in batch))
-  logits = steps.model(params)(rows.inputs, rows.positions, rows.segment_ids)
+  rows = Batch.of(*(field[0] for field in batch.values()))
+  logits = steps.model(params)(rows["inputs"], rows["positions"], rows["segment_ids"])
 
   entropies, balance = [], 0
-  for row, segments in enumerate(rows.segment_ids):
+  for row, segments in enumerate(rows["segment_ids"]):
     routes = []
     for document in (segments == segment for segment in set(segments) - {0}):
-      expected, route = numpy_model.forward(steps.config, params["params"], rows.inputs[row, document])
+      expected, route = numpy_model.forward(steps.config, params["params"], rows["inputs"][row, document])
       np.testing.assert_allclose(logits[row, document], expected, atol=1e-4)
-      entropies += list(-np.log(numpy_model.softmax(expected))[range(len(expected)), rows.targets[row, document]])
+      entropies += list(-np.log(numpy_model.softmax(expected))[range(len(expected)), rows["targets"][row, document]])
       routes.append(route)
     if routes[0].size:
       picks, probability = np.concatenate(routes, axis=2).mean(2).swapaxes(0, 1)
-      balance += 0.5 * 8 * (picks * probability).sum(1).mean() * (segments != 0).sum() / rows.loss_mask.sum()
+      balance += 0.5 * 8 * (picks * probability).sum(1).mean() * (segments != 0).sum() / rows["loss_mask"].sum()
   metrics = jax.jit(lambda: steps.gradients(params, batch)[1])()
   assert [metrics["loss"], metrics["moe_lb_loss"]] == pytest.approx([np.mean(entropies) + balance, balance], abs=1e-5)
 

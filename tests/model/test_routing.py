@@ -11,7 +11,7 @@ from tests.helpers import DEEPSEEK, DENSE, MIXTRAL, make_steps, packed_batch
 def test_each_expert_keeps_a_rows_earliest_tokens():
   logits, segments = (
     np.random.default_rng(0).standard_normal((3, 16, 4), np.float32),
-    packed_batch(rows=3).segment_ids[0],
+    packed_batch(rows=3)["segment_ids"][0],
   )
   plain, capped = (
     route(logits, np.zeros(4), segments, Routing(4, 2, 0, capacity_factor=factor)) for factor in (0, 0.5)
@@ -44,8 +44,12 @@ def test_a_capacity_that_is_never_reached_changes_nothing():
 
 def test_the_bias_moves_against_the_load():
   steps = make_steps(DEEPSEEK)
-  picks = np.asarray(jax.jit(steps.gradients)(steps.initial_params(), packed_batch())[1]["picks"])
-  assert picks.sum(1).tolist() == [2 * packed_batch().loss_mask.sum()] * 2
+  picks = np.asarray(
+    jax.jit(steps.gradients)(steps.initial_params(), packed_batch())[1][
+      "picks/moe_layers/DeepSeekMoeBlock_0/MoeBlock_0"
+    ]
+  )
+  assert picks.sum(1).tolist() == [2 * packed_batch()["loss_mask"].sum()] * 2
   _, after, _ = one_step(DEEPSEEK, "routed_bias_update_rate=0.25 scan_layers=false")
   for layer, counts in enumerate(picks):
     bias = after["decoder"][f"moe_layers_{layer}"]["DeepSeekMoeBlock_0"]["MoeBlock_0"]["gate"]["bias"]

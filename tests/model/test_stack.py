@@ -9,6 +9,7 @@ import jax
 import numpy as np
 import pytest
 
+from MaxText.checkpoint.checksums import by_path
 from MaxText.config.sections.model import RematPolicy
 from MaxText.training.step import StepFunctions
 from tests.helpers import DEEPSEEK, DENSE, make_steps, packed_batch
@@ -17,10 +18,16 @@ CUSTOM = "custom decoder_layer_input=offload mla_kv=device mlpwi=offload context
 
 
 @functools.cache
-def figures(arguments):
+def loss_and_gradients(arguments):
+  """Each gradient under its layer's number and its path there, however the layers are stacked."""
   steps = make_steps(DEEPSEEK, arguments)
   grads, metrics = jax.jit(steps.gradients)(steps.initial_params(), packed_batch())
-  return metrics["loss"], np.sort(np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(grads)]))
+  found = {"loss": metrics["loss"]}
+  for weight in steps.spec.weights:
+    grad = np.asarray(by_path(grads)[weight.path])
+    layers = [grad] if weight.stacked_on is None else np.moveaxis(grad, weight.stacked_on, 0)
+    found |= {(block, weight.path_in_block): layer for block, layer in zip(weight.blocks or [None], layers)}
+  return found
 
 
 @pytest.mark.parametrize(
@@ -33,8 +40,10 @@ def figures(arguments):
   ],
 )
 def test_same_loss_and_gradients(arguments):
-  for got, expected in zip(figures(arguments), figures("")):
-    np.testing.assert_allclose(got, expected, atol=1e-5)
+  got, expected = loss_and_gradients(arguments), loss_and_gradients("")
+  assert got.keys() == expected.keys()
+  for name in expected:
+    np.testing.assert_allclose(got[name], expected[name], atol=1e-5, err_msg=str(name))
 
 
 def kept_for_backward(policy):

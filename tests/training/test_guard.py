@@ -22,8 +22,8 @@ def poison(monkeypatch):
   """Gives steps a first token: 1 makes two gradients NaN, 2 multiplies the loss, and 3 makes it infinite."""
   gradients, synthetic = StepFunctions.gradients, corpus.synthetic_dataset
 
-  def spoiled(steps, params, batch):
-    (grads, metrics), first = gradients(steps, params, batch), batch.inputs[0, 0, 0]
+  def spoiled(steps, params, batch, frozen):
+    (grads, metrics), first = gradients(steps, params, batch, frozen), batch["inputs"][0, 0, 0]
     for owner, name in (
       (grads["params"]["decoder"]["layers"]["mlp"]["wo"], "kernel"),
       (grads["params"]["token_embedder"], "embedding"),
@@ -57,7 +57,7 @@ def test_a_failed_step_changes_nothing_and_needs_no_callback(poison):
   before, step = jax.tree.map(np.array, state), lowered.compile()
   for token, message in ((1, WO), (256, "token id"), (-1, "token id")):
     batch = packed_batch()
-    batch.inputs[0, 0, 0] = token
+    batch["inputs"][0, 0, 0] = token
     (state, _), failures = step(state, jax.device_put(batch, steps.abstract_field().sharding))
     assert message in failures.messages()[0]
     jax.tree.map(np.testing.assert_array_equal, state | {"step": 0}, before)

@@ -5,7 +5,9 @@ import pytest
 
 from MaxText.checkpoint.checksums import by_path
 from MaxText.config import load_config
-from MaxText.training.schedule import learning_rate_schedule, make_optimizer, phases
+from MaxText.sharding.weights import WeightInfo
+from MaxText.training.optimizers import make_optimizer
+from MaxText.training.schedule import learning_rate_schedule, phases
 from tests.helpers import DEEPSEEK, DENSE, make_steps, packed_batch, words
 
 
@@ -19,12 +21,18 @@ def test_schedule():
 @pytest.mark.parametrize("kind", ["adamw", "adam_pax", "sgd"])
 def test_updates_match_the_formulas(kind):
   keys = "adam_eps=0.01 adam_eps_root=0.1"
-  optimizer = make_optimizer(load_config(words(keys, f"opt_type={kind}")), 0.1)
+  optimizer = make_optimizer(
+    load_config(words(keys, f"opt_type={kind}")), [WeightInfo(("w",), (3,), np.dtype("float32"), (None,))], 0.1
+  )
   weight, *grads = np.random.default_rng(0).standard_normal((6, 3), np.float32)
-  expected, state, mu, nu = weight, optimizer.init(weight), 0, 0
+
+  def tree(leaf):
+    return {"params": {"w": leaf}}
+
+  expected, state, mu, nu = weight, optimizer.init(tree(weight)), 0, 0
   for step, grad in enumerate(grads, 1):
-    updates, state = optimizer.update(grad, state, weight)
-    weight = optax.apply_updates(weight, updates)
+    updates, state = optimizer.update(tree(grad), state, tree(weight))
+    weight = optax.apply_updates(weight, updates["params"]["w"])
     mu, nu = 0.9 * mu + 0.1 * grad, 0.95 * nu + 0.05 * grad**2
     adam = mu / (1 - 0.9**step) / (np.sqrt(nu / (1 - 0.95**step) + 0.1) + 0.01) + 0.1 * expected
     expected = expected - 0.1 * (grad if kind == "sgd" else adam)

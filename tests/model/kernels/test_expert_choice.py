@@ -225,7 +225,7 @@ def test_the_exchanges_for_gpus_drop_no_token_and_ignore_unused_rows(monkeypatch
     return [gradients(weights, packed_batch()) for weights in (params, tied)]
 
   expected = results(usual)
-  assert not np.asarray(expected[1][1]["picks"])[:, 2:].any()
+  assert not np.asarray(expected[1][1]["picks/layers/MoeBlock_0"])[:, 2:].any()
   for way in exchange.GPU_BACKENDS:
     backends = replace(usual.ctx.backends, grouped_matmul="hopper", exchange=way, gpu=Gpu(9, 132, is_present=False))
     got = results(StepFunctions(usual.spec, replace(usual.ctx, backends=backends)))
