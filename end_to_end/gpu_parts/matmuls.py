@@ -91,7 +91,9 @@ def _loss_errors(tokens: int, embed: int, vocab: int, piece_tokens: int) -> dict
 
   def loss(x: jax.Array, w: jax.Array) -> jax.Array:
     options = cross_entropy.LossOptions(piece_tokens)
-    return cross_entropy.cross_entropy(x[None], w, targets[None], weights[None], (), options, Layout())
+    return cross_entropy.cross_entropy(
+      x[None], w, jnp.array(targets[None]), jnp.array(weights[None]), (), options, Layout()
+    )
 
   value, gradients = jax.jit(jax.value_and_grad(loss, (0, 1)))(x.astype(jnp.bfloat16), w.astype(jnp.bfloat16))
   return worst_errors([np.array([value]), *gradients], references.cross_entropy(x, w, targets, weights))

@@ -23,7 +23,7 @@ STEP_LINE = (
 
 
 def test_the_first_run():
-  result = python("-m", "MaxText.train", "configs/base.yml", "debug_sharding=true", "steps=60")
+  result = python("-m", "MaxText.train", "configs/base.yml", "debug_sharding=true", "steps=60", as_a_user=True)
   losses = [float(loss) for _, loss in re.findall(STEP_LINE, result.out)]
   assert len(losses) == 60
   assert losses[0] > 5.3 and losses[-1] < 3
