@@ -47,7 +47,7 @@ class NextToken:
     return standard_fields()
 
   def normalizer(self, batch: Batch) -> jax.Array:
-    """batch: [accumulation steps, rows, length]. What the step's summed loss is divided by."""
+    """What the summed loss of a step's batch, or of one microbatch, is divided by."""
     return batch["loss_mask"].sum()
 
   def divisor(self, normalizer: jax.Array) -> jax.Array:
@@ -82,10 +82,13 @@ class OwnObjective:
   def normalizer(self, batch: Batch) -> jax.Array:
     if not hasattr(self.part, "normalizer"):
       return batch["loss_mask"].sum()
-    each = jax.vmap(lambda microbatch: jnp.asarray(self._call(self.part.normalizer, microbatch)))(batch)
-    if each.ndim != 1:
-      raise UsageError(f"{self.cited}: normalizer() must return a scalar, not an array {list(each.shape[1:])}.")
-    return each.sum()
+    if batch["inputs"].ndim == 3:  # the user's method sees one microbatch
+      return jax.vmap(self.normalizer)(batch).sum()
+
+    count = jnp.asarray(self._call(self.part.normalizer, batch))
+    if count.ndim:
+      raise UsageError(f"{self.cited}: normalizer() must return a scalar, not an array {list(count.shape)}.")
+    return count
 
   def divisor(self, normalizer: jax.Array) -> jax.Array:
     return jnp.where(normalizer == 0, 1, normalizer)

@@ -127,7 +127,7 @@ class StepFunctions:
     """batch: [1, rows, length]. Returns the summed loss, without auxiliary ones, and its normalizer."""
     microbatch = jax.tree.map(lambda field: field[0], batch)
     loss = self._forward.share(weights, microbatch, None).loss
-    return loss, self.spec.objective.normalizer(batch)
+    return loss, self.spec.objective.normalizer(microbatch)
 
   # Lowering them
 
