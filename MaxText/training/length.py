@@ -4,6 +4,7 @@ import dataclasses
 
 from MaxText.checkpoint.metadata import CheckpointMetadata
 from MaxText.config import Config
+from MaxText.config.unused import warn_of_unused_keys
 from MaxText.data.dataset import Dataset
 from MaxText.system.log import log, warn
 from MaxText.training import compatibility
@@ -11,6 +12,8 @@ from MaxText.training.optimizers import follows_schedule
 from MaxText.training.resume import ResumePoint
 from MaxText.training.schedule import final_rate
 from MaxText.training.setup.run_spec import RunSpec
+
+_SCHEDULE_KEYS = ("learning_rate", "warmup_steps_fraction", "cosine_learning_rate_final_fraction")
 
 
 def first_row(spec: RunSpec, dataset: Dataset, point: ResumePoint) -> int:
@@ -121,6 +124,7 @@ def review(spec: RunSpec, to_run: range, point: ResumePoint) -> None:
     log(why)
 
   if not follows_schedule(config):
+    warn_of_unused_keys(config, dict.fromkeys(_SCHEDULE_KEYS, "with an optimizer that has its own learning rate"))
     return
   for problem in filter(None, (_change(spec, point), _mismatch(spec, to_run), _endless_warmup(spec))):
     warn(problem)

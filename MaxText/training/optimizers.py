@@ -11,7 +11,8 @@ from MaxText.config import Config
 from MaxText.config.sections.optimizer import OptimizerKeys
 from MaxText.sharding.weights import Params, WeightInfo, abstract_params, as_params
 from MaxText.system.errors import UsageError, first_line
-from MaxText.system.parts import call_problem, check_protocol
+from MaxText.system.parts import call_problem, check_protocol, is_part_name
+from MaxText.system.phrases import suggest
 
 # `weights` has the structure of the trainable weights, with a WeightInfo for each.
 MakeOptimizer = Callable[[OptimizerKeys, optax.Schedule, Params], optax.GradientTransformation]
@@ -97,11 +98,16 @@ def _shapes(tree: Any) -> Any:
   return structure, [leaf.shape for leaf in leaves]
 
 
-def check_own_optimizer(config: Config, trainable: Sequence[WeightInfo]) -> None:
-  """Refuses a user's optimizer that does not meet the protocol, by tracing one update."""
-  if config.optimizer.opt_type in OPTIMIZERS:
-    return
+def check_optimizer(config: Config, trainable: Sequence[WeightInfo]) -> None:
+  """Refuses an unknown name, and a user's optimizer that does not meet the protocol, by tracing one update."""
+  name = config.optimizer.opt_type
   cited = config.cite("opt_type")
+  if name in OPTIMIZERS:
+    return
+  if not is_part_name(name):
+    choices = ", ".join(OPTIMIZERS)
+    raise UsageError(f"{cited}: it should be {choices}, or your own as package.module:name.{suggest(name, OPTIMIZERS)}")
+
   usage = "Give an optax optimizer, or a function of (keys, schedule, weights) that returns one."
   problem = follows_schedule(config) and call_problem(config.part("opt_type"), "make", ("keys", "schedule", "weights"))
   if problem:

@@ -7,7 +7,6 @@ import jax.numpy as jnp
 
 from MaxText.sharding.weights import Params
 from MaxText.system.log import warn
-from MaxText.system.parts import is_part_name
 from MaxText.training.setup.run_spec import RunSpec
 
 _LARGEST_USUAL_WEIGHT = 8
@@ -16,7 +15,7 @@ _LARGEST_USUAL_WEIGHT = 8
 def _typical_update(spec: RunSpec) -> float:
   """The change of one element in a step at the peak rate."""
   keys = spec.config.optimizer
-  if is_part_name(keys.opt_type):  # unknown
+  if keys.opt_type not in ("sgd", "adamw", "adam_pax"):  # unknown
     return 0.0
   if keys.opt_type == "sgd":  # a gradient of the clipped norm, or of norm 1, spread over all elements
     elements = sum(weight.size for weight in spec.trainable_weights)

@@ -93,6 +93,7 @@ def test_a_model_resumes_on_another_mesh_and_serves_every_command(train, train_c
     (f"{BIGRAM} objective={PARTS}:TakenName", ["'grad_norm'", "Rename it"]),
     (f"{BIGRAM} objective={PARTS}:DropsAux model_class={PARTS}:Penalized", ["would drop the model's auxiliary loss"]),
     (f"{MIXTRAL} objective={PARTS}:DropsAux", ["would drop the model's auxiliary loss"]),
+    (f"{BIGRAM} opt_type=adam", ["Did you mean adamw?"]),
     (f"{BIGRAM} opt_type={PARTS}:low_rank", ["make(keys, schedule, weights)"]),
     (f"{BIGRAM} opt_type={PARTS}:no_optimizer", ["lacks init(params)"]),
     (f"{BIGRAM} opt_type={PARTS}:summing", ["shapes of the weights"]),

@@ -21,7 +21,7 @@ class OptimizerKeys(Section):
 
   affects = (Effect.COMPILED_STEP,)
 
-  opt_type: Annotated[str, name_or_part("adamw", "adam_pax", "sgd")] = key(
+  opt_type: str = key(  # training/optimizers.py has the table, and checks the name
     "`adamw`, `sgd`, `adam_pax` (AdamW that stores its moments bias-corrected), or yours as `package.module:function`.",
     affects={Effect.COMPILED_STEP, Effect.PLAN_SIZE},
   )

@@ -14,7 +14,7 @@ from MaxText.model.layers.attention import Heads
 from MaxText.sharding.weights import WeightInfo, abstract_params, describe, leaves_with_weights
 from MaxText.system.errors import UsageError
 from MaxText.training.objectives import NextToken, OwnObjective, make_objective
-from MaxText.training.optimizers import check_own_optimizer, make_optimizer
+from MaxText.training.optimizers import check_optimizer, make_optimizer
 
 
 @dataclass(frozen=True)
@@ -72,5 +72,5 @@ def describe_model(config: Config, model: Any, axis_sizes: dict[str, int]) -> Mo
 
   weights = _with_frozen(config, describe(model))
   if config.trains:
-    check_own_optimizer(config, [weight for weight in weights if weight.trainable])
+    check_optimizer(config, [weight for weight in weights if weight.trainable])
   return ModelInfo(model, weights, abilities.stacks_of(model), make_objective(config, has_aux))
