@@ -112,6 +112,7 @@ def problems_with_own_data(config: Config) -> Iterator[str]:
     if config[key]:
       yield f"{config.cite(key)} names training data, and so does the argument `data` of fit. Keep one."
 
+  yield from _tokenizer_problems(config)
   if config.run.eval_interval <= 0:
     return
   if not data.names_held_out:
@@ -120,4 +121,3 @@ def problems_with_own_data(config: Config) -> Iterator[str]:
       "Add eval_dataset_path=GLOB, or evaluate in a hook."
     )
   yield from _format_problems(config)
-  yield from _tokenizer_problems(config)

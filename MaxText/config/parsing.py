@@ -22,7 +22,8 @@ def _explain(setting: Setting, error: Mapping[str, Any]) -> str:
   choices = re.findall(r"'([^']+)'", error.get("ctx", {}).get("expected", ""))
   if setting.key in USUAL:
     choices.append("auto")
-  return f"{setting}: {problem}.{suggest(str(error['input'])[:200], choices)}"
+  sentence = problem if problem.endswith("?") else f"{problem}."
+  return f"{setting}: {sentence}{suggest(str(error['input'])[:200], choices)}"
 
 
 def parse(setting: Setting) -> Any:

@@ -123,7 +123,10 @@ def _in_the_data(config: Config) -> Iterator[Unused]:
     return
 
   if config.has_own_data:
-    yield Unused(["dataset_name", "eval_dataset_name", "train_split"], "with the argument `data` of fit")
+    keys = ["dataset_name", "eval_dataset_name", "train_split", "data_shuffle_seed", "enable_data_shuffling"]
+    if config.run.eval_interval <= 0:  # held-out files read these
+      keys += ["use_sft", "sft_*", "packing", "train_data_columns", "show_examples"]
+    yield Unused(keys, "with the argument `data` of fit")
     return
 
   of_other_kinds = [key for key in SOURCE_KEYS if key not in KEYS_OF_KIND.get(data.kind, ())]

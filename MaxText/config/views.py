@@ -70,3 +70,4 @@ class DataConfig(KeyView):
   output_directory: str
   output_paths: tuple[str, ...]  # what commands write, which is never data
   settings: Mapping[str, Setting] = field(repr=False)
+  is_tokenizer_unknown: bool = False  # the weights were trained with one that is neither named nor recorded

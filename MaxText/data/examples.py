@@ -30,6 +30,11 @@ class TextEncoder:
 
   @functools.cached_property
   def _tokenizer(self) -> Tokenizer:
+    if self._config.is_tokenizer_unknown:
+      raise UsageError(
+        "The data has text, and nothing records the tokenizer that these weights were trained with. "
+        "Name it with tokenizer_path=NAME, or tokenizer_type=bytes."
+      )
     return open_tokenizer(self._config)
 
   @property

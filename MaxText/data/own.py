@@ -141,10 +141,17 @@ def _by_index(source: Any, elements: _Elements) -> Dataset:
 
 def _walk(source: Iterable[Any], elements: _Elements) -> Iterator[tuple[int, Any, Arrays]]:
   """The contents of each row over all epochs, after the index and the element that they come from."""
-  for _ in range(elements.config.data.num_epoch):
+  config = elements.config
+  for epoch in range(config.data.num_epoch):
+    index = None
     for index, element in enumerate(source):
       for piece in elements.pieces(element, index):
         yield index, element, piece
+
+    if index is None and epoch:
+      raise UsageError(f"The data is empty when it is read again, but {config.cite('num_epoch')}. Give a list.")
+    if index is None:
+      return
 
 
 def _in_order(source: Iterable[Any], elements: _Elements) -> Dataset:
@@ -191,8 +198,9 @@ def _in_order(source: Iterable[Any], elements: _Elements) -> Dataset:
 
 
 def _is_filtered(source: Any) -> bool:
-  """Whether it is a Grain MapDataset that has None at the indices that a filter dropped."""
-  return type(source).__name__ == "FilterMapDataset" or any(map(_is_filtered, getattr(source, "parents", ())))
+  """Whether it is a Grain MapDataset that has None at the indices that a filter or a flat map left empty."""
+  has_gaps = type(source).__name__ in ("FilterMapDataset", "FlatMapMapDataset")
+  return has_gaps or any(map(_is_filtered, getattr(source, "parents", ())))
 
 
 def _has_index(source: Any) -> bool:

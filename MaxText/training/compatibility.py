@@ -80,6 +80,7 @@ def warn_of_changes(config: Config, metadata: CheckpointMetadata, is_resume: boo
   of_model = model_changes(config, metadata)
   if of_model:
     warn(f"these weights were trained as another model: {'; '.join(of_model)}.")
+  metadata = metadata.model_copy(update={"config": {"objective": "next_token"} | metadata.config})  # before that key
   of_training = changes(config, metadata, _TRAINING_CODE_KEYS) if is_resume else []
   if of_training:
     warn(f"the run goes on with another loss or optimizer: {'; '.join(of_training)}.")

@@ -1,12 +1,15 @@
 """Opens the data that a run trains and evaluates on."""
 
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
 
+from MaxText.config import Config
 from MaxText.data.corpus import ROWS_VERSION, open_datasets, open_evaluation_rows
 from MaxText.data.dataset import Dataset
 from MaxText.data.own import own_dataset
+from MaxText.data.tokenizers.tokenizer import BYTES
 from MaxText.system import job
 from MaxText.system.errors import UsageError
 from MaxText.training import compatibility
@@ -23,10 +26,18 @@ class Datasets(NamedTuple):
     return max(dataset.most_documents() for dataset in self if dataset)
 
 
-def _own(spec: RunSpec, source: Any) -> Datasets:
+def _is_tokenizer_unknown(config: Config, point: ResumePoint) -> bool:
+  """Trained weights never meet the default tokenizer by accident. A resume compares the tokens themselves."""
+  if config.data.tokenizer_path or config.data.tokenizer_type or point.whole:
+    return False
+  return bool(point.source or (point.given_weights and config.model.vocab_size > BYTES.size))
+
+
+def _own(spec: RunSpec, point: ResumePoint, source: Any) -> Datasets:
   config = spec.config
   rows = spec.objective.rows
-  training = own_dataset(source, config.for_data, rows)
+  data_config = replace(config.for_data, is_tokenizer_unknown=_is_tokenizer_unknown(config, point))
+  training = own_dataset(source, data_config, rows)
   if training.count is None and config.leaves_schedule_open and follows_schedule(config):
     raise UsageError("The length of this data is unknown, so the learning rate schedule cannot follow it. Set steps.")
   evaluation = open_evaluation_rows(config.for_data, rows) if config.run.eval_interval > 0 else None
@@ -54,7 +65,7 @@ def _named(spec: RunSpec, point: ResumePoint) -> Datasets:
 
 def open_run_data(spec: RunSpec, point: ResumePoint, own_source: Any = None) -> Datasets:
   """The data that `fit` was given, or else that the keys name. Every process must find the same."""
-  datasets = _named(spec, point) if own_source is None else _own(spec, own_source)
+  datasets = _named(spec, point) if own_source is None else _own(spec, point, own_source)
 
   found = job.gather([dataset and dataset.fingerprint for dataset in datasets])
   for process, fingerprints in enumerate(found):

@@ -132,6 +132,13 @@ def test_bad_arguments_raise(keys, parts, saying):
     fit(QUIET, keys, **parts)
 
 
+def test_text_for_trained_weights_needs_their_tokenizer(capsys):
+  model = Bigram(300, 32, rngs=nnx.Rngs(0))
+  with pytest.raises(ValueError, match="tokenizer_path=NAME"):
+    fit(QUIET, "vocab_size=300 use_sft=true", model=model, data=["text"])
+  assert "no effect with the argument `data` of fit: use_sft=true" in capsys.readouterr().err
+
+
 def test_later_calls_take_their_own_devices_or_say_why_not():
   program = f"""
 import logging, MaxText

@@ -1,4 +1,4 @@
-"""Each family gives the numbers that were recorded. These tests need neither ../shared nor torch."""
+"""Each family gives the numbers that were recorded. These tests need neither MaxText's recordings nor torch."""
 
 import numpy as np
 import pytest
