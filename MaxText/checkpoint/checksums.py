@@ -16,6 +16,8 @@ def by_path(tree: Any) -> dict[str, Any]:
 
 def _checksum(x: jax.Array, starts: jax.Array | None = None) -> jax.Array:
   """Each element's bits, mixed with its place, summed modulo 2^32."""
+  if x.dtype == bool:
+    x = x.astype(jnp.uint8)
   mixed = jax.lax.bitcast_convert_type(x, f"uint{8 * x.dtype.itemsize}").astype(jnp.uint32)
   for dimension in range(x.ndim):
     mixed = mixed * np.uint32(0x9E3779B1) + jax.lax.broadcasted_iota(jnp.uint32, x.shape, dimension)

@@ -3,7 +3,7 @@
 import functools
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -39,37 +39,45 @@ def _restack(arrays: Sequence[jax.Array], old_axis: int | None, new_axis: int | 
   return list(layers) if new_axis is None else [jnp.stack(layers, new_axis)]
 
 
-def _grouped(tree: Any, weights: Sequence[WeightInfo]) -> dict[Any, list[tuple[int, Any, WeightInfo | None]]]:
-  """The leaves with their numbers, under a name that is the same for all layers, however they are stacked."""
-  groups = defaultdict(list)
-  for number, (path, leaf, weight) in enumerate(leaves_with_weights(tree, weights)):
+def check_restackable(opt_state: Any, weights: Sequence[WeightInfo]) -> None:
+  for _, leaf, weight in leaves_with_weights(opt_state, weights):
     if weight and weight.stack and weight.shape != leaf.shape:
-      raise UsageError(
-        f"This optimizer's state for {weight.path} has another shape than the weight, so it cannot be restacked. "
-        "Resume with the scan_layers and param_scan_axis of the checkpoint."
-      )
-    name = (path[: -len(weight.keys)], weight.stack, weight.keys[2:]) if weight and weight.stack else path
-    groups[name].append((number, leaf, weight))
+      raise UsageError(f"the optimizer's state for {weight.path} has another shape than that weight.")
+
+
+class _Leaf(NamedTuple):
+  number: int  # among the leaves of its tree
+  array: Any
+  weight: WeightInfo
+
+
+def _grouped(tree: Any, weights: Sequence[WeightInfo]) -> tuple[dict[Any, list[_Leaf]], dict[Any, tuple[int, Any]]]:
+  """The stacks' leaves, layer by layer, under names that do not depend on the stacking; and all others, by path."""
+  groups = defaultdict(list)
+  others = {}
+  for number, (path, array, weight) in enumerate(leaves_with_weights(tree, weights)):
+    if weight and weight.stack:
+      holder = path[: -len(weight.keys)]  # the weights themselves, or one of their moments
+      groups[holder, weight.stack, weight.keys_in_layer].append(_Leaf(number, array, weight))
+    else:
+      others[path] = (number, array)
 
   for group in groups.values():
-    group.sort(key=lambda entry: entry[2].blocks.start if entry[2] else 0)
-  return groups
+    group.sort(key=lambda leaf: leaf.weight.blocks.start)
+  return groups, others
 
 
 def restacked(state: Any, source: Sequence[WeightInfo], target: Sequence[WeightInfo], like: Any) -> Any:
   """`like` has the result's structure and shardings. Each old array is freed as its new one is made."""
-  old_groups = _grouped(state, source)
-  leaves = {}
-  for name, group in _grouped(like, target).items():
-    numbers, likes, new_weights = zip(*group)
-    _, arrays, old_weights = zip(*old_groups[name])
-    if not (new_weights[0] and new_weights[0].stack):
-      leaves[numbers[0]] = arrays[0]
-      continue
+  old_groups, old_others = _grouped(state, source)
+  new_groups, new_others = _grouped(like, target)
+  arrays = {number: old_others[path][1] for path, (number, _) in new_others.items()}
 
-    restack = functools.partial(_restack, old_axis=old_weights[0].stacked_on, new_axis=new_weights[0].stacked_on)
-    made = jax.jit(restack, out_shardings=[leaf.sharding for leaf in likes])(arrays)
-    leaves.update(zip(numbers, jax.block_until_ready(made)))
-    for array in arrays:
-      array.delete()
-  return jax.tree.unflatten(jax.tree.structure(like), [leaves[number] for number in sorted(leaves)])
+  for name, new in new_groups.items():
+    old = old_groups[name]
+    restack = functools.partial(_restack, old_axis=old[0].weight.stacked_on, new_axis=new[0].weight.stacked_on)
+    made = jax.jit(restack, out_shardings=[leaf.array.sharding for leaf in new])([leaf.array for leaf in old])
+    arrays.update(zip([leaf.number for leaf in new], jax.block_until_ready(made)))
+    for leaf in old:
+      leaf.array.delete()
+  return jax.tree.unflatten(jax.tree.structure(like), [arrays[number] for number in sorted(arrays)])

@@ -3,22 +3,24 @@
 import contextlib
 import logging
 import os
+import signal
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import jax
 from flax import nnx
+from jax.experimental.compilation_cache import compilation_cache
 
 from MaxText.commands import cli, train
+from MaxText.config import Config
 from MaxText.model.transformer import Transformer
 from MaxText.system import job, process_state
-from MaxText.system.errors import UsageError
+from MaxText.system.errors import Interrupted, UsageError
 from MaxText.training.hooks.own import OwnHook
 from MaxText.training.hooks.protocol import Hook
 from MaxText.training.hooks.signals import Signals
-from MaxText.training.setup.devices import local_devices
 
-_JAX_OPTIONS = ("jax_compilation_cache_dir", "jax_persistent_cache_min_compile_time_secs")
+_JAX_OPTIONS = ("jax_platforms", "jax_compilation_cache_dir", "jax_persistent_cache_min_compile_time_secs")
 
 
 class FitResult(NamedTuple):
@@ -32,6 +34,8 @@ def _leaving_the_process_as_it_is() -> Iterator[None]:
   with process_state.restored(), job.raising_instead_of_exiting(), contextlib.ExitStack() as restoring:
     # absl, through which Orbax logs, gives the root logger a handler if it has none.
     restoring.callback(setattr, root, "handlers", list(root.handlers))
+    compilation_cache.reset_cache()  # JAX would keep to the folder that it opened first
+    restoring.callback(compilation_cache.reset_cache)
     for option in _JAX_OPTIONS:
       restoring.callback(jax.config.update, option, jax.config.values[option])
     yield
@@ -44,6 +48,22 @@ def _as_text(argument: object) -> str:
       "Give model, objective, optimizer, data and hooks by keyword."
     )
   return os.fspath(argument)
+
+
+def _run_until_a_signal(config: Config, caller: train.Caller) -> Any:
+  """The calling program hears of every signal, even at the last step; and of Ctrl-C as it expects to."""
+  with Signals().caught() as signals:
+    try:
+      model = train.run(config, signals, caller)
+    except Interrupted as error:
+      if signals.received == signal.SIGINT:
+        raise KeyboardInterrupt(str(error)) from None
+      raise
+
+  if signals.received:
+    message = f"Stopped by {signal.Signals(signals.received).name}, after the run had ended."
+    raise KeyboardInterrupt(message) if signals.received == signal.SIGINT else Interrupted(message)
+  return model
 
 
 def fit(
@@ -78,6 +98,7 @@ def fit(
   caller = train.Caller(
     data=data,
     weights={"params": nnx.to_pure_dict(nnx.state(model))} if isinstance(model, nnx.Module) else None,
+    model_sections=model.sections if isinstance(model, Transformer) else (),
     hooks=[OwnHook(hook) for hook in hooks],
     on_metrics=metrics.append,
   )
@@ -85,6 +106,5 @@ def fit(
   with _leaving_the_process_as_it_is():
     given = {key: part for key, part in parts.items() if part is not None}
     config = cli.configure(words, "train", parts=given, has_own_data=data is not None)
-    with Signals().caught() as signals:
-      trained = train.run(config, local_devices(config, joins_job=True), signals, caller)
+    trained = _run_until_a_signal(config, caller)
   return FitResult(trained, metrics)

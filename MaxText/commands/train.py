@@ -21,6 +21,7 @@ from MaxText.commands.output_guard import check_outputs
 from MaxText.commands.reporting import compile_and_report, review
 from MaxText.config import Config, limits
 from MaxText.config.paths import fills_run_folder, run_folder
+from MaxText.config.sections.section import Section
 from MaxText.sharding.weights import Params
 from MaxText.system import job, storage, streams
 from MaxText.system.errors import Interrupted, RunError, UsageError, first_line
@@ -47,6 +48,7 @@ class Caller:
 
   data: Any = None
   weights: Params | None = None
+  model_sections: Sequence[Section] = ()  # if those weights are a built-in model's
   hooks: Sequence[OwnHook] = ()
   on_metrics: OnMetrics | None = None
 
@@ -54,21 +56,21 @@ class Caller:
 def train(config: Config) -> None:
   """As a command, which has the process to itself."""
   with Signals(on_stopping=streams.abandon_stalled).caught() as signals:
-    target = local_devices(config, joins_job=True)
-    if target.platform == "cpu":
-      host.keep_freed_memory()
-    run(config, target, signals, Caller())
+    run(config, signals, Caller())
 
 
-def run(config: Config, target: DeviceSet, signals: Signals, caller: Caller) -> Any:
+def run(config: Config, signals: Signals, caller: Caller) -> Any:
   """Trains, and returns the model."""
+  target = local_devices(config, joins_job=True)
   if target.platform == "cpu":
     limits.refuse_beyond_a_cpu(config)
+    host.keep_freed_memory()
   compiler.use_cache(config, target.platform)
 
   with job.ending_together():
     check_outputs(config, writes=jax.process_index() == 0)
     config = resume.with_named_model(config)
+    compatibility.warn_of_another_model(config, caller.model_sections)
     kept_plan = KeptPlan(config, target) if config.planning.auto_parallelism else None
     config = kept_plan.config if kept_plan else config
     builder = _review(config, target)
@@ -137,7 +139,7 @@ def _compile_and_train(
   warn_of_lost_updates(spec, state.params)
   resume.set_later_checkpoints_aside(config, point)
 
-  state = Session(
+  outcome = Session(
     steps=steps,
     train_step=train_step,
     evaluator=evaluator,
@@ -150,7 +152,10 @@ def _compile_and_train(
     own_hooks=caller.hooks,
     on_metrics=caller.on_metrics,
   ).run(state)
+  state = outcome.state
 
+  if dataset.is_sequential and outcome.has_run_out:  # which is known only now
+    shortage = length.shortage(config, range(first_step, int(state.step)))
   if shortage and not config.is_auto("steps"):
     log(shortage)
   _say_goodbye(steps, state.weights)

@@ -21,6 +21,10 @@ class KeyView:
         return getattr(section, name)
     raise KeyError(name)
 
+  @property
+  def sections(self) -> tuple[Section, ...]:
+    return tuple(section for section in vars(self).values() if isinstance(section, Section))
+
   def cite(self, name: str) -> str:
     """The key, its value and where it was set, for messages."""
     return str(self.settings[name])

@@ -12,6 +12,7 @@ import jax
 import numpy as np
 
 from MaxText.data.dataset import FIELDS, Dataset
+from MaxText.system.errors import UsageError
 
 _ENDLESS = 2**62  # rows
 
@@ -19,6 +20,12 @@ _ENDLESS = 2**62  # rows
 @jax.tree_util.register_pytree_with_keys_class
 class Batch(dict[str, Any]):
   """Arrays by name: the FIELDS, and any that a user's data adds. As a pytree it has the FIELDS first, in order."""
+
+  def __missing__(self, name: str) -> Any:
+    raise UsageError(
+      f"The objective reads {name!r}, but the batch has {', '.join(self)}. Add that field to the data; for "
+      "train_compile, which reads no data, declare it in the objective's `fields`."
+    )
 
   @classmethod
   def of(cls, *arrays: Any) -> "Batch":

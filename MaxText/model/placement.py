@@ -41,7 +41,7 @@ def _places(decoder: nnx.Module, stacks: Sequence[Stack]) -> dict[str, _Place]:
 
 
 def _placed(weight: WeightInfo, place: _Place) -> WeightInfo:
-  in_layer = weight.keys[2:]
+  in_layer = weight.keys_in_layer
   block = 0
   in_block = in_layer
   if hasattr(place.layer, "place_in_block"):

@@ -76,6 +76,7 @@ class Transformer(nnx.Module):
   def __init__(self, config: ModelConfig, specs: Sequence[StackSpec], ctx: LayerContext, rngs: nnx.Rngs) -> None:
     model = config.model
     self.ctx = ctx
+    self.sections = config.sections  # so that `fit` can tell whether it is given the same model
     self.has_users_layers = model.is_custom
     self.is_tied = model.logits_via_embedding
     self.logit_scale = model.emb_dim**-0.5 if self.is_tied and model.normalize_embedding_logits else 1.0

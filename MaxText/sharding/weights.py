@@ -59,6 +59,11 @@ class WeightInfo:
     return "/".join(("params", *map(str, self.keys)))
 
   @property
+  def keys_in_layer(self) -> tuple[Any, ...]:
+    """Of a weight in a stack: without the decoder and the stack's own attribute."""
+    return self.keys[2:]
+
+  @property
   def size(self) -> int:
     return math.prod(self.shape)
 

@@ -13,6 +13,7 @@ import threading
 import time
 import traceback
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -26,14 +27,28 @@ from MaxText.system.log import log_progress, print_error, warn
 
 _GRACE_SECONDS = 3  # for a process to meet the same error by itself, and close its files
 _LOST_PEER = re.compile(r"Gloo|NCCL|UNAVAILABLE|DEADLINE_EXCEEDED|ABORTED|[Bb]arrier")
-_rounds = itertools.count()
+
+
+@dataclass
+class _Run:
+  """A program may call `fit` again, after an error too, so each run has keys of its own in the store."""
+
+  number: int = 0
+  rounds: int = 0  # of `gather`
+  processes: int = 1  # that the environment stated when the job was joined
+
+  def key(self, name: str) -> str:
+    return f"shardwright/{self.number}/{name}"
+
+
+_run = _Run()
 _leaving = threading.Lock()
 _raises = threading.Event()
 
 
 @contextlib.contextmanager
 def raising_instead_of_exiting() -> Iterator[None]:
-  """For a run inside someone's program. Only a process whose peer has died or hangs still exits: it cannot raise."""
+  """For a run inside someone's program. A job of several processes still exits where it would otherwise hang."""
   _raises.set()
   try:
     yield
@@ -66,7 +81,7 @@ def join(platform: str, *, is_skipped: bool, timeout: int, cited_timeout: str, h
   if platform == "gpu" and (cluster or global_state.num_processes > 1):
     gpu_environment.autotune_in_each_process()
   if not may_start or (cluster is None and platform != "tpu"):
-    return 1
+    return _run.processes
 
   jax.config.update("jax_enable_preemption_service", False)  # it would take SIGTERM for itself
   errors: list[Exception] = []
@@ -103,7 +118,8 @@ def join(platform: str, *, is_skipped: bool, timeout: int, cited_timeout: str, h
     status, message = _outcome(error)
     print_error(message)
     os._exit(status)  # a normal exit would wait for JAX's client
-  return cluster["num_processes"] if cluster else 1
+  _run.processes = cluster["num_processes"] if cluster else 1
+  return _run.processes
 
 
 def _store() -> Any:
@@ -125,7 +141,8 @@ def gather(value: Any = None) -> list[Any]:
   """Every process's JSON value. Waits as long as they all live, since one may have far more to read."""
   if not (store := _store()):
     return [value]
-  name = f"shardwright/gather/{next(_rounds)}"
+  name = _run.key(f"gather/{_run.rounds}")
+  _run.rounds += 1
   pause = 0.002
   store.key_value_set(f"{name}/parts/{jax.process_index()}", json.dumps([jax.process_index(), value]))
   while not (whole := _try_get(f"{name}/whole")):
@@ -151,8 +168,8 @@ def _announce_end(status: int, message: str) -> tuple[int, int, str]:
   """Tells the other processes. Returns the first that did so, with its status and message."""
   own = json.dumps([jax.process_index(), status, message])
   with contextlib.suppress(jax.errors.JaxRuntimeError):
-    _store().key_value_set("shardwright/end", own)
-  return tuple(json.loads(_try_get("shardwright/end") or own))
+    _store().key_value_set(_run.key("end"), own)
+  return tuple(json.loads(_try_get(_run.key("end")) or own))
 
 
 def end(status: int, message: str) -> None:
@@ -171,7 +188,7 @@ def end(status: int, message: str) -> None:
     print_error(message if origin == own else f"Process {origin} ends the job: {message}")
   if store:
     with contextlib.suppress(jax.errors.JaxRuntimeError):
-      store.wait_at_barrier("shardwright/ended", 2000 * _GRACE_SECONDS)
+      store.wait_at_barrier(_run.key("ended"), 2000 * _GRACE_SECONDS)
     # The others would abort if the coordinator went first. On a TPU pod, its process_index need not be 0.
     time.sleep(0.5 if global_state.process_id == 0 else 0)
   os._exit(status)  # a normal exit would wait for peers and devices that may never answer
@@ -216,11 +233,13 @@ def ending_together() -> Iterator[None]:
   if not _store():
     yield
     return
+  _run.number += 1
+  _run.rounds = 0
   is_over = threading.Event()
 
   def listen() -> None:
     while not is_over.wait(1):
-      if _try_get("shardwright/end") and not is_over.wait(_GRACE_SECONDS):
+      if _try_get(_run.key("end")) and not is_over.wait(_GRACE_SECONDS):
         end(1, "")
 
   listener = threading.Thread(target=listen, name="listener", daemon=True)

@@ -17,7 +17,7 @@ from MaxText.model.own import with_mesh
 from MaxText.sharding.layout import over_axis
 from MaxText.sharding.weights import Params, merged
 from MaxText.system.errors import UsageError
-from MaxText.training.objectives import MicrobatchLoss
+from MaxText.training.objectives import MicrobatchLoss, OwnObjective
 from MaxText.training.setup.run_spec import RunSpec
 
 Metrics = dict[str, jax.Array]
@@ -46,7 +46,8 @@ class Forward:
 
   def share(self, weights: Params, microbatch: Batch, divisor: jax.Array | None) -> MicrobatchLoss:
     model = nnx.merge(self.graph, weights["params"])
-    with with_mesh(self.ctx) if self.spec.config.model.model_class else contextlib.nullcontext():
+    runs_users_code = self.spec.config.model.model_class or isinstance(self.spec.objective, OwnObjective)
+    with with_mesh(self.ctx) if runs_users_code else contextlib.nullcontext():
       return self.spec.objective.share(model, self.ctx, microbatch, divisor)
 
   def loss(self, totals: Totals, frozen: Params, params: Params, microbatch: Batch) -> tuple[jax.Array, Metrics]:
@@ -58,8 +59,9 @@ class Forward:
     for name in (*metrics, *aux.metrics):
       if name in _RESERVED_METRICS or (name in metrics and name in aux.metrics):
         raise UsageError(f"The metric {name!r} of your model or objective has a name that is taken. Rename it.")
+    # A family's own metrics come for each layer.
     aux_metrics = {
-      name: value if balancing.is_load(name) else value / real_tokens for name, value in aux.metrics.items()
+      name: value if balancing.is_load(name) else jnp.mean(value) / real_tokens for name, value in aux.metrics.items()
     }
     aux_loss = jnp.asarray(aux.loss) / real_tokens
     return loss + aux_loss, {"loss": loss + aux_loss, "moe_lb_loss": aux_loss, **metrics, **aux_metrics}

@@ -38,7 +38,20 @@ def stacked_as_stored(config: Config, model: Any, point: ResumePoint) -> Config:
 
 def _as_stored(steps: StepFunctions, point: ResumePoint) -> StepFunctions:
   config = stacked_as_stored(steps.config, steps.spec.model, point)
-  return steps if config is steps.config else StepFunctions(make_run_spec(config, steps.spec.target), steps.ctx)
+  if config is steps.config:
+    return steps
+
+  # Masks name this run's paths. Only that of the trainable weights shapes what is stored, in the optimizer's state.
+  masks = ["adamw_mask"] if point.whole else ["adamw_mask", "trainable_parameters_mask"]
+  config = with_settings(config, dict.fromkeys(masks, ()), "as stored")
+  try:
+    stored = StepFunctions(make_run_spec(config, steps.spec.target), steps.ctx)
+    if point.whole:
+      restack.check_restackable(stored.abstract_state.opt_state, stored.spec.weights)
+  except UsageError as error:
+    keys = " and ".join(map(config.cite, ("scan_layers", "param_scan_axis")))
+    raise UsageError(f"{point.items} cannot be restacked from {keys}: {error}\nResume with those keys.") from None
+  return stored
 
 
 def _has_added_weights(stored: StepFunctions, items: Any) -> bool:
@@ -139,11 +152,13 @@ def load_state(steps: StepFunctions, point: ResumePoint) -> tuple[TrainState, Re
   """The state, and the point that it came from, which is an earlier one if this one proves damaged."""
   if not point.whole:
     if point.given_weights:
-      log("Starting from the weights of the model that fit was given.")
+      log(f"Starting from the weights of the model that fit was given{point.source and f', not {point.source}'}.")
     elif point.source:
       log(f"Starting from the weights in {point.source}.")
     return steps.initial_state(load_params(steps, point)), point
 
+  if point.given_weights:
+    warn(f"the weights of the model that fit was given are not used: the run resumes from {point.items}.")
   fallbacks = resume.own_checkpoints(steps.config, point.earlier)
   while True:
     try:

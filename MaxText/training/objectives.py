@@ -13,7 +13,6 @@ from MaxText.data.batches import Batch
 from MaxText.data.dataset import standard_fields
 from MaxText.model import head
 from MaxText.model.layers.context import LayerContext
-from MaxText.model.own import with_mesh
 from MaxText.model.protocol import LanguageModel, StepAux
 from MaxText.system.errors import UsageError
 from MaxText.system.parts import call_problem, check_protocol, is_part_name
@@ -66,7 +65,7 @@ class NextToken:
 class OwnObjective:
   """Gives a user's Objective the methods of NextToken, and checks what it returns."""
 
-  part: Any
+  part: Objective
   cited: str
   needs_aux: bool  # the model has an auxiliary loss or metrics
 
@@ -85,7 +84,7 @@ class OwnObjective:
     if batch["inputs"].ndim == 3:  # the user's method sees one microbatch
       return jax.vmap(self.normalizer)(batch).sum()
 
-    count = jnp.asarray(self._call(self.part.normalizer, batch))
+    count = jnp.asarray(self.part.normalizer(Batch(batch)))
     if count.ndim:
       raise UsageError(f"{self.cited}: normalizer() must return a scalar, not an array {list(count.shape)}.")
     return count
@@ -94,20 +93,10 @@ class OwnObjective:
     return jnp.where(normalizer == 0, 1, normalizer)
 
   def share(self, model: LanguageModel, ctx: LayerContext, batch: Batch, divisor: jax.Array | None) -> MicrobatchLoss:
-    with with_mesh(ctx):
-      loss, metrics, aux = self._checked(self._call(self.part.loss, batch, model))
+    loss, metrics, aux = self._checked(self.part.loss(model, Batch(batch)))
     sums = jax.tree.map(lambda value: jnp.asarray(value, jnp.float32), (loss, metrics))
     loss, metrics = sums if divisor is None else jax.tree.map(lambda value: value / divisor, sums)
     return MicrobatchLoss(loss, metrics, aux)
-
-  def _call(self, method: Any, batch: Batch, *first: Any) -> Any:
-    try:
-      return method(*first, Batch(batch))
-    except KeyError as error:
-      raise UsageError(
-        f"{self.cited} reads {error}, but the batch has {', '.join(batch)}. Add that field to the data; for "
-        "train_compile, which reads no data, declare it in the objective's `fields`."
-      ) from error
 
   def _checked(self, result: Any) -> tuple[Any, dict[str, Any], StepAux]:
     if not (isinstance(result, tuple) and len(result) in (2, 3) and isinstance(result[1], dict)):

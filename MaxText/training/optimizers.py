@@ -76,6 +76,25 @@ def sgd(keys: OptimizerKeys, schedule: optax.Schedule, weights: Params) -> optax
 
 
 OPTIMIZERS: dict[str, MakeOptimizer] = {"adamw": adamw, "adam_pax": adam_pax, "sgd": sgd}
+_METHODS = {"init": ("params",), "update": ("grads", "state", "params")}
+
+
+def _storable(optimizer: optax.GradientTransformation) -> optax.GradientTransformation:
+  """Keeps the random keys in an optimizer's state as plain integers, which checkpoints can hold and check."""
+
+  def is_key(leaf: Any) -> bool:
+    return hasattr(leaf, "dtype") and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+  def plain(state: Any) -> Any:
+    return jax.tree.map(lambda leaf: jax.random.key_data(leaf) if is_key(leaf) else jnp.asarray(leaf), state)
+
+  def update(grads: Any, state: Any, params: Any = None) -> Any:
+    like = jax.eval_shape(optimizer.init, params)
+    state = jax.tree.map(lambda leaf, kind: jax.random.wrap_key_data(leaf) if is_key(kind) else leaf, state, like)
+    updates, state = optimizer.update(grads, state, params)
+    return updates, plain(state)
+
+  return optax.GradientTransformation(lambda params: plain(optimizer.init(params)), update)
 
 
 def follows_schedule(config: Config) -> bool:
@@ -87,10 +106,14 @@ def make_optimizer(
   config: Config, trainable: Sequence[WeightInfo], rate: jax.Array | float = 0.0
 ) -> optax.GradientTransformation:
   """For one step's learning rate, which follows the run's steps: an optimizer does not count skipped ones."""
-  if not follows_schedule(config):
-    return config.part("opt_type")
-  make = OPTIMIZERS.get(config.optimizer.opt_type) or config.part("opt_type")
-  return make(config.optimizer, lambda _: rate, as_params(trainable, lambda weight: weight))
+  arguments = (config.optimizer, lambda _: rate, as_params(trainable, lambda weight: weight))
+  if config.optimizer.opt_type in OPTIMIZERS:
+    return OPTIMIZERS[config.optimizer.opt_type](*arguments)
+
+  part = config.part("opt_type")
+  optimizer = part(*arguments) if follows_schedule(config) else part
+  check_protocol(optimizer, config.cite("opt_type"), "optimizer", _METHODS)
+  return _storable(optimizer)
 
 
 def _shapes(tree: Any) -> Any:
@@ -115,7 +138,6 @@ def check_optimizer(config: Config, trainable: Sequence[WeightInfo]) -> None:
 
   def one_update(params: Params, rate: jax.Array) -> Any:
     optimizer = make_optimizer(config, trainable, rate)
-    check_protocol(optimizer, cited, "optimizer", {"init": ("params",), "update": ("grads", "state", "params")})
     state = optimizer.init(params)
     updates, new_state = optimizer.update(params, state, params)
     return updates, state, new_state

@@ -3,8 +3,9 @@
 import contextlib
 import itertools
 import shlex
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import jax
 
@@ -16,6 +17,7 @@ from MaxText.data.dataset import Dataset
 from MaxText.system import job
 from MaxText.system.errors import Interrupted
 from MaxText.system.log import log
+from MaxText.training.feed import Feed
 from MaxText.training.hooks.checkpoints import Checkpoints
 from MaxText.training.hooks.evaluation import Evaluation, Evaluator
 from MaxText.training.hooks.metrics import MetricsWriter
@@ -30,14 +32,9 @@ from MaxText.training.step_log import OnMetrics, StepLog
 from MaxText.training.trainer import Trainer
 
 
-def _until_an_error(source: Iterator[Batch], errors: list[Exception]) -> Generator[Batch, None, None]:
-  """Ends where the data cannot be read, so that the steps so far are saved before the error is raised."""
-  try:
-    yield from source
-  except Exception as error:
-    if jax.process_count() > 1:  # the others may not have met it, and would not save
-      raise
-    errors.append(error)
+class Outcome(NamedTuple):
+  state: TrainState
+  has_run_out: bool  # of data
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,17 +53,17 @@ class Session:
   own_hooks: Sequence[OwnHook] = ()
   on_metrics: OnMetrics | None = None
 
-  def run(self, state: TrainState) -> TrainState:
+  def run(self, state: TrainState) -> Outcome:
     """Returns once the last checkpoint is whole."""
     config = self.steps.config
-    errors: list[Exception] = []
     with contextlib.ExitStack() as closing:
-      source = closing.enter_context(contextlib.closing(_until_an_error(self._batches(), errors)))
-      trainer = self._trainer(closing)
+      watchdog = closing.enter_context(Watchdog(config))
+      feed = Feed(self._batches(), looks_ahead=config.has_own_data)
+      trainer = self._trainer(closing, feed, watchdog)
       self.signals.defer = True
-      state, stop = trainer.run(state, source, self.step_numbers)
+      state, stop = trainer.run(state, feed, self.step_numbers)
 
-    errors += [hook.error for hook in self.own_hooks if hook.error]
+    errors = list(filter(None, [feed.error, *(hook.error for hook in self.own_hooks)]))
     if errors:
       raise errors[0]
     if stop and stop.is_interruption:
@@ -76,7 +73,7 @@ class Session:
       raise Interrupted(f"{stop.reason} {outcome}")
     if stop:
       log(f"Stopping: {stop.reason}.")
-    return state
+    return Outcome(state, feed.has_run_out)
 
   def _batches(self) -> Iterator[Batch]:
     like = self.steps.abstract_field()
@@ -93,13 +90,12 @@ class Session:
     closing.callback(saver.close)
     return saver
 
-  def _trainer(self, closing: contextlib.ExitStack) -> Trainer:
+  def _trainer(self, closing: contextlib.ExitStack, feed: Feed, watchdog: Watchdog) -> Trainer:
     spec = self.steps.spec
     config = spec.config
     numbers = self.step_numbers
     tensorboard = str(run_folder(config) / "tensorboard")
 
-    watchdog = closing.enter_context(Watchdog(config))
     writer = MetricsWriter(spec, tensorboard, numbers.start, numbers.stop)
     closing.callback(writer.close)
     saver = self._saver(closing)
@@ -108,9 +104,10 @@ class Session:
 
     checks = [self.lock.check, saver.check] if saver else [self.lock.check]
     on_signal = StopOnSignal(self.signals, self.steps.abstract_field().sharding.mesh, checks)
-    hooks: list[Hook] = [on_signal, closing.enter_context(Profile(config.logging, numbers, tensorboard))]
+    profile = closing.enter_context(Profile(config.logging, numbers, tensorboard))
+    hooks: list[Hook] = [on_signal, feed, profile]
     if self.evaluator:
-      hooks.append(Evaluation(config.run, self.evaluator, watchdog.beat, lambda: on_signal.received is not None))
+      hooks.append(Evaluation(config.run, self.evaluator, watchdog.beat, lambda: on_signal.name is not None))
 
     def before_saving() -> None:
       watchdog.beat(slow_work_follows=True)
@@ -125,4 +122,10 @@ class Session:
       skipped_steps=lambda: step_log.skipped,
       before_saving=before_saving,
     )
-    return Trainer(self.train_step, step_log, [*hooks, *self.own_hooks], checkpoints)
+    return Trainer(
+      train_step=self.train_step,
+      log=step_log,
+      hooks=[*hooks, *self.own_hooks],
+      checkpoints=checkpoints,
+      profile=profile,
+    )

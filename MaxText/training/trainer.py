@@ -1,14 +1,14 @@
 """The training loop. The host stays one step behind the devices, so that they never wait for it."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import jax
-
 from MaxText.data.batches import Batch
+from MaxText.training.feed import Feed
 from MaxText.training.gradients import Metrics
 from MaxText.training.hooks.checkpoints import Checkpoints
+from MaxText.training.hooks.profile import Profile
 from MaxText.training.hooks.protocol import Hook, Stop
 from MaxText.training.state import TrainState
 from MaxText.training.step_log import StepLog
@@ -20,22 +20,18 @@ class Trainer:
   log: StepLog
   hooks: Sequence[Hook]
   checkpoints: Checkpoints  # no hook, since it must hear of theirs that stop the run
+  profile: Profile
 
-  def run(self, state: TrainState, batches: Iterator[Batch], steps: range) -> tuple[TrainState, Stop | None]:
+  def run(self, state: TrainState, feed: Feed, steps: range) -> tuple[TrainState, Stop | None]:
     """Trains until the steps or the batches end, or a hook stops it. Returns the last state, and that hook's Stop."""
-    batch = next(batches, None)
-    self.log.restart_clock()  # the first step's time is not the first read's
-
-    for step in steps:
-      if batch is None:
-        break
-      with jax.profiler.StepTraceAnnotation("train", step_num=step):
+    self.log.restart_clock()
+    for step, batch in zip(steps, feed):
+      with self.profile.of_step(step):
         (state, pending), failures = self.train_step(state, batch)
       self.log.finish_previous()  # raises if that step diverged
       self.log.add(step, pending, failures)
 
-      batch = None if step == steps[-1] else next(batches, None)
-      is_last = batch is None
+      is_last = step == steps[-1] or feed.has_ended()
       due = [hook for hook in self.hooks if hook.is_due(step, is_last)]
       if not (due or is_last or self.checkpoints.is_due(step)):
         continue

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 import signal
 import sys
 
@@ -13,7 +14,7 @@ import pytest
 from flax import nnx
 
 import MaxText
-from tests.helpers import QUIET, column, python, words
+from tests.helpers import DENSE, QUIET, column, python, words
 from tests.training.test_own_parts import OWN, PARTS, weights_of
 from tests.training.user_parts import Bigram
 
@@ -34,6 +35,11 @@ class At:
 
   def __call__(self, step, state, metrics):
     return self.action(state, metrics)
+
+
+class Undecided(At):
+  def is_due(self, step, is_last):
+    return 1 / (self.step - step) < 0
 
 
 def process_state():
@@ -102,15 +108,16 @@ def test_a_hook_sees_the_state_after_its_step_and_adds_metrics():
   ("parts", "error", "saying"),
   [
     ({"hooks": [At(2, lambda *_: 1 / 0)]}, ZeroDivisionError, "division"),
+    ({"hooks": [Undecided(2, None)]}, ZeroDivisionError, "division"),
     ({"hooks": [At(2, lambda *_: True)]}, ValueError, "returned True"),
     ({"hooks": [At(1, lambda *_: signal.raise_signal(signal.SIGTERM))]}, RuntimeError, "Stopped by SIGTERM"),
     ({"data": iter([*SEQUENCES[:24], None])}, ValueError, "24"),
   ],
-  ids=["hook", "result", "signal", "data"],
+  ids=["hook", "is_due", "result", "signal", "data"],
 )
 def test_trouble_in_a_run_is_raised_and_costs_no_step(parts, error, saying):
   with pytest.raises(error, match=saying):
-    fit("run_name=r", **parts)
+    fit("run_name=r save_checkpoint_on_completion=false", **parts)
   again = iter(SEQUENCES) if "data" in parts else SEQUENCES
   assert [line["step"] for line in fit("run_name=r", data=again).metrics] == [3, 4, 5]
 
@@ -130,6 +137,30 @@ def test_trouble_in_a_run_is_raised_and_costs_no_step(parts, error, saying):
 def test_bad_arguments_raise(keys, parts, saying):
   with pytest.raises(ValueError, match=saying):
     fit(QUIET, keys, **parts)
+
+
+def test_a_signal_at_the_last_step_is_not_swallowed():
+  with pytest.raises(KeyboardInterrupt):
+    fit(QUIET, hooks=[At(5, lambda *_: signal.raise_signal(signal.SIGINT))])
+
+
+def test_data_that_ends_early_says_so(capsys):
+  assert len(fit(QUIET, "steps=9", data=iter(SEQUENCES[:20])).metrics) == 3
+  assert "The data ends after 3 of the 9 steps" in capsys.readouterr().out
+
+
+def test_an_optimizer_with_a_random_key_and_a_flag_resumes():
+  noisy = optax.apply_if_finite(optax.chain(optax.add_noise(0.1, 0.5, key=0), optax.sgd(0.5)), 3)
+  whole = column(fit(QUIET, optimizer=noisy).metrics)
+  fit("run_name=r steps=3", optimizer=noisy)
+  assert column(fit("run_name=r", optimizer=noisy).metrics) == whole[3:]
+
+
+def test_a_built_in_model_that_is_rebuilt_with_other_keys_is_pointed_out(capsys):
+  model = MaxText.load(*words(DENSE, "rope_max_timescale=500"))
+  with pytest.raises(ValueError, match="is not the one of these keys"):
+    MaxText.fit(*words(DENSE, QUIET, "base_mlp_dim=8"), model=model, data=SEQUENCES)
+  assert re.search(r"rebuilt with other keys: .*rope_max_timescale=.*where it has 500", capsys.readouterr().err)
 
 
 def test_text_for_trained_weights_needs_their_tokenizer(capsys):

@@ -34,7 +34,7 @@ def test_every_weight_is_multiplied_through_the_seam():
 
   expected, metrics = jax.jit(steps.gradients)(params, packed_batch())
   grads, halved_metrics = jax.jit(halving.gradients)(jax.tree.map(jnp.multiply, params, factors), packed_batch())
-  assert halved_metrics["loss"] == pytest.approx(metrics["loss"], abs=1e-6)
+  assert halved_metrics["loss"] == pytest.approx(float(metrics["loss"]), abs=1e-6)
   for grad, factor, plain in zip(*map(jax.tree.leaves, (grads, factors, expected))):
     np.testing.assert_allclose(grad * factor, plain, atol=1e-6)
 

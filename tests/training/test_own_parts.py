@@ -14,7 +14,6 @@ from scipy.special import log_softmax
 import MaxText
 from MaxText.checkpoint.checksums import by_path
 from tests.helpers import (
-  DEEPSEEK,
   DENSE,
   MIXTRAL,
   ON_EIGHT,
@@ -175,16 +174,24 @@ def test_frozen_weights_get_no_gradient_and_no_moments(mesh):
 
 
 def test_frozen_weights_stay_as_they_were_through_a_resume(train):
-  keys = f"{DEEPSEEK} {SYNTHETIC} routed_bias_update_rate=0.1 run_name=r trainable_parameters_mask=[shared_experts/wo]"
-  before = weights_of(MaxText.load(*words(DEEPSEEK)))
+  keys = f"{DENSE} {SYNTHETIC} run_name=r trainable_parameters_mask=[mlp/wo]"
+  before = weights_of(MaxText.load(*words(DENSE)))
   train(keys, "steps=1")
   _, metrics = MaxText.fit(*words(keys, "steps=2 scan_layers=false"))
   assert [line["step"] for line in metrics] == [1]
 
-  after = weights_of(MaxText.load(*words(DEEPSEEK, "run_name=r")))
+  after = weights_of(MaxText.load(*words(DENSE, "run_name=r")))
   moved = [path for path in before if not np.array_equal(before[path], after[path])]
-  assert moved == ["decoder/moe_layers/DeepSeekMoeBlock_0/shared_experts/wo/kernel"]
+  assert moved == ["decoder/layers/mlp/wo/kernel"]
   train.refuses(keys, "steps=3 trainable_parameters_mask=[]", saying=["trainable_parameters_mask, start another"])
+
+
+def test_one_layer_of_a_scanned_checkpoint_can_train(train):
+  train(DENSE, SYNTHETIC, "steps=1 run_name=base")
+  keys = f"{DENSE} scan_layers=false load_parameters_path=maxtext_output/base"
+  before = weights_of(MaxText.load(*words(keys)))
+  after = weights_of(MaxText.fit(*words(keys, SYNTHETIC, QUIET, "steps=1 trainable_parameters_mask=[layers_1/]")).model)
+  assert {path.split("/")[1] for path in before if not np.array_equal(before[path], after[path])} == {"layers_1"}
 
 
 def test_a_transform_adds_weights_to_a_trained_model(train):

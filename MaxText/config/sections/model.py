@@ -68,7 +68,7 @@ class ModelKeys(Section):
     "A whole model of your own, as `package.module:Model`, in place of a family.", affects={Effect.WEIGHT_NAMES}
   )
   model_transform: Annotated[str, name_or_part("")] = key(
-    "A function that changes the model before it is trained, as `package.module:function`. It may add weights."
+    "A `package.module:function` that changes each layer of a family, or a whole `model_class`. It may add weights."
   )
   global_parameter_scale: Size = key(
     "A power of two that scales the `base_*` sizes to about that many times the weights."

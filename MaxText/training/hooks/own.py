@@ -1,5 +1,7 @@
 """A user's hook, checked against the protocol as it is given and as it runs."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -25,20 +27,28 @@ class OwnHook:
     self.error: Exception | None = None
 
   def is_due(self, step: int, is_last: bool) -> bool:
-    return bool(self._hook.is_due(step, is_last))
+    with self._keeping_errors():
+      return bool(self._hook.is_due(step, is_last))
+    return True
 
   def __call__(self, step: int, state: TrainState, metrics: dict[str, float]) -> Stop | None:
-    try:
-      stop = self._call(step, state, metrics)
-    except Exception as error:
-      if jax.process_count() > 1:  # the others may be waiting in the hook's collectives
-        raise
-      self.error = error
+    with self._keeping_errors():
+      stop = None if self.error else self._call(step, state, metrics)
+    if self.error:
       return Stop(f"an error in {self._cited}", is_interruption=True)
 
     # All processes must stop at the same step.
     reasons = [reason for reason in job.gather(stop and stop.reason) if reason is not None]
     return Stop(reasons[0]) if reasons else None
+
+  @contextlib.contextmanager
+  def _keeping_errors(self) -> Iterator[None]:
+    try:
+      yield
+    except Exception as error:
+      if jax.process_count() > 1:  # the others may be waiting in the hook's collectives
+        raise
+      self.error = error
 
   def _call(self, step: int, state: TrainState, metrics: dict[str, float]) -> Stop | None:
     own = dict(metrics)

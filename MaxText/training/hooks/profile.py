@@ -9,17 +9,14 @@ from MaxText.training.state import TrainState
 
 
 class Profile:
-  """A hook that starts the trace before the first of its steps, and ends it after the last."""
+  """Starts the trace with the first of its steps. As a hook, it has the host wait before that, and after the last."""
 
   def __init__(self, keys: LoggingKeys, steps: range, folder: str) -> None:
     self._steps = steps[keys.skip_first_n_steps_for_profiler :][: keys.profiler_steps] if keys.profiler else range(0)
-    self._starts_at_once = bool(self._steps) and self._steps[0] == steps[0]
     self._folder = folder
     self._is_tracing = False
 
   def __enter__(self) -> "Profile":
-    if self._starts_at_once:
-      self._start()
     return self
 
   def __exit__(self, *_: object) -> None:
@@ -29,14 +26,14 @@ class Profile:
     return step + 1 in self._steps[:1] or step in self._steps[-1:]
 
   def __call__(self, step: int, state: TrainState, metrics: dict[str, float]) -> None:
-    if step not in self._steps:
-      self._start()
-    elif self._stop():
+    if self._stop():
       log(f"Wrote a profile of steps {self._steps[0]} to {step} under {self._folder}.")
 
-  def _start(self) -> None:
-    jax.profiler.start_trace(self._folder)
-    self._is_tracing = True
+  def of_step(self, step: int) -> jax.profiler.StepTraceAnnotation:
+    if step in self._steps[:1]:
+      jax.profiler.start_trace(self._folder)
+      self._is_tracing = True
+    return jax.profiler.StepTraceAnnotation("train", step_num=step)
 
   def _stop(self) -> bool:
     """Whether a profile was written. One that cannot be must not cost a checkpoint."""

@@ -28,12 +28,12 @@ class Signals:
   def __init__(self, on_stopping: Callable[[], None] = lambda: None) -> None:
     self.defer = False
     self._on_stopping = on_stopping
-    self._received = 0
+    self.received = 0  # the number of the last signal
     self._earlier_vote: jax.Array | None = None
 
   def _handle(self, number: int, _: Any) -> None:
-    is_repeated = self._received == number
-    self._received = number  # first, since Python drops what is raised during a garbage collection
+    is_repeated = self.received == number
+    self.received = number  # first, since Python drops what is raised during a garbage collection
     if number == signal.SIGINT and (is_repeated or not self.defer):
       raise KeyboardInterrupt
     if not self.defer:
@@ -55,7 +55,7 @@ class Signals:
 
   def asks_to_stop(self, mesh: Mesh) -> str | None:
     """The signal's name. Called once a step, it gives every process the same answer at the same step."""
-    number = self._received
+    number = self.received
     if jax.process_count() > 1:
       each = NamedSharding(mesh, PartitionSpec(mesh.axis_names))
       votes = jax.make_array_from_callback((mesh.size,), each, lambda _: np.array([number], np.int32))
@@ -75,13 +75,13 @@ class StopOnSignal:
   signals: Signals
   mesh: Mesh
   checks: Sequence[Callable[[], None]]
-  received: str | None = None
+  name: str | None = None  # of the signal that stops the run
 
   def is_due(self, step: int, is_last: bool) -> bool:
     for check in self.checks:
       check()
-    self.received = self.signals.asks_to_stop(self.mesh)
-    return self.received is not None
+    self.name = self.signals.asks_to_stop(self.mesh)
+    return self.name is not None
 
   def __call__(self, step: int, state: TrainState, metrics: dict[str, float]) -> Stop:
-    return Stop(f"Stopped by {self.received} after step {step}.", is_interruption=True)
+    return Stop(f"Stopped by {self.name} after step {step}.", is_interruption=True)
