@@ -1,6 +1,7 @@
 """A JAX trainer for large language models that explains its own sharding. docs/extending.md describes these names."""
 
 import importlib
+import logging
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -27,4 +28,11 @@ _MODULES = {
 def __getattr__(name: str) -> Any:
   if name not in _MODULES:
     raise AttributeError(f"module 'MaxText' has no attribute {name!r}")
-  return getattr(importlib.import_module(f"MaxText.{_MODULES[name]}"), name)
+
+  # As Orbax is imported, it gives the root logger a handler, after which a program's own basicConfig would do nothing.
+  root = logging.getLogger()
+  handlers = list(root.handlers)
+  try:
+    return getattr(importlib.import_module(f"MaxText.{_MODULES[name]}"), name)
+  finally:
+    root.handlers = handlers
