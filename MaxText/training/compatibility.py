@@ -82,9 +82,9 @@ def warn_of_changes(config: Config, metadata: CheckpointMetadata, is_resume: boo
   if of_model:
     warn(f"these weights were trained as another model: {'; '.join(of_model)}.")
   metadata = metadata.model_copy(update={"config": {"objective": "next_token"} | metadata.config})  # before that key
-  of_training = changes(config, metadata, _TRAINING_CODE_KEYS) if is_resume else []
+  of_training = changes(config, metadata, (*_TRAINING_CODE_KEYS, "trainable_parameters_mask")) if is_resume else []
   if of_training:
-    warn(f"the run goes on with another loss or optimizer: {'; '.join(of_training)}.")
+    warn(f"this run was trained in another way: {'; '.join(of_training)}.")
 
 
 def warn_of_another_model(config: Config, sections: Iterable[Section]) -> None:

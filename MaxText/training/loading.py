@@ -79,6 +79,9 @@ def _check_given(weights: Sequence[WeightInfo], given: Params) -> None:
 
 def check_start(steps: StepFunctions, point: ResumePoint) -> None:
   """Refuses weights that do not fit the model, before anything is compiled or read."""
+  if point.metadata:  # first, since a change of keys may be why they do not
+    compatibility.warn_of_changes(steps.config, point.metadata, point.whole)
+
   if point.given_weights and not point.whole:
     _check_given(steps.spec.weights, point.given_weights)
   elif point.items:
@@ -86,9 +89,6 @@ def check_start(steps: StepFunctions, point: ResumePoint) -> None:
     restore.check_fits(point.items, _wanted(stored, point, _has_added_weights(stored, point.items)))
   elif point.hf_model:
     open_importer(steps)
-
-  if point.metadata:
-    compatibility.warn_of_changes(steps.config, point.metadata, point.whole)
 
 
 def _restore(steps: StepFunctions, point: ResumePoint) -> dict[str, Any]:

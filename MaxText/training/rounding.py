@@ -7,6 +7,7 @@ import jax.numpy as jnp
 
 from MaxText.sharding.weights import Params
 from MaxText.system.log import warn
+from MaxText.training.optimizers import OPTIMIZERS
 from MaxText.training.setup.run_spec import RunSpec
 
 _LARGEST_USUAL_WEIGHT = 8
@@ -15,7 +16,7 @@ _LARGEST_USUAL_WEIGHT = 8
 def _typical_update(spec: RunSpec) -> float:
   """The change of one element in a step at the peak rate."""
   keys = spec.config.optimizer
-  if keys.opt_type not in ("sgd", "adamw", "adam_pax"):  # unknown
+  if keys.opt_type not in OPTIMIZERS:  # unknown
     return 0.0
   if keys.opt_type == "sgd":  # a gradient of the clipped norm, or of norm 1, spread over all elements
     elements = sum(weight.size for weight in spec.trainable_weights)

@@ -28,6 +28,7 @@ class Patterned(Gemma2):
 
   def completed(self, hf_config):
     hf_config = super().completed(hf_config)
+    hf_config["attn_logit_softcapping"] = None  # transformers' Gemma 3 stores it, and never applies it
     by_layer_type = hf_config.get("rope_parameters")
     if by_layer_type:
       hf_config["rope_parameters"] = by_layer_type["full_attention"]

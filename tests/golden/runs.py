@@ -35,6 +35,7 @@ FAMILIES = {
   "llama2": "rope_type=llama3.1 llama3_original_length=16",
   "mistral": "decoder_block=mistral attention_type=local_sliding sliding_window_size=4",
   "mixtral": f"decoder_block=mixtral {EXPERTS}",
+  "qwen2": "decoder_block=qwen2 attention_bias=true",
   "qwen3": "decoder_block=qwen3 use_qk_norm=true logits_via_embedding=true",
   "qwen3_moe": f"decoder_block=qwen3_moe use_qk_norm=true {EXPERTS} base_moe_mlp_dim=16 norm_topk_prob=true",
   "gemma": f"decoder_block=gemma {GEMMA}",

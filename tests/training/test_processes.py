@@ -15,7 +15,7 @@ import pytest
 from MaxText.system.errors import UsageError
 from MaxText.system.hardware import host
 from MaxText.system.hardware.cluster import find_cluster
-from tests.helpers import DENSE, ROOT, column, python, read_metrics, words, write_corpus
+from tests.helpers import DENSE, QUIET, ROOT, column, python, read_metrics, words, write_corpus
 
 RUN = f"{DENSE} dataset_path=corpus.jsonl num_epoch=9999 learning_rate_schedule_steps=50 run_name=a"
 LAUNCHERS = {
@@ -251,3 +251,33 @@ def test_gpus_that_no_task_gets_are_warned_of(monkeypatch, capsys):
   monkeypatch.setattr(os, "environ", variables(environment))
   assert find_cluster("gpu")["local_device_ids"] == [0]
   assert "3 tasks cannot share this host's 4 GPUs evenly" in capsys.readouterr().err
+
+
+def test_fit_raises_in_every_process_and_can_be_called_again():
+  program = f"""
+import time, jax, numpy, MaxText
+from tests.training.user_parts import Bigram
+
+class Hook:
+  def __init__(self, action): self.action = action
+  def is_due(self, step, is_last): return step == 1
+  def __call__(self, step, state, metrics): return self.action()
+
+def stop_from_one():
+  time.sleep(5)  # a run must outlive the end that the one before it announced
+  return MaxText.Stop() if jax.process_index() else None
+
+keys = "vocab_size=256 base_emb_dim=8 max_target_length=8 per_device_batch_size=2 ici_fsdp_parallelism=2 run_name=r"
+keys = [*keys.split(), *{QUIET.split()}]
+data = list(numpy.arange(180).reshape(20, 9))
+try:
+  MaxText.fit(*keys, model=Bigram, data=data, hooks=[Hook(lambda: 1 / 0)])
+except ZeroDivisionError:
+  print("raised")
+metrics = MaxText.fit(*keys, model=Bigram, data=data, hooks=[Hook(stop_from_one)]).metrics
+print("tokens", [line["learning/total_weights"] for line in metrics])
+"""
+  with job("by hand", 2, program=("-c", f"import sys; sys.path.append({str(ROOT)!r})" + program)) as processes:
+    assert statuses(processes) == [0, 0], log_of(0) + log_of(1)
+  for rank in range(2):
+    assert "raised\n" in log_of(rank) and "tokens [32, 32]\n" in log_of(rank)

@@ -117,7 +117,9 @@ class HFModel:
     """Names each thing in config.json that our layers cannot do."""
     layers = hf_config["num_hidden_layers"]
     layer_types = list(itertools.islice(itertools.cycle(self.layer_pattern), layers))
-    for name, value in (self.required | {"layer_types": layer_types}).items():
+    if hf_config.get("layer_types") not in (None, layer_types):
+      yield f"layer_types that do not repeat {list(self.layer_pattern)}"
+    for name, value in self.required.items():
       if hf_config.get(name) not in (None, value):
         yield f"{name}={hf_config[name]!r:.60}"
     if layers % self.blocks_per_layer:

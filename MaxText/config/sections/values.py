@@ -80,7 +80,8 @@ def _name_or_part(choices: tuple[str, ...], value: str) -> str:
   if value in choices or is_part_name(value):
     return value
   built_in = f"{', '.join(filter(None, choices))}, or " if any(choices) else ""
-  message = f"it should be {built_in}your own as package.module:name.{suggest(value, choices)}"
+  hint = " Put its folder on PYTHONPATH, and name the module." if ".py" in value else suggest(value, choices)
+  message = f"it should be {built_in}your own as package.module:name.{hint}"
   raise ValueError(message.rstrip("."))  # the loader ends the sentence
 
 
