@@ -51,7 +51,8 @@ def stored_dtype(items: epath.Path, path: str) -> str:
 def read_chunks(items: epath.Path, path: str, checksums: Mapping[str, str]) -> Iterator[tuple[Index, np.ndarray]]:
   """After the last chunk, raises if they are not what was saved."""
   with reading(items):
-    array, total = _open(items, path), 0
+    array = _open(items, path)
+    total = 0
     for index in _grid(array.shape, array.chunk_layout.read_chunk.shape):
       block = array[index].read().result()
       total += partial_checksum(block, [part.start for part in index]) if path in checksums else 0
@@ -84,10 +85,8 @@ def write_weights(
   with ocp.Checkpointer(ocp.PyTreeCheckpointHandler(use_ocdbt=False, use_zarr3=True)) as checkpointer:
     checkpointer.save(step / "items", tree)
   for weight in weights:
-    store, chunk = (
-      {"driver": "file", "path": f"{step}/items/params.{weight.path.replace('/', '.')}/"},
-      _chunk_shape(weight),
-    )
+    store = {"driver": "file", "path": f"{step}/items/params.{weight.path.replace('/', '.')}/"}
+    chunk = _chunk_shape(weight)
     array = ts.open(
       {"driver": "zarr3", "kvstore": store, "store_data_equal_to_fill_value": True},
       create=True,

@@ -26,9 +26,12 @@ _MISSED_RENEWALS = 4
 
 class RunLock:
   def __init__(self, folder: epath.Path) -> None:
-    self._folder, self._path = folder, folder / "lock"
+    self._folder = folder
+    self._path = folder / "lock"
     self._owner = f"{socket.gethostname()} {os.getpid()} {secrets.token_hex(8)}"
-    self._renewals, self._is_over, self._is_lost = itertools.count(), threading.Event(), False
+    self._renewals = itertools.count()
+    self._is_over = threading.Event()
+    self._is_lost = False
 
   def _read(self) -> str:
     try:

@@ -95,7 +95,8 @@ def _stand_ins(topology: Topology) -> Sequence[Sequence[Any]]:
 
 
 def described_target(topology: Topology) -> DeviceSet:
-  chip, platform = topology.chip, topology.platform
+  chip = topology.chip
+  platform = topology.platform
   assert chip
   name = f"a node of {topology.name} (dcn_* sizes span nodes)" if platform == "gpu" else topology.name
   slices = functools.cache(lambda: _stand_ins(topology))
