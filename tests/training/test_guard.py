@@ -1,5 +1,6 @@
 """Bad steps: named, never applied, and skipped on request."""
 
+import dataclasses
 import re
 from pathlib import Path
 
@@ -60,7 +61,7 @@ def test_a_failed_step_changes_nothing_and_needs_no_callback(poison):
     batch["inputs"][0, 0, 0] = token
     (state, _), failures = step(state, jax.device_put(batch, steps.abstract_field().sharding))
     assert message in failures.messages()[0]
-    jax.tree.map(np.testing.assert_array_equal, state | {"step": 0}, before)
+    jax.tree.map(np.testing.assert_array_equal, dataclasses.replace(state, step=0), before)
   assert state.step == 3
 
 

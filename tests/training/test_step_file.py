@@ -24,6 +24,7 @@ def test_an_edit_to_any_package_that_shapes_the_step_changes_the_digest(tmp_path
   for name in (
     "auto_shard/solver.py",
     "checks/api.py",
+    "config/sections/model.py",
     "model/families/llama2.py",
     "model/kernels/attention/masks.py",
     "sharding/rules.py",

@@ -22,7 +22,7 @@ from MaxText.training.step import StepFunctions
 _CODE = "the trainer's code"
 _FORMAT = "shardwright compiled step 1"
 _PART_KEYS = ("decoder_block", "model_class", "model_transform", "objective", "opt_type", "attention")
-_PACKAGES = ("auto_shard", "checks", "model", "sharding", "training")
+_PACKAGES = ("auto_shard", "checks", "config", "model", "sharding", "training")
 
 
 def _digest(content: bytes) -> str:
