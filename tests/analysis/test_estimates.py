@@ -2,7 +2,6 @@
 
 import itertools
 import math
-from dataclasses import replace
 
 import pytest
 
@@ -103,34 +102,21 @@ def test_a_model_that_fits_only_when_frozen_is_let_through(train_compile):
   assert "does not fit" not in out and f"of which {32 * LAYER + ENDS - NORM:,} are frozen" in out
 
 
-def bias_of(matrix):
-  """The record of a bias on a scanned projection from the embedding: the matrix without its first dimension."""
-  return replace(
-    matrix,
-    keys=(*matrix.keys[:-1], "bias"),
-    shape=matrix.shape[1:],
-    logical_axes=matrix.logical_axes[1:],
-    role="bias",
-    input_dims=(),
-    uses=0,
-    stacked_on=0,
-  )
-
-
 def test_biases_add_their_own_bytes_and_nothing_else():
   plain = planned(LLAMA)
-  biased = ("query_proj", "key_proj", "value_proj", "mlpwi_0")
-  biases = [bias_of(weight) for weight in plain.weights if weight.produces in biased]
-  spec = replace(plain, weights=[*plain.weights, *biases])
-  count = 32 * (3 * 4096 + 11008)  # fsdp splits none of them
+  spec = planned(LLAMA, "attention_bias=true mlp_bias=true")
+  unsplit = 32 * (3 * 4096 + 2 * 11008)
+  count = unsplit + 32 * 2 * 4096 / 64  # fsdp splits only the biases of the two outputs
 
   before = footprint(plain, DeviceWorkload(plain)).parts
   after = footprint(spec, DeviceWorkload(spec)).parts
-  added = {part: (after[part] - before[part]) / count for part in after if after[part] != before[part]}
-  assert added == {"weights": 4, "optimizer state": 8, "weights cast for compute": 2, "gradients": 2}
+  added = {part: after[part] - before[part] for part in after if after[part] != before[part]}
+  assert added.pop("a layer's backward pass") == 2 * 2 * 4096  # the two that are gathered
+  each = {part: size / count for part, size in added.items()}
+  assert each == {"weights": 4, "optimizer state": 8, "weights cast for compute": 2, "gradients": 2}
   assert microbatch_seconds(spec, DeviceWorkload(spec)) == microbatch_seconds(plain, DeviceWorkload(plain))
   summed = next(flow.whole_bytes for flow in traffic.flows(spec) if flow.kind == "all-reduce")
-  assert summed == 2 * count  # every other weight of this preset is split, and its gradient scattered
+  assert summed == 2 * unsplit  # every other weight of this preset is split, and its gradient scattered
 
 
 @pytest.mark.parametrize(
