@@ -69,9 +69,11 @@ def _keyword_arguments(
 
 
 def keys_read_by_class(config: ModelConfig) -> list[str]:
-  """Those that `model_class` names in its signature. The kit reads all."""
+  """Those that `model_class` and its transform name in their signatures. The kit reads all."""
   part = config.part("model_class")
   names = [] if isinstance(part, nnx.Module) else list(_signature(part).parameters)
+  if config.model.model_transform:
+    names += _signature(config.part("model_transform")).parameters
   return list(config.constructor_keys) if "kit" in names else names
 
 

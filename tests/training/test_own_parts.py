@@ -207,3 +207,14 @@ def test_a_transform_adds_weights_to_a_trained_model(train):
   assert all(np.array_equal(weights[path], base[path]) for path in base)
   assert weights["decoder/layers/mlp/wo/up"].shape == (2, 2, 32) and weights["decoder/layers/mlp/wo/up"].any()
   assert_close(weights_of(MaxText.load(*words(adapted))), weights, atol=0)
+
+
+def test_a_model_key_that_neither_the_class_nor_its_transform_names_gets_a_warning(train_compile):
+  keys = f"{OWN} model_class={PARTS}:Bigram compile_topology=v5p-8 skip_compile=true base_mlp_dim=48 head_dim=8"
+
+  def warned_of(*more):
+    warning = re.search("does not name them: (.*)", train_compile(keys, *more).err)[1]
+    return set(re.findall(r"(\w+)=", warning))
+
+  assert warned_of() == {"base_mlp_dim", "head_dim"}
+  assert warned_of(f"model_transform={PARTS}:widening") == {"head_dim"}

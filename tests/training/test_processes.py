@@ -99,7 +99,7 @@ def test_a_killed_process_ends_the_other():
 def test_a_process_that_lives_but_hangs_ends_the_job():
   write_corpus()
   program = (
-    "import os, runpy, time, MaxText.training.metrics as m; write = m.MetricsWriter.write; "
+    "import os, runpy, time, MaxText.training.hooks.metrics as m; write = m.MetricsWriter.write; "
     "m.MetricsWriter.write = lambda *a: time.sleep(999) if a[1] == 3 and os.environ['OMPI_COMM_WORLD_RANK'] == '1' "
     "else write(*a); runpy.run_module('MaxText.train', run_name='__main__')"
   )

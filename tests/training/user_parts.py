@@ -133,6 +133,11 @@ def low_rank(layer, rngs):
   return layer
 
 
+def widening(model, base_mlp_dim, rngs):
+  model.extra = nnx.Linear(4, base_mlp_dim, rngs=rngs)
+  return model
+
+
 def wrapping(layer):
   layer.mlp.wo = nnx.Sequential(layer.mlp.wo)
   return layer
