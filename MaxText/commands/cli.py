@@ -1,6 +1,8 @@
 """What every command does around its work: help, reading the config, and errors without tracebacks."""
 
+import atexit
 import functools
+import gc
 import json
 import logging
 import sys
@@ -19,6 +21,7 @@ from MaxText.system.secrets import without_tokens
 
 # These check their outputs once they have joined their job, so that one process's refusal ends the others too.
 _RUN_AS_JOBS = ("train", "decode", "evaluate")
+_HOLD_NO_ARRAYS = ("train_compile", "plan")
 
 
 def _is_no_echo(record: logging.LogRecord) -> bool:
@@ -54,6 +57,13 @@ def _report(error: BaseException) -> int:
     return 1
   print_error(known)
   return known.status
+
+
+@functools.cache
+def _collect_garbage_seldom() -> None:
+  """By default, looking for cycles takes a fifth of the time to trace a model, and as long again as Python exits."""
+  gc.set_threshold(50_000)
+  atexit.register(gc.freeze)
 
 
 def _finished(work: Callable[[], int]) -> int:
@@ -124,4 +134,6 @@ def run(command: Command, usage: str, work: Callable[[Config], None], arguments:
 
   if {"-h", "--help"} & set(arguments):
     return without_tracebacks(show_help)
+  if command in _HOLD_NO_ARRAYS:
+    _collect_garbage_seldom()
   return without_tracebacks(configure_and_work, needs_output=command != "train")

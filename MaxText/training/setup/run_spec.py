@@ -242,7 +242,11 @@ def make_run_spec(config: Config, target: DeviceSet, like: RunSpec | None = None
   """`like` is a RunSpec of the same model, which saves tracing it."""
   ici = axis_sizes(config, "ici", target)
   dcn = axis_sizes(config, "dcn", target)
-  return lay_out(config, target, ici, dcn, like.model if like else abstract_model(config))
+  if like is None:
+    return lay_out(config, target, ici, dcn, abstract_model(config))
+
+  trains_alike = like.config.optimizer == config.optimizer  # these keys name the frozen weights and the objective too
+  return lay_out(config, target, ici, dcn, like if trains_alike else like.model)
 
 
 def refuse_unusable_axes(spec: RunSpec) -> None:
