@@ -161,8 +161,7 @@ class RunSpec:
 
   @functools.cached_property
   def attention_shape(self) -> AttentionProblem:
-    heads = list(dict.fromkeys(self.info.attention_heads))
-    problem = attention_shape(self.config, self.target, self.layout, heads)
+    problem = attention_shape(self.config, self.target, self.layout, self.info.distinct_attention_heads)
     return replace(problem, rows=max(problem.rows // self.pipeline.microbatches, 1)) if self.pipeline else problem
 
   @property

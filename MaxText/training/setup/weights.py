@@ -31,6 +31,10 @@ class ModelInfo:
   def attention_heads(self) -> list[Heads]:
     return abilities.attention_heads(self.model)
 
+  @functools.cached_property
+  def distinct_attention_heads(self) -> list[Heads]:
+    return list(dict.fromkeys(self.attention_heads))
+
   def optimizer_bytes(self, config: Config) -> Counter[str]:
     """The bytes of the real optimizer's state for each weight, by its path."""
     if config.optimizer not in self._optimizer_bytes:
