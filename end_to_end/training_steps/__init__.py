@@ -5,7 +5,7 @@
 
 from collections.abc import Callable
 
-from end_to_end.training_steps import llama_steps
+from end_to_end.training_steps import convolutional, llama_steps, nnx_models, plain_jax, text, vision
 from end_to_end.training_steps.workload import Workload
 
 STEPS: dict[str, Callable[[bool], Workload]] = {
@@ -15,6 +15,21 @@ STEPS: dict[str, Callable[[bool], Workload]] = {
   "long_context": llama_steps.long_context,
   "distillation": llama_steps.distillation,
   "dpo": llama_steps.dpo,
+  "gpt2": nnx_models.gpt2,
+  "lora": nnx_models.lora,
+  "convnext": nnx_models.convnext,
+  "bert": text.bert,
+  "t5": text.t5,
+  "lstm": text.lstm,
+  "vit": vision.vit,
+  "mixer": vision.mixer,
+  "two_towers": vision.two_towers,
+  "dit": vision.dit,
+  "resnet": convolutional.resnet,
+  "unet": convolutional.unet,
+  "vae": convolutional.vae,
+  "mamba": plain_jax.mamba,
+  "recommender": plain_jax.recommender,
 }
 
 __all__ = ["STEPS", "Workload"]

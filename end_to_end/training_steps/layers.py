@@ -72,14 +72,11 @@ def causal_attention(q: Array, k: Array, v: Array) -> Array:
   return pin_heads(jax.nn.dot_product_attention(pin_heads(q), pin_heads(k), pin_heads(v), is_causal=True))
 
 
-def _pinned_attention(query: Array, key: Array, value: Array, bias: Any = None, mask: Any = None) -> Array:
-  return pin_heads(nn.dot_product_attention(pin_heads(query), pin_heads(key), pin_heads(value), bias, mask))
+def attention(sizes: Sizes, name: str = "attention", bias: Array | None = None, **options: Any) -> nn.Module:
+  def attend(query: Array, key: Array, value: Array, mask: Array | None = None) -> Array:
+    return pin_heads(nn.dot_product_attention(pin_heads(query), pin_heads(key), pin_heads(value), bias, mask))
 
-
-def attention(sizes: Sizes, name: str = "attention", **options: Any) -> nn.Module:
-  return nn.MultiHeadDotProductAttention(
-    sizes.heads, dtype=sizes.dtype, attention_fn=_pinned_attention, name=name, **options
-  )
+  return nn.MultiHeadDotProductAttention(sizes.heads, dtype=sizes.dtype, attention_fn=attend, name=name, **options)
 
 
 def scanned(block: Any, depth: int, remat: bool = True) -> Any:
