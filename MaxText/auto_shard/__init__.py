@@ -1,11 +1,12 @@
-"""PartitionSpecs for any JAX function, from its jaxpr. docs/auto_shard.md gives the method.
+"""Shards any JAX function, from its jaxpr. docs/auto_shard.md gives the method.
 
-`api` traces the function. `program` merges its dimensions into classes, by the rules in `primitives` and `registry`.
-`solver` gives each mesh axis to classes, at the prices in `costs`. `storage` splits the weights further, as FSDP does,
-and `explanation` gives the reasons.
+`calls` traces the function, and `trace/` finds its operations and what its arguments are for. `search/` gives each
+value a layout on the `machine`. `planned` joins those steps, and `constraints` writes the result into the jaxpr.
+`explanation` is what users see of it.
 """
 
 from MaxText.auto_shard.api import explain, get_shardings
-from MaxText.auto_shard.registry import register_rule
+from MaxText.auto_shard.step import jit
+from MaxText.auto_shard.trace.registry import register_rule
 
-__all__ = ["explain", "get_shardings", "register_rule"]
+__all__ = ["explain", "get_shardings", "jit", "register_rule"]

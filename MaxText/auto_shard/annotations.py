@@ -1,26 +1,24 @@
-"""Matches a prefix tree of partial specs to the weights, and refuses those that cannot hold."""
+"""The specs that a user has given: in `annotations`, in Flax's metadata, or by placing arrays on the mesh."""
 
 import math
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
+from flax import nnx
+from flax.core import meta
 from jax.sharding import NamedSharding, PartitionSpec
 
-from MaxText.auto_shard.graph import Pins, pins_of
+from MaxText.auto_shard.calls import Call, plain_path
+from MaxText.auto_shard.trace.graph import Pins, pins_of
+from MaxText.auto_shard.trace.state import Path
 from MaxText.system.errors import UsageError
 from MaxText.system.phrases import suggest
 
-Path = tuple[str, ...]
 
-
-def plain_path(keys: Any) -> Path:
-  """A key path as strings, the same for a dict's key and an attribute, so that a dict can annotate any container."""
-  return tuple(jax.tree_util.keystr((key,), simple=True) for key in keys)
-
-
-def _problems(spec: Any, shape: Sequence[int], sizes: Mapping[str, int]) -> Iterator[str]:
+def spec_problems(spec: Any, shape: Sequence[int], sizes: Mapping[str, int]) -> Iterator[str]:
   """Why a weight of this shape cannot have the spec, on a mesh of these sizes."""
   if not isinstance(spec, PartitionSpec):
     yield "that is not a PartitionSpec. Write PartitionSpec(...), None or PartitionSpec.UNCONSTRAINED."
@@ -56,13 +54,13 @@ def _annotated_prefix(path: Path, given: Mapping[Path, Any]) -> Path | None:
   return None
 
 
-def _as_spec(annotation: Any) -> Any:
+def as_spec(annotation: Any) -> Any:
   if isinstance(annotation, NamedSharding):
     return annotation.spec
   return PartitionSpec() if annotation is None else annotation
 
 
-def resolve(annotations: Any, params: Any, sizes: Mapping[str, int]) -> list[Pins | None]:
+def _from_tree(annotations: Any, params: Any, sizes: Mapping[str, int]) -> list[Pins | None]:
   """Each weight's pins, or None for a weight that the annotations leave open."""
   weights = [(plain_path(keys), np.shape(leaf)) for keys, leaf in jax.tree.leaves_with_path(params)]
   if annotations is None:
@@ -79,9 +77,9 @@ def resolve(annotations: Any, params: Any, sizes: Mapping[str, int]) -> list[Pin
       pins.append(None)
       continue
 
-    spec = _as_spec(given[prefix])
+    spec = as_spec(given[prefix])
     name = "/".join(("params", *path))
-    found = [f"The annotation {spec!r} for {name}: {problem}" for problem in _problems(spec, shape, sizes)]
+    found = [f"The annotation {spec!r} for {name}: {problem}" for problem in spec_problems(spec, shape, sizes)]
     problems += found
     pins.append(None if found else pins_of(spec, len(shape)))
 
@@ -91,3 +89,74 @@ def resolve(annotations: Any, params: Any, sizes: Mapping[str, int]) -> list[Pin
   if problems:
     raise UsageError("\n".join(problems))
   return pins
+
+
+def is_box(node: Any) -> bool:
+  return isinstance(node, nnx.Variable | meta.Partitioned)
+
+
+def _in_metadata(box: Any) -> PartitionSpec | None:
+  """A logical name that no rule translates leaves its dimension open."""
+  if isinstance(box, nnx.Variable):
+    return nnx.spmd.get_var_pspec(box) if box.get_metadata().get("out_sharding") else None
+  if not isinstance(box, meta.Partitioned):
+    return None
+  if not hasattr(box, "rules"):
+    return box.get_partition_spec()
+
+  from flax import linen
+
+  rules = box.rules or linen.get_logical_axis_rules()
+  ruled = {None, *(name for name, _ in rules)}
+  entries = zip(box.names, linen.logical_to_mesh_axes(box.names, rules) or ())
+  return PartitionSpec(*(entry if name in ruled else PartitionSpec.UNCONSTRAINED for name, entry in entries))
+
+
+def _from_metadata(call: Call, sizes: Mapping[str, int], is_strict: bool) -> dict[int, Pins]:
+  found = {}
+  for index, box in enumerate(call.boxes(is_box)):
+    spec = _in_metadata(box)
+    if spec is None:
+      continue
+    shape = np.shape(call.leaves[index])
+    problem = next(spec_problems(spec, shape, sizes), None)
+    message = f"The metadata {spec!r} of {'/'.join(call.path(index))}: {problem}"
+    if problem is None:
+      found[index] = pins_of(spec, len(shape))
+    elif is_strict:
+      raise UsageError(message)
+    else:
+      warnings.warn(f"{message} It is planned as if it had none.", stacklevel=2)
+  return found
+
+
+def placed_specs(call: Call, sizes: Mapping[str, int]) -> dict[int, Pins]:
+  """Of the arrays that lie on a mesh of these sizes."""
+  found = {}
+  for index, leaf in enumerate(call.leaves):
+    sharding = None if isinstance(leaf, jax.core.Tracer) else getattr(leaf, "sharding", None)
+    if isinstance(sharding, NamedSharding) and dict(sharding.mesh.shape) == sizes and leaf.shape:
+      found[index] = pins_of(sharding.spec, len(leaf.shape))
+  return found
+
+
+def _from_placement(call: Call, sizes: Mapping[str, int], with_metadata: Mapping[int, Pins]) -> dict[int, Pins]:
+  """Under `jax.set_mesh` every new array is replicated on the mesh. That is no choice of the user's.
+
+  So being replicated counts only in an argument of which something else is split, or is not on the mesh.
+  """
+  placed = placed_specs(call, sizes)
+  deliberate = set()
+  for index, leaf in enumerate(call.leaves):
+    is_split = index in placed and any(placed[index])
+    if index not in with_metadata and getattr(leaf, "shape", ()) and (is_split or index not in placed):
+      deliberate.add(call.keys[index][0])
+  return {index: pins for index, pins in placed.items() if call.keys[index][0] in deliberate}
+
+
+def find_pins(call: Call, annotations: Any, sizes: Mapping[str, int], is_strict: bool) -> dict[int, Pins]:
+  """By leaf. `annotations` come first, then metadata. Unless `is_strict`, metadata that cannot hold only warns."""
+  in_metadata = _from_metadata(call, sizes, is_strict)
+  params = call.tree[0][0] if call.tree[0] else ()
+  annotated = {index: pins for index, pins in enumerate(_from_tree(annotations, params, sizes)) if pins is not None}
+  return _from_placement(call, sizes, in_metadata) | in_metadata | annotated

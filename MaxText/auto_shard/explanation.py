@@ -1,31 +1,21 @@
 """A plan with its reasons, as plain records that print well."""
 
-from collections.abc import Mapping, Sequence
+import os
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 from jax.sharding import PartitionSpec
 
-from MaxText.auto_shard.graph import Tensor
-from MaxText.auto_shard.program import Program
-from MaxText.auto_shard.solver import Solution
-from MaxText.sharding.layout import partition_spec
-from MaxText.sharding.rules import Axes
+from MaxText.auto_shard.alternatives import Alternative, try_spec
+from MaxText.auto_shard.planned import Planned
+from MaxText.auto_shard.reasons import Conflict, Reasons, describe
+from MaxText.system.errors import UsageError
 from MaxText.system.phrases import human_bytes
 
+if TYPE_CHECKING:
+  from MaxText.auto_shard.verification import Verification
 
-@dataclass(frozen=True)
-class Conflict:
-  """A dimension that would have gained from an axis, had it not met another that got it."""
-
-  path: str
-  dim: int
-  axis: str
-  other: str
-  operation: str  # with its source line
-
-  def __str__(self) -> str:
-    return f"not {self.axis}: it conflicts with {self.other} in {self.operation}"
+_COLLECTIVES_SHOWN = 6
 
 
 @dataclass(frozen=True)
@@ -40,7 +30,7 @@ class Entry:
 
 @dataclass(frozen=True)
 class Explanation:
-  """What `explain` returns."""
+  """What `explain` returns, and a step's `plan`."""
 
   shardings: Any  # what get_shardings returns
   arrays: list[Entry]
@@ -48,6 +38,9 @@ class Explanation:
   traffic: dict[str, float]  # for each axis, estimated bytes a device in one forward and backward pass
   bytes_per_device: int  # of the weights
   unknown_primitives: list[str]
+  peak_bytes: int  # estimated, on each device
+  batches: list[str]  # their paths
+  collectives: list[str]  # the largest, in words
 
   def __str__(self) -> str:
     lines = []
@@ -56,88 +49,77 @@ class Explanation:
       lines += [f"  dim {dim} ({entry.shape[dim]}): {reason}" for dim, reason in enumerate(entry.reasons)]
 
     traffic = ", ".join(f"{human_bytes(count)} over {axis}" for axis, count in self.traffic.items())
-    lines += ["", f"Each device holds {human_bytes(self.bytes_per_device)} of weights."]
+    lines += ["", f"Batches: {', '.join(self.batches) or 'none'}."]
+    lines.append(f"Each device holds {human_bytes(self.bytes_per_device)} of weights.")
+    lines.append(f"Its estimated peak is {human_bytes(self.peak_bytes)}.")
     lines.append(f"Estimated traffic for each device, forward and backward: {traffic or 'none'}.")
+    lines += [f"  {line}" for line in self.collectives]
 
     if self.unknown_primitives:
       lines.append("These have no rule, so their operands are taken to be gathered; register_rule can add one:")
       lines += [f"  {name}" for name in self.unknown_primitives]
     return "\n".join(lines)
 
+  def __getstate__(self) -> dict[str, Any]:
+    """A copy has the records, without the traced function."""
+    return {name: value for name, value in vars(self).items() if name != "_source"}
 
-class PlacedArray(NamedTuple):
-  path: str
-  tensor: Tensor
-  spec: list[Axes]
+  @property
+  def _planned(self) -> Planned:
+    if "_source" not in vars(self):
+      raise UsageError("This is a copy of a plan, which lacks its function. Ask the plan that it was copied from.")
+    return vars(self)["_source"]
+
+  def verify(self, *args: Any, **kwargs: Any) -> "Verification":
+    """Compiles the plan for its real traffic and peak memory, and compares its values with the unsharded function's.
+
+    The values are for the given arguments, which may be a smaller model or batch of the same structure. Without any
+    they are for random ones, if the function is small enough to run here.
+    """
+    from MaxText.auto_shard.verification import verify
+
+    return verify(self._planned, args, kwargs)
+
+  def why_not(self, path: str, spec: PartitionSpec) -> Alternative:
+    """What it would cost to give an argument this spec, or what that conflicts with. Print it."""
+    return try_spec(self._planned, path, spec)
+
+  def save_report(self, path: str | os.PathLike[str]) -> None:
+    """Writes the sharding report: a page if the path ends in .html, or JSON for `sharding_diff`."""
+    from MaxText.auto_shard.report import save_report
+
+    save_report(self._planned, {entry.path: entry.reasons for entry in self.arrays}, os.fspath(path))
 
 
-class Explainer:
-  """Words the reason for each dimension of the arrays, and collects the `conflicts` that it comes across."""
+def _shardings(planned: Planned) -> tuple[Any, Any]:
+  """In the shape of the arguments and the result, with None for what is not traced. Keywords come last, as a dict."""
+  traced = planned.traced
+  program = planned.function.program
+  specs: list[Any] = [None] * traced.form.tree.num_leaves
+  for index, tensor in zip(traced.dynamic, program.arguments):
+    specs[index] = planned.spec(tensor)
+  args, kwargs = traced.form.tree.unflatten(specs)
 
-  def __init__(
-    self,
-    program: Program,
-    solution: Solution,
-    arrays: Sequence[PlacedArray],
-    added_for_storage: Mapping[tuple[Tensor, str], str],
-    small: set[Tensor],
-  ) -> None:
-    self._program = program
-    self._solution = solution
-    self._added_for_storage = added_for_storage
-    self._small = small
-    self.conflicts: list[Conflict] = []
+  outputs = map(planned.spec, program.outputs)
+  result = traced.result.unflatten([next(outputs) if leaf is None else None for leaf in traced.constants])
+  return (*args, kwargs) if kwargs else args, result
 
-    self._class_names: dict[int, str] = {}  # after the first array that has the class
-    for array in reversed(arrays):
-      for index, dim in enumerate(array.tensor.dims):
-        self._class_names[dim] = f"dim {index} of {array.path}"
 
-  def entry(self, array: PlacedArray) -> Entry:
-    reasons = tuple(self._reason(array, index) for index in range(len(array.tensor.dims)))
-    return Entry(path=array.path, shape=array.tensor.shape, spec=partition_spec(*array.spec), reasons=reasons)
-
-  def _reason(self, array: PlacedArray, index: int) -> str:
-    """Why one dimension has its axes, and lacks the others that were considered for it."""
-    tensor = array.tensor
-    dim = tensor.dims[index]
-    axes = array.spec[index]
-    is_weight = tensor in self._program.params
-    verdicts = self._solution.verdicts
-
-    if tensor.pins_or_open[index] is not None:
-      return "annotated" if is_weight else "pinned by the function"
-    if tensor in self._small:
-      return "the weight is below min_shard_size"
-    if not is_weight and not set(axes) <= set(self._solution.axes[dim]):
-      return "it lies as its weight does"
-
-    parts = [f"{axis}: {self._added_for_storage.get((tensor, axis)) or verdicts[dim, axis].reason}" for axis in axes]
-    for axis in self._solution.traffic:
-      if axis in axes or (dim, axis) not in verdicts:
-        continue
-      conflict = self._conflict(array, index, axis)
-      if conflict:
-        self.conflicts.append(conflict)
-        parts.append(str(conflict))
-      else:
-        parts.append(f"not {axis}: {verdicts[dim, axis].reason}")
-    return "; ".join(parts) or "no axis would gain from it"
-
-  def _conflict(self, array: PlacedArray, index: int, axis: str) -> Conflict | None:
-    """The other dimension that took the axis from this one, if that is why this one lacks it."""
-    tensor = array.tensor
-    dim = tensor.dims[index]
-    verdict = self._solution.verdicts[dim, axis]
-    holder = next((other for other, axes in enumerate(array.spec) if axis in axes), None)
-    other = f"dim {holder} of {array.path}"
-
-    if verdict.winner is not None:  # its class lost to another
-      operation = verdict.operation
-      if holder is None or tensor.dims[holder] != verdict.winner:
-        other = self._class_names.get(verdict.winner, "a dimension of an activation")
-    elif axis in self._solution.axes[dim] and holder is not None:  # its class won, but the array uses the axis already
-      operation = next((use for use in self._program.operations if tensor in use.operands), None)
-    else:
-      return None
-    return Conflict(path=array.path, dim=index, axis=axis, other=other, operation=str(operation or "one array"))
+def explanation_of(planned: Planned) -> Explanation:
+  function = planned.function
+  outcome = planned.outcome
+  reasons = Reasons(outcome.draft)
+  shown = function.program.arguments + function.program.outputs[: len(planned.traced.result_paths)]
+  explanation = Explanation(
+    shardings=_shardings(planned),
+    arrays=[Entry(function.name(tensor), tensor.shape, planned.spec(tensor), reasons.of(tensor)) for tensor in shown],
+    conflicts=reasons.conflicts,
+    traffic=outcome.solution.traffic(),
+    bytes_per_device=outcome.draft.bytes_per_device,
+    unknown_primitives=list(dict.fromkeys(map(str, function.program.unknown))),
+    peak_bytes=planned.peak_bytes,
+    batches=list(map(function.name, function.batches)),
+    collectives=describe(outcome.solution.flows, _COLLECTIVES_SHOWN),
+  )
+  vars(explanation)["_source"] = planned  # no field, so that the records compare and convert as plain ones
+  return explanation

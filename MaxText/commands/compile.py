@@ -10,12 +10,13 @@ from MaxText.analysis.report import terminal
 from MaxText.analysis.report.builder import ReportBuilder
 from MaxText.commands.reporting import compile_step, warn_of_ignored_model_keys
 from MaxText.config import Config
+from MaxText.sharding.stand_ins import COMPILERS, HOW_TO_INSTALL, has_compiler
 from MaxText.system.log import log
 from MaxText.system.phrases import abbreviate, human_bytes
 from MaxText.training.compile import compiler, lowering, memory, step_file
 from MaxText.training.setup.devices import DeviceSet, local_devices
 from MaxText.training.setup.run_spec import RunSpec, make_context, make_run_spec
-from MaxText.training.setup.topology import COMPILERS, HOW_TO_INSTALL, has_compiler, topology_devices
+from MaxText.training.setup.topology import topology_devices
 from MaxText.training.step import StepFunctions
 
 

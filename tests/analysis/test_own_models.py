@@ -14,7 +14,7 @@ PARAMETERS = VOCAB * WIDTH + 2 * WIDTH * HIDDEN + WIDTH + HIDDEN
 
 @pytest.fixture(autouse=True)
 def no_compilers(monkeypatch):
-  for module in ("MaxText.commands.compile", "MaxText.training.setup.topology"):
+  for module in ("MaxText.commands.compile", "MaxText.sharding.stand_ins"):
     monkeypatch.setattr(f"{module}.has_compiler", lambda platform: platform == "cpu")
 
 

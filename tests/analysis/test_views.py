@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from MaxText.analysis.report.page import page
+from MaxText.sharding.report_page import page
 from MaxText.sharding.report_schema import read_report
 from tests.helpers import ROOT, read_json
 

@@ -17,7 +17,7 @@ EXPERTS = "decoder_block=mixtral num_experts=4 num_experts_per_tok=2"
 
 @pytest.fixture(autouse=True)
 def no_compilers(monkeypatch):
-  for module in ("MaxText.commands.compile", "MaxText.training.setup.topology"):
+  for module in ("MaxText.commands.compile", "MaxText.sharding.stand_ins"):
     monkeypatch.setattr(f"{module}.has_compiler", lambda platform: platform == "cpu")
 
 

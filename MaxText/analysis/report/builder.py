@@ -14,7 +14,7 @@ from MaxText.analysis.cost.estimate import blind_spot
 from MaxText.analysis.findings import Finding
 from MaxText.analysis.remedies.memory import advising
 from MaxText.analysis.report import terminal
-from MaxText.analysis.report.page import page
+from MaxText.sharding.report_page import write_report
 from MaxText.sharding.report_schema import (
   ArrayRecord,
   Compiled,
@@ -26,7 +26,6 @@ from MaxText.sharding.report_schema import (
   Traffic,
 )
 from MaxText.sharding.table import sharding_table
-from MaxText.system import storage
 from MaxText.system.errors import UsageError
 from MaxText.system.log import log
 from MaxText.system.phrases import suggest
@@ -178,8 +177,7 @@ class ReportBuilder:
       return
     report = self.report()
     for path in paths:
-      text = page(report) if path.lower().endswith(".html") else report.to_json()
-      storage.write_output(path, text.encode(), f"the report {path}", remedy)
+      write_report(report, path, remedy)
 
   @contextlib.contextmanager
   def reporting(self) -> Iterator[None]:

@@ -18,6 +18,7 @@ import jax
 
 from MaxText.config import Config
 from MaxText.config.loader import with_settings
+from MaxText.sharding.hlo.peak import peak_bytes
 from MaxText.system import storage
 from MaxText.system.errors import UsageError, first_line
 from MaxText.system.hardware import host
@@ -35,7 +36,7 @@ class Executable(NamedTuple):
   assigned_bytes: int | None = None  # on a device, by the compiler's dump
 
   def peak_bytes(self, platform: str) -> int:
-    return self.assigned_bytes or memory.peak_bytes(self.compiled, platform)
+    return self.assigned_bytes or peak_bytes(self.compiled, platform)
 
 
 def use_cache(config: Config, platform: str, is_absent: bool = False) -> None:

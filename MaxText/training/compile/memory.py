@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import jax
 
+from MaxText.sharding.hlo.peak import peak_bytes
 from MaxText.sharding.rules import joined
 from MaxText.system import job
 from MaxText.system.errors import UsageError
@@ -110,24 +111,6 @@ def compilers_verdict(message: str, spec: RunSpec) -> OutOfMemory:
 def estimates_verdict(estimated: int, spec: RunSpec) -> OutOfMemory:
   problem = f"By estimate, the step does not fit: it needs {_against_capacity(spec, estimated)}."
   return OutOfMemory(problem, spec, Oversized.ESTIMATED_STEP)
-
-
-def peak_bytes(compiled: jax.stages.Compiled, platform: str) -> int:
-  """The peak of one device, without what is on its host.
-
-  The compiler's own peak may be below its temporaries on a CPU. On a GPU it counts the host's memory too, and the
-  sum is what the device allocates. On a TPU it counts the arguments on the host, and the host's temporaries in place
-  of the device's if they are larger; the sum is then the only bound there is.
-  """
-  sizes = compiled.memory_analysis()
-  assert sizes is not None
-  new_outputs = sizes.output_size_in_bytes - sizes.alias_size_in_bytes
-  total = sizes.argument_size_in_bytes + sizes.temp_size_in_bytes + new_outputs
-  if platform == "gpu":
-    return total
-  if platform == "tpu":
-    return min(sizes.peak_memory_in_bytes - sizes.host_argument_size_in_bytes, total)
-  return max(sizes.peak_memory_in_bytes, total)
 
 
 def refuse_oversized(compiled: jax.stages.Compiled, spec: RunSpec) -> None:

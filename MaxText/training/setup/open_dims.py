@@ -8,12 +8,17 @@ import jax
 from flax import nnx
 from jax.sharding import AbstractMesh, PartitionSpec
 
-from MaxText.auto_shard import api
-from MaxText.auto_shard.program import pins_of
+from MaxText.auto_shard.calls import Call
+from MaxText.auto_shard.explanation import explanation_of
+from MaxText.auto_shard.machine import Machine, Role
+from MaxText.auto_shard.planned import Request, plan_call
+from MaxText.auto_shard.search.strategy import Options
+from MaxText.auto_shard.trace.graph import pins_of
 from MaxText.model import head
 from MaxText.sharding.layout import ACTIVATIONS, KEYS, RESIDUAL, Layout
 from MaxText.sharding.rules import Rule, spec_entry, without
 from MaxText.sharding.weights import WeightInfo, as_tree
+from MaxText.system.hardware.chips import STAND_INS
 
 # An activation's dimension, and the weights' dimension that makes it.
 _MADE_BY = {
@@ -29,6 +34,12 @@ class Filling:
   layout: Layout
   weights: list[WeightInfo]
   notes: list[str]  # for each open dimension: what it got and why, or what kept it from an axis
+
+
+def _role(axis: str, batch: Sequence[str]) -> Role:
+  if axis not in batch:
+    return "model"
+  return "expert" if axis == "expert" else "batch"
 
 
 def _activation_rules(weights: Sequence[WeightInfo], layout: Layout) -> tuple[Rule, ...]:
@@ -62,17 +73,19 @@ def auto_shard_open_dims(
     hidden, _ = merged.hidden(tokens, positions, segment_ids)
     return head.logits(merged, hidden)
 
-  plan = api.make_plan(
-    logits,
-    as_tree(weights, lambda weight: jax.ShapeDtypeStruct(weight.shape, weight.dtype)),
-    [jax.ShapeDtypeStruct(batch_shape, "int32")] * 3,
-    AbstractMesh(tuple(sizes.values()), tuple(sizes)),
-    {axis: "model" if axis not in batch else "expert" if axis == "expert" else "batch" for axis in sizes},
+  # Optimizer state triples each weight, so every axis but `data` is used for storage, as the default rules do.
+  stored_over = sorted(without(in_use, ("data", "stage")), key=lambda axis: axis not in batch)
+  request = Request(
+    fn=logits,
+    mesh=AbstractMesh(tuple(sizes.values()), tuple(sizes)),
+    machine=Machine(sizes, {axis: _role(axis, batch) for axis in sizes}, STAND_INS["tpu"], {}),
+    options=Options(stored_over, vectors_too=True, keeps_roles=True),
     annotations=as_tree(weights, annotation),
-    # Optimizer state triples each weight, so every axis but `data` is used for storage, as the default rules do.
-    stored_over=sorted(without(in_use, ("data", "stage")), key=lambda axis: axis not in batch),
-    vectors_too=True,
+    batches=range(len(weights), len(weights) + 3),
   )
+  params = as_tree(weights, lambda weight: jax.ShapeDtypeStruct(weight.shape, weight.dtype))
+  fields = [jax.ShapeDtypeStruct(batch_shape, "int32")] * 3
+  plan = explanation_of(plan_call(request, Call([params, *fields], {}, in_place=False)))
   entries = {entry.path: entry for entry in plan.arrays}
 
   filled = []

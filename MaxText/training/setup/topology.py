@@ -1,97 +1,13 @@
-"""Stand-ins for devices that are not here. XLA can compile for TPUs and GPUs on any Linux host."""
+"""The devices that `compile_topology` names."""
 
-import contextlib
 import functools
-import importlib.metadata
-import importlib.util
-import os
-from collections.abc import Iterator, Sequence
-from typing import Any
-
-import jax
 
 from MaxText.config import Config
-from MaxText.sharding.mesh import slices_of
-from MaxText.system.errors import UsageError, first_line
-from MaxText.system.hardware import gpu_compiler, gpus, host
-from MaxText.system.hardware.topologies import Topology, find_topology, gpus_in_a_host
+from MaxText.sharding.stand_ins import stand_in_slices
+from MaxText.system.errors import UsageError
+from MaxText.system.hardware import gpus
+from MaxText.system.hardware.topologies import Topology, find_topology
 from MaxText.training.setup.devices import DeviceSet, simulated_target, use_platform
-
-COMPILERS = {"tpu": "libtpu, the TPU compiler", "gpu": "XLA's GPU compiler"}
-HOW_TO_INSTALL = {
-  "tpu": "Install it with `pip install 'jax[tpu]'` (Linux on x86-64)",
-  "gpu": "Install it with `./setup.sh` or `pip install '.[gpu-compile]'` in Shardwright's folder (Linux, 600 MB)",
-}
-
-
-def has_compiler(platform: str) -> bool:
-  if platform == "tpu":
-    return bool(importlib.util.find_spec("libtpu")) or "TPU_LIBRARY_PATH" in os.environ
-  return platform == "cpu" or gpu_compiler.is_installed()
-
-
-def _tpu_slices(topology: Topology) -> Sequence[Sequence[Any]]:
-  from jax.experimental import topologies
-
-  host.keep_libtpu_log()
-  arguments = topology.libtpu_arguments()
-  return slices_of(topologies.get_topology_desc(platform="tpu", num_slices=topology.slices, **arguments).devices)
-
-
-@contextlib.contextmanager
-def _without_stderr() -> Iterator[None]:
-  original = os.dup(2)
-  with open(os.devnull, "w") as nowhere:
-    os.dup2(nowhere.fileno(), 2)
-  try:
-    yield
-  finally:
-    os.dup2(original, 2)
-    os.close(original)
-
-
-def _load_gpu_compiler() -> None:
-  """Does for a hidden plugin what JAX does for the others as it starts."""
-  from jax._src import lib
-
-  jax.devices()
-  gpu_compiler.reveal()
-  if lib.xla_client.pjrt_plugin_loaded("cuda"):
-    return
-  for plugin in importlib.metadata.entry_points(group="jax_plugins"):
-    if "cuda" in plugin.name:
-      with _without_stderr():  # where it reports that it found no driver
-        plugin.load().initialize()
-      break
-  lib.cuda_path = lib._cuda_path()  # JAX looked for ptxas when it was imported
-
-
-def _gpu_slices(topology: Topology) -> Sequence[Sequence[Any]]:
-  from jax.experimental import topologies
-
-  assert topology.chip
-  _load_gpu_compiler()
-  size = topology.devices
-  per_host = min(size, gpus_in_a_host(topology.chip))
-  devices = topologies.get_topology_desc(
-    topology.name,
-    "cuda",
-    target_config=gpus.target_config(topology.chip, jax.__version_info__),
-    topology=f"{topology.slices}x{size // per_host}x{per_host}",
-  ).devices
-  return [devices[start : start + size] for start in range(0, len(devices), size)]
-
-
-def _stand_ins(topology: Topology) -> Sequence[Sequence[Any]]:
-  platform = topology.platform
-  remedy = f"{HOW_TO_INSTALL[platform]}, or add skip_compile=true to stop after the table."
-  if not has_compiler(platform):
-    raise UsageError(f"Compiling for {topology.name} needs {COMPILERS[platform]}.\n{remedy}")
-  try:
-    return _tpu_slices(topology) if platform == "tpu" else _gpu_slices(topology)
-  except (RuntimeError, ImportError) as error:
-    compiler = "libtpu" if platform == "tpu" else "GPU compiler"
-    raise UsageError(f"This {compiler} cannot compile for {topology.name}: {first_line(error)}\n{remedy}") from None
 
 
 def described_target(topology: Topology) -> DeviceSet:
@@ -99,7 +15,7 @@ def described_target(topology: Topology) -> DeviceSet:
   platform = topology.platform
   assert chip
   name = f"a node of {topology.name} (dcn_* sizes span nodes)" if platform == "gpu" else topology.name
-  slices = functools.cache(lambda: _stand_ins(topology))
+  slices = functools.cache(lambda: stand_in_slices(topology, "add skip_compile=true to stop after the table"))
   gpu = gpus.absent_gpu(chip) if platform == "gpu" else None
   return DeviceSet(platform, name, topology.devices, topology.slices, chip, chip.memory_bytes, slices, gpu)
 

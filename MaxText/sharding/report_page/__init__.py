@@ -5,6 +5,7 @@ import hashlib
 from pathlib import Path
 
 from MaxText.sharding.report_schema import Report
+from MaxText.system import storage
 
 
 def _inline(name: str) -> tuple[str, str]:
@@ -35,3 +36,9 @@ def page(report: Report) -> str:
 </body>
 </html>
 """
+
+
+def write_report(report: Report, path: str, remedy: str = "Name another file.") -> None:
+  """As a page or as JSON, by the path's suffix. An error in that ends with `remedy`."""
+  text = page(report) if path.lower().endswith(".html") else report.to_json()
+  storage.write_output(path, text.encode(), f"the report {path}", remedy)

@@ -3,54 +3,69 @@
 import itertools
 import math
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
-from MaxText.auto_shard.graph import Tensor
-from MaxText.auto_shard.program import Program
+from MaxText.auto_shard.trace.function import Function
+from MaxText.auto_shard.trace.graph import Kind, Pins, Tensor
 from MaxText.sharding.rules import Axes, without
 from MaxText.system.errors import UsageError
 from MaxText.system.phrases import human_bytes
 
 _FOR_BUDGET = "memory_budget needs it"
+TO_STORE = "it stores the weight in parts"
 
 
 class Storage:
-  """Changes the `specs` of the `movable` weights in place, and notes what it adds."""
+  """Changes the `specs` of the weights in place, and notes what it adds. Moments count with their weight."""
 
   def __init__(
-    self, program: Program, specs: dict[Tensor, list[Axes]], movable: Sequence[Tensor], sizes: Mapping[str, int]
+    self,
+    function: Function,
+    specs: dict[Tensor, list[Axes]],
+    pins: Mapping[Tensor, Pins],
+    small: Collection[Tensor],
+    sizes: Mapping[str, int],
   ) -> None:
+    program = function.program
     self._specs = specs
-    self._movable = movable
+    self._pins = pins
+    self._movable = [weight for weight in function.weights if weight in specs and weight not in small]
     self._sizes = sizes
     self._looped = program.looped
-    self._cut = {dim for operation in program.operations for _, dim in operation.whole}
+    self._fragile = program.fragile
+    self._meanings = function.meanings
     self.added: dict[tuple[Tensor, str], str] = {}  # why each axis went to each weight
 
+    self._budgeted: Counter[Tensor] = Counter()  # the bytes that `memory_budget` counts for each weight
+    for tensor in function.params:
+      self._budgeted[function.leader(tensor)] += tensor.bytes
+
+    self._cut = set()  # classes that an operation needs whole
+    for operation in program.operations:
+      if operation.kind in (Kind.COMPUTE, Kind.UNKNOWN):
+        for tensor, term in zip(operation.operands, operation.operand_terms):
+          self._cut.update(dim for dim, label in zip(tensor.dims, term) if label is None)
+
     self._elements: Counter[int] = Counter()  # of all weights that have the class
-    for weight in program.params:
+    for weight in self._movable:
       self._elements.update(dict.fromkeys(weight.dims, math.prod(weight.shape)))
 
   def _ways(self, axes: Axes) -> int:
     return math.prod(self._sizes[axis] for axis in axes)
 
   def _bytes(self, weight: Tensor, spec: Sequence[Axes]) -> int:
-    return weight.bytes // self._ways(sum(spec, ()))
+    return self._budgeted[weight] // self._ways(sum(spec, ()))
 
   def _shard_bytes(self, weight: Tensor) -> int:
     return self._bytes(weight, self._specs[weight])
 
   def bytes_per_device(self) -> int:
-    """Of all weights."""
-    return sum(map(self._shard_bytes, self._specs))
-
-  def gathered_bytes(self, weight: Tensor) -> int:
-    """Of the weight on a device, once it is gathered over the axes that only store it."""
-    storing = tuple(axis for axis in sum(self._specs[weight], ()) if (weight, axis) in self.added)
-    return self._shard_bytes(weight) * self._ways(storing)
+    """Of all that `memory_budget` counts."""
+    return sum(map(self._shard_bytes, self._budgeted))
 
   def _open_dims(self, weight: Tensor) -> list[int]:
-    return [index for index, pin in enumerate(weight.pins_or_open) if pin is None]
+    pins = self._pins.get(weight, (None,) * len(weight.shape))
+    return [index for index, pin in enumerate(pins) if pin is None and weight.dims[index] not in self._fragile]
 
   def _add(self, weight: Tensor, axis: str, why: str, beside_others: bool = False) -> None:
     """Gives the axis to the weight's best dimension, if any can take it."""
@@ -63,11 +78,14 @@ class Storage:
     if not fitting or axis in sum(spec, ()):
       return
 
-    def drawbacks(index: int) -> tuple[bool, bool, int]:
-      """Best is a dimension that nothing splits or cuts, and that most weights share: a transformer's embedding."""
+    def drawbacks(index: int) -> tuple[bool, bool, bool, int]:
+      """Best is a dimension that nothing splits or cuts, and that most weights share: a transformer's embedding.
+
+      But a table is stored by rows. From its columns, XLA would pass the axis on to all that follows the lookup.
+      """
       rivals = [name for name in spec[index] if not (beside_others and (weight, name) in self.added)]
       dim = weight.dims[index]
-      return bool(rivals), dim in self._cut, -self._elements[dim]
+      return dim not in self._meanings.indexed, bool(rivals), dim in self._cut, -self._elements[dim]
 
     spec[min(fitting, key=drawbacks)] += (axis,)
     self.added[weight, axis] = why
@@ -76,14 +94,14 @@ class Storage:
     """In each step of a loop that goes through it."""
     return len([dim for size, dim in zip(weight.shape, weight.dims) if size > 1 and dim not in self._looped]) > 1
 
-  def spread(self, axis: str, vectors_too: bool, beside_others: bool) -> None:
+  def spread(self, axis: str, vectors_too: bool, beside_others: bool, why: str = TO_STORE) -> None:
     """Stores the weights in parts over an axis. `beside_others` lets it share a dimension with those added before.
 
     Gathering a vector costs more time than it saves memory, so those are left out unless `vectors_too`.
     """
     for weight in self._movable:
       if vectors_too or self._is_matrix(weight):
-        self._add(weight, axis, "it stores the weight in parts", beside_others)
+        self._add(weight, axis, why, beside_others)
 
   def _smallest(self, weight: Tensor) -> list[Axes]:
     """The spec of fewest bytes, whatever it does to traffic. It tries every place for every axis that is not pinned."""
@@ -113,7 +131,7 @@ class Storage:
     """Splits the largest weights first, and no further than the budget needs: by each axis, and at last by any."""
     excess = self.bytes_per_device() - budget
     for axis in (*axes, None):
-      for weight in sorted(self._movable, key=self._shard_bytes, reverse=True):
+      for weight in sorted(filter(self._shard_bytes, self._movable), key=self._shard_bytes, reverse=True):
         if excess <= 0:
           return
         before = self._shard_bytes(weight)

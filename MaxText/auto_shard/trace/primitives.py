@@ -5,12 +5,12 @@ must be whole on each device: it is sorted, cut, joined or windowed.
 """
 
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 Labels = Sequence[Hashable]
 Shape = tuple[int, ...]
-EXPERT = "expert"  # the label of a grouped matmul's groups: rows can travel to them
+GROUPS = "groups"  # the label of a grouped matmul's groups
 
 
 class Links(NamedTuple):
@@ -19,7 +19,8 @@ class Links(NamedTuple):
   operands: Sequence[Labels]  # those left out have only whole dimensions
   results: Sequence[Labels]
   flops: float = 0
-  is_matmul: bool = False
+  divisors: Mapping[Hashable, int] = {}  # for labels that can be split into fewer parts than their sizes allow
+  fragile: Sequence[tuple[int, int]] = ()  # arrays, operands first, and dimensions that XLA gets wrong if split
 
 
 Rule = Callable[[dict[str, Any], list[Shape], list[Shape]], Links]  # parameters, operand shapes, result shapes
@@ -160,7 +161,7 @@ def _product(
 ) -> tuple[list[Any], list[Any], list[Any]]:
   """The labels of a matmul's operands and result. The left operand's count from 0, and the right's own from -1 down."""
   (lhs_summed, rhs_summed), (lhs_batch, rhs_batch) = numbers
-  shared = dict(zip((*rhs_summed, *rhs_batch), (*lhs_summed, *lhs_batch))) | dict.fromkeys(groups, EXPERT)
+  shared = dict(zip((*rhs_summed, *rhs_batch), (*lhs_summed, *lhs_batch))) | dict.fromkeys(groups, GROUPS)
   left = list(range(len(lhs)))
   right = [shared.get(dim, -1 - dim) for dim in range(len(rhs))]
 
@@ -177,7 +178,7 @@ def _dot(params: dict[str, Any], operands: list[Shape], results: list[Shape]) ->
 
   (lhs_summed, _), _ = numbers
   depth = math.prod(lhs[dim] for dim in lhs_summed)
-  return Links([left, right], [out], flops=2 * depth * math.prod(results[0]), is_matmul=True)
+  return Links([left, right], [out], flops=2 * depth * math.prod(results[0]))
 
 
 @_rule("ragged_dot_general")
@@ -187,8 +188,8 @@ def _ragged_dot(params: dict[str, Any], operands: list[Shape], results: list[Sha
   left, right, out = _product(numbers.dot_dimension_numbers, lhs, rhs, numbers.rhs_group_dimensions)
 
   width = math.prod(size for size, label in zip(rhs, right) if label in out and label not in left)
-  groups = [EXPERT] * (len(results[0]) - len(out))  # a ragged sum gives one result for each group
-  return Links([left, right], [groups + out], flops=2 * math.prod(lhs) * width, is_matmul=True)
+  groups = [GROUPS] * (len(results[0]) - len(out))  # a ragged sum gives one result for each group
+  return Links([left, right], [groups + out], flops=2 * math.prod(lhs) * width)
 
 
 def _convolved(spec: Sequence[int], first: Hashable, second: Hashable) -> Labels:
@@ -201,21 +202,33 @@ def _convolved(spec: Sequence[int], first: Hashable, second: Hashable) -> Labels
 
 @_rule("conv_general_dilated")
 def _convolution(params: dict[str, Any], operands: list[Shape], results: list[Shape]) -> Links:
+  """A grouped convolution is split by whole groups, in both operands and the result.
+
+  XLA takes one with a window of one element for a matmul, and computes wrong values if its features are split. It
+  crashes if the features within the groups of a kernel are.
+  """
   numbers = params["dimension_numbers"]
   kernel = operands[1]
-  out_features = kernel[numbers.rhs_spec[0]]
-  is_grouped = params["feature_group_count"] > 1
-  is_depthwise = is_grouped and kernel[numbers.rhs_spec[1]] == 1
+  feature_groups = params["feature_group_count"]
+  batch_groups = params["batch_group_count"]  # above 1 in the gradient of a grouped convolution's kernel
+  groups = feature_groups * batch_groups
 
-  batch = "batch" if params["batch_group_count"] == 1 else None
-  summed = None if is_grouped else "in"
-  out = "out" if batch and (is_depthwise or not is_grouped) else None
-  lhs = _convolved(numbers.lhs_spec, batch, "out" if is_depthwise else summed)
+  window = math.prod(kernel[dim] for dim in numbers.rhs_spec[2:])
+  places = math.prod(results[0][dim] for dim in numbers.out_spec[2:])
+  is_like_matmul = groups > 1 and 1 in (window, places)
+  batch = "batch" if batch_groups == 1 else None
+  summed = "in" if feature_groups == 1 else None
+  out = None if is_like_matmul else "out"
+  lhs = _convolved(numbers.lhs_spec, batch or out, summed or out)
   rhs = _convolved(numbers.rhs_spec, out, summed)
   result = _convolved(numbers.out_spec, batch, out)
 
-  depth = math.prod(kernel) / max(out_features, 1)
-  return Links([lhs, rhs], [result], flops=2 * depth * math.prod(results[0]))
+  fragile = []
+  for array, (spec, labels) in enumerate(zip(numbers, (lhs, rhs, result))):
+    fragile += [(array, dim) for dim in spec[:2] if labels[dim] is None]
+  divisors: dict[Hashable, int] = {"out": groups} if groups > 1 else {}
+  flops = 2 * window * kernel[numbers.rhs_spec[1]] * math.prod(results[0])
+  return Links([lhs, rhs], [result], flops, divisors, fragile)
 
 
 def _indexed(

@@ -7,7 +7,7 @@ from typing import Any
 
 from jax.extend.core import JaxprEqn, Primitive
 
-from MaxText.auto_shard.primitives import RULES, Labels, Links, Rule, Shape
+from MaxText.auto_shard.trace.primitives import RULES, Labels, Links, Rule, Shape
 from MaxText.system.errors import UsageError
 
 _TERM = re.compile(r"(\.\.\.)?[A-Za-z_]*")

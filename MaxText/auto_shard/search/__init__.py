@@ -1,0 +1,1 @@
+"""The search for the cheapest way to split every operation."""

@@ -1,0 +1,201 @@
+"""The order of the search: first the arguments' specs, and then, given those, every value within the function."""
+
+import functools
+import itertools
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+from MaxText.auto_shard.machine import Machine, Role
+from MaxText.auto_shard.search.costs import Costs, Prices, prices_for
+from MaxText.auto_shard.search.memory import Lifetimes, Peak
+from MaxText.auto_shard.search.rules import Rules
+from MaxText.auto_shard.search.solution import Nesting, Solution
+from MaxText.auto_shard.search.solver import order_of, solve
+from MaxText.auto_shard.search.storage import Storage
+from MaxText.auto_shard.trace.function import Function
+from MaxText.auto_shard.trace.graph import Kind, Pins, Tensor
+from MaxText.sharding.rules import Axes, dividing_axes
+from MaxText.system.errors import UsageError
+from MaxText.system.phrases import human_bytes
+
+_FOR_PEAK = "peak_memory_budget needs it"
+_MOST_EXTRA_MEMORY = 1.2  # that replicating the weights over a model axis may cost
+_RENTS = (4, 32, 1024)  # times the usual one, tried in turn for a budget
+
+
+@dataclass(frozen=True)
+class Options:
+  stored_over: Sequence[str] = ()  # axes that also split the weights to store them
+  vectors_too: bool = False  # whether the first of those splits vectors too
+  min_shard_size: int = 0
+  memory_budget: float | None = None
+  peak_memory_budget: float | None = None
+  keeps_roles: bool = False  # whether a model axis must never split a matmul's tokens
+  pins: Mapping[Tensor, Pins] = field(default_factory=dict)  # in place of the function's annotations
+
+
+@dataclass(frozen=True)
+class Draft:
+  """The specs of the arguments and outputs, and how they came about."""
+
+  rules: Rules
+  solution: Solution
+  specs: Mapping[Tensor, list[Axes]]  # of those that follow no other
+  stored: Mapping[tuple[Tensor, str], str]  # why an axis was added to a weight
+  bytes_per_device: int
+
+  def spec(self, tensor: Tensor) -> list[Axes]:
+    return self.specs[self.rules.function.leader(tensor)]
+
+
+@dataclass(frozen=True, eq=False)
+class Outcome:
+  draft: Draft
+  solution: Solution
+  peak: Peak
+
+
+def _constraints_on_weights(function: Function, small: set[Tensor], sizes: Mapping[str, int]) -> dict[Tensor, Pins]:
+  """The first constraint or shard_map spec that the function itself puts on each weight."""
+  found = {}
+  for weight in function.weights:
+    pins = next((use.operation.pins for use in weight.uses if use.operation.kind is Kind.PIN), None)
+    if pins and weight not in small:
+      found[weight] = tuple(dividing_axes(pin or (), size, sizes) or None for pin, size in zip(pins, weight.shape))
+  return found
+
+
+class Strategy:
+  """Plans one function. What does not depend on the options is worked out once."""
+
+  def __init__(self, function: Function, machine: Machine) -> None:
+    self.function = function
+    self.machine = machine
+    self.lifetimes = Lifetimes(function, function.in_place)
+    self._order = order_of(function.regions)
+    self._turn = [self.lifetimes.turn] if function.program.has_backward else []
+
+  def _solve(self, rules: Rules, prices: Prices, pressure: Sequence[int], start: Solution | None = None) -> Solution:
+    nesting = Nesting(self.function, rules.machine, rules.pins)
+    costs = Costs(rules, nesting, prices, self.lifetimes, pressure)
+    splits = solve(self.function.regions, costs, self._order, start.splits if start else None)
+    return Solution(self.function, rules.machine, nesting, splits)
+
+  def draft(self, options: Options, machine: Machine | None = None, for_peak: Sequence[str] = ()) -> Draft:
+    """Each axis keeps to its role here, so that XLA makes a sound program of these specs even without constraints."""
+    function = self.function
+    machine = machine or self.machine
+    small = {weight for weight in function.weights if math.prod(weight.shape) < options.min_shard_size}
+    pins = {**_constraints_on_weights(function, small, machine.sizes), **function.pins, **options.pins}
+    rules = Rules(function, machine, pins, small, () if options.keeps_roles else options.stored_over)
+    solution = self._solve(rules, prices_for(function, machine, favours_splitting=True), self._turn)
+
+    specs = {}
+    for tensor in function.program.arguments + function.program.outputs:
+      if tensor not in function.leaders:
+        given = pins.get(tensor, (None,) * len(tensor.shape))
+        specs[tensor] = [chosen if pin is None else pin for chosen, pin in zip(solution.spec(tensor), given)]
+
+    storage = Storage(function, specs, pins, small, machine.sizes)
+    for axis in options.stored_over:
+      is_first = axis == options.stored_over[0]
+      storage.spread(axis, options.vectors_too and is_first, beside_others=machine.roles[axis] != "model")
+    # Optimizer state is a large part of a training step's memory, and only a data axis is meant to copy it.
+    for axis in machine.having("expert", "sequence", "model") if function.program.has_backward else ():
+      storage.spread(axis, vectors_too=False, beside_others=True)
+    for axis in for_peak:
+      storage.spread(axis, vectors_too=False, beside_others=True, why=_FOR_PEAK)
+    if options.memory_budget is not None:
+      storage.meet(options.memory_budget, machine.axes)
+    return Draft(rules, solution, specs, storage.added, storage.bytes_per_device())
+
+  def refine(self, draft: Draft, options: Options, dearer: float = 1) -> Outcome:
+    """Memory is rented at the price at which a hundredth of the peak is worth a hundredth of the traffic.
+
+    Both are known only from a solution, so the search is repeated while that price or the place of the peak changes.
+    """
+    pins = {tensor: tuple(spec) for tensor, spec in draft.specs.items()}
+    rules = replace(draft.rules, pins=pins, model_splits_tokens=not options.keeps_roles)
+    prices = prices_for(self.function, rules.machine, favours_splitting=False)
+    pressure = list(self._turn)
+
+    solution = draft.solution
+    peak = self.lifetimes.peak(solution)
+    for attempt in range(3):
+      rent = dearer * max(solution.link_seconds / max(peak.bytes, 1), prices.link / 100)
+      if attempt and 2 / 3 < rent / prices.rent < 3 / 2 and peak.position in pressure:
+        break
+      prices = replace(prices, rent=rent)
+      pressure.append(peak.position)
+      solution = self._solve(rules, prices, pressure, solution)
+      peak = self.lifetimes.peak(solution)
+    return Outcome(draft, solution, peak)
+
+  def _as_data_parallel(self, options: Options, usual: Outcome) -> Outcome | None:
+    """The plan in which the model axes only split the batch, if the weights are too few to be worth splitting."""
+    machine = self.machine
+    model_axes = machine.having("model")
+    if not (model_axes and self.function.program.has_backward) or options.keeps_roles:
+      return None
+    pinned = {axis for pins in (self.function.pins | dict(options.pins)).values() for pin in pins for axis in pin or ()}
+    if not pinned.isdisjoint(model_axes):
+      return None
+
+    def held(weight: Tensor, axes: Axes) -> float:
+      return weight.bytes / math.prod(machine.sizes[axis] for axis in axes)
+
+    extra = 0.0
+    for weight in self.function.weights:
+      axes = sum(usual.draft.spec(weight), ())
+      extra += held(weight, tuple(axis for axis in axes if axis not in model_axes)) - held(weight, axes)
+    if extra > (_MOST_EXTRA_MEMORY - 1) * usual.peak.bytes:
+      return None
+
+    roles: dict[str, Role] = {axis: "batch" if axis in model_axes else role for axis, role in machine.roles.items()}
+    other = self.refine(self.draft(options, replace(machine, roles=roles)), options)
+    memory = other.peak.bytes / usual.peak.bytes
+    is_better = memory * other.solution.link_seconds <= usual.solution.link_seconds
+    works_no_more = other.solution.flops <= 1.01 * usual.solution.flops
+    return other if is_better and works_no_more and memory <= _MOST_EXTRA_MEMORY else None
+
+  def best(self, options: Options, measure: Callable[[Outcome], int] | None = None) -> Outcome:
+    """`measure` gives a plan's real peak, for `peak_memory_budget`. Without it the estimate counts."""
+    usual = self.refine(self.draft(options), options)
+    chosen = self._as_data_parallel(options, usual) or usual
+    budget = options.peak_memory_budget
+    if budget is None:
+      return chosen
+
+    measure = functools.cache(measure or (lambda outcome: outcome.peak.bytes))
+    over_estimate = 1.0  # of the last plan that was measured
+    tried = []
+    for outcome in itertools.chain([chosen], self._ever_smaller(options, usual)):
+      tried.append(outcome)
+      if outcome is chosen or outcome.peak.bytes * over_estimate <= budget:
+        if measure(outcome) <= budget:
+          return outcome
+        over_estimate = measure(outcome) / outcome.peak.bytes
+
+    smallest = min(tried, key=lambda outcome: outcome.peak.bytes)
+    least = measure(smallest)
+    if least <= budget:
+      return smallest
+    raise UsageError(
+      f"peak_memory_budget={budget} cannot be met: the least that was found is {least} bytes ({human_bytes(least)}) on "
+      f"each device, {human_bytes(least - budget)} too much. Raise it, use more devices or a smaller batch, or "
+      "recompute activations with jax.checkpoint."
+    )
+
+  def _ever_smaller(self, options: Options, usual: Outcome) -> Iterator[Outcome]:
+    """Stores the weights over one more axis after another, and then makes memory dearer."""
+    yield usual
+    axes = [axis for axis in self.machine.axes if axis not in options.stored_over]
+    draft = usual.draft
+    for count in range(1, len(axes) + 1):
+      further = self.draft(options, for_peak=axes[:count])
+      if further.specs != draft.specs:
+        draft = further
+        yield self.refine(draft, options)
+    for dearer in _RENTS:
+      yield self.refine(draft, options, dearer)

@@ -1,0 +1,1 @@
+"""What a function does: its operations, how they link dimensions, and what its arguments are for."""
