@@ -22,7 +22,7 @@ from MaxText.auto_shard.search.resharding import (
   transfers,
 )
 from MaxText.auto_shard.search.rules import Choice, Rules
-from MaxText.auto_shard.search.solution import SUMS, Nesting, times_of
+from MaxText.auto_shard.search.solution import SUMS, Nesting, all_reduce_times, only_all_reduces, times_of
 from MaxText.auto_shard.trace.function import Function
 from MaxText.auto_shard.trace.graph import Kind, Tensor
 from MaxText.auto_shard.trace.regions import Edge, Port, Region
@@ -31,6 +31,7 @@ from MaxText.sharding.links import ALL_GATHER
 _PASSES = 3  # the backward pass does twice the forward's work
 _TOY_SECONDS = 1e-3  # a step that a chip would finish sooner stands for a larger one
 _TRANSIENT = 0.02  # the share of the rent that a tensor pays if it is gone at the peak
+_PROHIBITIVE = 1000  # a rent, in bytes sent
 _SPLIT_OUTPUT = 0.2  # of a gather, since whoever reads an output that a model axis splits may need one
 
 
@@ -83,6 +84,7 @@ class EdgeCost(NamedTuple):
   orders: Orders
   bytes: int
   times: int
+  all_reduce_times: int
   sum_share: float
   is_branch: bool
   has_gradient: bool
@@ -139,16 +141,20 @@ class Costs:
   def _edge_cost(self, edge: Edge, span: Span, nesting: Nesting) -> EdgeCost:
     tensor = edge.tensor
     is_held = span.covers(self._pressure) or any(use.operation.kind is Kind.SLICE for use in edge.uses)
+    rent = self._prices.rent * (1 if is_held else _TRANSIENT)
+    if any(map(self._function.loops.gathers_too_early, edge.uses)):
+      rent = _PROHIBITIVE * self._prices.link
     return EdgeCost(
       source=edge.source.dims,
       target=edge.target.dims,
       orders=nesting.of(tensor),
       bytes=tensor.bytes,
       times=times_of(edge),
+      all_reduce_times=all_reduce_times(self._function, edge),
       sum_share=edge.sum_share,
       is_branch=edge.is_branch,
       has_gradient=tensor in self._function.differentiated,
-      rent=self._prices.rent * tensor.bytes * (1 if is_held else _TRANSIENT),
+      rent=rent * tensor.bytes,
     )
 
   def of_region(self, cost: RegionCost, split: Split) -> float:
@@ -184,7 +190,10 @@ class Costs:
       in_sums, in_others, latency = self._resharding(target, source, cost.orders)
       seconds += cost.bytes * (in_sums * (cost.sum_share if cost.is_branch else 1) + in_others) + latency
     rent = cost.rent / parts(settled(target), self.machine.ways) if is_copied(source, target) else 0
-    return cost.times * seconds + rent
+    is_hoisted = cost.all_reduce_times < cost.times and only_all_reduces(
+      transfers(source, target, cost.orders, self.machine.ways)
+    )
+    return (cost.all_reduce_times if is_hoisted else cost.times) * seconds + rent
 
   def _edge_table(self, cost: EdgeCost, sources: tuple[Split, ...], targets: tuple[Split, ...]) -> np.ndarray:
     """[sources, targets]"""

@@ -10,6 +10,7 @@ from MaxText.auto_shard.search.resharding import (
   Orders,
   Placement,
   Split,
+  Transfer,
   divides,
   parts,
   placement_at,
@@ -18,7 +19,7 @@ from MaxText.auto_shard.search.resharding import (
 )
 from MaxText.auto_shard.trace.function import Function
 from MaxText.auto_shard.trace.graph import Pins, Tensor
-from MaxText.auto_shard.trace.regions import Edge, Port, Region
+from MaxText.auto_shard.trace.regions import ABSENT, Edge, Port, Region
 from MaxText.sharding.links import ALL_REDUCE, REDUCE_SCATTER
 from MaxText.sharding.rules import Axes
 
@@ -90,6 +91,16 @@ def times_of(edge: Edge) -> int:
   return max(edge.tensor.producer.times, *(use.operation.times for use in edge.uses))
 
 
+def all_reduce_times(function: Function, edge: Edge) -> int:
+  """How often the edge runs if it has all-reduces alone."""
+  accumulator = function.loops.accumulator(edge.tensor) if ABSENT in edge.source.dims else None
+  return accumulator.times if accumulator else times_of(edge)
+
+
+def only_all_reduces(steps: Iterable[Transfer]) -> bool:
+  return all(step.kind == ALL_REDUCE for step in steps)
+
+
 def _outline(region: Region) -> tuple[int, list[str]]:
   return len(region.divisors), [operation.primitive for operation in region.operations]
 
@@ -127,11 +138,13 @@ class Solution:
     return replace(self, splits=other.splits) if fits else None
 
   def _flows_of(self, edge: Edge, source: Placement, target: Placement, is_assumed: bool) -> Iterator[Flow]:
-    for kind, axes, share, _ in transfers(source, target, self.nesting.of(edge.tensor), self.machine.ways):
+    steps = transfers(source, target, self.nesting.of(edge.tensor), self.machine.ways)
+    times = all_reduce_times(self.function, edge) if only_all_reduces(steps) else times_of(edge)
+    for kind, axes, share, _ in steps:
       if kind:
         is_shared = kind in SUMS and edge.is_branch == is_assumed
         names = tuple(self.machine.axes[axis] for axis in axes)
-        count = times_of(edge) * (edge.sum_share if is_shared else 1)
+        count = times * (edge.sum_share if is_shared else 1)
         yield Flow(edge, kind, names, share * edge.tensor.bytes, count, is_assumed)
 
   @functools.cached_property

@@ -1,4 +1,4 @@
-"""Finds the cheapest layouts. Each move is exact, over the whole program at once.
+"""Finds the cheapest layouts. Each move is solved for the whole program at once.
 
 One kind of move places a mesh axis anew in every region, given the other axes. Another lets two axes trade places in
 any set of regions. Moves go round until none gains, so no axis keeps a choice that the others have made poor.
@@ -11,7 +11,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from MaxText.auto_shard.search.costs import Costs, RegionCost
-from MaxText.auto_shard.search.elimination import Factor, Order, elimination_order, minimize
+from MaxText.auto_shard.search.elimination import Factor, elimination_turns, minimize
 from MaxText.auto_shard.search.resharding import REPLICATED, Split, divides
 from MaxText.auto_shard.trace.regions import Regions
 
@@ -20,9 +20,9 @@ _MOST_ROUNDS = 4
 _INERTIA = 1e-15  # of the penalty: a move must gain this in a region, so that rounding decides no tie
 
 
-def order_of(regions: Regions) -> Order:
+def turns_of(regions: Regions) -> list[int]:
   sizes = [len(region.divisors) + 1 for region in regions.regions]
-  return elimination_order(sizes, [(edge.source.region, edge.target.region) for edge in regions.edges])
+  return elimination_turns(sizes, [(edge.source.region, edge.target.region) for edge in regions.edges])
 
 
 def _numbered(costs: Sequence[RegionCost]) -> tuple[list[int], list[RegionCost]]:
@@ -32,10 +32,10 @@ def _numbered(costs: Sequence[RegionCost]) -> tuple[list[int], list[RegionCost]]
 
 
 class _Search:
-  def __init__(self, regions: Regions, costs: Costs, order: Order) -> None:
+  def __init__(self, regions: Regions, costs: Costs, turns: Sequence[int]) -> None:
     self._regions = regions
     self._costs = costs
-    self._order = order
+    self._turns = turns
     self._numbers, self._distinct = _numbered(costs.regions)
     self._options = functools.cache(self._options_of)
 
@@ -86,12 +86,12 @@ class _Search:
           own[source] = own[source] + table.diagonal()
         else:
           pairs.append(Factor((source, target), table))
-    return [candidates[value] for candidates, value in zip(options, minimize(own, pairs, self._order))]
+    return [candidates[value] for candidates, value in zip(options, minimize(own, pairs, self._turns))]
 
 
-def solve(regions: Regions, costs: Costs, order: Order, start: Sequence[Split] | None = None) -> list[Split]:
+def solve(regions: Regions, costs: Costs, turns: Sequence[int], start: Sequence[Split] | None = None) -> list[Split]:
   """The batch's axes move first, so that the others are priced for a device's share of the batch."""
-  search = _Search(regions, costs, order)
+  search = _Search(regions, costs, turns)
   splits = [search.first_split(region, start[region] if start else None) for region in range(len(regions.regions))]
 
   machine = costs.machine

@@ -11,7 +11,7 @@ from MaxText.auto_shard.search.costs import Costs, Prices, prices_for
 from MaxText.auto_shard.search.memory import Lifetimes, Peak
 from MaxText.auto_shard.search.rules import Rules
 from MaxText.auto_shard.search.solution import Nesting, Solution
-from MaxText.auto_shard.search.solver import order_of, solve
+from MaxText.auto_shard.search.solver import turns_of, solve
 from MaxText.auto_shard.search.storage import Storage
 from MaxText.auto_shard.trace.function import Function
 from MaxText.auto_shard.trace.graph import Kind, Pins, Tensor
@@ -73,13 +73,13 @@ class Strategy:
     self.function = function
     self.machine = machine
     self.lifetimes = Lifetimes(function, function.in_place)
-    self._order = order_of(function.regions)
-    self._turn = [self.lifetimes.turn] if function.program.has_backward else []
+    self._turns = turns_of(function.regions)
+    self._pressure = [self.lifetimes.turn] if function.program.has_backward else []
 
   def _solve(self, rules: Rules, prices: Prices, pressure: Sequence[int], start: Solution | None = None) -> Solution:
     nesting = Nesting(self.function, rules.machine, rules.pins)
     costs = Costs(rules, nesting, prices, self.lifetimes, pressure)
-    splits = solve(self.function.regions, costs, self._order, start.splits if start else None)
+    splits = solve(self.function.regions, costs, self._turns, start.splits if start else None)
     return Solution(self.function, rules.machine, nesting, splits)
 
   def draft(self, options: Options, machine: Machine | None = None, for_peak: Sequence[str] = ()) -> Draft:
@@ -89,7 +89,7 @@ class Strategy:
     small = {weight for weight in function.weights if math.prod(weight.shape) < options.min_shard_size}
     pins = {**_constraints_on_weights(function, small, machine.sizes), **function.pins, **options.pins}
     rules = Rules(function, machine, pins, small, () if options.keeps_roles else options.stored_over)
-    solution = self._solve(rules, prices_for(function, machine, favours_splitting=True), self._turn)
+    solution = self._solve(rules, prices_for(function, machine, favours_splitting=True), self._pressure)
 
     specs = {}
     for tensor in function.program.arguments + function.program.outputs:
@@ -118,7 +118,7 @@ class Strategy:
     pins = {tensor: tuple(spec) for tensor, spec in draft.specs.items()}
     rules = replace(draft.rules, pins=pins, model_splits_tokens=not options.keeps_roles)
     prices = prices_for(self.function, rules.machine, favours_splitting=False)
-    pressure = list(self._turn)
+    pressure = list(self._pressure)
 
     solution = draft.solution
     peak = self.lifetimes.peak(solution)

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 
 from MaxText.auto_shard.trace.batches import batch_dim, find_meanings, infer_batches
 from MaxText.auto_shard.trace.graph import Kind, Pins, Tensor, downstream
+from MaxText.auto_shard.trace.loops import Loops
 from MaxText.auto_shard.trace.program import Program
 from MaxText.auto_shard.trace.regions import Regions
 from MaxText.auto_shard.trace.state import Path, Successor, find_moments, find_successors
@@ -54,6 +55,7 @@ class Function:
     self.activations = downstream(by_example)
     self.meanings = find_meanings(self.program, self.batches, self.activations, self.weights)
 
+    self.loops = Loops(self.program, self.activations)
     self.leaders = self._find_leaders()
     self.regions.connect(self.leaders)
 

@@ -4,7 +4,7 @@ Elementwise operations, transposes and their like form a region with their neigh
 gains nothing. A matmul is a region of its own. The search chooses a layout for each region, and pays for each edge.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -93,8 +93,9 @@ class Regions:
     if not _can_join(first):
       return
 
+    seen: set[Tensor] = set()
     for operation in region.operations:  # which grows meanwhile
-      for own_term, other, other_term in _neighbours(operation):
+      for own_term, other, other_term in _neighbours(operation, seen):
         if other in self._places or not _can_join(other):
           continue
         labels = self._labels_through(operation, own_term, other, other_term)
@@ -106,7 +107,7 @@ class Regions:
     self, operation: Operation, term: Term, other: Operation, other_term: Term
   ) -> tuple[int, ...] | None:
     """The region's label for each of the other operation's, if a tensor with these terms pairs them all."""
-    if not (_has_all_labels(operation, term) and _has_all_labels(other, other_term)):
+    if not _has_all_labels(other, other_term):
       return None
     own = self.labels_of(operation)
     labels = [0] * len(other.divisors)
@@ -153,15 +154,14 @@ class Regions:
       self.edges.append(Edge(tensor, fork, port, tuple(uses), 1 / len(readers), is_branch=True))
 
 
-def _neighbours(operation: Operation) -> list[tuple[Term, Operation, Term]]:
+def _neighbours(operation: Operation, seen: set[Tensor]) -> Iterator[tuple[Term, Operation, Term]]:
   """For each operation that shares a tensor with this one: the tensor's term here, the other, and the term there."""
-  found = []
-  for operand, term in zip(operation.operands, operation.operand_terms):
-    if operand.producer:
-      found.append((term, operand.producer, operand.term))
-  for result in operation.results:
-    found += [(result.term, use.operation, use.term) for use in result.uses]
-  return found
+  terms = [*operation.operand_terms, *(result.term for result in operation.results)]
+  for tensor, term in zip(operation.operands + operation.results, terms):
+    if tensor.producer and tensor not in seen and _has_all_labels(operation, term):
+      seen.add(tensor)
+      yield term, tensor.producer, tensor.term
+      yield from ((term, use.operation, use.term) for use in tensor.uses)
 
 
 def _sum_shares(program: Program) -> dict[Tensor, float]:
