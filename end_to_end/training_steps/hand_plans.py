@@ -78,40 +78,47 @@ _ALL = ("data", "fsdp", "model")
 _FSDP = _fsdp("fsdp", ("fsdp",), ("data", "fsdp"))
 _COLUMNS = _by_columns("fsdp_columns", ("fsdp",), ("data", "fsdp"))
 _WIDE_FSDP = _fsdp("model_as_fsdp", ("fsdp", "model"), _ALL)
+_WIDE_COLUMNS = _by_columns("model_as_fsdp_columns", ("fsdp", "model"), _ALL)
 _MEGATRON = _megatron("megatron", _FSDP)
 _MEGATRON_SEQUENCE = _sequence_parallel("megatron_sequence", _FSDP)
 
 TRANSFORMER = _on_meshes([_FSDP, _COLUMNS], [_MEGATRON, _MEGATRON_SEQUENCE, _WIDE_FSDP])
 SMALL_WEIGHTS = _on_meshes([_FSDP, _COLUMNS], [_MEGATRON, _fsdp("model_as_data", ("fsdp",), _ALL), _WIDE_FSDP])
-RECURRENT = _on_meshes(
-  [_FSDP, _COLUMNS],
-  [_MEGATRON, _MEGATRON.but("megatron_vocabulary", {"hidden": ()}, hidden=()), _WIDE_FSDP],
-)
+LORA = _on_meshes([_FSDP, _COLUMNS], [_MEGATRON, _MEGATRON_SEQUENCE, _WIDE_FSDP, _WIDE_COLUMNS])
+
+# Flax's LSTM cell joins its gates' matrices at each token. If they were split, they would be exchanged as often.
+_MEGATRON_VOCABULARY = _MEGATRON.but("megatron_vocabulary", {"hidden": ()}, hidden=())
+RECURRENT = _on_meshes([_FSDP, _COLUMNS], [_MEGATRON_VOCABULARY, _WIDE_FSDP, _WIDE_COLUMNS])
 
 
 def _recommender_plans() -> Plans:
-  """Every replica looks up the whole batch, as that moves far less than summing the tables' dense gradients."""
-  wide = ("fsdp", "model")
-  by_width = _WIDE_FSDP.but("tables_by_width", lookup_batch=())
+  """The tables are spread over `model` too, whatever else it does."""
+  wide = ("model", "fsdp")
+  by_width = _WIDE_FSDP.but("tables_by_width")
   by_rows = by_width.but("tables_by_rows", {"vocab": wide, "table": ()}, lookup_width=())
-  megatron = _MEGATRON.but("megatron", {"vocab": (), "table": wide}, lookup_batch=(), lookup_width=wide)
+  megatron = _MEGATRON.but("megatron", {"vocab": (), "table": wide}, lookup_width=wide)
   return _on_meshes([by_width, by_rows], [by_width, by_rows, megatron])
 
 
 def _expert_plans() -> Plans:
   """`groups` is the batch of the tokens that wait at their experts."""
 
-  def experts_over(axis: str, name: str, base: Plan) -> Plan:
-    groups = tuple(other for other in base.activations["batch"] if other != axis)
-    return base.but(name, {"experts": (axis,)}, experts=(axis,), groups=groups)
+  def experts_over(axes: Axes, name: str, base: Plan) -> Plan:
+    groups = tuple(other for other in base.activations["batch"] if other not in axes)
+    return base.but(name, {"experts": axes}, experts=axes, groups=groups)
 
+  # `expert` comes last, as XLA needs a permute besides the all-to-all to move any other axis of the batch.
   outer = ("fsdp", "expert")
-  wide = _fsdp("all_as_fsdp", (*outer, "model"), (*outer, "model"))
-  megatron = _sequence_parallel("megatron_sequence", _fsdp("", outer, outer))
+  every = ("fsdp", "model", "expert")
+  wide = _fsdp("", every, every)
   return {
-    "fsdp": [_FSDP, experts_over("fsdp", "experts", _FSDP)],
-    "data_model": [_MEGATRON_SEQUENCE, _WIDE_FSDP, experts_over("model", "experts", _WIDE_FSDP)],
-    "three_axes": [experts_over("expert", "experts_megatron", megatron), experts_over("expert", "experts", wide), wide],
+    "fsdp": [_FSDP, experts_over(("fsdp",), "experts", _FSDP)],
+    "data_model": [_MEGATRON_SEQUENCE, _WIDE_FSDP, experts_over(_MODEL, "experts", _WIDE_FSDP)],
+    "three_axes": [
+      experts_over(("expert",), "experts_megatron", _sequence_parallel("", _fsdp("", outer, outer))),
+      experts_over(("expert",), "experts", wide),
+      experts_over(every, "experts_everywhere", wide),
+    ],
   }
 
 
@@ -119,7 +126,9 @@ def _long_context_plans() -> Plans:
   """The batch covers one axis of two devices at most, so the length takes the rest."""
 
   def context(name: str, stores: Axes, batch: Axes, length: Axes) -> Plan:
-    return _fsdp(name, stores, batch).but(name, residual=length, length=length, query=length)
+    width = (*length, *(axis for axis in stores if axis in batch))  # in the order in which the rows give them up
+    base = _fsdp(name, stores, batch)
+    return base.but(name, {"table": width}, lookup_width=width, residual=length, length=length, query=length)
 
   def ulysses(base: Plan) -> Plan:
     return base.but("ulysses", query=(), heads=base.activations["length"])

@@ -31,9 +31,18 @@ def pin_residual(x: Array) -> Array:
   return pin(x, "batch", "residual", "width")
 
 
-def pin_input(x: Array) -> Array:
-  """For what enters a layer's matmuls, so that a sequence-parallel residual is gathered once."""
+def pin_whole(x: Array) -> Array:
   return pin(x, "batch", "length", None)
+
+
+def pin_input(x: Array) -> Array:
+  """For what enters a layer's matmuls. A sequence-parallel residual is gathered once, after its norm and its cast."""
+  return pin_whole(pin_residual(x))
+
+
+def pin_output(x: Array) -> Array:
+  """For what leaves a matmul without a bias. The gradient is gathered once, for both matmuls that need it."""
+  return pin_residual(pin_whole(x))
 
 
 def pin_hidden(x: Array) -> Array:
@@ -50,7 +59,8 @@ def pin_heads(x: Array) -> Array:
 
 def look_up(table: Callable[[Array], Array], tokens: Array) -> Array:
   rows = table(pin(tokens, "lookup_batch", None))  # [B, T, D]
-  return pin_residual(pin(rows, "lookup_batch", None, "lookup_width"))
+  rows = pin(rows, "lookup_batch", None, "lookup_width")
+  return pin_output(pin(rows, "batch", None, "lookup_width"))  # XLA can only exchange one dimension at a time
 
 
 def rotate(x: Array) -> Array:
@@ -106,7 +116,7 @@ class GatedMlp(nn.Module):
     x = pin_input(x)
     gate = pin_hidden(dense(self.sizes.hidden, "gate")(x))
     up = pin_hidden(dense(self.sizes.hidden, "up")(x))
-    return pin_residual(dense(self.sizes.width, "down")(nn.silu(gate) * up))
+    return pin_output(dense(self.sizes.width, "down")(nn.silu(gate) * up))
 
 
 class EncoderBlock(nn.Module):

@@ -57,7 +57,9 @@ class Attention(nn.Module):
     k = layers.rotate(project(sizes.kv_heads, "key"))
     v = project(sizes.kv_heads, "value")
     mixed = blockwise_attention(q, k, v, self.key_block) if self.key_block else layers.causal_attention(q, k, v)
-    return pin_residual(dense(sizes.width, axis=(-2, -1), name="out")(pin(mixed, "batch", "length", "hidden", None)))
+    return layers.pin_output(
+      dense(sizes.width, axis=(-2, -1), name="out")(pin(mixed, "batch", "length", "hidden", None))
+    )
 
 
 class Experts(nn.Module):
@@ -73,7 +75,7 @@ class Experts(nn.Module):
     capacity = int(1.25 * 2 * length / self.count)
     x = pin_input(x)
 
-    odds = nn.softmax(pin_input(nn.Dense(self.count, use_bias=False, name="router")(x)))  # [B, T, E]
+    odds = nn.softmax(layers.pin_whole(nn.Dense(self.count, use_bias=False, name="router")(x)))  # [B, T, E]
     gates, choices = jax.lax.top_k(odds, 2)
     chosen = pin(jax.nn.one_hot(choices, self.count, dtype=jnp.int32), "batch", ...)  # [B, T, 2, E]
     queue = jnp.cumsum(chosen.reshape(batch, -1, self.count), axis=1).reshape(chosen.shape)

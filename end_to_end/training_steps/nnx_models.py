@@ -101,11 +101,11 @@ class LoraBlock(nnx.Module):
     normed = pin_input(self.attention_norm(x))
     q, k, v = (_in_heads(project(normed), self.heads) for project in (self.q_proj, self.k_proj, self.v_proj))
     mixed = layers.causal_attention(layers.rotate(q), layers.rotate(k), v)
-    x += pin_residual(self.o_proj(mixed.reshape(x.shape)))
+    x += layers.pin_output(self.o_proj(mixed.reshape(x.shape)))
 
     normed = pin_input(self.mlp_norm(x))
     hidden = nnx.silu(pin_hidden(self.gate(normed))) * pin_hidden(self.up(normed))
-    return pin_residual(x + pin_residual(self.down(hidden)))
+    return pin_residual(x + layers.pin_output(self.down(hidden)))
 
 
 class LoraLlama(nnx.Module):
@@ -142,6 +142,7 @@ def lora(small: bool) -> Workload:
     _next_token_loss,
     lambda: token_batch(shape, sizes.vocab),
     trained=nnx.LoRAParam,
+    plans=hand_plans.LORA,
     patterns=patterns,
   )
 
@@ -195,4 +196,5 @@ def convnext(small: bool) -> Workload:
     loss_fn,
     lambda: image_batch(size, side, classes, dtype),
     plans=hand_plans.SMALL_WEIGHTS,
+    patterns=((r"depthwise", ()),),  # tiny, and if they are split XLA exchanges the activations to suit them
   )

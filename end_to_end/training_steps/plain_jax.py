@@ -74,13 +74,13 @@ def _mamba_layer(sizes: Sizes, chunk: int, x: Array, weights: dict[str, Array]) 
   padded = jnp.pad(pin_hidden(normed @ cast["w_in"]), ((0, 0), (3, 0), (0, 0)))
   inner = jax.nn.silu(sum(padded[:, tap : tap + length] * cast["taps"][tap] for tap in range(4)))
   inner = layers.pin_heads(inner.reshape(batch, length, sizes.heads, -1))  # [B, T, H, K]
-  write, read = jnp.split(jax.nn.silu(pin_input(normed @ cast["w_state"])), 2, axis=-1)
+  write, read = jnp.split(jax.nn.silu(layers.pin_whole(normed @ cast["w_state"])), 2, axis=-1)
   interval = jax.nn.softplus(pin_hidden(normed @ cast["w_interval"]) + weights["interval_bias"])  # [B, T, H]
 
   scaled = inner * interval[..., None].astype(x.dtype)
   mixed = _state_space(scaled, -jnp.exp(weights["log_rate"]) * interval, write, read, chunk) + inner
   gated = _rms_norm(pin_hidden(mixed.reshape(gate.shape)) * jax.nn.silu(gate), weights["inner_norm"])
-  return pin_residual(x + pin_residual(gated @ cast["w_out"])), None
+  return pin_residual(x + layers.pin_output(gated @ cast["w_out"])), None
 
 
 def _mamba_weights(sizes: Sizes, state_size: int) -> dict[str, Any]:
@@ -147,8 +147,11 @@ def recommender(small: bool) -> Workload:
   def loss_fn(params: Any, batch: Batch) -> Array:
     features = [_mlp(params["bottom"], batch["dense"].astype(dtype))]
     for index, table in enumerate(params["embedding"]):
-      pooled = table[pin(batch["ids"][:, index], "lookup_batch", None)].sum(1).astype(dtype)  # [B, D]
-      features.append(pin(pin(pooled, "lookup_batch", "lookup_width"), "batch", None))
+      # Under a hand plan each replica looks up the whole batch, which moves far less than summing dense gradients.
+      pooled = table[pin(batch["ids"][:, index])].sum(1).astype(dtype)  # [B, D]
+      for rows_name in (None, "lookup_batch", "batch"):
+        pooled = pin(pooled, rows_name, "lookup_width")
+      features.append(pin(pooled, "batch", None))
 
     stacked = jnp.stack(features, axis=1)  # [B, F + 1, D]
     first, second = jnp.triu_indices(len(features), 1)

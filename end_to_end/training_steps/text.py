@@ -9,7 +9,16 @@ import jax.numpy as jnp
 import optax
 
 from end_to_end.training_steps import hand_plans, layers
-from end_to_end.training_steps.layers import TINY, Array, Sizes, pin_input, pin_logits, pin_residual
+from end_to_end.training_steps.layers import (
+  TINY,
+  Array,
+  Sizes,
+  pin_input,
+  pin_logits,
+  pin_output,
+  pin_residual,
+  pin_whole,
+)
 from end_to_end.training_steps.plans import pin, pin_weights
 from end_to_end.training_steps.workload import (
   Batch,
@@ -51,9 +60,9 @@ class Bert(nn.Module):
     real = jnp.arange(x.shape[1]) < batch["lengths"][:, None]  # [B, T]
     x, _ = layers.scanned(BertBlock, sizes.depth, remat=False)(sizes, name="layers")(x, real[:, None, None])
 
-    x = pin_input(jnp.take_along_axis(pin_input(x), batch["masked"][..., None], axis=1))  # [B, M, D]
-    x = nn.LayerNorm(dtype=sizes.dtype)(nn.gelu(pin_input(nn.Dense(sizes.width, dtype=sizes.dtype)(x))))
-    return pin_logits(embed.attend(pin_input(x)))
+    x = pin_whole(jnp.take_along_axis(pin_input(x), batch["masked"][..., None], axis=1))  # [B, M, D]
+    x = nn.LayerNorm(dtype=sizes.dtype)(nn.gelu(pin_whole(nn.Dense(sizes.width, dtype=sizes.dtype)(x))))
+    return pin_logits(embed.attend(pin_whole(x)))
 
 
 def bert(small: bool) -> Workload:
@@ -112,9 +121,9 @@ class T5Block(nn.Module):
       return pin_input(nn.RMSNorm(dtype=self.sizes.dtype)(x))
 
     x = pin_residual(x)
-    x += pin_residual(layers.attention(self.sizes, bias=bias, use_bias=False)(norm(x)))
+    x += pin_output(layers.attention(self.sizes, bias=bias, use_bias=False)(norm(x)))
     if encoded is not None:
-      x += pin_residual(layers.attention(self.sizes, "cross_attention", use_bias=False)(norm(x), encoded))
+      x += pin_output(layers.attention(self.sizes, "cross_attention", use_bias=False)(norm(x), encoded))
     return pin_residual(x + layers.GatedMlp(self.sizes)(norm(x))), None
 
 
