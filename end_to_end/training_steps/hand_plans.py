@@ -5,6 +5,7 @@ tensor parallelism or FSDP, or splits the batch alone where the weights are a sm
 
 Weights:
   embed, hidden   a matrix's side towards the residual, and the side that tensor parallelism splits
+  head            one head's width, which stores a matrix only if the number of heads does not divide
   vocab, table    the rows and the width of an embedding table
   rows, columns   the sides of a matrix that tensor parallelism leaves whole
 Activations:
@@ -35,9 +36,9 @@ PATTERNS: Patterns = (
   (r"/v_(row|col)/|/v/.*(bias|scale)", ()),  # Adafactor's vectors
   (r"experts_(gate|up)", ("experts", "embed", "hidden")),
   (r"experts_down", ("experts", "hidden", "embed")),
-  (r"\b(query|key|value)/kernel", ("embed", "hidden", None)),
+  (r"\b(query|key|value)/kernel", ("embed", "hidden", "head")),
   (r"\b(query|key|value)/bias", ("hidden", None)),
-  (r"\bout/kernel", ("hidden", None, "embed")),
+  (r"\bout/kernel", ("hidden", "head", "embed")),
   (r"\b(gate|up|qkv|[qkv]_proj)/kernel", ("embed", "hidden")),
   (r"\b(gate|up|qkv)/bias", ("hidden",)),
   (r"\b(down|o_proj)/kernel", ("hidden", "embed")),
@@ -58,7 +59,7 @@ def _fsdp(name: str, stores: Axes, batch: Axes) -> Plan:
 
 def _by_columns(name: str, stores: Axes, batch: Axes) -> Plan:
   """Stores matrices by their other side, and tables by their rows."""
-  weights = {"hidden": stores, "vocab": stores, "columns": stores}
+  weights = {"hidden": stores, "head": stores, "vocab": stores, "columns": stores}
   return Plan(name, weights, {"batch": batch, "groups": batch, "lookup_batch": batch})
 
 

@@ -92,7 +92,7 @@ def attention(sizes: Sizes, name: str = "attention", bias: Array | None = None, 
 def scanned(block: Any, depth: int, remat: bool = True) -> Any:
   """Stacks a block that maps `(x, *shared)` to `(x, extra)`."""
   body = nn.remat(block, prevent_cse=False) if remat else block
-  rngs = {"params": True, "dropout": True}
+  rngs: dict[Any, bool] = {"params": True, "dropout": True}
   return nn.scan(body, variable_axes={"params": 0}, split_rngs=rngs, in_axes=nn.broadcast, length=depth)
 
 

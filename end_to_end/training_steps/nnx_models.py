@@ -82,7 +82,7 @@ class LoraBlock(nnx.Module):
 
   def __init__(self, sizes: Sizes, rank: int, rngs: nnx.Rngs) -> None:
     types = {"dtype": sizes.dtype, "param_dtype": sizes.dtype}
-    linear = functools.partial(
+    linear: Any = functools.partial(
       nnx.LoRALinear, lora_rank=rank, lora_dtype=sizes.dtype, use_bias=False, rngs=rngs, **types
     )
     self.heads = sizes.heads

@@ -184,7 +184,7 @@ class Lstm(nn.Module):
     for index in range(sizes.depth):
       zeros = pin(jnp.zeros((len(x), sizes.hidden)), "batch", "hidden")
       cell = nn.OptimizedLSTMCell(sizes.hidden, name=f"cell_{index}")
-      x = layers.pin_hidden(nn.RNN(cell)(pin_input(x), initial_carry=(zeros, zeros)))
+      x = layers.pin_hidden(jnp.asarray(nn.RNN(cell)(pin_input(x), initial_carry=(zeros, zeros))))
     x = pin_input(nn.Dense(sizes.width, name="down")(x))
     return pin_logits(nn.Dense(sizes.vocab, name="head")(x))
 
