@@ -1,6 +1,7 @@
 """Writes a solution into its jaxpr, as a sharding constraint on every value, so that XLA has nothing left to choose."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -9,7 +10,7 @@ from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 from MaxText.auto_shard.search.resharding import REPLICATED, Placement, divides, settled, transfers
 from MaxText.auto_shard.search.solution import SUMS, Solution
-from MaxText.auto_shard.trace.graph import Body, Kind, Tensor, Use
+from MaxText.auto_shard.trace.graph import Body, Kind, Tensor, Use, upstream
 from MaxText.auto_shard.trace.program import opened
 from MaxText.sharding.layout import partition_spec
 
@@ -36,6 +37,9 @@ class _Writer:
     traced = jax.make_jaxpr(lambda x: jax.lax.with_sharding_constraint(x, NamedSharding(self._mesh, spec)))(array)
     return traced.eqns[-1]
 
+  def constraint(self, tensor: Tensor, placement: Placement) -> Any:
+    return self._template(len(tensor.shape), partition_spec(*self._solution.axes_by_dim(tensor, placement)))
+
   def _route(self, tensor: Tensor, source: Placement, target: Placement) -> list[Placement]:
     """One collective at a time. Asked for several at once, the partitioner may gather the whole tensor."""
     steps = transfers(source, target, self._solution.nesting.of(tensor), self._solution.machine.ways)
@@ -45,7 +49,7 @@ class _Writer:
   def _divides(self, tensor: Tensor, placement: Placement) -> bool:
     return divides(tensor.shape, placement, self._solution.machine.ways)
 
-  def _first_placement(self, tensor: Tensor) -> Placement | None:
+  def first_placement(self, tensor: Tensor) -> Placement | None:
     """The one that it is given as it is made, once any partial results are summed."""
     made = self._solution.as_made(tensor)
     if made == settled(made):
@@ -61,7 +65,7 @@ class _Writer:
     summed = [step.after for step in steps if step.kind in SUMS][-1]
     return summed if self._divides(tensor, summed) else settled(self._solution.at(port))
 
-  def _way_to(self, use: Use) -> list[Placement]:
+  def way_to(self, use: Use) -> list[Placement]:
     """The placements that a tensor goes through for one reader."""
     tensor = use.operation.operands[use.position]
     target = settled(self._solution.at(self._regions.read_at(use)))
@@ -69,7 +73,7 @@ class _Writer:
       return [target] if set(target) != {REPLICATED} else []
 
     assert tensor.producer
-    first = self._first_placement(tensor)
+    first = self.first_placement(tensor)
     if first is None or tensor.producer.kind is Kind.UNKNOWN:
       return [target]
     fork = self._regions.forks.get(tensor)
@@ -79,50 +83,88 @@ class _Writer:
 
   def rewrite(self, body: Body) -> Any:
     jaxpr = opened(body.jaxpr)
-    equations: list[Any] = []
-    renamed: dict[Any, Any] = {}  # each variable's constrained form
-    resharded: dict[tuple[Any, Placement], Any] = {}
-
-    def constrained(var: Any, tensor: Tensor, placement: Placement, near: Any) -> Any:
-      if (var, placement) not in resharded:
-        spec = partition_spec(*self._solution.axes_by_dim(tensor, placement))
-        template = self._template(len(tensor.shape), spec)
-        resharded[var, placement] = Var(var.aval)
-        source_info = near.source_info if near else template.source_info
-        equations.append(template.replace(invars=[var], outvars=[resharded[var, placement]], source_info=source_info))
-      return resharded[var, placement]
-
-    def define(variables: Any, near: Any) -> None:
-      for var in variables:
-        tensor = body.made.get(var)
-        placement = self._first_placement(tensor) if tensor and _can_constrain(var) else None
-        if tensor and placement is not None:
-          renamed[var] = constrained(var, tensor, placement, near)
-
-    def read(var: Any, use: Use | None, near: Any) -> Any:
-      if not _can_constrain(var):
-        return var
-      var = renamed.get(var, var)
-      for placement in self._way_to(use) if use else ():
-        assert use
-        var = constrained(var, use.operation.operands[use.position], placement, near)
-      return var
-
-    define(jaxpr.invars, None)
+    writer = _BodyWriter(self, body)
+    writer.define(jaxpr.invars, None)
     for number, equation in enumerate(jaxpr.eqns):
-      operands = [read(var, body.reads.get((number, index)), equation) for index, var in enumerate(equation.invars)]
-      params = {**equation.params, **self._inner(body, number)}
-      equations.append(equation.replace(invars=operands, params=params))
-      define(equation.outvars, equation)
-    results = [read(var, body.returns.get(index), None) for index, var in enumerate(jaxpr.outvars)]
+      reads = (body.reads.get((number, index)) for index in range(len(equation.invars)))
+      operands = [writer.read(var, use, equation) for var, use in zip(equation.invars, reads)]
+      if equation.primitive.name == "scan":
+        operands = writer.after_earlier_sums(number, operands, equation)
+      writer.equations.append(equation.replace(invars=operands, params=equation.params | self._inner(body, number)))
+      writer.define(equation.outvars, equation)
+    results = [writer.read(var, body.returns.get(index), None) for index, var in enumerate(jaxpr.outvars)]
 
-    rewritten = jaxpr.replace(eqns=equations, outvars=results, debug_info=jaxpr.debug_info)
+    rewritten = jaxpr.replace(eqns=writer.equations, outvars=results, debug_info=jaxpr.debug_info)
     return rewritten if jaxpr is body.jaxpr else body.jaxpr.replace(jaxpr=rewritten)
 
   def _inner(self, body: Body, number: int) -> dict[str, Any]:
     """The equation's parameters that hold functions, rewritten."""
     found = body.inner.get(number, {}).items()
     return {key: self.rewrite(one) if isinstance(one, Body) else tuple(map(self.rewrite, one)) for key, one in found}
+
+
+class _BodyWriter:
+  """The new equations of one body. `near` is the equation whose source line a new one takes."""
+
+  def __init__(self, writer: _Writer, body: Body) -> None:
+    self.equations: list[Any] = []
+    self._writer = writer
+    self._body = body
+    self._renamed: dict[Any, Any] = {}  # each variable's constrained form
+    self._resharded: dict[tuple[Any, Placement], Any] = {}
+    self._sums: list[Any] = []  # variables that are smaller than what they are made of, since the last backward loop
+
+  def _add(self, template: Any, operands: list[Any], near: Any) -> list[Any]:
+    results = [Var(operand.aval) for operand in operands]
+    source_info = near.source_info if near else template.source_info
+    self.equations.append(template.replace(invars=operands, outvars=results, source_info=source_info))
+    return results
+
+  def _constrained(self, var: Any, tensor: Tensor, placement: Placement, near: Any) -> Any:
+    if (var, placement) not in self._resharded:
+      (self._resharded[var, placement],) = self._add(self._writer.constraint(tensor, placement), [var], near)
+    return self._resharded[var, placement]
+
+  def define(self, variables: Sequence[Any], near: Any) -> None:
+    for var in variables:
+      tensor = self._body.made.get(var)
+      if tensor is None or tensor.producer is None:
+        continue
+      placement = self._writer.first_placement(tensor) if _can_constrain(var) else None
+      if placement is not None:
+        self._renamed[var] = self._constrained(var, tensor, placement, near)
+      if tensor.producer.summed and tensor.bytes < sum(operand.bytes for operand in tensor.producer.operands) / 2:
+        self._sums.append(var)
+
+  def read(self, var: Any, use: Use | None, near: Any) -> Any:
+    if not _can_constrain(var):
+      return var
+    var = self._renamed.get(var, var)
+    if use:
+      for placement in self._writer.way_to(use):
+        var = self._constrained(var, use.operation.operands[use.position], placement, near)
+    return var
+
+  def after_earlier_sums(self, number: int, operands: list[Any], near: Any) -> list[Any]:
+    """Makes a backward loop wait for the sums that the function has before it, such as the loss and the head's gradient.
+
+    XLA may put those off until after the loop, and would hold the logits all the while.
+    """
+    entries = {index: self._body.reads[number, index].operation for index in range(len(operands)) if (number, index) in self._body.reads}
+    carries = [index for index, entry in entries.items() if entry.kind is Kind.CARRY and entry.is_backward]
+    carries = [index for index in carries if _can_constrain(operands[index]) and not entries[index].operands[0].is_constant]
+    if not carries:
+      return operands
+    needed = upstream(entry.operands[0] for entry in entries.values())
+    sums = [self._renamed.get(var, var) for var in self._sums if self._body.made[var] not in needed]
+    self._sums.clear()
+    if not sums:
+      return operands
+
+    first = carries[0]
+    barrier = jax.make_jaxpr(jax.lax.optimization_barrier)(0.0).eqns[-1]
+    waited, *_ = self._add(barrier, [operands[first], *sums], near)
+    return [*operands[:first], waited, *operands[first + 1 :]]
 
 
 def constrained_jaxpr(solution: Solution, mesh: Mesh | AbstractMesh) -> Any:

@@ -25,12 +25,14 @@ from MaxText.auto_shard.search.rules import Choice, Rules
 from MaxText.auto_shard.search.solution import SUMS, Nesting, all_reduce_times, only_all_reduces, times_of
 from MaxText.auto_shard.trace.function import Function
 from MaxText.auto_shard.trace.graph import Kind, Tensor
-from MaxText.auto_shard.trace.regions import Edge, Port, Region
+from MaxText.auto_shard.trace.regions import ABSENT, Edge, Port, Region
 from MaxText.sharding.links import ALL_GATHER
 
 _PASSES = 3  # the backward pass does twice the forward's work
 _TOY_SECONDS = 1e-3  # a step that a chip would finish sooner stands for a larger one
+_LATENCY = 0.1  # the share that counts, since compilers combine small collectives and overlap them
 _TRANSIENT = 0.02  # the share of the rent that a tensor pays if it is gone at the peak
+_MOVED = 0.05  # of sending a shard: what a weight must gain to leave the layout that its axis' role gave it
 _PROHIBITIVE = 1000  # a rent, in bytes sent
 _SPLIT_OUTPUT = 0.2  # of a gather, since whoever reads an output that a model axis splits may need one
 
@@ -65,7 +67,7 @@ def prices_for(function: Function, machine: Machine, favours_splitting: bool) ->
   if flops and (is_toy or favours_splitting):
     flop = max(flop, 4 * link * moved / flops)
   matmul_seconds = flops * flop / machine.devices / max(count, 1)
-  latency = min(1, 1e4 * matmul_seconds) if is_toy else 1  # a microsecond costs a hundredth of a matmul
+  latency = min(_LATENCY, 1e4 * matmul_seconds)  # in a toy, a microsecond costs a hundredth of a matmul
   return Prices(flop, 1 / chip.memory_bytes_per_second, max(latency, 1e-6), link, rent=link)
 
 
@@ -76,6 +78,7 @@ class RegionCost(NamedTuple):
   choices: tuple[Choice, ...]
   terms: tuple[tuple[tuple[int, ...], float], ...]  # seconds, with the labels that divide them
   model_surcharge: float  # for each model axis that splits it
+  move_surcharge: float  # for each axis that is not where the draft has it
 
 
 class EdgeCost(NamedTuple):
@@ -85,6 +88,7 @@ class EdgeCost(NamedTuple):
   bytes: int
   times: int
   all_reduce_times: int
+  is_accumulated: bool  # whether it lies between such an all-reduce and its accumulator
   sum_share: float
   is_branch: bool
   has_gradient: bool
@@ -136,7 +140,12 @@ class Costs:
     if region.operations and region.operations[0].kind is Kind.OUTPUT:
       batch_parts = math.prod(self.machine.sizes[axis] for axis in self.machine.having("batch", "expert", "sequence"))
       surcharge = _SPLIT_OUTPUT * self._prices.link * region.operations[0].results[0].bytes / batch_parts
-    return RegionCost(region.divisors, rules.choices(region), tuple(terms.items()), surcharge)
+    choices = rules.choices(region)
+    is_drafted = any(choice.drafted is not None for choice in choices)
+    to_move = (
+      _MOVED * self._prices.link * region.operations[0].results[0].bytes / self.machine.devices if is_drafted else 0
+    )
+    return RegionCost(region.divisors, choices, tuple(terms.items()), surcharge, to_move)
 
   def _edge_cost(self, edge: Edge, span: Span, nesting: Nesting) -> EdgeCost:
     tensor = edge.tensor
@@ -151,6 +160,7 @@ class Costs:
       bytes=tensor.bytes,
       times=times_of(edge),
       all_reduce_times=all_reduce_times(self._function, edge),
+      is_accumulated=ABSENT not in edge.source.dims and self._function.loops.accumulator(tensor) is not None,
       sum_share=edge.sum_share,
       is_branch=edge.is_branch,
       has_gradient=tensor in self._function.differentiated,
@@ -165,6 +175,8 @@ class Costs:
     for axis, label, choice in zip(self.machine.axes, split, cost.choices):
       if choice.demanded and label not in choice.demanded:
         total += self.penalty
+      if choice.drafted not in (None, label):
+        total += cost.move_surcharge
       if label >= 0 and self.machine.roles[axis] == "model":
         total += cost.model_surcharge
     return total
@@ -189,6 +201,8 @@ class Costs:
     if cost.has_gradient:  # which comes back the other way
       in_sums, in_others, latency = self._resharding(target, source, cost.orders)
       seconds += cost.bytes * (in_sums * (cost.sum_share if cost.is_branch else 1) + in_others) + latency
+    if cost.is_accumulated and source != target:  # even a slice would keep the sum in the loop
+      seconds += cost.bytes * self._prices.link
     rent = cost.rent / parts(settled(target), self.machine.ways) if is_copied(source, target) else 0
     is_hoisted = cost.all_reduce_times < cost.times and only_all_reduces(
       transfers(source, target, cost.orders, self.machine.ways)

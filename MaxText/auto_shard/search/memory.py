@@ -40,7 +40,7 @@ def _needs_buffers(operation: Operation) -> bool:
 
 
 def _is_view(operation: Operation) -> bool:
-  return operation.kind in (Kind.PIN, Kind.ENTER, Kind.SLICE) or operation.primitive in _VIEWS
+  return operation.kind in (Kind.PIN, Kind.ENTER, Kind.EXIT, Kind.SLICE) or operation.primitive in _VIEWS
 
 
 class Lifetimes:

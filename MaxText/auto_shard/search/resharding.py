@@ -63,6 +63,10 @@ def _are_minor(moving: tuple[int, ...], placement: Placement, orders: Orders) ->
   return True
 
 
+def _in_order(axes: tuple[int, ...], order: tuple[int, ...]) -> tuple[int, ...]:
+  return tuple(sorted(axes, key=order.index))
+
+
 @functools.lru_cache(2**16)
 def transfers(source: Placement, target: Placement, orders: Orders, ways: tuple[int, ...]) -> tuple[Transfer, ...]:
   """Sums first, as the compiler does; then what makes a shard smaller, and last what makes it larger."""
@@ -70,11 +74,15 @@ def transfers(source: Placement, target: Placement, orders: Orders, ways: tuple[
   changing = [axis for axis in range(len(ways)) if source[axis] != target[axis]]
   partial = [axis for axis in changing if source[axis] == ABSENT]
   split = [axis for axis in changing if source[axis] >= 0]
+  exchanges: dict[tuple[int, int], list[int]] = {}  # axes that go from one dimension to the same other go together
+  for axis in split:
+    if target[axis] >= 0:
+      exchanges.setdefault((source[axis], target[axis]), []).append(axis)
   stages = [
     (REDUCE_SCATTER, [axis for axis in partial if target[axis] >= 0]),
     (ALL_REDUCE, [axis for axis in partial if target[axis] < 0]),
     ("", [axis for axis in changing if source[axis] == REPLICATED]),
-    *((ALL_TO_ALL, [axis]) for axis in split if target[axis] >= 0),
+    *((ALL_TO_ALL, axes) for axes in exchanges.values()),
     (ALL_GATHER, [axis for axis in split if target[axis] < 0]),
   ]
 
@@ -86,7 +94,8 @@ def transfers(source: Placement, target: Placement, orders: Orders, ways: tuple[
     axes = tuple(members)
     after = tuple(target[axis] if axis in axes else dim for axis, dim in enumerate(before))
     counts = (parts(before, ways), parts(after, ways))
-    if not (_are_minor(axes, before, orders) and _are_minor(axes, after, orders)):
+    is_reordered = kind == ALL_TO_ALL and len({_in_order(axes, orders[each[axes[0]]]) for each in (before, after)}) > 1
+    if is_reordered or not (_are_minor(axes, before, orders) and _are_minor(axes, after, orders)):
       found.append(Transfer(PERMUTE, axes, 1 / max(counts), before))
     found.append(Transfer(kind, axes, 1 / min(counts), after))
     before = after

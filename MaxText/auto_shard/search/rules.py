@@ -1,7 +1,7 @@
 """What the axes' roles and the annotations leave each region free to do. Prices decide the rest."""
 
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from MaxText.auto_shard.machine import Machine
@@ -19,6 +19,7 @@ class Choice(NamedTuple):
 
   allowed: Labels  # REPLICATED among them, unless a pin demands the axis
   demanded: Labels = ()  # it must take one of these, whatever the price, if one divides
+  drafted: int | None = None  # where the draft of the weights' specs has it, if it may move from there
 
 
 def _among(region: Region, classes: Collection[int]) -> Labels:
@@ -37,10 +38,13 @@ def _either(allowed: Labels, demanded: Labels = ()) -> Choice:
 class Rules:
   function: Function
   machine: Machine
-  pins: Mapping[Tensor, Pins]  # of arguments and outputs
+  pins: Mapping[Tensor, Pins]  # the user's, of arguments
   small: Collection[Tensor] = ()  # weights that stay replicated
   stored_over: Collection[str] = ()
   model_splits_tokens: bool = False  # whether a matmul may use a model axis as if it were the batch's
+  drafted: Mapping[Tensor, Pins] = field(default_factory=dict)  # of all arguments and outputs, once chosen
+  # Weights whose model axes are pinned only by a draft, and the dimensions that those may move among.
+  movable: Mapping[Tensor, Labels] = field(default_factory=dict)
 
   def choices(self, region: Region) -> tuple[Choice, ...]:
     """One for each mesh axis."""
@@ -52,11 +56,13 @@ class Rules:
     return tuple(choices)
 
   def pins_of(self, operation: Operation) -> Pins | None:
+    if operation.results and operation.results[0] in self.drafted:
+      return self.drafted[operation.results[0]]
     if operation.kind is Kind.ARGUMENT:
       return self.pins.get(operation.results[0])
     if operation.kind is Kind.OUTPUT:  # what the function pins last, it means to return
       source = operation.operands[0].producer
-      return self.pins.get(operation.results[0]) or (source.pins if source else None)
+      return source.pins if source else None
     return operation.pins
 
   def _pinned(self, choice: Choice, tensor: Tensor, pins: Pins, axis: str) -> Choice:
@@ -64,9 +70,11 @@ class Rules:
     for pin, size, label in zip(pins, tensor.shape, tensor.term):
       if pin is not None and label is not None:
         if axis in dividing_axes(pin, size, self.machine.sizes):  # a constraint within a function may be uneven
-          return Choice((label,))
+          others = self.movable.get(tensor, ()) if self.machine.roles[axis] == "model" else ()
+          labels = tuple(each for dim, each in enumerate(tensor.term) if dim in others and each not in (None, label))
+          return Choice((label, *labels), drafted=label) if labels else Choice((label,))  # type: ignore[arg-type]
         closed.add(label)
-    return Choice(*(tuple(label for label in labels if label not in closed) for labels in choice))
+    return Choice(*(tuple(label for label in labels if label not in closed) for labels in choice[:2]))
 
   def _by_role(self, region: Region, first: Operation | None, axis: str) -> Choice:
     if first is None or not (first.flops or first.kind in (Kind.ARGUMENT, Kind.OUTPUT)):
@@ -88,16 +96,18 @@ class Rules:
 
     batch = _among(region, meanings.batch)
     experts = _among(region, meanings.experts)
-    if role == "expert":
-      return _either(everything, experts or batch)
+    if role == "expert":  # a router, too, has a dimension that counts the experts, but it picks no matrix
+      terms = [*operation.operand_terms[:2], operation.results[0].term]
+      picking = tuple(label for label in experts if label == operation.groups or all(label in term for term in terms))
+      return _either(everything, picking or (batch and batch + experts))
     if role == "sequence":
       has_weight = any(operand not in self.function.activations for operand in operation.operands)
       return _either(everything, _among(region, meanings.sequence) if has_weight else ())
     return _either(everything, batch and batch + experts * self._may_hold_experts(axis))
 
   def _may_hold_experts(self, axis: str) -> bool:
-    """An axis that stores weights may store whole experts and send the tokens to them, where no axis is for that."""
-    return axis in self.stored_over and not self.machine.having("expert")
+    """An axis that stores weights may store whole experts and send the tokens to them."""
+    return axis in self.stored_over
 
   def _for_batch(self, region: Region, is_state: bool, axis: str) -> Choice:
     meanings = self.function.meanings
@@ -133,7 +143,7 @@ class Rules:
     unlooped = [label for label in _outside(region, program.looped) if region.classes[label] not in program.fragile]
     experts = tuple(label for label in unlooped if region.classes[label] in meanings.experts)
     if role == "expert":
-      return _either((), experts)
+      return _either((), experts if len(unlooped) > 2 else ())
     if role != "model":
       return _either(experts * self._may_hold_experts(axis))
 

@@ -1,7 +1,7 @@
 """Finds the cheapest layouts. Each move is solved for the whole program at once.
 
-One kind of move places a mesh axis anew in every region, given the other axes. Another lets two axes trade places in
-any set of regions. Moves go round until none gains, so no axis keeps a choice that the others have made poor.
+A move takes one mesh axis, two, or all. In any region it may put them together on any label, or let two trade places.
+Moves go round until none gains, so no axis keeps a choice that the others have made poor.
 """
 
 import functools
@@ -15,7 +15,7 @@ from MaxText.auto_shard.search.elimination import Factor, elimination_turns, min
 from MaxText.auto_shard.search.resharding import REPLICATED, Split, divides
 from MaxText.auto_shard.trace.regions import Regions
 
-Move = tuple[int, ...]  # one axis to place, or two to trade
+Move = tuple[int, ...]  # its axes
 _MOST_ROUNDS = 4
 _INERTIA = 1e-15  # of the penalty: a move must gain this in a region, so that rounding decides no tie
 
@@ -53,11 +53,10 @@ class _Search:
   def _options_of(self, number: int, split: Split, move: Move) -> tuple[tuple[Split, ...], np.ndarray]:
     """The splits that a move may give a region, with their costs. The present one comes first, if it is among them."""
     cost = self._distinct[number]
-    if len(move) == 1:
-      changes = [{move[0]: label} for label in cost.choices[move[0]].allowed]
-    else:
-      changes = [{move[0]: split[move[1]], move[1]: split[move[0]]}]
-    others = [tuple(change.get(axis, label) for axis, label in enumerate(split)) for change in changes]
+    changes = [dict.fromkeys(move, label) for label in cost.choices[move[0]].allowed]
+    if len(move) == 2:
+      changes.append({move[0]: split[move[1]], move[1]: split[move[0]]})
+    others = dict.fromkeys(tuple(change.get(axis, label) for axis, label in enumerate(split)) for change in changes)
     options = [split, *(other for other in others if other != split and self._fits(cost, other))]
 
     seconds = np.array([self._costs.of_region(cost, option) for option in options])
@@ -94,13 +93,8 @@ def solve(regions: Regions, costs: Costs, turns: Sequence[int], start: Sequence[
   search = _Search(regions, costs, turns)
   splits = [search.first_split(region, start[region] if start else None) for region in range(len(regions.regions))]
 
-  machine = costs.machine
-  axes = range(len(machine.axes))
-  moves: list[Move] = [(axis,) for axis in axes]
-  for one, other in itertools.combinations(axes, 2):
-    roles = {machine.roles[machine.axes[axis]] for axis in (one, other)}
-    if len(roles) > 1 or machine.ways[one] != machine.ways[other] or machine.across:
-      moves.append((one, other))
+  axes = range(len(costs.machine.axes))
+  moves = [move for count in sorted({1, 2, len(axes)}) for move in itertools.combinations(axes, count) if move]
 
   settled_for = 0  # how many moves in a row have changed nothing, or are the last that did
   for move in moves * _MOST_ROUNDS:

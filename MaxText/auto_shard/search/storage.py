@@ -33,9 +33,7 @@ class Storage:
     self._sizes = sizes
     self._looped = program.looped
     self._fragile = program.fragile
-    self._indexed = function.meanings.indexed
-    tables = sum(weight.bytes for weight in self._movable if not self._indexed.isdisjoint(weight.dims) and weight not in function.leaders)
-    self._tables_dominate = tables > sum(each.times * each.results[0].bytes for each in program.matmuls) and program.has_backward
+    self._meanings = function.meanings
     self.added: dict[tuple[Tensor, str], str] = {}  # why each axis went to each weight
 
     self._budgeted: Counter[Tensor] = Counter()  # the bytes that `memory_budget` counts for each weight
@@ -80,7 +78,7 @@ class Storage:
     if not fitting or axis in sum(spec, ()):
       return
 
-    def drawbacks(index: int) -> tuple[bool, bool, bool, int]:
+    def drawbacks(index: int) -> tuple[int, ...]:
       """Best is a dimension that nothing splits or cuts, and that most weights share: a transformer's embedding.
 
       But a table is stored by rows. From its columns, XLA would pass the axis on to all that follows the lookup.
@@ -88,7 +86,13 @@ class Storage:
       """
       rivals = [name for name in spec[index] if not (beside_others and (weight, name) in self.added)]
       dim = weight.dims[index]
-      return bool(rivals), (dim in self._indexed) == self._tables_dominate, dim in self._cut, -self._elements[dim]
+      return (
+        dim not in self._meanings.columns,
+        bool(rivals),
+        dim not in self._meanings.indexed,
+        dim in self._cut,
+        -self._elements[dim],
+      )
 
     spec[min(fitting, key=drawbacks)] += (axis,)
     self.added[weight, axis] = why

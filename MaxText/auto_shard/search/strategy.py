@@ -3,7 +3,7 @@
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from MaxText.auto_shard.machine import Machine, Role
@@ -66,6 +66,17 @@ def _constraints_on_weights(function: Function, small: set[Tensor], sizes: Mappi
   return found
 
 
+def _redrafted(draft: Draft, solution: Solution, weights: Iterable[Tensor]) -> Draft:
+  """With the specs that these weights have in the solution."""
+  specs = dict(draft.specs)
+  stored = dict(draft.stored)
+  for weight in weights:
+    specs[weight] = solution.spec(weight)
+    for new, old in zip(specs[weight], draft.specs[weight]):
+      stored.update({(weight, axis): "the step sends least with it here" for axis in new if axis not in old})
+  return replace(draft, specs=specs, stored=stored)
+
+
 class Strategy:
   """Plans one function. What does not depend on the options is worked out once."""
 
@@ -77,7 +88,7 @@ class Strategy:
     self._pressure = [self.lifetimes.turn] if function.program.has_backward else []
 
   def _solve(self, rules: Rules, prices: Prices, pressure: Sequence[int], start: Solution | None = None) -> Solution:
-    nesting = Nesting(self.function, rules.machine, rules.pins)
+    nesting = Nesting(self.function, rules.machine, rules.pins, rules.drafted)
     costs = Costs(rules, nesting, prices, self.lifetimes, pressure)
     splits = solve(self.function.regions, costs, self._turns, start.splits if start else None)
     return Solution(self.function, rules.machine, nesting, splits)
@@ -116,7 +127,9 @@ class Strategy:
     Both are known only from a solution, so the search is repeated while that price or the place of the peak changes.
     """
     pins = {tensor: tuple(spec) for tensor, spec in draft.specs.items()}
-    rules = replace(draft.rules, pins=pins, model_splits_tokens=not options.keeps_roles)
+    rules = replace(
+      draft.rules, drafted=pins, model_splits_tokens=not options.keeps_roles, movable=self._movable(draft)
+    )
     prices = prices_for(self.function, rules.machine, favours_splitting=False)
     pressure = list(self._pressure)
 
@@ -130,7 +143,19 @@ class Strategy:
       pressure.append(peak.position)
       solution = self._solve(rules, prices, pressure, solution)
       peak = self.lifetimes.peak(solution)
-    return Outcome(draft, solution, peak)
+    return Outcome(_redrafted(draft, solution, rules.movable), solution, peak)
+
+  def _movable(self, draft: Draft) -> dict[Tensor, tuple[int, ...]]:
+    """Tables and experts. Once a model axis may split the tokens, it may serve those better on another dimension."""
+    function = self.function
+    program = function.program
+    picked = function.meanings.experts | function.meanings.indexed
+    closed = program.looped.keys() | program.fragile.keys()
+    found = {}
+    for weight in function.weights if program.has_backward else ():
+      if weight in draft.specs and weight not in draft.rules.pins and not picked.isdisjoint(weight.dims):
+        found[weight] = tuple(index for index, dim in enumerate(weight.dims) if dim not in closed)
+    return found
 
   def _as_data_parallel(self, options: Options, usual: Outcome) -> Outcome | None:
     """The plan in which the model axes only split the batch, if the weights are too few to be worth splitting."""

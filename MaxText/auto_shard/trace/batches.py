@@ -106,6 +106,7 @@ class Meanings:
   features: frozenset[int]  # any other that a weight has
   multiplied: frozenset[int]  # any that a matmul can be split along
   indexed: frozenset[int]  # the rows of a table that is looked up
+  columns: frozenset[int]  # of those tables, if they are larger than all the activations
 
 
 def find_meanings(
@@ -120,9 +121,16 @@ def find_meanings(
     experts.update(operation.classes[label] for label in picked)
 
   indexed = set()
+  tables = []
   for operation in program.operations:
     if operation.primitive == "gather" and operation.kind is Kind.COMPUTE and operation.operands[0] not in activations:
       indexed.update(operation.classes[label] for label in operation.summed)
+      tables.append(operation.operands[0])
+
+  # As in a recommender.
+  products = sum(matmul.times * matmul.results[0].bytes for matmul in program.matmuls)
+  tables_dominate = program.has_backward and sum(table.bytes for table in set(tables)) > products
+  columns = {dim for table in tables for dim in table.dims} - indexed if tables_dominate else set()
 
   return Meanings(
     batch=frozenset(batch),
@@ -132,4 +140,5 @@ def find_meanings(
     features=frozenset(dim for weight in weights for dim in weight.dims) - tokens,
     multiplied=frozenset(dim for operation in program.matmuls for dim in operation.classes),
     indexed=frozenset(indexed),
+    columns=frozenset(columns),
   )

@@ -45,6 +45,7 @@ class Kind(enum.Enum):
   PIN = enum.auto()  # the function's own constraint
   ENTER = enum.auto()  # a value that a loop or a recomputation reads
   CARRY = enum.auto()  # one that a loop carries, or that branches give
+  EXIT = enum.auto()  # a carry after its loop
   SLICE = enum.auto()  # a scan's step of a stacked operand
   STACK = enum.auto()  # a scan's stacked result
 

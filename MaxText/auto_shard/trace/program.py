@@ -221,8 +221,9 @@ class Program:
     for tensor in arguments + stacks:
       if tensor.producer:
         tensor.producer.loop = range(start, len(self.operations))
-    site.body.made.update(zip(site.equation.outvars, carries + stacks))
-    return carries + stacks
+    exits = [self._mark(Kind.EXIT, site, [carry], var).results[0] for carry, var in zip(carries, site.equation.outvars)]
+    site.body.made.update(zip(site.equation.outvars, exits + stacks))
+    return exits + stacks
 
   def _scan(self, site: _Site, operands: list[Tensor]) -> list[Tensor]:
     body = self._inner(site, "jaxpr")

@@ -50,7 +50,8 @@ def _is_update(regions: Regions, argument: Tensor, output: Tensor) -> bool:
   (value,) = output.producer.operands
   if value is argument or value.producer is None:
     return value is argument
-  return regions.index_of(value.producer) in _reader_regions(regions, argument)
+  source = value.producer.operands[0].producer if value.producer.kind is Kind.EXIT else value.producer
+  return source is not None and regions.index_of(source) in _reader_regions(regions, argument)
 
 
 def find_successors(
