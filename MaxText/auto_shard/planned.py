@@ -14,7 +14,7 @@ from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 from MaxText.auto_shard.annotations import find_pins, is_box
 from MaxText.auto_shard.calls import Call, Traced, automatic, trace
-from MaxText.auto_shard.constraints import constrained_jaxpr
+from MaxText.auto_shard.apply.rewriting import constrained_jaxpr
 from MaxText.auto_shard.machine import Machine
 from MaxText.auto_shard.search.strategy import Options, Outcome, Strategy
 from MaxText.auto_shard.trace.function import Function, Hints

@@ -154,14 +154,21 @@ class Regions:
       self.edges.append(Edge(tensor, fork, port, tuple(uses), 1 / len(readers), is_branch=True))
 
 
+def _widens(operation: Operation, tensor: Tensor) -> bool:
+  """Whether the tensor is the narrower side of a cast. A region ends there, as that is the place to reshard."""
+  if operation.primitive != "convert_element_type":
+    return False
+  return tensor.bytes < max(operation.operands[0].bytes, operation.results[0].bytes)
+
+
 def _neighbours(operation: Operation, seen: set[Tensor]) -> Iterator[tuple[Term, Operation, Term]]:
   """For each operation that shares a tensor with this one: the tensor's term here, the other, and the term there."""
   terms = [*operation.operand_terms, *(result.term for result in operation.results)]
   for tensor, term in zip(operation.operands + operation.results, terms):
-    if tensor.producer and tensor not in seen and _has_all_labels(operation, term):
+    if tensor.producer and tensor not in seen and _has_all_labels(operation, term) and not _widens(operation, tensor):
       seen.add(tensor)
-      yield term, tensor.producer, tensor.term
-      yield from ((term, use.operation, use.term) for use in tensor.uses)
+      ends = [(tensor.producer, tensor.term), *((use.operation, use.term) for use in tensor.uses)]
+      yield from ((term, other, other_term) for other, other_term in ends if not _widens(other, tensor))
 
 
 def _sum_shares(program: Program) -> dict[Tensor, float]:

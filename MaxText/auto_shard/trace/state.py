@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 from typing import NamedTuple
 
-from MaxText.auto_shard.trace.graph import Kind, Tensor, upstream
+from MaxText.auto_shard.trace.graph import Kind, Operation, Tensor, upstream
 from MaxText.auto_shard.trace.program import Program
 from MaxText.auto_shard.trace.regions import Regions
 
@@ -40,7 +40,7 @@ def _reader_regions(regions: Regions, tensor: Tensor) -> set[int]:
   found = set()
   for operation, _ in tensor.uses:
     found.add(regions.index_of(operation))
-    if operation.kind in (Kind.ENTER, Kind.PIN):
+    if operation.kind in (Kind.ENTER, Kind.PIN) or operation.primitive == "convert_element_type":
       found |= _reader_regions(regions, operation.results[0])
   return found
 
@@ -50,7 +50,9 @@ def _is_update(regions: Regions, argument: Tensor, output: Tensor) -> bool:
   (value,) = output.producer.operands
   if value is argument or value.producer is None:
     return value is argument
-  source = value.producer.operands[0].producer if value.producer.kind is Kind.EXIT else value.producer
+  source: Operation | None = value.producer
+  while source and (source.kind in (Kind.EXIT, Kind.PIN) or source.primitive == "convert_element_type"):
+    source = source.operands[0].producer
   return source is not None and regions.index_of(source) in _reader_regions(regions, argument)
 
 

@@ -1,0 +1,1 @@
+"""Writes a solution into its jaxpr, so that XLA compiles the program that was planned."""
