@@ -56,21 +56,34 @@ class StepFunctions:
 
   def gradients(self, params: Params, batch: Batch, frozen: Params | None = None) -> tuple[Params, Metrics]:
     """The gradients of the step's mean loss for `params`, split as the optimizer's state is."""
+    like_params, like_frozen = self.split(self.abstract_weights)
+    weights = (params, frozen or {})
+    grads, metrics = self._constrained(self._summed_gradients, weights, (like_params, frozen and like_frozen), batch)
+    return jax.lax.with_sharding_constraint(grads, self._shardings(self.spec.moment_axes)), metrics
+
+  def _constrained(self, fn: Callable[..., Any], weights: Sequence[Params], like: Any, batch: Batch) -> Any:
+    """`fn(*weights, batch)`. The built-in layers constrain their own values, and the auto-sharder a user's."""
+    if not self.spec.constrains_users_code:
+      return fn(*weights, batch)
+    from MaxText.training.constraints import call_constrained
+
+    fields = jax.tree.map(lambda field: self._abstract_rows(field.shape), batch)
+    return call_constrained(self.spec, self.ctx.layout, fn, [*weights, batch], [like, fields])
+
+  def _summed_gradients(self, params: Params, frozen: Params, batch: Batch) -> tuple[Params, Metrics]:
     spec = self.spec
     layout = self.ctx.layout
     totals = Totals(spec.objective.normalizer(batch), (batch["segment_ids"] != 0).sum())
 
     if len(batch["inputs"]) > 1 and spec.has_replicas:
       forward = self._forward_in(replace(self.ctx, layout=layout.without_axis("data")))
-      loss = functools.partial(forward.loss, totals, frozen or {})
+      loss = functools.partial(forward.loss, totals, frozen)
       shardings = self._shardings(lambda weight: (("data",), *weight.dividing_axes(layout)))
       grads, metrics = summed_by_replica(loss, params, batch, self.ctx, shardings)
     else:
-      loss = functools.partial(self._forward.loss, totals, frozen or {})
+      loss = functools.partial(self._forward.loss, totals, frozen)
       shardings = self._shardings(lambda weight: weight.dividing_axes(layout))
       grads, metrics = summed_gradients(loss, params, batch, shardings)
-
-    grads = jax.lax.with_sharding_constraint(grads, self._shardings(spec.moment_axes))
     return grads, metrics | {"total_weights": totals.normalizer}
 
   @scope("optimizer")
@@ -125,6 +138,9 @@ class StepFunctions:
 
   def eval_step(self, weights: Params, batch: Batch) -> tuple[jax.Array, jax.Array]:
     """batch: [1, rows, length]. Returns the summed loss, without auxiliary ones, and its normalizer."""
+    return self._constrained(self._summed_loss, [weights], self.abstract_weights, batch)
+
+  def _summed_loss(self, weights: Params, batch: Batch) -> tuple[jax.Array, jax.Array]:
     microbatch = jax.tree.map(lambda field: field[0], batch)
     loss = self._forward.share(weights, microbatch, None).loss
     return loss, self.spec.objective.normalizer(microbatch)
@@ -175,14 +191,16 @@ class StepFunctions:
   def abstract_field(self, for_evaluation: bool = False) -> jax.ShapeDtypeStruct:
     """One field of a Batch: [accumulation steps, rows, length]."""
     config = self.config
-    layout = self.ctx.layout
     has_own_size = for_evaluation and config.run.eval_per_device_batch_size
     rows = self.spec.microbatch_size("eval_per_device_batch_size" if has_own_size else "per_device_batch_size")
     accumulation_steps = 1 if for_evaluation else config.run.gradient_accumulation_steps
+    return self._abstract_rows((accumulation_steps, rows, config.data.max_target_length))
 
-    row_axes = within(layout.requested_axes(RESIDUAL)[0], config.mesh.data_sharding)
-    sharding = layout.sharding((), dividing_axes(row_axes, rows, layout.sizes))
-    return jax.ShapeDtypeStruct((accumulation_steps, rows, config.data.max_target_length), jnp.int32, sharding=sharding)
+  def _abstract_rows(self, shape: tuple[int, ...]) -> jax.ShapeDtypeStruct:
+    layout = self.ctx.layout
+    row_axes = within(layout.requested_axes(RESIDUAL)[0], self.config.mesh.data_sharding)
+    sharding = layout.sharding((), dividing_axes(row_axes, shape[1], layout.sizes))
+    return jax.ShapeDtypeStruct(shape, jnp.int32, sharding=sharding)
 
   def _abstract_batch(self, fields: Mapping[str, np.dtype], for_evaluation: bool) -> Batch:
     like = self.abstract_field(for_evaluation)

@@ -22,7 +22,7 @@ def test_an_edit_to_any_package_that_shapes_the_step_changes_the_digest(tmp_path
   assert step_file._code_digest(config) == digest
 
   for name in (
-    "auto_shard/solver.py",
+    "auto_shard/search/solver.py",
     "checks/api.py",
     "config/sections/model.py",
     "model/families/llama2.py",

@@ -23,7 +23,7 @@ class Equations:
     self._mesh = mesh
     self.constraint = functools.cache(self._constraint)
     self.stop = functools.cache(self._stop)
-    self.scattering = functools.cache(self._scattering)
+    self.on_shards = functools.cache(self._on_shards)
     self.barrier = self._traced(jax.lax.optimization_barrier, [0.0])
 
   def _traced(self, fn: Callable[..., Any], arguments: Sequence[Any]) -> Any:
@@ -44,7 +44,7 @@ class Equations:
     """A constraint on the way to another. The partitioner would drop a plain one."""
     return self._per_device(lambda x: x, [aval], [spec], spec)
 
-  def _scattering(
+  def _on_shards(
     self,
     primitive: Any,
     params: tuple[tuple[str, Any], ...],
@@ -54,7 +54,7 @@ class Equations:
     made: Spec,
     target: Spec,
   ) -> Any:
-    """A matmul, and the reduce-scatter of its partial results. Over several axes, XLA would often all-reduce them."""
+    """A matmul or convolution on each device, and the sum of its partial results."""
     scattered = [within(axes, summed) for axes in target]
     rest = without(summed, sum(scattered, ()))
 

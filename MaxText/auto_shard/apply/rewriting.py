@@ -1,5 +1,6 @@
 """Copies a jaxpr with a constraint on every value, within its loops, branches, calls and recomputations too."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -24,13 +25,6 @@ def _can_constrain(var: Any) -> bool:
   return not is_key and aval.dtype != jax.dtypes.float0 and aval.memory_space == jax.memory.Space.Device
 
 
-def _is_plain_matmul(equation: Any) -> bool:
-  """Whether its parameters hold for its shards too."""
-  if equation.primitive.name == "conv_general_dilated":
-    return equation.params["feature_group_count"] == equation.params["batch_group_count"] == 1
-  return equation.primitive.name == "dot_general"
-
-
 def _is_shrinking_sum(tensor: Tensor) -> bool:
   producer = tensor.producer
   return bool(producer and producer.summed and 2 * tensor.bytes < sum(each.bytes for each in producer.operands))
@@ -52,14 +46,16 @@ class _Rewriter:
   def run(self) -> Any:
     body = self._body
     jaxpr = opened(body.jaxpr)
-    self._define(jaxpr.invars, None)
+    for var in jaxpr.invars:  # or XLA would give one the layout of its first reader
+      if var in body.made and _can_constrain(var):
+        self._renamed[var] = self._first(var, body.made[var], None)
     for number, equation in enumerate(jaxpr.eqns):
       uses = [body.reads.get((number, index)) for index in range(len(equation.invars))]
       operands = [self._read(var, use, equation) for var, use in zip(equation.invars, uses)]
       if equation.primitive.name == "scan":
         operands = self._after_earlier_sums(operands, uses, equation)
 
-      new = self._scattering(equation, uses) or equation.replace(params=equation.params | self._inner(number))
+      new = self._on_shards(equation, uses) or equation.replace(params=equation.params | self._inner(number))
       self._equations.append(new.replace(invars=operands, outvars=equation.outvars, source_info=equation.source_info))
       self._define(equation.outvars, equation)
     results = [self._read(var, body.returns.get(index), None) for index, var in enumerate(jaxpr.outvars)]
@@ -96,13 +92,16 @@ class _Rewriter:
         continue
       if _is_shrinking_sum(tensor):
         self._sums.append(var)
-      if _can_constrain(var):
-        self._renamed[var] = self._as_made(var, tensor, near)
+      if not _can_constrain(var):
+        continue
+      assert tensor.producer
+      if tensor.producer.kind is Kind.EXIT:  # the loop's result lies as its carry does
+        carried = self._first(var, tensor.producer.operands[0], near)
+        self._renamed[var] = self._read(carried, Use(tensor.producer, 0), near)
+      else:
+        self._renamed[var] = self._first(var, tensor, near)
 
-  def _as_made(self, var: Any, tensor: Tensor, near: Any) -> Any:
-    assert tensor.producer
-    if tensor.producer.kind is Kind.EXIT:  # the loop's result lies as its carry does
-      return self._read(self._as_made(var, tensor.producer.operands[0], near), Use(tensor.producer, 0), near)
+  def _first(self, var: Any, tensor: Tensor, near: Any) -> Any:
     spec = self._routes.first(tensor)
     return var if spec is None else self._constrained(var, spec, near)
 
@@ -115,24 +114,29 @@ class _Rewriter:
       var = self._constrained(var, spec, near, is_stop=count < len(specs))
     return var
 
-  def _scattering(self, equation: Any, uses: Sequence[Use | None]) -> Any:
-    """The equation that makes a matmul's reduce-scatter explicit, if it has one."""
-    result = self._body.made.get(equation.outvars[0]) if _is_plain_matmul(equation) else None
+  def _on_shards(self, equation: Any, uses: Sequence[Use | None]) -> Any:
+    """The equation in a form that XLA need not partition, if it is one that XLA partitions badly.
+
+    It computes wrong gradients for grouped convolutions. After a matmul it often all-reduces what it could scatter.
+    """
+    name = equation.primitive.name
+    result = self._body.made.get(equation.outvars[0]) if name in ("dot_general", "conv_general_dilated") else None
     if result is None or not all(map(_can_constrain, equation.invars)):
       return None
     summed = self._routes.summed_over(result)
-    target = self._routes.first(result)
-    if target is None or not within(sum(target, ()), summed):
+    made = self._routes.as_made(result)
+    target = self._routes.first(result) or made
+    params = dict(equation.params)
+    counts = [key for key in ("feature_group_count", "batch_group_count") if params.get(key, 1) > 1]
+    if not (counts or within(sum(target, ()), summed)):
       return None
-    return self._templates.scattering(
-      equation.primitive,
-      tuple(equation.params.items()),
-      tuple(var.aval for var in equation.invars),
-      tuple(self._routes.as_read(use) for use in uses if use),
-      summed,
-      self._routes.as_made(result),
-      target,
-    )
+
+    for key in counts:  # a device has whole groups
+      features = made[params["dimension_numbers"].out_spec[1]]
+      params[key] //= math.prod(self._solution.machine.sizes[axis] for axis in features)
+    avals = tuple(var.aval for var in equation.invars)
+    in_specs = tuple(self._routes.as_read(use) for use in uses if use)
+    return self._templates.on_shards(equation.primitive, tuple(params.items()), avals, in_specs, summed, made, target)
 
   def _after_earlier_sums(self, operands: list[Any], uses: Sequence[Use | None], near: Any) -> list[Any]:
     """Makes a backward loop wait for the sums that come before it in the function: the loss, and the head's gradient.

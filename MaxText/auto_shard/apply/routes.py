@@ -42,7 +42,7 @@ class Routes:
     if made == settled(made):
       # Where every device has the whole, XLA may find a way not to make what no reader wants.
       is_open = set(made) == {REPLICATED} and made not in map(self._wanted, tensor.uses)
-      return None if tensor.producer.kind is Kind.UNKNOWN or (is_open and not tensor.producer.fragile) else made
+      return None if is_open or tensor.producer.kind is Kind.UNKNOWN else made
     if not tensor.uses:
       return None
 
@@ -62,8 +62,9 @@ class Routes:
       moving = tuple(self._machine.axes[axis] for axis in step.axes)
       before = self._spec(tensor, source)
       order = within(sum(before, ()), moving)  # an exchange keeps it
+      can_stop = all(divides(tensor.shape, each, self._machine.ways) for each in (source, step.after))
       source = step.after
-      if divides(tensor.shape, source, self._machine.ways):
+      if can_stop:
         after = self._spec(tensor, source)
         specs.append(tuple(without(axes, moving) + within(axes, moving) for axes in before))
         specs.append(tuple(without(axes, moving) + within(order or axes, within(axes, moving)) for axes in after))

@@ -147,7 +147,8 @@ class Rules:
     if role != "model":
       return _either(experts * self._may_hold_experts(axis))
 
-    def is_worked_along(dim: int) -> bool:
-      return dim not in meanings.tokens and (dim in meanings.multiplied or dim in meanings.indexed)
-
-    return _either(tuple(label for label in unlooped if is_worked_along(region.classes[label])))
+    worked = {*_among(region, meanings.multiplied), *_among(region, meanings.indexed)}
+    labels = [label for label in unlooped if label in worked and region.classes[label] not in meanings.tokens]
+    if experts and len(unlooped) > 2:  # split within, their results can be summed once the tokens are collected
+      labels = [label for label in labels if label not in experts and region.classes[label] not in meanings.dense]
+    return _either(tuple(labels))

@@ -98,8 +98,17 @@ class Storage:
     self.added[weight, axis] = why
 
   def _is_matrix(self, weight: Tensor) -> bool:
-    """In each step of a loop that goes through it."""
-    return len([dim for size, dim in zip(weight.shape, weight.dims) if size > 1 and dim not in self._looped]) > 1
+    """In each step of a loop that goes through it. A depthwise kernel is a vector, whatever its window."""
+    return (
+      len(
+        [
+          dim
+          for size, dim in zip(weight.shape, weight.dims)
+          if size > 1 and dim not in self._looped and dim not in self._fragile
+        ]
+      )
+      > 1
+    )
 
   def spread(self, axis: str, vectors_too: bool, beside_others: bool, why: str = TO_STORE) -> None:
     """Stores the weights in parts over an axis. `beside_others` lets it share a dimension with those added before.

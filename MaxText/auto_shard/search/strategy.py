@@ -21,6 +21,7 @@ from MaxText.system.phrases import human_bytes
 
 _FOR_PEAK = "peak_memory_budget needs it"
 _MOST_EXTRA_MEMORY = 1.2  # that replicating the weights over a model axis may cost
+_TRUST = 0.5  # the share of a saving in memory that counts, as XLA's scheduler may not realize it
 _RENTS = (4, 32, 1024)  # times the usual one, tried in turn for a budget
 
 
@@ -136,7 +137,7 @@ class Strategy:
     solution = draft.solution
     peak = self.lifetimes.peak(solution)
     for attempt in range(3):
-      rent = dearer * max(solution.link_seconds / max(peak.bytes, 1), prices.link / 100)
+      rent = dearer * _TRUST * max(solution.link_seconds / max(peak.bytes, 1), prices.link / 100)
       if attempt and 2 / 3 < rent / prices.rent < 3 / 2 and peak.position in pressure:
         break
       prices = replace(prices, rent=rent)

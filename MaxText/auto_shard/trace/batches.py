@@ -104,6 +104,7 @@ class Meanings:
   tokens: frozenset[int]  # both of those
   experts: frozenset[int]
   features: frozenset[int]  # any other that a weight has
+  dense: frozenset[int]  # any that a weight has which is no expert's
   multiplied: frozenset[int]  # any that a matmul can be split along
   indexed: frozenset[int]  # the rows of a table that is looked up
   columns: frozenset[int]  # of those tables, if they are larger than all the activations
@@ -138,6 +139,7 @@ def find_meanings(
     tokens=frozenset(tokens),
     experts=frozenset(experts - tokens),
     features=frozenset(dim for weight in weights for dim in weight.dims) - tokens,
+    dense=frozenset(dim for weight in weights if experts.isdisjoint(weight.dims) for dim in weight.dims),
     multiplied=frozenset(dim for operation in program.matmuls for dim in operation.classes),
     indexed=frozenset(indexed),
     columns=frozenset(columns),

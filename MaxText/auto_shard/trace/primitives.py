@@ -226,6 +226,7 @@ def _convolution(params: dict[str, Any], operands: list[Shape], results: list[Sh
   fragile = []
   for array, (spec, labels) in enumerate(zip(numbers, (lhs, rhs, result))):
     fragile += [(array, dim) for dim in spec[:2] if labels[dim] is None]
+  fragile += [(1, dim) for dim in numbers.rhs_spec[2:] if feature_groups > 1]
   divisors: dict[Hashable, int] = {"out": groups} if groups > 1 else {}
   flops = 2 * window * kernel[numbers.rhs_spec[1]] * math.prod(results[0])
   return Links([lhs, rhs], [result], flops, divisors, fragile)

@@ -142,6 +142,7 @@ class Program:
     """Adds the operations of a body, and returns its results."""
     jaxpr = opened(body.jaxpr)
     values = dict(zip(jaxpr.invars, arguments))
+    body.made.update({var: tensor for var, tensor in values.items() if not tensor.is_constant})
 
     def read(var: Any) -> Tensor:
       return self._tensor(var) if isinstance(var, Literal) or var not in values else values[var]
@@ -186,7 +187,7 @@ class Program:
     body = self._inner(site, key)
     if params.get("differentiated"):  # a recomputation, which shares no gather with the forward pass
       variables = opened(body.jaxpr).invars
-      operands = [self._enter(Kind.ENTER, site, index, operands, body, var) for index, var in enumerate(variables)]
+      operands = [self._enter(Kind.ENTER, site, index, operands, var) for index, var in enumerate(variables)]
     return self._walk(body, operands, site)
 
   def _inner(self, site: _Site, key: str) -> Body:
@@ -194,13 +195,12 @@ class Program:
     site.body.inner.setdefault(site.number, {})[key] = body
     return body
 
-  def _enter(self, kind: Kind, site: _Site, index: int, operands: Sequence[Tensor], body: Body, var: Any) -> Tensor:
+  def _enter(self, kind: Kind, site: _Site, index: int, operands: Sequence[Tensor], var: Any) -> Tensor:
     """What the equation's operand is within a body, as its variable `var`."""
     if operands[index].is_constant and kind is not Kind.CARRY:
       return self._tensor(var)
     operation = self._mark(kind, site, [operands[index]], var)
     site.body.reads[site.number, index] = Use(operation, 0)
-    body.made[var] = operation.results[0]
     return operation.results[0]
 
   def _loop(self, site: _Site, body: Body, arguments: list[Tensor], carried: slice, trips: int) -> list[Tensor]:
@@ -236,7 +236,7 @@ class Program:
     constants = unscanned - carries
 
     kinds = [Kind.ENTER] * constants + [Kind.CARRY] * carries + [Kind.SLICE] * (len(operands) - unscanned)
-    arguments = [self._enter(kinds[index], site, index, operands, body, var) for index, var in enumerate(jaxpr.invars)]
+    arguments = [self._enter(kinds[index], site, index, operands, var) for index, var in enumerate(jaxpr.invars)]
     return self._loop(site, body, arguments, slice(constants, unscanned), site.equation.params["length"])
 
   def _while(self, site: _Site, operands: list[Tensor]) -> list[Tensor]:
@@ -248,9 +248,9 @@ class Program:
     arguments = []
     for index, var in enumerate(opened(body.jaxpr).invars):
       kind = Kind.ENTER if index < constants else Kind.CARRY
-      arguments.append(self._enter(kind, site, first + index, operands, body, var))
+      arguments.append(self._enter(kind, site, first + index, operands, var))
     results = self._loop(site, body, arguments, slice(constants, None), trips=1)
-    self._walk(self._inner(site, "cond_jaxpr"), operands[:first] + results, site)
+    self._walk(self._inner(site, "cond_jaxpr"), operands[:first] + arguments[constants:], site)
     return results
 
   def _cond(self, site: _Site, operands: list[Tensor]) -> list[Tensor]:

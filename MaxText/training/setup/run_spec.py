@@ -116,6 +116,13 @@ class RunSpec:
     return self.config.mesh.auto_shard and not names <= {name for name, _ in self.layout.rules}
 
   @property
+  def constrains_users_code(self) -> bool:
+    """Whether the auto-sharder does. It cannot follow a pipeline, whose stages pass values to their neighbours."""
+    is_split = self.layout.devices > 1 and self.layout.sizes.get("stage", 1) == 1
+    model = self.config.model
+    return self.config.mesh.auto_shard and is_split and bool(model.model_class or ":" in model.decoder_block)
+
+  @property
   def schedule_steps(self) -> int:
     return self.fitted_schedule_steps or self.config.schedule_steps
 

@@ -1,0 +1,45 @@
+"""Gives the values within a user's model or block the constraints that `auto_shard.jit` would."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax.extend.core import jaxpr_as_fun
+
+from MaxText.auto_shard.apply.rewriting import constrained_jaxpr
+from MaxText.auto_shard.calls import Call
+from MaxText.auto_shard.machine import Machine, Role
+from MaxText.auto_shard.planned import Request, plan_call
+from MaxText.auto_shard.search.strategy import Options
+from MaxText.auto_shard.trace.graph import pins_of
+from MaxText.sharding.layout import HIDDEN, Layout
+from MaxText.system.hardware.chips import STAND_INS
+from MaxText.training.setup.run_spec import RunSpec
+
+
+def _roles(layout: Layout) -> dict[str, Role]:
+  """By how the rules split a matmul's tokens."""
+  batch, length = layout.requested_axes(HIDDEN[:2])
+  roles: dict[str, Role] = dict.fromkeys(layout.sizes, "model")
+  roles.update(dict.fromkeys(length, "sequence"))
+  roles.update({axis: "expert" if axis == "expert" else "batch" for axis in batch})
+  return roles
+
+
+def call_constrained(
+  spec: RunSpec, layout: Layout, fn: Callable[..., Any], arguments: Sequence[Any], abstract: Sequence[Any]
+) -> Any:
+  """`fn(*arguments)`, within a trace. The last argument is the batch, and `abstract` has the shardings of all."""
+  assert layout.mesh
+  call = Call(arguments, {}, in_place=False)
+  pins = [pins_of(leaf.sharding.spec, leaf.ndim) for leaf in jax.tree.leaves(abstract)]
+  request = Request(
+    fn=fn,
+    mesh=layout.mesh,
+    machine=Machine(layout.sizes, _roles(layout), spec.target.chip or STAND_INS["tpu"], spec.dcn),
+    options=Options(keeps_roles=True),
+    batches=[index for index, (argument, _) in enumerate(call.keys) if argument == len(arguments) - 1],
+  )
+  planned = plan_call(request, call, dict(enumerate(pins)))
+  jaxpr = constrained_jaxpr(planned.outcome.solution, layout.mesh.abstract_mesh)
+  return planned.traced.result_of(jaxpr_as_fun(jaxpr)(*call.leaves), [])
