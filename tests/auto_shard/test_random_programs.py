@@ -90,6 +90,8 @@ LAYERS = {
   "roll": (lambda x, w: jnp.roll(x, 1, 0)[:, ::-1] @ w, lambda d: [(d, d)]),
   "sort": (lambda x, w: jnp.sort(x @ w, -1), lambda d: [(d, d)]),
   "pairs": (lambda x, w: (jnp.tanh(x[:, 0] @ x[:, 1].T) @ x[:, 2] @ w)[:, None] + x, lambda d: [(d, d)]),
+  "shuffle": (lambda x, w: x[:, jnp.arange(x.shape[1]) * 3 % x.shape[1]].at[1].add(1) @ w, lambda d: [(d, d)]),
+  "segments": (lambda x, w: jax.ops.segment_sum(x, jnp.arange(len(x)) // 2 - 1, len(x)) @ w, lambda d: [(d, d)]),
   "dropout": (lambda x, w: x @ w * jax.random.bernoulli(jax.random.key(1), 0.8, x.shape), lambda d: [(d, d)]),
 }
 

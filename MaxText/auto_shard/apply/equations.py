@@ -8,8 +8,9 @@ import jax
 from jax.sharding import AbstractMesh, NamedSharding
 
 from MaxText.auto_shard.apply.routes import Spec
+from MaxText.auto_shard.apply.shards import Sharded, on_one_device
 from MaxText.sharding.layout import partition_spec
-from MaxText.sharding.rules import Axes, within, without
+from MaxText.sharding.rules import joined, within, without
 
 
 def _abstract(aval: Any) -> jax.ShapeDtypeStruct:
@@ -44,25 +45,20 @@ class Equations:
     """A constraint on the way to another. The partitioner would drop a plain one."""
     return self._per_device(lambda x: x, [aval], [spec], spec)
 
-  def _on_shards(
-    self,
-    primitive: Any,
-    params: tuple[tuple[str, Any], ...],
-    avals: tuple[Any, ...],
-    in_specs: tuple[Spec, ...],
-    summed: Axes,
-    made: Spec,
-    target: Spec,
-  ) -> Any:
-    """A matmul or convolution on each device, and the sum of its partial results."""
-    scattered = [within(axes, summed) for axes in target]
-    rest = without(summed, sum(scattered, ()))
+  def _on_shards(self, split: Sharded) -> Any:
+    """An operation on each device's shards, and the sum of its partial results. None leaves both to XLA."""
+    compute = on_one_device(split)
+    if compute is None:
+      return None
+    scattered = [within(axes, split.summed) for axes in split.target]
+    rest = without(split.summed, joined(scattered))
 
     def on_device(*operands: jax.Array) -> jax.Array:
-      result = primitive.bind(*operands, **dict(params))
+      result = compute(split, *operands)
       for dim, axes in enumerate(scattered):
         if axes:
           result = jax.lax.psum_scatter(result, axes, scatter_dimension=dim, tiled=True)
       return jax.lax.psum(result, rest) if rest else result
 
-    return self._per_device(on_device, avals, in_specs, tuple(old + new for old, new in zip(made, scattered)))
+    out_spec = tuple(old + new for old, new in zip(split.made, scattered))
+    return self._per_device(on_device, split.avals, split.operands, out_spec)

@@ -1,6 +1,5 @@
 """Copies a jaxpr with a constraint on every value, within its loops, branches, calls and recomputations too."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,10 +9,10 @@ from jax.sharding import AbstractMesh
 
 from MaxText.auto_shard.apply.equations import Equations
 from MaxText.auto_shard.apply.routes import Routes, Spec
+from MaxText.auto_shard.apply.shards import PRIMITIVES, Sharded
 from MaxText.auto_shard.search.solution import Solution
 from MaxText.auto_shard.trace.graph import Body, Kind, Tensor, Use, upstream
 from MaxText.auto_shard.trace.program import opened
-from MaxText.sharding.rules import within
 
 
 def _can_constrain(var: Any) -> bool:
@@ -115,28 +114,21 @@ class _Rewriter:
     return var
 
   def _on_shards(self, equation: Any, uses: Sequence[Use | None]) -> Any:
-    """The equation in a form that XLA need not partition, if it is one that XLA partitions badly.
-
-    It computes wrong gradients for grouped convolutions. After a matmul it often all-reduces what it could scatter.
-    """
-    name = equation.primitive.name
-    result = self._body.made.get(equation.outvars[0]) if name in ("dot_general", "conv_general_dilated") else None
-    if result is None or not all(map(_can_constrain, equation.invars)):
+    """The equation in a form that XLA need not partition, if it is one that XLA partitions badly."""
+    result = self._body.made.get(equation.outvars[0]) if equation.primitive.name in PRIMITIVES else None
+    if result is None or not all(_can_constrain(var) or not var.aval.shape for var in equation.invars):
       return None
-    summed = self._routes.summed_over(result)
     made = self._routes.as_made(result)
-    target = self._routes.first(result) or made
-    params = dict(equation.params)
-    counts = [key for key in ("feature_group_count", "batch_group_count") if params.get(key, 1) > 1]
-    if not (counts or within(sum(target, ()), summed)):
-      return None
-
-    for key in counts:  # a device has whole groups
-      features = made[params["dimension_numbers"].out_spec[1]]
-      params[key] //= math.prod(self._solution.machine.sizes[axis] for axis in features)
-    avals = tuple(var.aval for var in equation.invars)
-    in_specs = tuple(self._routes.as_read(use) for use in uses if use)
-    return self._templates.on_shards(equation.primitive, tuple(params.items()), avals, in_specs, summed, made, target)
+    split = Sharded(
+      primitive=equation.primitive,
+      params=tuple(equation.params.items()),
+      avals=tuple(var.aval for var in equation.invars),
+      operands=tuple(self._routes.as_read(use) for use in uses if use),
+      summed=self._routes.summed_over(result),
+      made=made,
+      target=self._routes.first(result) or made,
+    )
+    return self._templates.on_shards(split)
 
   def _after_earlier_sums(self, operands: list[Any], uses: Sequence[Use | None], near: Any) -> list[Any]:
     """Makes a backward loop wait for the sums that come before it in the function: the loss, and the head's gradient.

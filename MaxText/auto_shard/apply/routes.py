@@ -41,7 +41,8 @@ class Routes:
     made = self._solution.as_made(tensor)
     if made == settled(made):
       # Where every device has the whole, XLA may find a way not to make what no reader wants.
-      is_open = set(made) == {REPLICATED} and made not in map(self._wanted, tensor.uses)
+      is_whole = set(made) == {REPLICATED} and tensor.producer.kind is Kind.COMPUTE
+      is_open = is_whole and made not in map(self._wanted, tensor.uses)
       return None if is_open or tensor.producer.kind is Kind.UNKNOWN else made
     if not tensor.uses:
       return None
