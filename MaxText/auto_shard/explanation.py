@@ -91,7 +91,7 @@ class Explanation:
     save_report(self._planned, {entry.path: entry.reasons for entry in self.arrays}, os.fspath(path))
 
 
-def _shardings(planned: Planned) -> tuple[Any, Any]:
+def shardings_of(planned: Planned) -> tuple[Any, Any]:
   """In the shape of the arguments and the result, with None for what is not traced. Keywords come last, as a dict."""
   traced = planned.traced
   program = planned.function.program
@@ -111,7 +111,7 @@ def explanation_of(planned: Planned) -> Explanation:
   reasons = Reasons(outcome.draft)
   shown = function.program.arguments + function.program.outputs[: len(planned.traced.result_paths)]
   explanation = Explanation(
-    shardings=_shardings(planned),
+    shardings=shardings_of(planned),
     arrays=[Entry(function.name(tensor), tensor.shape, planned.spec(tensor), reasons.of(tensor)) for tensor in shown],
     conflicts=reasons.conflicts,
     traffic=outcome.solution.traffic(),

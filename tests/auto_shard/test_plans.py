@@ -14,26 +14,13 @@ from jax.sharding import PartitionSpec as P
 
 from MaxText import auto_shard
 from tests.auto_shard import corpus
+from tests.auto_shard.meshes import mesh_of, shaped
 from tests.helpers import ROOT, python
 
 OPEN = P.UNCONSTRAINED
 
 
-@pytest.fixture(autouse=True)
-def as_users_write_it():
-  with jax.numpy_rank_promotion("allow"):
-    yield
-
-
-def mesh_of(**sizes):
-  return AbstractMesh(tuple(sizes.values()), tuple(sizes))
-
-
 MESH = mesh_of(data=4, model=2)
-
-
-def shaped(*shape, dtype="float32"):
-  return jax.ShapeDtypeStruct(shape, dtype)
 
 
 def abstract_case(name):
@@ -164,8 +151,7 @@ def test_annotations_stand_and_the_rest_follows():
   assert weight_specs(*mlp, annotations={"up": P("data", OPEN), "down": OPEN})["up"] == P("data", "model")
   assert weight_specs(*mlp, annotations={"up": P("model", OPEN)})["up"] == P("model", None)
   assert weight_specs(*mlp, annotations=P()) == {"up": P(None, None), "down": P(None, None)}
-  square = {"up": shaped(64, 64), "down": shaped(64, 64)}
-  assert weight_specs(mlp[0], square, mlp[2], annotations={"up": P("model", None)})["down"] == P(None, "model")
+  assert weight_specs(*mlp, annotations={"down": P("model", None)})["up"] == P(None, "model")
 
 
 @pytest.mark.parametrize(
@@ -192,11 +178,11 @@ def test_annotations_that_cannot_hold(annotations, message):
     (lambda h: jax.sharding.reshard(h, P("data", "model")), AxisType.Explicit),
   ],
 )
-def test_the_functions_own_pins_outrank_prices(pin, axis_type):
+def test_the_functions_own_pins_stand_and_are_reached_by_resharding(pin, axis_type):
   _, params, x = abstract_case("mlp")
   mesh = AbstractMesh((4, 2), ("data", "model"), (axis_type,) * 2)
   (specs, _), out = auto_shard.get_shardings(lambda p, x: pin(jnp.tanh(x @ p["up"]) @ p["down"]), params, x, mesh=mesh)
-  assert (specs["down"], out) == (P(None, "model"), P("data", "model"))
+  assert (specs["down"], out) == (P("model", None), P("data", "model"))
 
 
 def test_a_whole_step_keeps_its_batch_and_its_state_lies_with_the_weights():

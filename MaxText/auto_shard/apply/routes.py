@@ -40,8 +40,8 @@ class Routes:
     assert tensor.producer
     made = self._solution.as_made(tensor)
     if made == settled(made):
-      # Where every device has the whole, XLA may find a way not to make what no reader wants.
-      is_whole = set(made) == {REPLICATED} and tensor.producer.kind is Kind.COMPUTE
+      # A reshape that moves the batch, as into microbatches, needs no gather if XLA sees both ends.
+      is_whole = set(made) == {REPLICATED} and tensor.producer.primitive == "reshape"
       is_open = is_whole and made not in map(self._wanted, tensor.uses)
       return None if is_open or tensor.producer.kind is Kind.UNKNOWN else made
     if not tensor.uses:
