@@ -5,11 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from MaxText.auto_shard.search.solution import Flow
-from MaxText.auto_shard.search.strategy import Draft
-from MaxText.auto_shard.trace.graph import Kind, Operation, Tensor
+from MaxText.auto_shard.search.draft import Draft
+from MaxText.auto_shard.trace.graph import Kind, Operation, Tensor, first_matmul
 from MaxText.system.phrases import human_bytes
-
-_MOST_STEPS = 12  # from a weight to its matmul
 
 
 @dataclass(frozen=True)
@@ -51,18 +49,6 @@ def describe(flows: Sequence[Flow], most: int) -> list[str]:
   return lines
 
 
-def _first_matmul(weight: Tensor) -> Operation | None:
-  """The one that reads the weight, after any casts and slices."""
-  tensors = [weight]
-  for _ in range(_MOST_STEPS):
-    readers = [use.operation for tensor in tensors for use in tensor.uses if not use.operation.is_backward]
-    matmuls = [reader for reader in readers if reader.flops]
-    if matmuls or not readers:
-      return matmuls[0] if matmuls else None
-    tensors = [result for reader in readers[:8] for result in reader.results]
-  return None
-
-
 class Reasons:
   """Collects the `conflicts` that it comes across."""
 
@@ -85,13 +71,9 @@ class Reasons:
     for flow in draft.solution.flows:
       for axis in flow.axes:
         for port in (flow.edge.source, flow.edge.target):
-          dim = self._class_split(port.region, axis)
+          dim = self._draft.solution.class_split(port.region, axis)
           if dim is not None:
             self._traffic[dim, axis] += flow.traffic / len(flow.axes)
-
-  def _class_split(self, region: int, axis: str) -> int | None:
-    label = self._draft.solution.splits[region][self._machine.axes.index(axis)]
-    return self._function.regions.regions[region].classes[label] if label >= 0 else None
 
   def of(self, tensor: Tensor) -> tuple[str, ...]:
     """One for each dimension."""
@@ -103,7 +85,7 @@ class Reasons:
 
     pins = self._draft.rules.pins_of(tensor.producer) or (None,) * len(tensor.shape)
     is_argument = tensor.producer.kind is Kind.ARGUMENT
-    matmul = _first_matmul(tensor) if is_argument else None
+    matmul = first_matmul(tensor) if is_argument else None
     pinned = "annotated" if is_argument else "pinned by the function"
     return tuple(self._reason(tensor, index, matmul) if pin is None else pinned for index, pin in enumerate(pins))
 
@@ -131,8 +113,8 @@ class Reasons:
   def _why(self, tensor: Tensor, index: int, axis: str) -> str:
     dim = tensor.dims[index]
     meanings = self._function.meanings
-    if (tensor, axis) in self._draft.stored:
-      return self._draft.stored[tensor, axis]
+    if (tensor, axis) in self._draft.reasons:
+      return self._draft.reasons[tensor, axis]
     if self._machine.roles[axis] == "model":
       return f"the work and memory saved outweigh {human_bytes(self._traffic[dim, axis])} of traffic"
     if dim in meanings.experts:
@@ -148,7 +130,7 @@ class Reasons:
     if tensor.shape[index] % size or operation.divisors[operation.classes.index(dim)] % size:
       return f"not {axis}: {size} does not divide it, or a dimension tied to it"
 
-    winner = self._class_split(self._function.regions.index_of(operation), axis)
+    winner = self._draft.solution.class_split(self._function.regions.index_of(operation), axis)
     holder = next((other for other, axes in enumerate(self._draft.spec(tensor)) if axis in axes), None)
     name = self._function.name(tensor)
     if holder is not None:

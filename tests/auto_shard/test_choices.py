@@ -142,20 +142,20 @@ def test_microbatches_are_split(shape):
 
 def test_axes_are_chosen_together():
   """The first axis would take the batch, which only the second can then use whole."""
-  block, params, _ = corpus.transformer()
   for sizes in ({"fsdp": 2, "data": 4}, {"fsdp": 4, "data": 2}):
-    x = shaped(4, 6, corpus.D)  # 4 does not divide the length
-    spec = auto_shard.get_shardings(block, params, x, mesh=mesh_of(**sizes))[0][1]
+    x = shaped(4, 1026, 64)  # 4 does not divide the length
+    spec = auto_shard.get_shardings(mlp, PARAMS, x, mesh=mesh_of(**sizes))[0][1]
     assert [sizes[axis] for axis in spec[:2]] == [4, 2]
 
 
 def test_a_slow_link_changes_the_plan():
   def plan(topology):
-    params = {"up": shaped(4096, 16384), "down": shaped(16384, 4096)}
+    params = {"up": shaped(1024, 4096), "down": shaped(4096, 1024)}
     mesh = mesh_of(model=2, data=8)  # on two nodes of eight, the first axis spans them
-    return auto_shard.explain(gradient(mlp), params, shaped(65536, 4096), mesh=mesh, topology=topology).traffic
+    rows = shaped(8 * 65537, 1024)  # which it cannot split further
+    return auto_shard.get_shardings(gradient(mlp), params, rows, mesh=mesh, topology=topology)[0][0]["up"]
 
-  assert plan("h100-16")["model"] < plan("gb200-16")["model"]
+  assert (plan("gb200-16"), plan("h100-16")) == (P(None, "model"), P(None, None))
 
 
 @pytest.mark.parametrize("seed", range(10))

@@ -47,7 +47,7 @@ class Equations:
 
   def _on_shards(self, split: Sharded) -> Any:
     """An operation on each device's shards, and the sum of its partial results. None leaves both to XLA."""
-    compute = on_one_device(split)
+    compute = on_one_device(split, self._mesh.axis_names)
     if compute is None:
       return None
     scattered = [within(axes, split.summed) for axes in split.target]

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from MaxText.auto_shard.apply.routes import Spec
-from MaxText.sharding.rules import Axes, joined, within
+from MaxText.sharding.rules import Axes, within
 
 
 class Sharded(NamedTuple):
@@ -99,12 +99,17 @@ def _scatter_add(split: Sharded, table: jax.Array, indices: jax.Array, rows: jax
   return split.primitive.bind(table, indices, rows, **_for_shard(params))
 
 
-def on_one_device(split: Sharded) -> Callable[..., jax.Array] | None:
+def _is_intricate(split: Sharded, mesh_axes: Axes) -> bool:
+  """XLA finds a reduce-scatter only into one dimension that was whole, over axes in the mesh's order."""
+  scattered = [axes for axes in split.target if within(axes, split.summed)]
+  return len(scattered) > 1 or any(axes != within(within(mesh_axes, axes), split.summed) for axes in scattered)
+
+
+def on_one_device(split: Sharded, mesh_axes: Axes) -> Callable[..., jax.Array] | None:
   """Takes `split` and the operands' shards. None if XLA does as well by itself."""
   name = split.primitive.name
   if name in ("dot_general", "conv_general_dilated"):
-    scatters = within(joined(split.target), split.summed)
-    return _matmul if scatters or _group_counts(dict(split.params)) else None
+    return _matmul if _is_intricate(split, mesh_axes) or _group_counts(dict(split.params)) else None
 
   by_rows = [dim for dim in _single_dims(split) if split.operands[0][dim]]
   can_mask = _indexed_dims(split) and set(by_rows) <= set(_indexed_dims(split))

@@ -142,6 +142,11 @@ class Solution:
   def as_made(self, tensor: Tensor) -> Placement:
     return self.at(self.function.regions.made_at(tensor))
 
+  def class_split(self, region: int, axis: str) -> int | None:
+    """The class of the label that the axis splits there."""
+    label = self.splits[region][self.machine.axes.index(axis)]
+    return self.function.regions.regions[region].classes[label] if label >= 0 else None
+
   def axes_by_dim(self, tensor: Tensor, placement: Placement) -> list[Axes]:
     orders = self.nesting.of(tensor)
     return [

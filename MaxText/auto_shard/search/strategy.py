@@ -3,11 +3,12 @@
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from MaxText.auto_shard.machine import Machine, Role
 from MaxText.auto_shard.search.costs import Costs, Prices, prices_for
+from MaxText.auto_shard.search.draft import Draft
 from MaxText.auto_shard.search.memory import Lifetimes, Peak
 from MaxText.auto_shard.search.rules import Rules
 from MaxText.auto_shard.search.solution import Nesting, Solution
@@ -36,20 +37,6 @@ class Options:
   pins: Mapping[Tensor, Pins] = field(default_factory=dict)  # in place of the function's annotations
 
 
-@dataclass(frozen=True)
-class Draft:
-  """The specs of the arguments and outputs, and how they came about."""
-
-  rules: Rules
-  solution: Solution
-  specs: Mapping[Tensor, list[Axes]]  # of those that follow no other
-  stored: Mapping[tuple[Tensor, str], str]  # why an axis was added to a weight
-  bytes_per_device: int
-
-  def spec(self, tensor: Tensor) -> list[Axes]:
-    return self.specs[self.rules.function.leader(tensor)]
-
-
 @dataclass(frozen=True, eq=False)
 class Outcome:
   draft: Draft
@@ -65,17 +52,6 @@ def _constraints_on_weights(function: Function, small: set[Tensor], sizes: Mappi
     if pins and weight not in small:
       found[weight] = tuple(dividing_axes(pin or (), size, sizes) or None for pin, size in zip(pins, weight.shape))
   return found
-
-
-def _redrafted(draft: Draft, solution: Solution, weights: Iterable[Tensor]) -> Draft:
-  """With the specs that these weights have in the solution."""
-  specs = dict(draft.specs)
-  stored = dict(draft.stored)
-  for weight in weights:
-    specs[weight] = solution.spec(weight)
-    for new, old in zip(specs[weight], draft.specs[weight]):
-      stored.update({(weight, axis): "the step sends least with it here" for axis in new if axis not in old})
-  return replace(draft, specs=specs, stored=stored)
 
 
 class Strategy:
@@ -123,6 +99,14 @@ class Strategy:
     return Draft(rules, solution, specs, storage.added, storage.bytes_per_device())
 
   def refine(self, draft: Draft, options: Options, dearer: float = 1) -> Outcome:
+    """Lays out every value, given the specs of the arguments. A training step's may then be revised."""
+    outcome = self._refined(draft, draft.solution, options, dearer)
+    revised = outcome.draft
+    for axis in draft.rules.machine.having("model") if self.function.program.has_backward else ():
+      revised = revised.with_axis_as_fsdp(axis, outcome.solution, outcome.peak.bytes)
+    return outcome if revised is outcome.draft else self._refined(revised, outcome.solution, options, dearer)
+
+  def _refined(self, draft: Draft, solution: Solution, options: Options, dearer: float) -> Outcome:
     """Memory is rented at the price at which a hundredth of the peak is worth a hundredth of the traffic.
 
     Both are known only from a solution, so the search is repeated while that price or the place of the peak changes.
@@ -134,7 +118,6 @@ class Strategy:
     prices = prices_for(self.function, rules.machine, favours_splitting=False)
     pressure = list(self._pressure)
 
-    solution = draft.solution
     peak = self.lifetimes.peak(solution)
     for attempt in range(3):
       rent = dearer * _TRUST * max(solution.link_seconds / max(peak.bytes, 1), prices.link / 100)
@@ -144,7 +127,7 @@ class Strategy:
       pressure.append(peak.position)
       solution = self._solve(rules, prices, pressure, solution)
       peak = self.lifetimes.peak(solution)
-    return Outcome(_redrafted(draft, solution, rules.movable), solution, peak)
+    return Outcome(draft.as_in(solution, rules.movable), solution, peak)
 
   def _movable(self, draft: Draft) -> dict[Tensor, tuple[int, ...]]:
     """Tables and experts. Once a model axis may split the tokens, it may serve those better on another dimension."""

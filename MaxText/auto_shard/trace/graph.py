@@ -18,6 +18,7 @@ from MaxText.auto_shard.trace.registry import name_of
 from MaxText.sharding.rules import Axes
 
 _LIBRARY = re.compile(r"-packages.(jax|flax|optax|equinox|haiku)\W|contextlib\.py|^<")  # not where a user would look
+_MOST_STEPS = 12  # from a weight to its matmul
 Pins = tuple[Axes | None, ...]  # for each dimension its axes, or None if it is open
 Term = tuple[int | None, ...]  # for each dimension of an operand or result its label, or None if it must be whole
 
@@ -158,6 +159,18 @@ def upstream(targets: Iterable[Tensor], passes: Callable[[Operation], bool] = la
       found.update(new)
       waiting += new
   return found
+
+
+def first_matmul(weight: Tensor) -> Operation | None:
+  """The one that reads the weight, after any casts and slices."""
+  tensors = [weight]
+  for _ in range(_MOST_STEPS):
+    readers = [use.operation for tensor in tensors for use in tensor.uses if not use.operation.is_backward]
+    matmuls = [reader for reader in readers if reader.flops]
+    if matmuls or not readers:
+      return matmuls[0] if matmuls else None
+    tensors = [result for reader in readers[:8] for result in reader.results]
+  return None
 
 
 class Classes:
