@@ -22,7 +22,9 @@ from MaxText.system.phrases import human_bytes
 
 _FOR_PEAK = "peak_memory_budget needs it"
 _MOST_EXTRA_MEMORY = 1.2  # that replicating the weights over a model axis may cost
-_TRUST = 0.5  # the share of a saving in memory that counts, as XLA's scheduler may not realize it
+_NEGLIGIBLE = 1.02  # more memory than this must buy
+_CLEAR_GAIN = 0.9  # in traffic times memory
+_TRUST = 0.2  # the share of a saving in memory that counts, as XLA's scheduler may not realize it
 _RENTS = (4, 32, 1024)  # times the usual one, tried in turn for a budget
 
 
@@ -164,7 +166,8 @@ class Strategy:
     roles: dict[str, Role] = {axis: "batch" if axis in model_axes else role for axis, role in machine.roles.items()}
     other = self.refine(self.draft(options, replace(machine, roles=roles)), options)
     memory = other.peak.bytes / usual.peak.bytes
-    is_better = memory * other.solution.link_seconds <= usual.solution.link_seconds
+    margin = 1 if memory < _NEGLIGIBLE else _CLEAR_GAIN
+    is_better = memory * other.solution.link_seconds <= margin * usual.solution.link_seconds
     works_no_more = other.solution.flops <= 1.01 * usual.solution.flops
     return other if is_better and works_no_more and memory <= _MOST_EXTRA_MEMORY else None
 
