@@ -29,7 +29,7 @@ SUMS = (ALL_REDUCE, REDUCE_SCATTER)
 def _has_small_batch(function: Function, machine: Machine) -> bool:
   """Whether it pays to move the batch's shards on entry, so that `fsdp` is minor and can be exchanged by itself."""
   meanings = function.meanings
-  ends = [tensor for tensor in function.paths if not meanings.tokens.isdisjoint(tensor.dims)]
+  ends = [tensor for tensor in function.paths if not meanings.batch.isdisjoint(tensor.dims)]
   moved = sum(tensor.bytes for tensor in ends) / machine.devices
   weights = sum(weight.bytes for weight in function.weights if weight not in function.leaders)
   return bool(meanings.experts or meanings.indexed) and moved < weights / 1000
