@@ -17,6 +17,7 @@ from jax.sharding import Mesh
 
 from end_to_end.training_steps import STEPS, Workload
 from end_to_end.training_steps.hand_plans import MESHES
+from MaxText import auto_shard
 from MaxText.sharding.hlo.collectives import Collective, find_collectives
 from MaxText.system.errors import first_line
 from MaxText.system.hardware.chips import GIB
@@ -95,10 +96,7 @@ class Cache:
 
 
 def _auto_jit(workload: Workload, mesh: Mesh) -> Any:
-  from MaxText import auto_shard  # here, so that the hand plans can be measured without it
-
-  sharder: Any = auto_shard
-  return sharder.jit(workload.step, mesh=mesh, donate_argnums=0)
+  return auto_shard.jit(workload.step, mesh=mesh, donate_argnums=0)
 
 
 def compare(step: str, mesh_name: str, devices: Sequence[Any], flags: argparse.Namespace) -> tuple[list[str], bool]:

@@ -9,16 +9,15 @@ import jax
 from jax.sharding import AbstractMesh, Mesh
 
 from MaxText.auto_shard.calls import Call, leaves_named, parameters_of
+from MaxText.auto_shard.cautions import cautions_for
 from MaxText.auto_shard.explanation import Explanation, explanation_of, shardings_of
 from MaxText.auto_shard.machine import AxisNames, describe_machine, find_roles
 from MaxText.auto_shard.planned import Planned, Request, plan_call
-from MaxText.auto_shard.search.resharding import REPLICATED
 from MaxText.auto_shard.search.strategy import Options
 from MaxText.checks.private import is_eager
 from MaxText.system.errors import UsageError
 
 Names = int | str | tuple[int | str, ...] | list[int | str]
-_CONVOLUTION_FIXED_IN = (0, 12, 1)
 
 
 def as_names(names: Names | None) -> tuple[int | str, ...]:
@@ -61,20 +60,6 @@ def make_request(
   return Request(fn, mesh, describe_machine(mesh, roles, topology), options, annotations)
 
 
-def _warn_of_repeated_convolutions(planned: Planned) -> None:
-  """The one known fault of XLA's that specs alone cannot always avoid."""
-  solution = planned.outcome.draft.solution
-  for matmul in planned.function.program.matmuls if jax.__version_info__ < _CONVOLUTION_FIXED_IN else ():
-    is_repeated = REPLICATED in solution.splits[planned.function.regions.index_of(matmul)]
-    if matmul.fragile and is_repeated:
-      warnings.warn(
-        f"Under these specs alone, jax {jax.__version__} computes a wrong gradient for the grouped {matmul}, since a "
-        "mesh axis does not split it. Use auto_shard.jit, which avoids that, or jax 0.12.1 or later.",
-        stacklevel=4,
-      )
-      return
-
-
 def _plan(
   fn: Callable[..., Any], arguments: tuple[Any, ...], mesh: Any, batches: Names | None, **options: Any
 ) -> Planned:
@@ -83,7 +68,8 @@ def _plan(
   if batches is not None:
     request = replace(request, batches=leaves_named(call, as_names(batches), parameters_of(fn), "batches"))
   planned = plan_call(request, call)
-  _warn_of_repeated_convolutions(planned)
+  for caution in cautions_for(planned):
+    warnings.warn(caution, stacklevel=3)
   return planned
 
 

@@ -37,7 +37,7 @@ def call_constrained(
     fn=fn,
     mesh=layout.mesh,
     machine=Machine(layout.sizes, _roles(layout), spec.target.chip or STAND_INS["tpu"], spec.dcn),
-    options=Options(keeps_roles=True),
+    options=Options(for_trainer=True),
     batches=[index for index, (argument, _) in enumerate(call.keys) if argument == len(arguments) - 1],
   )
   planned = plan_call(request, call, dict(enumerate(pins)))

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 
 from MaxText.auto_shard.trace.function import Function
-from MaxText.auto_shard.trace.graph import Kind, Pins, Tensor
+from MaxText.auto_shard.trace.graph import Kind, Pins, Tensor, first_matmul
 from MaxText.sharding.rules import Axes, without
 from MaxText.system.errors import UsageError
 from MaxText.system.phrases import human_bytes
@@ -25,12 +25,14 @@ class Storage:
     pins: Mapping[Tensor, Pins],
     small: Collection[Tensor],
     sizes: Mapping[str, int],
+    is_always_constrained: bool,
   ) -> None:
     program = function.program
     self._specs = specs
     self._pins = pins
     self._movable = [weight for weight in function.weights if weight in specs and weight not in small]
     self._sizes = sizes
+    self._is_always_constrained = is_always_constrained
     self._looped = program.looped
     self._fragile = program.fragile
     self._meanings = function.meanings
@@ -67,6 +69,13 @@ class Storage:
     pins = self._pins.get(weight, (None,) * len(weight.shape))
     return [index for index, pin in enumerate(pins) if pin is None and weight.dims[index] not in self._fragile]
 
+  def _harmless_classes(self, weight: Tensor) -> Collection[int]:
+    """Without constraints, XLA passes an axis on from a table's columns, and in a scan from a matrix's outputs."""
+    if self._is_always_constrained:
+      return ()
+    matmul = None if self._looped.keys().isdisjoint(weight.dims) else first_matmul(weight)
+    return [matmul.classes[label] for label in matmul.summed] if matmul else self._meanings.indexed
+
   def _add(self, weight: Tensor, axis: str, why: str, beside_others: bool = False) -> None:
     """Gives the axis to the weight's best dimension, if any can take it."""
     spec = self._specs[weight]
@@ -78,21 +87,17 @@ class Storage:
     if not fitting or axis in sum(spec, ()):
       return
 
+    harmless = self._harmless_classes(weight)
+
     def drawbacks(index: int) -> tuple[int, ...]:
       """Best is a dimension that nothing splits or cuts, and that most weights share: a transformer's embedding.
 
-      But a table is stored by rows. From its columns, XLA would pass the axis on to all that follows the lookup.
-      Only tables that outweigh all of that are stored by columns, from which a lookup sends least.
+      Tables that outweigh all activations are stored by columns, from which a lookup sends least.
       """
       rivals = [name for name in spec[index] if not (beside_others and (weight, name) in self.added)]
       dim = weight.dims[index]
-      return (
-        dim not in self._meanings.columns,
-        bool(rivals),
-        dim not in self._meanings.indexed,
-        dim in self._cut,
-        -self._elements[dim],
-      )
+      is_column = dim in self._meanings.columns
+      return not is_column, bool(rivals), dim not in harmless, dim in self._cut, -self._elements[dim]
 
     spec[min(fitting, key=drawbacks)] += (axis,)
     self.added[weight, axis] = why

@@ -31,11 +31,10 @@ _RENTS = (4, 32, 1024)  # times the usual one, tried in turn for a budget
 @dataclass(frozen=True)
 class Options:
   stored_over: Sequence[str] = ()  # axes that also split the weights to store them
-  vectors_too: bool = False  # whether the first of those splits vectors too
   min_shard_size: int = 0
   memory_budget: float | None = None
   peak_memory_budget: float | None = None
-  keeps_roles: bool = False  # whether a model axis must never split a matmul's tokens
+  for_trainer: bool = False  # whose layers constrain their values, and whose axes keep strictly to their roles
   pins: Mapping[Tensor, Pins] = field(default_factory=dict)  # in place of the function's annotations
 
 
@@ -78,7 +77,7 @@ class Strategy:
     machine = machine or self.machine
     small = {weight for weight in function.weights if math.prod(weight.shape) < options.min_shard_size}
     pins = {**_constraints_on_weights(function, small, machine.sizes), **function.pins, **options.pins}
-    rules = Rules(function, machine, pins, small, () if options.keeps_roles else options.stored_over)
+    rules = Rules(function, machine, pins, small, () if options.for_trainer else options.stored_over)
     solution = self._solve(rules, prices_for(function, machine, favours_splitting=True), self._pressure)
 
     specs = {}
@@ -87,10 +86,10 @@ class Strategy:
         given = pins.get(tensor, (None,) * len(tensor.shape))
         specs[tensor] = [chosen if pin is None else pin for chosen, pin in zip(solution.spec(tensor), given)]
 
-    storage = Storage(function, specs, pins, small, machine.sizes)
+    storage = Storage(function, specs, pins, small, machine.sizes, options.for_trainer)
     for axis in options.stored_over:
       is_first = axis == options.stored_over[0]
-      storage.spread(axis, options.vectors_too and is_first, beside_others=machine.roles[axis] != "model")
+      storage.spread(axis, options.for_trainer and is_first, beside_others=machine.roles[axis] != "model")
     # Optimizer state is a large part of a training step's memory, and only a data axis is meant to copy it.
     for axis in machine.having("expert", "sequence", "model") if function.program.has_backward else ():
       storage.spread(axis, vectors_too=False, beside_others=True)
@@ -115,7 +114,7 @@ class Strategy:
     """
     pins = {tensor: tuple(spec) for tensor, spec in draft.specs.items()}
     rules = replace(
-      draft.rules, drafted=pins, model_splits_tokens=not options.keeps_roles, movable=self._movable(draft)
+      draft.rules, drafted=pins, model_splits_tokens=not options.for_trainer, movable=self._movable(draft)
     )
     prices = prices_for(self.function, rules.machine, favours_splitting=False)
     pressure = list(self._pressure)
@@ -147,7 +146,7 @@ class Strategy:
     """The plan in which the model axes only split the batch, if the weights are too few to be worth splitting."""
     machine = self.machine
     model_axes = machine.having("model")
-    if not (model_axes and self.function.program.has_backward) or options.keeps_roles:
+    if not (model_axes and self.function.program.has_backward) or options.for_trainer:
       return None
     pinned = {axis for pins in (self.function.pins | dict(options.pins)).values() for pin in pins for axis in pin or ()}
     if not pinned.isdisjoint(model_axes):

@@ -79,7 +79,7 @@ def auto_shard_open_dims(
     fn=logits,
     mesh=AbstractMesh(tuple(sizes.values()), tuple(sizes)),
     machine=Machine(sizes, {axis: _role(axis, batch) for axis in sizes}, STAND_INS["tpu"], {}),
-    options=Options(stored_over, vectors_too=True, keeps_roles=True),
+    options=Options(stored_over, for_trainer=True),
     annotations=as_tree(weights, annotation),
     batches=range(len(weights), len(weights) + 3),
   )
