@@ -1,19 +1,25 @@
-"""The auto-sharder beside hand-written plans, by the CPU compiler's count; and its time to plan a deep model.
+"""The auto-sharder beside hand-written plans, by the CPU compiler's count; its values; and its time to plan.
 
 Usage: python -m end_to_end.benchmark_auto_shard
 """
 
+import functools
 import re
 import sys
 import time
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import numpy as np
+import optax
 from jax.flatten_util import ravel_pytree
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
+from end_to_end.training_steps import STEPS
+from end_to_end.training_steps.llama import Llama
+from end_to_end.training_steps.llama_steps import LLAMA_70B, pretraining
 from MaxText import auto_shard
 from MaxText.config import load_config
 from MaxText.sharding.hlo.collectives import find_collectives
@@ -23,6 +29,7 @@ from MaxText.training.setup.run_spec import RunSpec, make_context, make_run_spec
 from MaxText.training.setup.topology import topology_devices
 from MaxText.training.step import StepFunctions
 from tests.auto_shard import corpus
+from tests.auto_shard.meshes import assert_same
 
 MOST = 1.05
 LEAST_CASES = 22
@@ -118,27 +125,63 @@ def seconds_to_plan_deepseek() -> float:
   return time.perf_counter() - start
 
 
-def seconds_to_plan(layers: int) -> float:
-  block, weights, inputs = corpus.transformer()
-  mesh = AbstractMesh((4, 2), ("fsdp", "tensor"), (jax.sharding.AxisType.Auto,) * 2)
-
-  def model(params: list[Any], x: jax.Array) -> jax.Array:
-    for layer in params:
-      x = block(layer, x)
-    return x
-
-  auto_shard.get_shardings(model, [weights] * layers, *inputs, mesh=mesh)  # JAX keeps the trace
+def seconds_to_plan(fn: Callable[..., Any], arguments: Sequence[Any], **sizes: int) -> float:
+  """After tracing: the function is traced first, and then only replayed."""
+  mesh = AbstractMesh(tuple(sizes.values()), tuple(sizes), (jax.sharding.AxisType.Auto,) * len(sizes))
+  traced = jax.jit(fn)
+  with jax.sharding.use_abstract_mesh(mesh):
+    jax.eval_shape(traced, *arguments)
   start = time.perf_counter()
-  auto_shard.get_shardings(model, [weights] * layers, *inputs, mesh=mesh)
+  auto_shard.explain(traced, *arguments, mesh=mesh)
   return time.perf_counter() - start
+
+
+def seconds_to_plan_unrolled(layers: int) -> float:
+  block, weights, (x,) = corpus.transformer()
+  optimizer = optax.adamw(1e-3)
+
+  def step(params: list[Any], moments: Any, x: jax.Array) -> Any:
+    grads = jax.grad(lambda params: (functools.reduce(lambda x, layer: block(layer, x), params, x) ** 2).mean())(params)
+    updates, moments = optimizer.update(grads, moments, params)
+    return optax.apply_updates(params, updates), moments
+
+  params = [weights] * layers
+  return seconds_to_plan(step, (params, jax.eval_shape(optimizer.init, params), x), fsdp=4, tensor=2)
+
+
+def plans_in_time() -> bool:
+  whole = seconds_to_plan_deepseek()
+  print(f"Seconds to trace and plan deepseek3-671b with no rules: {whole:.2f}")
+  llama = pretraining(Llama(LLAMA_70B), (1024, 8192), small=False)
+  scanned = seconds_to_plan(llama.step, jax.eval_shape(llama.make_arguments), data=4, fsdp=32, model=8)
+  print(f"Seconds to plan a scanned 70B step on three axes, after tracing: {scanned:.2f}")
+  unrolled = {layers: seconds_to_plan_unrolled(layers) for layers in (8, 32, 128)}
+  print("And an unrolled one:", ", ".join(f"{count} layers {value:.2f}" for count, value in unrolled.items()))
+  return max(whole, scanned) < 5 and unrolled[128] / 128 < 1.5 * unrolled[32] / 32
+
+
+def small_steps_agree() -> bool:
+  """Whether the small form of each training step, on each of its meshes, has the unsharded values after two steps."""
+  wrong = []
+  for name, build in STEPS.items():
+    workload = build(True)
+    state, *inputs = jax.jit(workload.make_arguments)()
+    plain = jax.jit(workload.step)
+    expected = plain(plain(state, *inputs)[0], *inputs)
+    for mesh in workload.plans:
+      step = auto_shard.jit(workload.step, mesh=workload.mesh(mesh, jax.devices()))
+      try:
+        assert_same(step(step(state, *inputs)[0], *inputs), expected, tolerance=1e-3)
+      except AssertionError:
+        wrong.append(f"{name} on {mesh}")
+    jax.clear_caches()
+  print(f"\nTwo training steps differ for: {', '.join(wrong) or 'no step on any mesh'}")
+  return not wrong
 
 
 if __name__ == "__main__":
   use_platform("cpu")
   jax.config.update("jax_num_cpu_devices", 8)
-  whole = seconds_to_plan_deepseek()
-  print(f"Seconds to trace and plan deepseek3-671b with no rules: {whole:.2f}")
-  seconds = {layers: seconds_to_plan(layers) for layers in (16, 64, 256)}
-  print("Seconds to plan, after tracing:", ", ".join(f"{count} layers {value:.2f}" for count, value in seconds.items()))
-  results = [whole < 5, seconds[64] < 2, compare_with_rules(), *map(compare_with_hand, MESHES), all_values_agree()]
-  sys.exit(not all(results))
+  warnings.filterwarnings("ignore", "Under these specs alone")
+  results = [plans_in_time(), compare_with_rules(), *map(compare_with_hand, MESHES), all_values_agree()]
+  sys.exit(not all([*results, small_steps_agree()]))

@@ -11,7 +11,7 @@ from flax import nnx
 from flax.core import meta
 from jax.sharding import NamedSharding, PartitionSpec
 
-from MaxText.auto_shard.calls import Call, plain_path
+from MaxText.auto_shard.calls import Call, is_array, plain_path
 from MaxText.auto_shard.trace.graph import Pins, pins_of
 from MaxText.auto_shard.trace.state import Path
 from MaxText.system.errors import UsageError
@@ -130,7 +130,7 @@ def _from_metadata(call: Call, sizes: Mapping[str, int], is_strict: bool) -> dic
   return found
 
 
-def placed_specs(call: Call, sizes: Mapping[str, int]) -> dict[int, Pins]:
+def _placed_specs(call: Call, sizes: Mapping[str, int]) -> dict[int, Pins]:
   """Of the arrays that lie on a mesh of these sizes."""
   found = {}
   for index, leaf in enumerate(call.leaves):
@@ -145,11 +145,11 @@ def _from_placement(call: Call, sizes: Mapping[str, int], with_metadata: Mapping
 
   So being replicated counts only in an argument of which something else is split, or is not on the mesh.
   """
-  placed = placed_specs(call, sizes)
+  placed = _placed_specs(call, sizes)
   deliberate = set()
   for index, leaf in enumerate(call.leaves):
     is_split = index in placed and any(placed[index])
-    if index not in with_metadata and getattr(leaf, "shape", ()) and (is_split or index not in placed):
+    if index not in with_metadata and is_array(leaf) and leaf.shape and (is_split or index not in placed):
       deliberate.add(call.keys[index][0])
   return {index: pins for index, pins in placed.items() if call.keys[index][0] in deliberate}
 

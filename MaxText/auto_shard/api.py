@@ -64,7 +64,7 @@ def _plan(
   fn: Callable[..., Any], arguments: tuple[Any, ...], mesh: Any, batches: Names | None, **options: Any
 ) -> Planned:
   request = make_request(fn, mesh, **options)
-  call = Call(arguments, {}, in_place=False)
+  call = Call(arguments, {})
   if batches is not None:
     request = replace(request, batches=leaves_named(call, as_names(batches), parameters_of(fn), "batches"))
   planned = plan_call(request, call)

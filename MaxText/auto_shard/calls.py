@@ -16,6 +16,7 @@ from MaxText.auto_shard.trace.state import Path
 from MaxText.system.errors import UsageError
 
 _NUMBERS = (bool, int, float, complex)
+_NEEDS_A_VALUE = (TypeError, IndexError)  # what JAX raises for a tracer in a shape, a slice or an `if`
 
 
 @dataclass(frozen=True)
@@ -77,7 +78,7 @@ class Form(NamedTuple):
 class Call:
   """With `in_place`, NNX objects keep their identity and their sharing, and the function may change them."""
 
-  def __init__(self, args: Sequence[Any], kwargs: Mapping[str, Any], in_place: bool) -> None:
+  def __init__(self, args: Sequence[Any], kwargs: Mapping[str, Any], in_place: bool = False) -> None:
     self.tree: Any = (tuple(args), dict(kwargs))
     parts, outer = jax.tree.flatten(self.tree, _ends_search)
     slots = tuple(slot for slot, part in enumerate(parts) if in_place and _is_object(part))
@@ -88,7 +89,7 @@ class Call:
       graph, states = nnx.split(self.objects)
       for index, slot in enumerate(slots):
         parts[slot] = states.get(index, nnx.State({}))
-      self.tree = outer.unflatten(parts)
+      self.tree = jax.tree.unflatten(outer, parts)
     self.leaves, tree = jax.tree.flatten(self.tree)
     self.form = Form(tree, outer, slots, graph)
 
@@ -97,7 +98,8 @@ class Call:
     """For each leaf: its argument's position or keyword, and its path within that."""
     found = []
     for (_, argument, *rest), _ in jax.tree.leaves_with_path(self.tree):
-      found.append((getattr(argument, "idx", getattr(argument, "key", None)), plain_path(rest)))
+      is_positional = isinstance(argument, jax.tree_util.SequenceKey)
+      found.append((argument.idx if is_positional else argument.key, plain_path(rest)))
     return found
 
   def path(self, index: int) -> Path:
@@ -155,7 +157,12 @@ def _changes(call: Call, objects: list[Any], before: Sequence[Any]) -> dict[int,
 
 
 def _trace(fn: Callable[..., Any], call: Call, dynamic: list[int], mesh: AbstractMesh) -> Traced:
-  found = []
+  found: list[Any] = []
+  # A number that comes as a constant leaves as one.
+  constants = {id(call.leaves[index]) for index in set(range(len(call.leaves))) - set(dynamic)}
+
+  def is_output(value: Any) -> bool:
+    return is_array(value) or (isinstance(value, _NUMBERS) and id(value) not in constants)
 
   def flat(*arrays: Any) -> list[Any]:
     leaves = list(call.leaves)
@@ -167,23 +174,17 @@ def _trace(fn: Callable[..., Any], call: Call, dynamic: list[int], mesh: Abstrac
     same = {id(made): _SameObject(index) for index, made in enumerate(objects)}
     with_paths, structure = jax.tree.flatten_with_path(result, lambda node: id(node) in same)
     values = [same.get(id(leaf), leaf) for _, leaf in with_paths]
-    is_output = [is_array(value) or isinstance(value, _NUMBERS) for value in values]
-    # A number that came as a constant leaves as one.
-    static = {id(leaf) for index, leaf in enumerate(call.leaves) if index not in set_of_dynamic}
-    is_output = [does and id(value) not in static for does, value in zip(is_output, values)]
     changes = _changes(call, objects, leaves)
 
-    constants = [None if does else value for does, value in zip(is_output, values)]
-    paths = [("output", *plain_path(keys)) for does, (keys, _) in zip(is_output, with_paths) if does]
-    found.append((list(changes), structure, constants, paths))
-    return [*(value for does, value in zip(is_output, values) if does), *changes.values()]
+    paths = [("output", *plain_path(keys)) for (keys, _), value in zip(with_paths, values) if is_output(value)]
+    found.extend([list(changes), structure, [None if is_output(value) else value for value in values], paths])
+    return [*filter(is_output, values), *changes.values()]
 
-  set_of_dynamic = set(dynamic)
   flat.__name__ = getattr(fn, "__name__", "step")
   # The empty mesh first, or JAX refuses one of another size than the current.
   with jax.sharding.use_abstract_mesh(AbstractMesh((), ())), jax.sharding.use_abstract_mesh(mesh):
     jaxpr = jax.make_jaxpr(flat)(*(abstract(call.leaves[index]) for index in dynamic))
-  return Traced(jaxpr, call.form, dynamic, *found[0])
+  return Traced(jaxpr, call.form, dynamic, *found)
 
 
 def _trace_numbers(fn: Callable[..., Any], call: Call, mesh: AbstractMesh) -> Traced:
@@ -196,7 +197,7 @@ def _trace_numbers(fn: Callable[..., Any], call: Call, mesh: AbstractMesh) -> Tr
 
   try:
     return _trace(fn, call, sorted([*arrays, *(index for group in numbers.values() for index in group)]), mesh)
-  except TypeError:  # as JAX's errors for a tracer in place of a value are
+  except _NEEDS_A_VALUE:
     if not numbers:
       raise
 
@@ -204,7 +205,7 @@ def _trace_numbers(fn: Callable[..., Any], call: Call, mesh: AbstractMesh) -> Tr
   for group in numbers.values():
     try:
       traced = _trace(fn, call, sorted(traced.dynamic + group), mesh)
-    except TypeError:
+    except _NEEDS_A_VALUE:
       continue
   return traced
 

@@ -13,8 +13,8 @@ from jax.extend.core import jaxpr_as_fun
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 from MaxText.auto_shard.annotations import find_pins, is_box
-from MaxText.auto_shard.calls import Call, Traced, automatic, trace
 from MaxText.auto_shard.apply.rewriting import constrained_jaxpr
+from MaxText.auto_shard.calls import Call, Traced, automatic, trace
 from MaxText.auto_shard.machine import Machine
 from MaxText.auto_shard.search.strategy import Options, Outcome, Strategy
 from MaxText.auto_shard.trace.function import Function, Hints
@@ -38,7 +38,7 @@ class Request:
   annotations: Any = None
   batches: Collection[int] | None = None
   donated: Collection[int] | None = None  # None for `explain`, which takes all state that is updated to be donated
-  make_call: Callable[[Sequence[Any], Mapping[str, Any]], Call] = functools.partial(Call, in_place=False)
+  make_call: Callable[[Sequence[Any], Mapping[str, Any]], Call] = Call
 
 
 @dataclass(frozen=True, eq=False)

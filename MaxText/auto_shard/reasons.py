@@ -4,8 +4,8 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from MaxText.auto_shard.search.solution import Flow
 from MaxText.auto_shard.search.draft import Draft
+from MaxText.auto_shard.search.solution import Flow
 from MaxText.auto_shard.trace.graph import Kind, Operation, Tensor, first_matmul
 from MaxText.system.phrases import human_bytes
 
@@ -71,9 +71,9 @@ class Reasons:
     for flow in draft.solution.flows:
       for axis in flow.axes:
         for port in (flow.edge.source, flow.edge.target):
-          dim = self._draft.solution.class_split(port.region, axis)
-          if dim is not None:
-            self._traffic[dim, axis] += flow.traffic / len(flow.axes)
+          split = self._draft.solution.class_split(port.region, axis)
+          if split is not None:
+            self._traffic[split, axis] += flow.traffic / len(flow.axes)
 
   def of(self, tensor: Tensor) -> tuple[str, ...]:
     """One for each dimension."""

@@ -1,7 +1,7 @@
 """A plan as a sharding report, the same that `sharding_report=PATH` writes of a run."""
 
 import math
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 from MaxText.auto_shard.planned import Planned
@@ -33,10 +33,10 @@ def _record(planned: Planned, tensor: Tensor, reasons: Sequence[str]) -> ArrayRe
 def _traffic(planned: Planned) -> list[Traffic]:
   """The report counts each collective's result."""
   machine = planned.request.machine
-  counts: Counter[tuple[str, tuple[str, ...], int]] = Counter()
+  counts: dict[tuple[str, tuple[str, ...], int], float] = defaultdict(float)
   for flow in planned.outcome.solution.flows:
     group = math.prod(machine.sizes[axis] for axis in flow.axes) if flow.kind == REDUCE_SCATTER else 1
-    counts[flow.kind, flow.axes, round(flow.whole_bytes / group)] += flow.count  # type: ignore[assignment]
+    counts[flow.kind, flow.axes, round(flow.whole_bytes / group)] += flow.times
 
   found = []
   for (kind, axes, size), count in counts.items():

@@ -31,7 +31,7 @@ def call_constrained(
 ) -> Any:
   """`fn(*arguments)`, within a trace. The last argument is the batch, and `abstract` has the shardings of all."""
   assert layout.mesh
-  call = Call(arguments, {}, in_place=False)
+  call = Call(arguments, {})
   pins = [pins_of(leaf.sharding.spec, leaf.ndim) for leaf in jax.tree.leaves(abstract)]
   request = Request(
     fn=fn,

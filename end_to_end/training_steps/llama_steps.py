@@ -25,6 +25,7 @@ from end_to_end.training_steps.workload import (
   train_state,
 )
 
+LLAMA_70B = Sizes(depth=80, width=8192, hidden=28672, heads=64, kv_heads=8, vocab=128256)
 LLAMA_8B = Sizes(depth=32, width=4096, hidden=14336, heads=32, kv_heads=8, vocab=128256)
 LLAMA_3B = Sizes(depth=28, width=3072, hidden=8192, heads=24, kv_heads=8, vocab=128256)
 LLAMA_1B = Sizes(depth=16, width=2048, hidden=8192, heads=32, kv_heads=8, vocab=128256)
@@ -36,7 +37,7 @@ def _next_token_loss(model: Llama, params: Any, batch: Batch) -> Array:
   return cross_entropy(jnp.asarray(logits), batch["targets"]).mean() + 0.01 * sum(jax.tree.leaves(sown))
 
 
-def _pretraining(model: Llama, shape: tuple[int, int], small: bool, **fields: Any) -> Workload:
+def pretraining(model: Llama, shape: tuple[int, int], small: bool, **fields: Any) -> Workload:
   tx = clipped_adamw(small)
 
   def make_arguments() -> tuple:
@@ -52,19 +53,19 @@ def _frozen(model: Llama, tokens: Array) -> Any:
 
 
 def llama(small: bool) -> Workload:
-  return _pretraining(Llama(TINY if small else LLAMA_8B), (8, 16) if small else (16, 4096), small)
+  return pretraining(Llama(TINY if small else LLAMA_8B), (8, 16) if small else (16, 4096), small)
 
 
 def moe(small: bool) -> Workload:
   model = Llama(TINY if small else MIXTURE, experts=8)
   shape = (8, 16) if small else (32, 2048)
-  return _pretraining(model, shape, small, plans=hand_plans.EXPERTS, meshes=hand_plans.EXPERT_MESHES)
+  return pretraining(model, shape, small, plans=hand_plans.EXPERTS, meshes=hand_plans.EXPERT_MESHES)
 
 
 def long_context(small: bool) -> Workload:
   model = Llama(TINY, key_block=16) if small else Llama(LLAMA_3B, key_block=2048)
   shape = (2, 32) if small else (2, 32768)
-  return _pretraining(model, shape, small, plans=hand_plans.LONG_CONTEXT, meshes=hand_plans.SEQUENCE_MESHES)
+  return pretraining(model, shape, small, plans=hand_plans.LONG_CONTEXT, meshes=hand_plans.SEQUENCE_MESHES)
 
 
 def accumulation(small: bool) -> Workload:
@@ -81,7 +82,7 @@ def accumulation(small: bool) -> Workload:
     grads = jax.tree.map(lambda x: x / count, total)
     return state.apply_gradients(grads=grads), {"loss": losses.mean(), "grad_norm": optax.tree.norm(grads)}
 
-  return dataclasses.replace(_pretraining(model, (16, 16) if small else (64, 2048), small), step=step)
+  return dataclasses.replace(pretraining(model, (16, 16) if small else (64, 2048), small), step=step)
 
 
 def distillation(small: bool) -> Workload:

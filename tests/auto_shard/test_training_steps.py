@@ -8,7 +8,7 @@ from end_to_end.training_steps.hand_plans import MESHES
 from MaxText import auto_shard
 from tests.auto_shard.meshes import assert_same
 
-# Each on one mesh, in turn. `benchmark_steps --values` runs all on all.
+# Each on one mesh, in turn. `end_to_end.benchmark_auto_shard` runs all on all.
 CASES = [(name, list(MESHES)[2 - index % 3]) for index, name in enumerate(STEPS)]
 
 

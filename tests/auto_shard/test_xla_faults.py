@@ -4,6 +4,8 @@ If one fails because XLA is right now, note the version here; the guard can go o
 """
 
 import contextlib
+import subprocess
+import sys
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +18,7 @@ from MaxText import auto_shard
 from tests.auto_shard import corpus
 from tests.auto_shard.meshes import assert_same, devices_as, normal
 from tests.auto_shard.test_random_programs import convolve
-from tests.helpers import ROOT, python
+from tests.helpers import ROOT
 
 MESH = devices_as(data=2, model=4)
 IS_OLD = jax.__version_info__ < (0, 12, 1)
@@ -56,10 +58,12 @@ def test_a_grouped_kernel_that_is_split_within_its_groups():
 import jax; jax.config.update("jax_num_cpu_devices", 8)
 from tests.auto_shard.test_xla_faults import *
 specs = ((P("data", None, "model"), P(None, "model")), P("data", None, "model"))
-assert not is_wrong(lambda x, k: convolve(x, k, 4), (normal(16, 8, 16), normal(1, 4, 32)), MESH, specs)
+print("compiling", flush=True)
+arguments = (normal(16, 8, 16), normal(1, 4, 32))
+print("wrong" if is_wrong(lambda x, k: convolve(x, k, 4), arguments, MESH, specs) else "right")
 """
-  with pytest.raises(AssertionError, match="(?s)^(?!.*ImportError)"):  # the process crashes
-    python("-c", program, PYTHONPATH=str(ROOT), JAX_PLATFORMS="cpu")
+  done = subprocess.run([sys.executable, "-c", program], cwd=ROOT, capture_output=True, text=True, check=False)
+  assert done.stdout.split() in (["compiling"], ["compiling", "wrong"])  # it crashes on most versions
 
   with pytest.warns(match="grouped conv") if IS_OLD else contextlib.nullcontext():
     plan = auto_shard.explain(

@@ -10,8 +10,8 @@ from jax.ad_checkpoint import checkpoint_name
 
 from MaxText.analysis.compiled import collectives_of
 from MaxText.config import load_config
-from MaxText.training.compile.compiler import compile_train_step
 from MaxText.sharding.hlo.peak import peak_bytes
+from MaxText.training.compile.compiler import compile_train_step
 from MaxText.training.setup.run_spec import make_context, make_run_spec
 from MaxText.training.setup.topology import topology_devices
 from MaxText.training.step import StepFunctions

@@ -1,5 +1,7 @@
 """The specs that each tensor has in turn, from where it is made to where it is read."""
 
+import itertools
+
 from MaxText.auto_shard.search.resharding import REPLICATED, Placement, Transfer, divides, settled, transfers
 from MaxText.auto_shard.search.solution import SUMS, Solution
 from MaxText.auto_shard.trace.graph import Kind, Tensor, Use
@@ -86,4 +88,4 @@ class Routes:
     fork = self._regions.forks.get(tensor)
     between = self._solution.at(fork) if fork else first
     specs = [self._spec(tensor, first), *self._between(tensor, first, between), *self._between(tensor, between, target)]
-    return [spec for last, spec in zip(specs, specs[1:]) if spec != last]
+    return [spec for last, spec in itertools.pairwise(specs) if spec != last]

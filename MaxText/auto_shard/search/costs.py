@@ -32,6 +32,7 @@ _PASSES = 3  # the backward pass does twice the forward's work
 _TOY_SECONDS = 1e-3  # a step that a chip would finish sooner stands for a larger one
 _LATENCY = 0.1  # the share that counts, since compilers combine small collectives and overlap them
 _TRANSIENT = 0.02  # the share of the rent that a tensor pays if it is gone at the peak
+_GRADIENT = 0.2  # the share that a gradient pays: XLA's buffers for those shrink less than their shards do
 _MOVED = 0.05  # of sending a shard: what a weight must gain to leave the layout that its axis' role gave it
 _PROHIBITIVE = 1000  # a rent, in bytes sent
 _SPLIT_OUTPUT = 0.2  # of a gather, since whoever reads an output that a model axis splits may need one
@@ -77,8 +78,8 @@ class RegionCost(NamedTuple):
   divisors: tuple[int, ...]
   choices: tuple[Choice, ...]
   terms: tuple[tuple[tuple[int, ...], float], ...]  # seconds, with the labels that divide them
-  model_surcharge: float  # for each model axis that splits it
-  move_surcharge: float  # for each axis that is not where the draft has it
+  model_surcharge: float = 0  # for each model axis that splits it
+  move_surcharge: float = 0  # for each axis that is not where the draft has it
 
 
 class EdgeCost(NamedTuple):
@@ -116,36 +117,41 @@ class Costs:
     self.penalty = 100 * (unsplit + moved) + 1e-3  # for a demand that is not met: above any price
 
   def _rent(self, tensor: Tensor, span: Span) -> float:
-    """Gathering a vector costs more time than it saves memory, and a forward function says little of memory."""
-    if sum(size > 1 for size in tensor.shape) < 2:
+    if sum(size > 1 for size in tensor.shape) < 2:  # gathering a vector costs more time than it saves memory
       return 0
-    is_argument = tensor.producer is not None and tensor.producer.kind is Kind.ARGUMENT
-    is_held = is_argument or span.covers(self._pressure)
-    return self._prices.rent * tensor.bytes * (1 if is_held else _TRANSIENT)
+    assert tensor.producer
+    rent = self._prices.rent * tensor.bytes
+    if tensor.producer.kind is Kind.ARGUMENT:
+      return rent
+    if self._function.meanings.tokens.isdisjoint(tensor.dims):
+      rent *= _GRADIENT
+    return rent if span.covers(self._pressure) else rent * _TRANSIENT
 
-  def _region_cost(self, region: Region, rules: Rules) -> RegionCost:
+  def _terms(self, region: Region) -> tuple[tuple[tuple[int, ...], float], ...]:
     function = self._function
     passes = 1 if function.program.has_backward else _PASSES
     terms: dict[tuple[int, ...], float] = defaultdict(float)
-    surcharge = 0.0
     for operation in region.operations:
       terms[tuple(range(len(region.divisors)))] += operation.times * passes * operation.flops * self._prices.flop
       for tensor in operation.results:
-        span = self._lifetimes.buffers.get(tensor)
-        labels = _labels_in(function.regions.made_at(tensor))
-        if span and operation.kind is not Kind.ARGUMENT:
-          terms[labels] += operation.times * tensor.bytes * self._prices.byte
-        if span:
-          terms[labels] += self._rent(tensor, span)
-    if region.operations and region.operations[0].kind is Kind.OUTPUT:
-      batch_parts = math.prod(self.machine.sizes[axis] for axis in self.machine.having("batch", "expert", "sequence"))
-      surcharge = _SPLIT_OUTPUT * self._prices.link * region.operations[0].results[0].bytes / batch_parts
+        if span := self._lifetimes.buffers.get(tensor):
+          writes = 0 if operation.kind is Kind.ARGUMENT else operation.times
+          labels = _labels_in(function.regions.made_at(tensor))
+          terms[labels] += writes * tensor.bytes * self._prices.byte + self._rent(tensor, span)
+    return tuple(terms.items())
+
+  def _region_cost(self, region: Region, rules: Rules) -> RegionCost:
     choices = rules.choices(region)
-    is_drafted = any(choice.drafted is not None for choice in choices)
-    to_move = (
-      _MOVED * self._prices.link * region.operations[0].results[0].bytes / self.machine.devices if is_drafted else 0
-    )
-    return RegionCost(region.divisors, choices, tuple(terms.items()), surcharge, to_move)
+    cost = RegionCost(region.divisors, choices, self._terms(region))
+    first = region.operations[0] if region.operations else None
+    if first is None or first.kind not in (Kind.ARGUMENT, Kind.OUTPUT):
+      return cost
+
+    to_send = self._prices.link * first.results[0].bytes
+    if first.kind is Kind.ARGUMENT:
+      return cost._replace(move_surcharge=_MOVED * to_send / self.machine.devices)
+    model_parts = math.prod(self.machine.sizes[axis] for axis in self.machine.having("model"))
+    return cost._replace(model_surcharge=_SPLIT_OUTPUT * to_send * model_parts / self.machine.devices)
 
   def _edge_cost(self, edge: Edge, span: Span, nesting: Nesting) -> EdgeCost:
     tensor = edge.tensor
@@ -204,10 +210,8 @@ class Costs:
     if cost.is_accumulated and source != target:  # even a slice would keep the sum in the loop
       seconds += cost.bytes * self._prices.link
     rent = cost.rent / parts(settled(target), self.machine.ways) if is_copied(source, target) else 0
-    is_hoisted = cost.all_reduce_times < cost.times and only_all_reduces(
-      transfers(source, target, cost.orders, self.machine.ways)
-    )
-    return (cost.all_reduce_times if is_hoisted else cost.times) * seconds + rent
+    steps = transfers(source, target, cost.orders, self.machine.ways)
+    return (cost.all_reduce_times if only_all_reduces(steps) else cost.times) * seconds + rent
 
   def _edge_table(self, cost: EdgeCost, sources: tuple[Split, ...], targets: tuple[Split, ...]) -> np.ndarray:
     """[sources, targets]"""

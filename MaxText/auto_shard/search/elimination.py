@@ -8,7 +8,7 @@ Dechter's mini-buckets, and the answer is a good one.
 import heapq
 import math
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -120,7 +120,8 @@ class _Elimination:
     for variable in reversed(order):
       total = self._own[variable]
       for variables, table in self._buckets[variable]:
-        total = total + table[(slice(None), *[values[other] for other in variables[1:]])]
+        column: Any = (slice(None), *[values[other] for other in variables[1:]])
+        total = total + table[column]
       values[variable] = int(total.argmin())
     return values
 

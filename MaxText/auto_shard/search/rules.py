@@ -68,13 +68,16 @@ class Rules:
   def _pinned(self, choice: Choice, tensor: Tensor, pins: Pins, axis: str) -> Choice:
     closed = set()
     for pin, size, label in zip(pins, tensor.shape, tensor.term):
-      if pin is not None and label is not None:
-        if axis in dividing_axes(pin, size, self.machine.sizes):  # a constraint within a function may be uneven
-          others = self.movable.get(tensor, ()) if self.machine.roles[axis] == "model" else ()
-          labels = tuple(each for dim, each in enumerate(tensor.term) if dim in others and each not in (None, label))
-          return Choice((label, *labels), drafted=label) if labels else Choice((label,))  # type: ignore[arg-type]
-        closed.add(label)
-    return Choice(*(tuple(label for label in labels if label not in closed) for labels in choice[:2]))
+      if pin is None or label is None:
+        continue
+      if axis in dividing_axes(pin, size, self.machine.sizes):  # a constraint within a function may be uneven
+        dims = self.movable.get(tensor, ()) if self.machine.roles[axis] == "model" else ()
+        others = [other for other in map(tensor.term.__getitem__, dims) if other is not None and other != label]
+        return Choice((label, *others), drafted=label if others else None)
+      closed.add(label)
+
+    allowed = tuple(label for label in choice.allowed if label not in closed)
+    return Choice(allowed, tuple(label for label in choice.demanded if label not in closed))
 
   def _by_role(self, region: Region, first: Operation | None, axis: str) -> Choice:
     if first is None or not (first.flops or first.kind in (Kind.ARGUMENT, Kind.OUTPUT)):

@@ -83,7 +83,7 @@ class Flow(NamedTuple):
   kind: str
   axes: Axes
   whole_bytes: float  # on one device: a gather's result, or the operand of any other kind
-  count: float
+  times: float
   is_assumed: bool  # in the backward pass that a forward function is taken to get
 
   @property
@@ -92,7 +92,7 @@ class Flow(NamedTuple):
 
   @property
   def traffic(self) -> float:
-    return traffic_of(self.kind, self.whole_bytes) * self.count
+    return traffic_of(self.kind, self.whole_bytes) * self.times
 
 
 def traffic_of(kind: str, whole_bytes: float) -> float:
@@ -191,7 +191,7 @@ class Solution:
   @functools.cached_property
   def link_seconds(self) -> float:
     """As if no collective overlapped anything."""
-    return sum(flow.count * self.machine.seconds(flow.kind, flow.axes, flow.whole_bytes, 1) for flow in self.flows)
+    return sum(flow.times * self.machine.seconds(flow.kind, flow.axes, flow.whole_bytes, 1) for flow in self.flows)
 
   def traffic(self, with_assumed: bool = True) -> dict[str, float]:
     flows = (flow for flow in self.flows if with_assumed or not flow.is_assumed)

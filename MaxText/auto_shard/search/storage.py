@@ -42,7 +42,7 @@ class Storage:
     for tensor in function.params:
       self._budgeted[function.leader(tensor)] += tensor.bytes
 
-    self._cut = set()  # classes that an operation needs whole
+    self._cut: set[int] = set()  # classes that an operation needs whole
     for operation in program.operations:
       if operation.kind in (Kind.COMPUTE, Kind.UNKNOWN):
         for tensor, term in zip(operation.operands, operation.operand_terms):

@@ -12,7 +12,7 @@ from MaxText.auto_shard.search.draft import Draft
 from MaxText.auto_shard.search.memory import Lifetimes, Peak
 from MaxText.auto_shard.search.rules import Rules
 from MaxText.auto_shard.search.solution import Nesting, Solution
-from MaxText.auto_shard.search.solver import turns_of, solve
+from MaxText.auto_shard.search.solver import solve, turns_of
 from MaxText.auto_shard.search.storage import Storage
 from MaxText.auto_shard.trace.function import Function
 from MaxText.auto_shard.trace.graph import Kind, Pins, Tensor
@@ -22,9 +22,8 @@ from MaxText.system.phrases import human_bytes
 
 _FOR_PEAK = "peak_memory_budget needs it"
 _MOST_EXTRA_MEMORY = 1.2  # that replicating the weights over a model axis may cost
-_NEGLIGIBLE = 1.02  # more memory than this must buy
-_CLEAR_GAIN = 0.9  # in traffic times memory
-_TRUST = 0.2  # the share of a saving in memory that counts, as XLA's scheduler may not realize it
+_NEGLIGIBLE = 1.02  # times the memory. A plan that needs more must gain clearly,
+_CLEAR_GAIN = 0.9  # in traffic times memory, since the estimate of memory is rough
 _RENTS = (4, 32, 1024)  # times the usual one, tried in turn for a budget
 
 
@@ -121,7 +120,7 @@ class Strategy:
 
     peak = self.lifetimes.peak(solution)
     for attempt in range(3):
-      rent = dearer * _TRUST * max(solution.link_seconds / max(peak.bytes, 1), prices.link / 100)
+      rent = dearer * max(solution.link_seconds / max(peak.bytes, 1), prices.link / 100)
       if attempt and 2 / 3 < rent / prices.rent < 3 / 2 and peak.position in pressure:
         break
       prices = replace(prices, rent=rent)

@@ -115,13 +115,13 @@ def find_meanings(
 ) -> Meanings:
   batch = {tensor.dims[batch_dim(program, tensor)] for tensor in batches if tensor.shape}
   tokens = set(batch)
-  experts = set()
+  experts: set[int] = set()
   for operation, rows, picked in _layers(program, activations):
     batch.update(operation.classes[label] for label in rows[:1])
     tokens.update(operation.classes[label] for label in rows)
     experts.update(operation.classes[label] for label in picked)
 
-  indexed = set()
+  indexed: set[int] = set()
   tables = []
   for operation in program.operations:
     if operation.primitive == "gather" and operation.kind is Kind.COMPUTE and operation.operands[0] not in activations:

@@ -86,7 +86,7 @@ class Program:
     def term_of(tensor: Tensor, terms: Sequence[Any], index: int) -> Term:
       names = terms[index] if index < len(terms) else [None] * len(tensor.shape)
       term: list[int | None] = []
-      for name, size, dim in zip(names, tensor.shape, tensor.dims):
+      for name, size in zip(names, tensor.shape):
         if name is None or size < 2:
           term.append(None)
           continue

@@ -85,7 +85,7 @@ def auto_shard_open_dims(
   )
   params = as_tree(weights, lambda weight: jax.ShapeDtypeStruct(weight.shape, weight.dtype))
   fields = [jax.ShapeDtypeStruct(batch_shape, "int32")] * 3
-  plan = explanation_of(plan_call(request, Call([params, *fields], {}, in_place=False)))
+  plan = explanation_of(plan_call(request, Call([params, *fields], {})))
   entries = {entry.path: entry for entry in plan.arrays}
 
   filled = []
