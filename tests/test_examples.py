@@ -12,7 +12,7 @@ SAYS = {
   "own_loss": r"The plain cross-entropy ends at [01]\.",
   "own_optimizer": r"An MLP moved by up to 0\.(?!000)\d+, and the frozen embedding by 0\.\n",
   "own_hook": r"(?s)Stopping: the loss is below 1\.5\..*It took \d0 of 200 steps",
-  "shard_a_function": r"(?s)dim 1 \(1024\): tensor.*On 8 devices, the result differs from one device's by 0\.0000",
+  "shard_a_function": r"(?s)dim 1 \(1024\): tensor.*values agree.*On 8 devices, the loss fell to 0\.0",
 }
 
 

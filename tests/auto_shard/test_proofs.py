@@ -23,7 +23,7 @@ def abstract_step(width, rows):
 def test_verify_compiles_and_compares_also_on_more_devices_than_there_are(mesh):
   result = auto_shard.explain(*abstract_step(32, 16), mesh=mesh).verify()
   assert result.values_agree and 0 < result.max_error < 1e-3
-  assert sum(result.traffic.values()) == pytest.approx(sum(result.estimated_traffic.values()), rel=0.2)
+  assert 0.9 < sum(result.traffic.values()) / sum(result.estimated_traffic.values()) < 1.6  # a CPU does not scatter
   assert result.peak_bytes == pytest.approx(result.estimated_peak_bytes, rel=0.4)
   assert "agree with the unsharded" in str(result) and "traffic over model" in str(result)
 

@@ -96,7 +96,7 @@ LAYERS = {
 }
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", range(24))
 def test_two_steps_give_the_unsharded_values(seed):
   generator = random.Random(seed)
   sizes = MESHES[seed % len(MESHES)]

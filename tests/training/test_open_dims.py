@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from MaxText.config import load_config
+from MaxText.sharding.report_schema import read_report
 from MaxText.training.compile import memory
 from MaxText.training.setup.run_spec import make_run_spec
 from MaxText.training.setup.topology import topology_devices
@@ -77,6 +78,15 @@ def test_a_block_without_annotations_trains_and_resumes(train):
   train.metrics(keys, "steps=2 run_name=a")
   resumed = train.metrics(keys, ON_EIGHT, "ici_tensor_parallelism=2 steps=3 run_name=a remat_policy=none")
   assert column(resumed) == pytest.approx(expected, abs=1e-4)
+
+
+@pytest.mark.parametrize("accumulation", [1, 2])
+def test_a_users_block_gathers_its_weights_and_never_the_batch(accumulation, train_compile):
+  sizes = f"max_target_length=128 per_device_batch_size=8 gradient_accumulation_steps={accumulation}"
+  train_compile(DENSE, f"{BLOCKS}:Plain base_mlp_dim=128 compile_topology=cpu-8 {sizes} sharding_report=report.json")
+  report = read_report("report.json")
+  weights = sum(array.bytes_per_device * 8 for array in report.params)
+  assert sum(item.bytes * item.count for item in report.compiled.collectives) < 6 * accumulation * weights
 
 
 def test_a_half_annotated_block_with_our_layers_and_a_loss(train, train_compile):

@@ -63,7 +63,8 @@ class MeshKeys(Section):
   )
   override_logical_axis_rules: bool = key("Makes your `logical_axis_rules` replace the whole list.")
   auto_shard: bool = key(
-    "Fills in the dimensions of weights that no rule covers; false leaves them replicated.",
+    "Fills in the dimensions of weights that no rule covers, and constrains the values within a block or model of "
+    "your own; false leaves those weights replicated.",
     affects={Effect.COMPILED_STEP},
   )
   data_sharding: Names = key(
