@@ -61,7 +61,7 @@ def as_spec(annotation: Any) -> Any:
 
 
 def _from_tree(annotations: Any, params: Any, sizes: Mapping[str, int]) -> list[Pins | None]:
-  """Each weight's pins, or None for a weight that the annotations leave open."""
+  """Each weight's pins, or None for a weight that the annotations leave out."""
   weights = [(plain_path(keys), np.shape(leaf)) for keys, leaf in jax.tree.leaves_with_path(params)]
   if annotations is None:
     return [None] * len(weights)
@@ -74,7 +74,7 @@ def _from_tree(annotations: Any, params: Any, sizes: Mapping[str, int]) -> list[
     prefix = _annotated_prefix(path, given)
     unused -= {prefix}
     if prefix is None or given[prefix] is PartitionSpec.UNCONSTRAINED:
-      pins.append(None)
+      pins.append(None if prefix is None else (None,) * len(shape))
       continue
 
     spec = as_spec(given[prefix])
@@ -116,9 +116,10 @@ def _from_metadata(call: Call, sizes: Mapping[str, int], is_strict: bool) -> dic
   found = {}
   for index, box in enumerate(call.boxes(is_box)):
     spec = _in_metadata(box)
-    if spec is None:
-      continue
     shape = np.shape(call.leaves[index])
+    # A factored moment, as Adafactor's, inherits the metadata of a weight that has another shape.
+    if spec is None or len(spec) > len(shape) or math.prod(shape) == 1:
+      continue
     problem = next(spec_problems(spec, shape, sizes), None)
     message = f"The metadata {spec!r} of {'/'.join(call.path(index))}: {problem}"
     if problem is None:
@@ -154,9 +155,13 @@ def _from_placement(call: Call, sizes: Mapping[str, int], with_metadata: Mapping
   return {index: pins for index, pins in placed.items() if call.keys[index][0] in deliberate}
 
 
-def find_pins(call: Call, annotations: Any, sizes: Mapping[str, int], is_strict: bool) -> dict[int, Pins]:
+def find_pins(
+  call: Call, annotations: Any, sizes: Mapping[str, int], is_strict: bool, keeps_places: bool
+) -> dict[int, Pins]:
   """By leaf. `annotations` come first, then metadata. Unless `is_strict`, metadata that cannot hold only warns."""
   in_metadata = _from_metadata(call, sizes, is_strict)
   params = call.tree[0][0] if call.tree[0] else ()
   annotated = {index: pins for index, pins in enumerate(_from_tree(annotations, params, sizes)) if pins is not None}
-  return _from_placement(call, sizes, in_metadata) | in_metadata | annotated
+  placed = _from_placement(call, sizes, in_metadata) if keeps_places else {}
+  found = placed | in_metadata | annotated
+  return {index: pins for index, pins in found.items() if any(pin is not None for pin in pins)}

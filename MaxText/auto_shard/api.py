@@ -24,7 +24,7 @@ def as_names(names: Names | None) -> tuple[int | str, ...]:
   return (names,) if isinstance(names, int | str) else tuple(names or ())
 
 
-def _current_mesh() -> Mesh | AbstractMesh:
+def current_mesh() -> Mesh | AbstractMesh:
   """With its devices, which JAX tells only outside a trace."""
   abstract = jax.sharding.get_abstract_mesh()
   concrete = jax.sharding.get_mesh() if is_eager() else None
@@ -45,7 +45,12 @@ def make_request(
   topology: str | None = None,
 ) -> Request:
   """Checks the options that all public functions share."""
-  mesh = _current_mesh() if mesh is None else mesh
+  mesh = current_mesh() if mesh is None else mesh
+  if not isinstance(mesh, Mesh | AbstractMesh):
+    raise UsageError(f"mesh={mesh!r} is no mesh. Make one with jax.make_mesh(sizes, names).")
+  for name, budget in (("memory_budget", memory_budget), ("peak_memory_budget", peak_memory_budget)):
+    if isinstance(budget, str):
+      raise UsageError(f"{name}={budget!r} is text. Give a number of bytes, such as 70 * 2**30.")
   if mesh.empty:
     raise UsageError("There is no mesh. Pass mesh=, or call this within `with jax.set_mesh(mesh):`.")
 
@@ -64,6 +69,7 @@ def _plan(
   fn: Callable[..., Any], arguments: tuple[Any, ...], mesh: Any, batches: Names | None, **options: Any
 ) -> Planned:
   request = make_request(fn, mesh, **options)
+  request = replace(request, options=replace(request.options, for_specs_alone=True))
   call = Call(arguments, {})
   if batches is not None:
     request = replace(request, batches=leaves_named(call, as_names(batches), parameters_of(fn), "batches"))

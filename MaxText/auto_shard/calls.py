@@ -14,6 +14,7 @@ from jax.sharding import AbstractMesh, AxisType
 from MaxText.auto_shard.trace.function import PARAMS
 from MaxText.auto_shard.trace.state import Path
 from MaxText.system.errors import UsageError
+from MaxText.system.phrases import abbreviate, suggest
 
 _NUMBERS = (bool, int, float, complex)
 _NEEDS_A_VALUE = (TypeError, IndexError)  # what JAX raises for a tracer in a shape, a slice or an `if`
@@ -28,9 +29,27 @@ class Static:
 
 @dataclass(frozen=True)
 class _SameObject:
-  """In a result: one of the NNX objects among the arguments."""
+  """In a result: an NNX object among the arguments, or a part of one."""
 
-  index: int
+  path: tuple[Any, ...]  # from the list of those
+
+  def within(self, objects: Sequence[Any]) -> Any:
+    return dict(nnx.iter_graph(objects))[self.path] if len(self.path) > 1 else objects[self.path[0]]
+
+
+class _Constant:
+  """A leaf that is no array, as it was when the function was traced. Its type and its attributes count too."""
+
+  def __init__(self, leaf: Any) -> None:
+    self._value = leaf.value if isinstance(leaf, Static) else leaf
+    self._attributes = dict(getattr(self._value, "__dict__", {})) if type(self._value).__eq__ is object.__eq__ else {}
+
+  def matches(self, leaf: Any) -> bool:
+    other = _Constant(leaf)
+    if type(other._value) is not type(self._value) or other._attributes.keys() != self._attributes.keys():
+      return False
+    is_equal = other._value is self._value or other._value == self._value
+    return is_equal and all(value is other._attributes[name] for name, value in self._attributes.items())
 
 
 def plain_path(keys: Any) -> Path:
@@ -108,6 +127,12 @@ class Call:
       return PARAMS, *rest
     return "inputs", str(argument - 1 if isinstance(argument, int) else argument), *rest
 
+  def name(self, index: int, parameters: Sequence[str]) -> str:
+    """The leaf as the function's author knows it."""
+    argument, rest = self.keys[index]
+    is_named = isinstance(argument, int) and argument < len(parameters)
+    return "/".join([parameters[int(argument)] if is_named else str(argument), *rest])
+
   def boxes(self, is_box: Callable[[Any], bool]) -> list[Any]:
     """For each leaf, the outermost such node that holds it, or else the leaf."""
     return [box for box in jax.tree.leaves(self.tree, is_box) for _ in jax.tree.leaves(box)]
@@ -125,18 +150,33 @@ class Traced(NamedTuple):
   result: Any  # the result's structure
   constants: list[Any]  # its leaves that are no arrays, with None for those that are
   result_paths: list[Path]
+  baked_in: dict[int, _Constant]  # the other leaves
   is_explicit: bool = False  # whether the function could be traced only over Explicit axes
+
+  def holds_for(self, call: Call) -> bool:
+    """Whether tracing this call, which has the same form, would give the same jaxpr."""
+    leaves = [call.leaves[index] for index in self.dynamic]
+    if not all(is_array(leaf) or isinstance(leaf, _NUMBERS) for leaf in leaves):
+      return False
+    has_same_types = list(map(_type_of, leaves)) == list(map(_type_of, self.jaxpr.in_avals))
+    return has_same_types and all(constant.matches(call.leaves[index]) for index, constant in self.baked_in.items())
 
   def result_of(self, arrays: Sequence[Any], objects: Sequence[Any]) -> Any:
     remaining = iter(arrays)
     leaves = [next(remaining) if leaf is None else leaf for leaf in self.constants]
-    return self.result.unflatten([objects[leaf.index] if isinstance(leaf, _SameObject) else leaf for leaf in leaves])
+    return self.result.unflatten([leaf.within(objects) if isinstance(leaf, _SameObject) else leaf for leaf in leaves])
+
+
+def _type_of(leaf: Any) -> tuple[tuple[int, ...], Any, bool]:
+  """The shape, the dtype and whether that is weak, of a number or of anything like an array."""
+  like = leaf if is_array(leaf) else jax.typeof(leaf)
+  return tuple(like.shape), jax.dtypes.canonicalize_dtype(like.dtype, True), getattr(like, "weak_type", False)
 
 
 def abstract(leaf: Any) -> jax.ShapeDtypeStruct:
   """Without its sharding."""
-  aval = leaf if isinstance(leaf, jax.ShapeDtypeStruct) else jax.typeof(leaf)
-  return jax.ShapeDtypeStruct(aval.shape, jax.dtypes.canonicalize_dtype(aval.dtype, True), weak_type=aval.weak_type)
+  shape, dtype, is_weak = _type_of(leaf)
+  return jax.ShapeDtypeStruct(shape, dtype, weak_type=is_weak)
 
 
 def _changes(call: Call, objects: list[Any], before: Sequence[Any]) -> dict[int, Any]:
@@ -157,12 +197,14 @@ def _changes(call: Call, objects: list[Any], before: Sequence[Any]) -> dict[int,
 
 
 def _trace(fn: Callable[..., Any], call: Call, dynamic: list[int], mesh: AbstractMesh) -> Traced:
-  found: list[Any] = []
+  found: dict[str, Any] = {}
+  baked_in = {index: _Constant(call.leaves[index]) for index in set(range(len(call.leaves))) - set(dynamic)}
   # A number that comes as a constant leaves as one.
-  constants = {id(call.leaves[index]) for index in set(range(len(call.leaves))) - set(dynamic)}
+  constants = {id(call.leaves[index]) for index in baked_in}
 
   def is_output(value: Any) -> bool:
-    return is_array(value) or (isinstance(value, _NUMBERS) and id(value) not in constants)
+    is_traced = is_array(value) or isinstance(value, jax.core.Tracer)
+    return is_traced or (isinstance(value, _NUMBERS) and id(value) not in constants)
 
   def flat(*arrays: Any) -> list[Any]:
     leaves = list(call.leaves)
@@ -171,20 +213,21 @@ def _trace(fn: Callable[..., Any], call: Call, dynamic: list[int], mesh: Abstrac
     (args, kwargs), objects = call.form.rebuild([leaf.value if isinstance(leaf, Static) else leaf for leaf in leaves])
     result = fn(*args, **kwargs)
 
-    same = {id(made): _SameObject(index) for index, made in enumerate(objects)}
+    same = {id(node): _SameObject(path) for path, node in nnx.iter_graph(objects) if _is_object(node)}
     with_paths, structure = jax.tree.flatten_with_path(result, lambda node: id(node) in same)
     values = [same.get(id(leaf), leaf) for _, leaf in with_paths]
     changes = _changes(call, objects, leaves)
 
     paths = [("output", *plain_path(keys)) for (keys, _), value in zip(with_paths, values) if is_output(value)]
-    found.extend([list(changes), structure, [None if is_output(value) else value for value in values], paths])
+    others = [None if is_output(value) else value for value in values]
+    found.update(changed=list(changes), result=structure, constants=others, result_paths=paths)
     return [*filter(is_output, values), *changes.values()]
 
   flat.__name__ = getattr(fn, "__name__", "step")
   # The empty mesh first, or JAX refuses one of another size than the current.
   with jax.sharding.use_abstract_mesh(AbstractMesh((), ())), jax.sharding.use_abstract_mesh(mesh):
     jaxpr = jax.make_jaxpr(flat)(*(abstract(call.leaves[index]) for index in dynamic))
-  return Traced(jaxpr, call.form, dynamic, *found)
+  return Traced(jaxpr, call.form, dynamic, baked_in=baked_in, **found)
 
 
 def _trace_numbers(fn: Callable[..., Any], call: Call, mesh: AbstractMesh) -> Traced:
@@ -193,7 +236,9 @@ def _trace_numbers(fn: Callable[..., Any], call: Call, mesh: AbstractMesh) -> Tr
   numbers: dict[Hashable, list[int]] = {}  # those under one name, as in each layer, are taken together
   for index, leaf in enumerate(call.leaves):
     if isinstance(leaf, _NUMBERS) and not is_array(leaf):
-      numbers.setdefault((call.keys[index][0], *call.keys[index][1][-1:]), []).append(index)
+      argument, path = call.keys[index]
+      names = [key for key in path if not key.isdigit()]
+      numbers.setdefault((argument, *names[-1:]), []).append(index)
 
   try:
     return _trace(fn, call, sorted([*arrays, *(index for group in numbers.values() for index in group)]), mesh)
@@ -245,7 +290,8 @@ def leaves_named(call: Call, names: Collection[int | str], parameters: Sequence[
       index for index, (key, path) in enumerate(call.keys) if key == argument and list(path[: len(rest)]) == rest
     }
     if not named:
-      known = ", ".join([*parameters[: len(call.tree[0])], *call.tree[1]])
-      raise UsageError(f"{option} names {name!r}, which is no array among the arguments: {known}. Mend it.")
+      known = [call.name(index, parameters) for index in range(len(call.leaves))]
+      remedy = suggest(str(name), known) or f" There are {abbreviate(known)}."
+      raise UsageError(f"{option} names {name!r}, which is no array among the arguments.{remedy}")
     found |= named
   return found

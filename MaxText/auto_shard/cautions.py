@@ -1,4 +1,4 @@
-"""Where XLA makes a wrong or slow program of a plan's specs alone, whichever they are. `jit` avoids both."""
+"""What to warn of: a batch that cannot be split, and specs of which XLA alone makes a wrong or slow program."""
 
 import jax
 
@@ -36,5 +36,20 @@ def _stored_in_scan(planned: Planned) -> str | None:
   return None
 
 
+def unsplit_batch(planned: Planned) -> str | None:
+  function = planned.function
+  solution = planned.outcome.solution
+  useful = function.meanings.tokens | function.meanings.experts
+  for axis in planned.request.machine.having("batch") if function.batches and function.program.matmuls else ():
+    classes = (solution.class_split(function.regions.index_of(matmul), axis) for matmul in function.program.matmuls)
+    if useful.isdisjoint(classes):
+      batch = function.batches[0]
+      return (
+        f"The axis {axis}, of size {solution.machine.sizes[axis]}, cannot split {function.name(batch)} "
+        f"{list(batch.shape)}, so the plan is slower than it could be. Make the batch a multiple of the mesh."
+      )
+  return None
+
+
 def cautions_for(planned: Planned) -> list[str]:
-  return [text for text in (_repeated_convolution(planned), _stored_in_scan(planned)) if text]
+  return [text for text in (unsplit_batch(planned), _repeated_convolution(planned), _stored_in_scan(planned)) if text]

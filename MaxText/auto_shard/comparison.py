@@ -2,12 +2,12 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import jaxpr_as_fun
+from jax.extend.core import jaxpr_as_fun, jaxprs_in_params
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from MaxText.auto_shard.planned import Planned
@@ -15,13 +15,14 @@ from MaxText.auto_shard.trace.function import Function, is_float
 from MaxText.auto_shard.trace.graph import Tensor
 
 _LEAST_TOLERANCE = 1e-3  # of an output's largest value, or of its largest change if it is state
+_MOST_ERROR = 0.1  # above which rounding may excuse an error, but the values are not said to agree
 _MARGIN = 4  # over the rounding that is seen
 
 
 class Difference(NamedTuple):
   path: str  # of an output
   error: float  # relative
-  is_rounding: bool
+  verdict: Literal["agrees", "differs", "sensitive", "not finite"]  # the last two cannot tell
 
 
 def random_arguments(planned: Planned) -> Iterator[Any]:
@@ -51,11 +52,12 @@ def _as_numbers(array: Any) -> np.ndarray:
   return np.asarray(array).astype(np.complex128 if jnp.iscomplexobj(array) else np.float64)
 
 
-def _distance(one: np.ndarray, other: np.ndarray) -> float:
-  """The largest difference. NaN in both is none, and in one of them infinite."""
+def _distance(one: np.ndarray, other: np.ndarray, slack: Any = 0) -> float:
+  """The largest difference beyond each element's slack. NaN in both is none, and in one of them infinite."""
   with np.errstate(invalid="ignore"):
-    differences = np.where((one == other) | (np.isnan(one) & np.isnan(other)), 0, np.abs(one - other))
-  return float(np.nan_to_num(differences, nan=np.inf).max(initial=0))
+    is_same = (one == other) | (np.isnan(one) & np.isnan(other))
+    differences = np.where(is_same, 0, np.abs(one - other) - slack)
+  return float(np.where(np.isnan(differences), np.inf, differences).max(initial=0))
 
 
 def _rounding(function: Function) -> float:
@@ -71,28 +73,46 @@ def _nudged(arrays: Sequence[Any], function: Function) -> list[Any]:
   nudged = list(arrays)
   for index, tensor in enumerate(function.program.arguments):
     if is_float(tensor) and tensor.shape:
+      values = _as_numbers(arrays[index])
       factors = 1 + rounding * generator.choice([-1, 1], tensor.shape)
-      nudged[index] = (np.asarray(arrays[index]) * factors).astype(tensor.dtype)
+      is_exact = values == np.round(values)  # as masks and labels are
+      nudged[index] = np.where(is_exact, values, values * factors).astype(tensor.dtype)
   return nudged
 
 
 def _difference(function: Function, output: Tensor, results: Sequence[Any], old: Any, rounding: float) -> Difference:
   """`results` are the plan's, the reference's, and the reference's on nudged arguments. `old` is state's old value."""
   ours, expected, nearby = map(_as_numbers, results)
-  finite = np.where(np.isfinite(expected), expected, 0)
-  size = _distance(finite, np.zeros(()))
-  scale = size
-  noise = _distance(nearby, expected)
+  is_finite = np.isfinite(expected)
+  finite = np.where(is_finite, expected, 0)
+  last_bit = np.abs(finite) * (float(jnp.finfo(output.dtype).eps) if is_float(output) else 0)
+  scale = _distance(finite, np.zeros(()))
+  passed_on = last_bit
   if old is not None:
     # A wrong gradient hardly shows in a weight, but does in its change. The nudge of the old value itself is no noise.
-    scale = _distance(finite, np.nan_to_num(_as_numbers(old))) or size
-    noise = max(0, noise - rounding * size)
+    scale = _distance(finite, np.nan_to_num(_as_numbers(old))) or scale
+    passed_on = 2 * (last_bit + rounding * np.abs(finite))
 
-  allowed = _MARGIN * noise
-  if is_float(output):
-    allowed += max(_LEAST_TOLERANCE, _MARGIN * rounding) * scale + _MARGIN * float(jnp.finfo(output.dtype).eps) * size
-  error = _distance(ours, expected)
-  return Difference(function.name(output), error / (scale or 1), error <= allowed and error < np.inf)
+  error = _distance(ours, expected, last_bit)
+  tolerance = max(_LEAST_TOLERANCE, _MARGIN * rounding) * scale if is_float(output) else 0
+  noise = _MARGIN * _distance(np.where(np.isfinite(nearby), nearby, finite), finite, passed_on)
+  difference = Difference(function.name(output), _distance(ours, expected) / (scale or 1), "agrees")
+  if error > tolerance + noise:
+    return difference._replace(verdict="differs")
+  if error > _MOST_ERROR * scale:
+    return difference._replace(verdict="sensitive")
+  return difference if 2 * is_finite.sum() >= is_finite.size else difference._replace(verdict="not finite")
+
+
+def _names_mesh(jaxpr: Any) -> bool:
+  """Whether the function has shardings of its own, and so can run only on the whole mesh."""
+  for equation in jaxpr.eqns:
+    values = [item for value in equation.params.values() for item in (value if type(value) is tuple else [value])]
+    if equation.primitive.name == "shard_map" or any(isinstance(value, NamedSharding) for value in values):
+      return True
+    if any(map(_names_mesh, jaxprs_in_params(equation.params))):
+      return True
+  return False
 
 
 def compare(planned: Planned, arrays: Sequence[Any]) -> list[Difference]:
@@ -105,7 +125,7 @@ def compare(planned: Planned, arrays: Sequence[Any]) -> list[Difference]:
   program = function.program
   mesh = planned.mesh_to_run_on()
   whole = mesh.devices.flat[0]
-  if any(operation.pins is not None for operation in program.operations):  # its own constraints need the mesh
+  if _names_mesh(planned.traced.jaxpr):
     whole = NamedSharding(Mesh(mesh.devices, mesh.axis_names), PartitionSpec())
 
   unsharded = jax.jit(jaxpr_as_fun(planned.traced.jaxpr))

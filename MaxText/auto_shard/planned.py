@@ -14,7 +14,7 @@ from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 from MaxText.auto_shard.annotations import find_pins, is_box
 from MaxText.auto_shard.apply.rewriting import constrained_jaxpr
-from MaxText.auto_shard.calls import Call, Traced, automatic, trace
+from MaxText.auto_shard.calls import Call, Traced, abstract, automatic, trace
 from MaxText.auto_shard.machine import Machine
 from MaxText.auto_shard.search.strategy import Options, Outcome, Strategy
 from MaxText.auto_shard.trace.function import Function, Hints
@@ -37,7 +37,8 @@ class Request:
   options: Options
   annotations: Any = None
   batches: Collection[int] | None = None
-  donated: Collection[int] | None = None  # None for `explain`, which takes all state that is updated to be donated
+  is_jitted: bool = False  # if not, the first argument holds weights, and all state that is updated counts as donated
+  donated: Collection[int] = ()
   make_call: Callable[[Sequence[Any], Mapping[str, Any]], Call] = Call
 
 
@@ -97,8 +98,7 @@ class Planned:
 
   @property
   def abstract_arguments(self) -> list[jax.ShapeDtypeStruct]:
-    avals = self.traced.jaxpr.in_avals
-    return [jax.ShapeDtypeStruct(aval.shape, aval.dtype, weak_type=aval.weak_type) for aval in avals]
+    return list(map(abstract, self.traced.jaxpr.in_avals))
 
   def _like_mesh(self, devices: Sequence[Any]) -> Mesh:
     mesh = self.request.mesh
@@ -139,7 +139,7 @@ def _is_present(mesh: Mesh) -> bool:
 
 def _donated(request: Request, traced: Traced, function: Function) -> tuple[int, ...]:
   """The positions among the traced arguments."""
-  if request.donated is not None:
+  if request.is_jitted:
     return tuple(position for position, index in enumerate(traced.dynamic) if index in request.donated)
   updated = {function.successors[output].argument for output in function.in_place}
   return tuple(position for position, tensor in enumerate(function.program.arguments) if tensor in updated)
@@ -148,10 +148,9 @@ def _donated(request: Request, traced: Traced, function: Function) -> tuple[int,
 def _hints(request: Request, call: Call, traced: Traced, pins: Mapping[int, Pins]) -> Hints:
   position_of = {index: position for position, index in enumerate(traced.dynamic)}
   boxes = call.boxes(is_box)
-  is_explained = request.donated is None
 
   def is_weight(index: int) -> bool:
-    return isinstance(boxes[index], nnx.Param) or (is_explained and call.keys[index][0] == 0)
+    return isinstance(boxes[index], nnx.Param) or (not request.is_jitted and call.keys[index][0] == 0)
 
   stated = request.batches
   return Hints(
@@ -162,11 +161,17 @@ def _hints(request: Request, call: Call, traced: Traced, pins: Mapping[int, Pins
   )
 
 
+def _pins(request: Request, call: Call) -> dict[int, Pins]:
+  """Whoever asks only for specs that meet a budget means to move the arrays, so where those lie now is no pin."""
+  sizes = request.machine.sizes
+  keeps_places = request.is_jitted or request.options.memory_budget is None
+  return find_pins(call, request.annotations, sizes, is_strict=request.is_jitted, keeps_places=keeps_places)
+
+
 def plan_call(request: Request, call: Call, pins: Mapping[int, Pins] | None = None) -> Planned:
   """`pins`, by leaf, stand in place of any annotations."""
-  is_jitted = request.donated is not None
   if pins is None:
-    pins = find_pins(call, request.annotations, request.machine.sizes, is_strict=is_jitted)
+    pins = _pins(request, call)
   traced = trace(request.fn, call, request.mesh.abstract_mesh)
   if request.donated:  # an NNX object still needs the arrays that the function leaves alone
     kept = set(call.object_leaves()) - set(traced.changed)
@@ -182,4 +187,4 @@ def plan_call(request: Request, call: Call, pins: Mapping[int, Pins] | None = No
     mesh = planned.mesh_to_compile_for()
     return peak_bytes(planned.compile(mesh), platform_of(mesh))
 
-  return Planned(request, traced, strategy, strategy.best(request.options, measure if is_jitted else None))
+  return Planned(request, traced, strategy, strategy.best(request.options, measure if request.is_jitted else None))

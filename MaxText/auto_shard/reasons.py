@@ -1,7 +1,7 @@
 """Words why each dimension of an argument or output has its axes, and lacks the others."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
 from MaxText.auto_shard.search.draft import Draft
@@ -36,16 +36,17 @@ def place_of(flow: Flow) -> Operation:
 
 def describe(flows: Sequence[Flow], most: int) -> list[str]:
   """The largest collectives, with those of like layers in one line."""
-  totals: dict[tuple[str, tuple[str, ...], tuple[int, ...]], list[Flow]] = defaultdict(list)
+  totals: dict[Hashable, list[Flow]] = defaultdict(list)
   for flow in flows:
-    totals[flow.kind, flow.axes, flow.edge.tensor.shape].append(flow)
+    totals[flow.kind, flow.axes, flow.edge.tensor.shape, flow.is_assumed].append(flow)
 
   lines = []
   for group in sorted(totals.values(), key=lambda group: -sum(flow.traffic for flow in group))[:most]:
     first = group[0]
     traffic = human_bytes(sum(flow.traffic for flow in group))
     shape = list(first.edge.tensor.shape)
-    lines.append(f"{traffic}: {first.kind} of {shape} over {' x '.join(first.axes)}, for {place_of(first)}")
+    when = ", once it has a gradient" if first.is_assumed else ""
+    lines.append(f"{traffic}: {first.kind} of {shape} over {' x '.join(first.axes)}, for {place_of(first)}{when}")
   return lines
 
 
@@ -103,7 +104,7 @@ class Reasons:
       return f"XLA would get {self._function.program.fragile[dim]} wrong if it were split"
     if tensor.shape[index] > 1 and dim in meanings.batch and tensor in self._function.activations:
       lacking = [axis for axis in self._machine.having("batch") if axis not in axes]
-      parts += [f"not {axis}: {self._machine.sizes[axis]} does not divide what is left of it" for axis in lacking]
+      parts += [f"not {axis}: {self._machine.sizes[axis]} does not divide a device's rows" for axis in lacking]
     elif tensor.shape[index] > 1 and dim in meanings.features:
       parts += [
         self._why_not(tensor, index, axis, matmul) for axis in self._machine.having("model") if axis not in axes

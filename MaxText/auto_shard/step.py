@@ -2,6 +2,8 @@
 
 import functools
 import inspect
+import types
+import warnings
 import weakref
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
@@ -11,33 +13,31 @@ import jax
 from flax import nnx
 from jax.sharding import AbstractMesh, Mesh, NamedSharding
 
-from MaxText.auto_shard.api import Names, as_names, make_request
-from MaxText.auto_shard.calls import Call, Static, is_array, leaves_named, parameters_of
+from MaxText.auto_shard.api import Names, as_names, current_mesh, make_request
+from MaxText.auto_shard.calls import Call, Static, abstract, is_array, leaves_named, parameters_of
+from MaxText.auto_shard.cautions import unsplit_batch
 from MaxText.auto_shard.explanation import Explanation, explanation_of
 from MaxText.auto_shard.machine import AxisNames
-from MaxText.auto_shard.planned import Planned, Request, plan_call
+from MaxText.auto_shard.planned import Planned, plan_call
+from MaxText.checks.private import is_eager
 from MaxText.system.errors import UsageError
 
 
-def _type_of(leaf: Any) -> Hashable:
-  """Of an array or a number. Weak types count as strong ones, since a step may turn the one into the other."""
-  aval = leaf if isinstance(leaf, jax.Array | jax.ShapeDtypeStruct) else jax.typeof(leaf)
-  return aval.shape, aval.dtype
+def _settings() -> Hashable:
+  """Those of JAX's that change what a trace computes."""
+  config: Any = jax.config
+  return config.jax_default_matmul_precision, config.jax_enable_x64, config.jax_threefry_partitionable
 
 
 class _Program:
   """One plan, and the calls that it serves."""
 
-  def __init__(self, planned: Planned, call: Call) -> None:
+  def __init__(self, planned: Planned) -> None:
     self.planned = planned
     self.mesh = planned.request.mesh if isinstance(planned.request.mesh, Mesh) else planned.mesh_to_compile_for()
     self.jitted = planned.jitted(self.mesh)
     self.shardings = planned.shardings(planned.function.program.arguments, self.mesh)
     self._dynamic = planned.traced.dynamic
-    self._types = [_type_of(call.leaves[index]) for index in self._dynamic]
-    self._weak = [aval.weak_type for aval in planned.abstract_arguments]
-    dynamic = set(self._dynamic)
-    self._static = {index: leaf for index, leaf in enumerate(call.leaves) if index not in dynamic}
 
     function = planned.function
     renewed = {successor.argument for successor in function.successors.values()}
@@ -51,22 +51,12 @@ class _Program:
   def explanation(self) -> Explanation:
     return explanation_of(self.planned)
 
-  def serves(self, call: Call) -> bool:
-    """Whether it does, for a call of the same form."""
-    for index, value in self._static.items():
-      leaf = call.leaves[index]
-      if leaf is not value and (type(leaf) is not type(value) or leaf != value):
-        return False
-    leaves = [call.leaves[index] for index in self._dynamic]
-    are_values = all(is_array(leaf) or isinstance(leaf, bool | int | float | complex) for leaf in leaves)
-    return are_values and list(map(_type_of, leaves)) == self._types
-
   def _placed(self, position: int, leaf: Any) -> Any:
     """A frozen weight is passed again and again from where it was made, so its placed copy is kept while it lives."""
     sharding = self.shardings[position]
     if isinstance(leaf, jax.core.Tracer) or (isinstance(leaf, jax.Array) and leaf.sharding == sharding):
       return leaf
-    if not (self._is_frozen[position] and isinstance(leaf, jax.Array)):
+    if not (self._is_frozen[position] and isinstance(leaf, jax.Array) and is_eager()):
       return jax.device_put(leaf, sharding)
 
     copies = self._copies
@@ -80,7 +70,7 @@ class _Program:
     outputs = self.jitted(*arrays)
 
     count = len(traced.result_paths)
-    if call.objects:  # they keep the placed arrays too, so that nothing moves again
+    if call.objects and (traced.changed or is_eager()):  # they keep the placed arrays too, so that nothing moves again
       leaves = list(call.leaves)
       for index, array in [*zip(self._dynamic, arrays), *zip(traced.changed, outputs[count:])]:
         leaves[index] = array
@@ -94,19 +84,23 @@ class ShardedStep:
   def __init__(
     self,
     fn: Callable[..., Any],
-    make: Callable[[], Request],
+    mesh: Mesh | AbstractMesh | None,
+    options: Mapping[str, Any],
     static: Sequence[int | str],
     donated: Sequence[int | str],
     batches: Names | None,
   ) -> None:
     functools.update_wrapper(self, fn, updated=())
-    self._make_request = make
+    self._mesh = mesh
+    self._make_request = functools.partial(make_request, fn, mesh, **options)
+    if mesh is not None:
+      self._make_request()  # so that a bad option is refused where it is written
     self._signature = inspect.signature(fn)
     self._parameters = parameters_of(fn)
     self._static = self._arguments(static, "static")
     self._donated = self._arguments(donated, "donate")
     self._batches = batches
-    self._programs: dict[Hashable, list[_Program]] = {}  # by the arguments' form
+    self._programs: dict[Hashable, list[_Program]] = {}  # by the arguments' form and the surroundings
     self._last: _Program | None = None
 
   def _arguments(self, names: Sequence[int | str], word: str) -> set[int | str]:
@@ -118,7 +112,8 @@ class ShardedStep:
         is_known = name in self._signature.parameters or inspect.Parameter.VAR_KEYWORD in kinds
         found |= {name, *(position for position, each in enumerate(self._parameters) if each == name)}
       else:
-        is_known = -len(self._parameters) <= name < len(self._parameters) or inspect.Parameter.VAR_POSITIONAL in kinds
+        is_variadic = inspect.Parameter.VAR_POSITIONAL in kinds
+        is_known = name >= 0 if is_variadic else -len(self._parameters) <= name < len(self._parameters)
         position = name + len(self._parameters) if name < 0 else name
         found |= {position, *self._parameters[position : position + 1]}
       if not is_known:
@@ -133,29 +128,38 @@ class ShardedStep:
     return Call(args, kwargs, in_place=True)
 
   def _program(self, call: Call) -> _Program:
-    programs = self._programs.setdefault(call.form, [])
-    program = next((program for program in programs if program.serves(call)), None)
+    programs = self._programs.setdefault((call.form, self._mesh or current_mesh(), _settings()), [])
+    program = next((program for program in programs if program.planned.traced.holds_for(call)), None)
     if program is None:
-      program = _Program(self._plan(call), call)
+      program = _Program(self._plan(call))
       programs.append(program)
     self._last = program
     return program
 
   def _plan(self, call: Call) -> Planned:
     for index, leaf in enumerate(call.leaves):
-      if not is_array(leaf):
-        _refuse_unhashable(leaf, call, index, self._parameters)
+      _refuse_unusable(leaf, call.name(index, self._parameters))
     donated = {index for index, (argument, _) in enumerate(call.keys) if argument in self._donated}
-    request = replace(self._make_request(), donated=donated, make_call=self._call)
+    request = replace(self._make_request(), is_jitted=True, donated=donated, make_call=self._call)
     if self._batches is not None:
       request = replace(request, batches=leaves_named(call, as_names(self._batches), self._parameters, "batches"))
-    return plan_call(request, call)
+    planned = plan_call(request, call)
+    if caution := unsplit_batch(planned):
+      warnings.warn(caution, stacklevel=4)
+    return planned
 
   def __call__(self, *args: Any, **kwargs: Any) -> Any:
     call = self._call(args, kwargs)
     program = self._program(call)
     _refuse_abstract(program.planned.request.mesh)
+    for index, leaf in enumerate(call.leaves):
+      if isinstance(leaf, jax.ShapeDtypeStruct):
+        raise UsageError(f"The argument {call.name(index, self._parameters)} has no values. Use the step's `lower`.")
     return program(call)
+
+  def __get__(self, instance: Any, owner: type | None = None) -> Any:
+    """As a method, it binds like a function."""
+    return self if instance is None else types.MethodType(self, instance)
 
   @property
   def plan(self) -> Explanation:
@@ -177,6 +181,8 @@ class ShardedStep:
     """
     mesh = self._make_request().mesh
     _refuse_abstract(mesh)
+    if not callable(make):
+      raise UsageError(f"init takes a function that makes the arguments, not a {type(make).__name__}. Use a lambda.")
     made: list[Call] = []
 
     def leading_arrays() -> list[Any]:
@@ -192,7 +198,7 @@ class ShardedStep:
     assert isinstance(mesh, Mesh)
     auto = Mesh(mesh.devices, mesh.axis_names)
     with jax.set_mesh(auto):
-      shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype, weak_type=x.weak_type) for x in jax.eval_shape(leading_arrays)]
+      shapes = list(map(abstract, jax.eval_shape(leading_arrays)))
     value = with_arrays(shapes)
     call = self._call([*(value if type(value) is tuple else [value]), *args], kwargs)
     program = self._program(call)
@@ -209,16 +215,15 @@ def _refuse_abstract(mesh: Mesh | AbstractMesh) -> None:
     raise UsageError("An AbstractMesh has no devices to run on. Pass a Mesh, or use the step's `lower` and `plan`.")
 
 
-def _refuse_unhashable(leaf: Any, call: Call, index: int, parameters: Sequence[str]) -> None:
-  """A value that can change in place would keep the program that was compiled for its old contents."""
-  try:
-    hash(leaf)
+def _refuse_unusable(leaf: Any, name: str) -> None:
+  if isinstance(leaf, jax.Ref):
+    raise UsageError(f"The argument {name} is a Ref, which cannot be placed. Pass and return an array.")
+  try:  # a value that can change in place would keep the program that was compiled for its old contents
+    hash(None if is_array(leaf) else leaf)
   except TypeError:
-    argument, path = call.keys[index]
-    name = parameters[argument] if isinstance(argument, int) and argument < len(parameters) else argument
     kind = type(leaf.value if isinstance(leaf, Static) else leaf).__name__
     raise UsageError(
-      f"The argument {'/'.join([str(name), *path])} is a {kind}, which is neither an array nor hashable. "
+      f"The argument {name} is a {kind}, which is neither an array nor hashable. "
       "Make it immutable, register it as a pytree, or bind it with functools.partial."
     ) from None
 
@@ -259,10 +264,7 @@ def jit(
   }
 
   def decorate(fn: Callable[..., Any]) -> ShardedStep:
-    make = functools.partial(make_request, fn, mesh, **options)
-    if mesh is not None:
-      make()  # so that a bad option is refused where it is written
     static = as_names(static_argnums) + as_names(static_argnames)
-    return ShardedStep(fn, make, static, as_names(donate_argnums) + as_names(donate_argnames), batches)
+    return ShardedStep(fn, mesh, options, static, as_names(donate_argnums) + as_names(donate_argnames), batches)
 
   return decorate if fn is None else decorate(fn)

@@ -1,5 +1,6 @@
 """Holds a plan to the compiler's figures, and to the values of the unsharded function."""
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -32,7 +33,7 @@ class Verification:
   estimated_traffic: dict[str, float]
   peak_bytes: int
   estimated_peak_bytes: int
-  values_agree: bool | None  # None if they were not compared
+  values_agree: bool | None  # None if they could not be compared
   max_error: float | None  # relative
   differing: list[str]  # the paths of outputs
   note: str  # on what the values were compared, or why not
@@ -44,7 +45,7 @@ class Verification:
     lines += [f"  {name:<30}{human_bytes(real):>12}{human_bytes(estimate):>12}" for name, real, estimate in rows]
 
     if self.values_agree is None:
-      verdict = "The values were not compared"
+      verdict = "The values could not be compared"
     elif self.values_agree:
       verdict = f"The values agree with the unsharded function's, to {self.max_error:.1e}"
     else:
@@ -94,8 +95,7 @@ def _compared(planned: Planned, args: Sequence[Any], kwargs: Mapping[str, Any]) 
 
   call = planned.request.make_call(args, kwargs)
   arrays = _arrays_of(planned, call)
-  types = [(array.shape, abstract(array).dtype) for array in arrays]
-  if types == [(array.shape, array.dtype) for array in planned.abstract_arguments]:
+  if call.form == planned.traced.form and planned.traced.holds_for(call):
     return compare(planned, arrays), "on the given arguments"
   smaller, note = _at_other_sizes(planned, call, arrays)
   return compare(smaller, _arrays_of(smaller, call)), note
@@ -121,15 +121,25 @@ def verify(planned: Planned, args: Sequence[Any], kwargs: Mapping[str, Any]) -> 
   traffic = ((collective.axes or ("unattributed",), _traffic(collective)) for collective in collectives)
 
   differences, note = _compared(planned, args, kwargs)
-  differing = [difference.path for difference in differences or () if not difference.is_rounding]
+  paths: dict[str, list[str]] = defaultdict(list)  # by verdict
+  for difference in differences or ():
+    paths[difference.verdict].append(difference.path)
+  errors = [difference.error for difference in differences or () if difference.verdict in ("agrees", "differs")]
+
+  # A few outputs may be all rounding, as the gradient of attention's key bias is. More than that proves nothing.
+  can_tell = len(errors) > len(paths["sensitive"]) and not paths["not finite"]
+  if paths["not finite"]:
+    note += f"; the unsharded {abbreviate(paths['not finite'])} is mostly not finite: pass verify other arguments"
+  if paths["sensitive"]:
+    note += f"; rounding alone changes {abbreviate(paths['sensitive'])} too much to tell"
   return Verification(
     compiled_for=f"{mesh.size} x {mesh.devices.flat[0].device_kind}",
     traffic=by_axis(traffic, planned.request.machine.axes),
     estimated_traffic=planned.outcome.solution.traffic(with_assumed=False),
     peak_bytes=peak_bytes(compiled, platform_of(mesh)),
     estimated_peak_bytes=planned.peak_bytes,
-    values_agree=None if differences is None else not differing,
-    max_error=None if differences is None else max((difference.error for difference in differences), default=0),
-    differing=differing,
+    values_agree=False if paths["differs"] else can_tell or None,
+    max_error=max(errors, default=None),
+    differing=paths["differs"],
     note=note,
   )

@@ -50,6 +50,8 @@ def _without_stderr() -> Iterator[None]:
 
 def _load_gpu_compiler() -> None:
   """Does for a hidden plugin what JAX does for the others as it starts."""
+  from unittest import mock
+
   from jax._src import lib
 
   jax.devices()
@@ -58,7 +60,8 @@ def _load_gpu_compiler() -> None:
     return
   for plugin in importlib.metadata.entry_points(group="jax_plugins"):
     if "cuda" in plugin.name:
-      with _without_stderr():  # where it reports that it found no driver
+      # It would look for libraries that compiling does not need, and reports that it found no driver.
+      with mock.patch.dict(os.environ, JAX_SKIP_CUDA_CONSTRAINTS_CHECK="1"), _without_stderr():
         plugin.load().initialize()
       break
   lib.cuda_path = lib._cuda_path()  # JAX looked for ptxas when it was imported

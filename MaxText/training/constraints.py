@@ -8,22 +8,14 @@ from jax.extend.core import jaxpr_as_fun
 
 from MaxText.auto_shard.apply.rewriting import constrained_jaxpr
 from MaxText.auto_shard.calls import Call
-from MaxText.auto_shard.machine import Machine, Role
+from MaxText.auto_shard.machine import Machine
 from MaxText.auto_shard.planned import Request, plan_call
 from MaxText.auto_shard.search.strategy import Options
 from MaxText.auto_shard.trace.graph import pins_of
-from MaxText.sharding.layout import HIDDEN, Layout
+from MaxText.sharding.layout import Layout
 from MaxText.system.hardware.chips import STAND_INS
+from MaxText.training.setup.open_dims import axis_roles
 from MaxText.training.setup.run_spec import RunSpec
-
-
-def _roles(layout: Layout) -> dict[str, Role]:
-  """By how the rules split a matmul's tokens."""
-  batch, length = layout.requested_axes(HIDDEN[:2])
-  roles: dict[str, Role] = dict.fromkeys(layout.sizes, "model")
-  roles.update(dict.fromkeys(length, "sequence"))
-  roles.update({axis: "expert" if axis == "expert" else "batch" for axis in batch})
-  return roles
 
 
 def call_constrained(
@@ -36,7 +28,7 @@ def call_constrained(
   request = Request(
     fn=fn,
     mesh=layout.mesh,
-    machine=Machine(layout.sizes, _roles(layout), spec.target.chip or STAND_INS["tpu"], spec.dcn),
+    machine=Machine(layout.sizes, axis_roles(layout), spec.target.chip or STAND_INS["tpu"], spec.dcn),
     options=Options(for_trainer=True),
     batches=[index for index, (argument, _) in enumerate(call.keys) if argument == len(arguments) - 1],
   )

@@ -34,5 +34,6 @@ def assert_same(got, expected, tolerance=1e-4):
   for (path, ours), theirs in zip(jax.tree.leaves_with_path(got), jax.tree.leaves(expected), strict=True):
     if jax.dtypes.issubdtype(np.result_type(ours) if np.isscalar(ours) else ours.dtype, jax.dtypes.prng_key):
       ours, theirs = map(jax.random.key_data, (ours, theirs))
+    assert jax.typeof(ours).dtype == jax.typeof(theirs).dtype and np.isfinite(theirs).all()
     scale = np.abs(np.asarray(theirs, np.float64)).max(initial=0)
     np.testing.assert_allclose(ours, theirs, rtol=0, atol=tolerance * scale + 1e-6, err_msg=jax.tree_util.keystr(path))

@@ -153,9 +153,27 @@ def test_a_slow_link_changes_the_plan():
     params = {"up": shaped(1024, 4096), "down": shaped(4096, 1024)}
     mesh = mesh_of(model=2, data=8)  # on two nodes of eight, the first axis spans them
     rows = shaped(8 * 65537, 1024)  # which it cannot split further
-    return auto_shard.get_shardings(gradient(mlp), params, rows, mesh=mesh, topology=topology)[0][0]["up"]
+    return auto_shard.explain(gradient(mlp), params, rows, mesh=mesh, topology=topology).traffic["model"]
 
-  assert (plan("gb200-16"), plan("h100-16")) == (P(None, "model"), P(None, None))
+  assert plan("h100-16") < plan("gb200-16") / 10  # there, it repeats the work rather than send the activations
+
+
+def test_a_cache_is_split_by_heads():
+  def decode(params, cache, x):
+    query, key = (jnp.einsum("bd,dhk->bhk", x, params[name]) for name in "qk")
+    cache = cache.at[:, 5].set(key)
+    mixed = jnp.einsum("bht,bthk->bhk", jnp.einsum("bhk,bthk->bht", query, cache), cache)
+    return jnp.einsum("bhk,hkd->bd", mixed, params["o"]), cache
+
+  params = {"q": shaped(256, 8, 32), "k": shaped(256, 8, 32), "o": shaped(8, 32, 256)}
+  arguments = (params, shaped(16, 1024, 8, 32), shaped(16, 256))
+  (_, before, _), (_, after) = auto_shard.get_shardings(decode, *arguments, mesh=mesh_of(data=2, model=4))
+  assert before == after == P("data", None, "model", None)
+
+
+def test_a_batch_that_cannot_be_split_warns():
+  with pytest.warns(match=r"cannot split inputs/0 \[30, 64\]"):
+    auto_shard.jit(mlp, mesh=FSDP).lower(PARAMS, shaped(30, 64))
 
 
 @pytest.mark.parametrize("seed", range(10))

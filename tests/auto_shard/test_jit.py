@@ -187,6 +187,38 @@ def test_leaves_that_are_no_arrays_and_static_arguments():
   assert_same(step(params | {"heads": 2}, X, ("sum",), 1.0)[1], fn(first | {"heads": 2}, X, ("sum",))[1])
 
 
+def test_a_program_serves_only_the_calls_that_would_trace_alike():
+  class Factor:
+    value = None
+
+  def fn(small, number, factor):
+    return small * number * factor.value
+
+  small = np.full(8, 100, np.int8)
+  factor = Factor()
+  for static in ((), 1):
+    step = auto_shard.jit(fn, mesh=MESH, static_argnums=static)
+    for number, factor.value in ((2, 1), (2.0, 1), (2.0, 3), (np.int16(2), 3)):
+      assert_same(step(small, number, factor), fn(jnp.asarray(small), number, factor))
+
+  step = auto_shard.jit(mlp)
+  for mesh in (MESH, devices_as(data=8)):
+    with jax.set_mesh(mesh):
+      assert step(weights(), X).sharding.mesh == mesh
+
+
+def test_a_factored_moment_does_not_take_its_weights_metadata():
+  optimizer = optax.adafactor(0.1, min_dim_size_to_factor=8)
+  params = weights() | {"up": linen.Partitioned(weights()["up"], (None, "model"))}
+
+  def step(params, state, x):
+    grads = jax.grad(lambda p: mlp(linen.unbox(p), x).sum())(params)
+    return optimizer.update(grads, state, params)
+
+  arguments = (params, optimizer.init(params), X)
+  assert_same(auto_shard.jit(step, mesh=MESH)(*arguments), step(*arguments))
+
+
 def test_placed_arrays_stand_but_not_the_default_placement_of_set_mesh():
   params = weights()
   params["up"] = jax.device_put(params["up"], NamedSharding(MESH, P("model", None)))
@@ -206,6 +238,7 @@ def test_frozen_weights_are_moved_once_and_not_kept_alive():
 
   step = auto_shard.jit(fn, mesh=MESH)
   teacher = jax.tree.map(jnp.negative, weights())
+  jax.jit(functools.partial(step, teacher=teacher, student=weights()))(X)  # which must leave no tracer behind
   student = step(X, teacher, weights())
   assert step.plan.batches == ["params"] and "fsdp" in step.plan.shardings[0][1]["up"]
   x = jax.device_put(X, NamedSharding(MESH, P("fsdp", None)))
@@ -240,7 +273,7 @@ def test_the_compiled_program_gathers_weights_and_never_the_batch(layer):
   assert collective_bytes(compiled, mesh) < 4 * 4 * (512 * 64 + 8 * 64 * 256)
 
 
-def test_runtime_checks_and_prints_within_a_step_still_happen(capfd):
+def test_prints_within_a_step_still_happen(capfd):
   def fn(params, x):
     jax.debug.print("largest {}", x.max())
     return mlp(params, x)
@@ -275,7 +308,7 @@ def misnamed():
     (mlp, {"static_argnums": 1}, lambda: (weights(), [1]), "x is a list"),
     (mlp, {"static_argnames": "y"}, lambda: (weights(), X), "static_argnames has 'y'"),
     (mlp, {"donate_argnums": 2}, lambda: (weights(), X), "donate_argnums has 2"),
-    (mlp, {"batches": "images"}, lambda: (weights(), X), "batches names 'images'.*params, x"),
+    (mlp, {"batches": "images"}, lambda: (weights(), X), "batches names 'images'.*params/up, x"),
     (mlp, {"topology": "h100-16"}, lambda: (weights(), X), "has 16 devices, and the mesh has 8"),
     (mlp, {"mesh": mesh_of(data=8)}, lambda: (weights(), X), "no devices to run on"),
     (lambda params, x: x, {}, lambda: (misnamed(), X), "params/up/value: .*Did you mean model"),

@@ -44,6 +44,15 @@ def experts(x, router, up, down):
   return jnp.einsum("ebtf,efd->ebtd", hidden, down).sum(0)
 
 
+def sorted_experts(x, up, down):
+  rows = x.reshape(-1, x.shape[2])
+  chosen = jnp.arange(len(rows)) ** 2 % 7 % 4
+  order = jnp.argsort(chosen)
+  sizes = jnp.bincount(chosen, length=4)
+  hidden = jnp.tanh(lax.ragged_dot(rows[order], up, sizes))
+  return lax.ragged_dot(hidden, down, sizes)[jnp.argsort(order)].reshape(x.shape)
+
+
 def recurrent(x, inner):
   def cell(state, token):
     state = jnp.tanh(state @ inner + token)
@@ -75,6 +84,7 @@ LAYERS = {
   ),
   "attention": (attention, lambda d: [(d, 3 * d), (d, d)]),
   "experts": (experts, lambda d: [(d, 4), (4, d, 16), (4, 16, d)]),
+  "sorted_experts": (sorted_experts, lambda d: [(4, d, 16), (4, 16, d)]),
   "recurrent": (recurrent, lambda d: [(d, d)]),
   "custom_vjp": (own_matmul, lambda d: [(d, d)]),
   "while": (settle, lambda d: [(d, d)]),

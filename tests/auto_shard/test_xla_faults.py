@@ -16,7 +16,7 @@ from jax.sharding import PartitionSpec as P
 
 from MaxText import auto_shard
 from tests.auto_shard import corpus
-from tests.auto_shard.meshes import assert_same, devices_as, normal
+from tests.auto_shard.meshes import assert_same, devices_as, normal, shaped
 from tests.auto_shard.test_random_programs import convolve
 from tests.helpers import ROOT
 
@@ -63,7 +63,7 @@ arguments = (normal(16, 8, 16), normal(1, 4, 32))
 print("wrong" if is_wrong(lambda x, k: convolve(x, k, 4), arguments, MESH, specs) else "right")
 """
   done = subprocess.run([sys.executable, "-c", program], cwd=ROOT, capture_output=True, text=True, check=False)
-  assert done.stdout.split() in (["compiling"], ["compiling", "wrong"])  # it crashes on most versions
+  assert "compiling" in done.stdout and (done.returncode < 0 or "wrong" in done.stdout)  # it mostly crashes
 
   with pytest.warns(match="grouped conv") if IS_OLD else contextlib.nullcontext():
     plan = auto_shard.explain(
@@ -84,8 +84,20 @@ def test_a_concatenation_with_the_batch_over_data_and_then_fsdp():
   assert_same(auto_shard.jit(fn, mesh=mesh)(params, placed), fn(params, x))
 
 
+def test_a_lookup_in_a_table_that_is_split_both_ways():
+  mesh = devices_as(data=2, fsdp=2, model=2)
+  specs = ((P("fsdp", "model"), P("data")), P(("fsdp", "data"), None, "model"))
+  arguments = (shaped(32128, 2048), shaped(256, 128, dtype="int32"))
+  look_up = under(specs, mesh, lambda table, ids: table.at[ids].get(mode="promise_in_bounds"))
+  with pytest.raises(jax.errors.JaxRuntimeError, match="Slice dim size"):
+    look_up.lower(*arguments).compile()
+
+  step = auto_shard.jit(look_up.__wrapped__, mesh=mesh, annotations=specs[0][0])
+  assert step.lower(*arguments).compile().output_shardings[0].spec == specs[1]
+
+
 @pytest.mark.parametrize("mode", ["fill", "clip"])
-def test_a_lookup_in_a_table_that_is_split_both_ways(mode):
+def test_such_a_lookup_keeps_its_mode_for_ids_out_of_range(mode):
   def look_up(table, ids):
     return jnp.take(table, ids, 0, mode=mode)
 

@@ -9,7 +9,7 @@ import pytest
 from MaxText.config import load_config
 from MaxText.sharding.report_schema import read_report
 from MaxText.training.compile import memory
-from MaxText.training.setup.run_spec import make_run_spec
+from MaxText.training.setup.run_spec import RunSpec, make_run_spec
 from MaxText.training.setup.topology import topology_devices
 from tests.helpers import DENSE, MIXTRAL, ON_EIGHT, QUIET, column, words
 from tests.training.test_parallelism import ALL_THREE, ten_steps
@@ -80,13 +80,16 @@ def test_a_block_without_annotations_trains_and_resumes(train):
   assert column(resumed) == pytest.approx(expected, abs=1e-4)
 
 
-@pytest.mark.parametrize("accumulation", [1, 2])
-def test_a_users_block_gathers_its_weights_and_never_the_batch(accumulation, train_compile):
-  sizes = f"max_target_length=128 per_device_batch_size=8 gradient_accumulation_steps={accumulation}"
-  train_compile(DENSE, f"{BLOCKS}:Plain base_mlp_dim=128 compile_topology=cpu-8 {sizes} sharding_report=report.json")
-  report = read_report("report.json")
-  weights = sum(array.bytes_per_device * 8 for array in report.params)
-  assert sum(item.bytes * item.count for item in report.compiled.collectives) < 6 * accumulation * weights
+def test_a_users_model_sends_less_than_xla_would_from_its_specs(train_compile, monkeypatch):
+  def traffic():
+    sizes = "base_emb_dim=32 base_num_decoder_layers=4 vocab_size=256 max_target_length=512 per_device_batch_size=8"
+    mesh = "compile_topology=cpu-8 ici_tensor_parallelism=2"
+    train_compile("model_class=examples.own_model:TinyGPT sharding_report=report.json", sizes, mesh)
+    return sum(item.bytes * item.count for item in read_report("report.json").compiled.collectives)
+
+  constrained = traffic()
+  monkeypatch.setattr(RunSpec, "constrains_users_code", False)
+  assert constrained < 0.7 * traffic()
 
 
 def test_a_half_annotated_block_with_our_layers_and_a_loss(train, train_compile):

@@ -9,12 +9,9 @@ from jax.sharding import AbstractMesh, NamedSharding
 
 from MaxText.auto_shard.apply.routes import Spec
 from MaxText.auto_shard.apply.shards import Sharded, on_one_device
+from MaxText.auto_shard.calls import abstract
 from MaxText.sharding.layout import partition_spec
 from MaxText.sharding.rules import joined, within, without
-
-
-def _abstract(aval: Any) -> jax.ShapeDtypeStruct:
-  return jax.ShapeDtypeStruct(aval.shape, aval.dtype, weak_type=aval.weak_type)
 
 
 class Equations:
@@ -34,7 +31,7 @@ class Equations:
   def _per_device(self, fn: Callable[..., Any], avals: Sequence[Any], in_specs: Sequence[Spec], out_spec: Spec) -> Any:
     specs = tuple(partition_spec(*spec) for spec in in_specs)
     local = jax.shard_map(fn, mesh=self._mesh, in_specs=specs, out_specs=partition_spec(*out_spec), check_vma=False)
-    return self._traced(local, list(map(_abstract, avals)))
+    return self._traced(local, list(map(abstract, avals)))
 
   def _constraint(self, spec: Spec) -> Any:
     sharding = NamedSharding(self._mesh, partition_spec(*spec))

@@ -121,7 +121,7 @@ class _Rewriter:
     made = self._routes.as_made(result)
     split = Sharded(
       primitive=equation.primitive,
-      params=tuple(equation.params.items()),
+      params=tuple((key, None if key == "out_sharding" else value) for key, value in equation.params.items()),
       avals=tuple(var.aval for var in equation.invars),
       operands=tuple(self._routes.as_read(use) for use in uses if use),
       summed=self._routes.summed_over(result),
@@ -144,7 +144,8 @@ class _Rewriter:
     if not (carried and entries[0].is_backward and self._sums):
       return operands
 
-    needed = upstream(entry.operands[0] for entry in entries)
+    first = min(producer.position for var in self._sums if (producer := self._body.made[var].producer))
+    needed = upstream((entry.operands[0] for entry in entries), lambda operation: operation.position > first)
     sums = [self._renamed.get(var, var) for var in self._sums if self._body.made[var] not in needed]
     self._sums.clear()
     waiting = list(operands)

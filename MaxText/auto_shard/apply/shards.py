@@ -1,6 +1,7 @@
 """One device's part of the operations that XLA partitions badly. Each gives a partial result, for the caller to sum.
 
-After a matmul XLA often all-reduces what it could scatter. It computes wrong gradients for grouped convolutions, and
+After a matmul XLA often all-reduces what it could scatter. It expands a ragged one before it splits it. It
+computes wrong gradients for grouped convolutions, and
 fails on some lookups in a table that is split both ways.
 """
 
@@ -32,6 +33,16 @@ def _matmul(split: Sharded, *operands: jax.Array) -> jax.Array:
   for key in _group_counts(params):  # a device has whole groups
     params[key] //= lax.axis_size(split.made[params["dimension_numbers"].out_spec[1]])
   return split.primitive.bind(*operands, **params)
+
+
+def _ragged_dot(split: Sharded, lhs: jax.Array, rhs: jax.Array, sizes: jax.Array) -> jax.Array:
+  """sizes: [groups], of all rows. A device takes the part of each group that lies among its own."""
+  params = dict(split.params)
+  (dim,) = params["ragged_dot_dimension_numbers"].lhs_ragged_dimensions
+  axes = split.operands[0][dim]
+  rows = lhs.shape[dim]
+  ends = jnp.clip(jnp.cumsum(sizes) - (lax.axis_index(axes) * rows if axes else 0), 0, rows)
+  return split.primitive.bind(lhs, rhs, jnp.diff(ends, prepend=0).astype(sizes.dtype), **params)
 
 
 def _group_counts(params: dict[str, Any]) -> list[str]:
@@ -108,6 +119,8 @@ def _is_intricate(split: Sharded, mesh_axes: Axes) -> bool:
 def on_one_device(split: Sharded, mesh_axes: Axes) -> Callable[..., jax.Array] | None:
   """Takes `split` and the operands' shards. None if XLA does as well by itself."""
   name = split.primitive.name
+  if name == "ragged_dot_general":
+    return _ragged_dot if len(split.avals) == 3 and split.avals[2].ndim == 1 else None
   if name in ("dot_general", "conv_general_dilated"):
     return _matmul if _is_intricate(split, mesh_axes) or _group_counts(dict(split.params)) else None
 
@@ -118,4 +131,4 @@ def on_one_device(split: Sharded, mesh_axes: Axes) -> Callable[..., jax.Array] |
   return None
 
 
-PRIMITIVES = ("dot_general", "conv_general_dilated", "gather", "scatter-add")
+PRIMITIVES = ("dot_general", "ragged_dot_general", "conv_general_dilated", "gather", "scatter-add")

@@ -11,6 +11,7 @@ import numpy as np
 
 from MaxText.auto_shard.machine import Machine
 from MaxText.auto_shard.search.memory import Lifetimes, Span
+from MaxText.auto_shard.search.nesting import Nesting
 from MaxText.auto_shard.search.resharding import (
   Orders,
   Placement,
@@ -22,7 +23,7 @@ from MaxText.auto_shard.search.resharding import (
   transfers,
 )
 from MaxText.auto_shard.search.rules import Choice, Rules
-from MaxText.auto_shard.search.solution import SUMS, Nesting, all_reduce_times, only_all_reduces, times_of
+from MaxText.auto_shard.search.solution import SUMS, all_reduce_times, only_all_reduces, times_of
 from MaxText.auto_shard.trace.function import Function
 from MaxText.auto_shard.trace.graph import Kind, Tensor
 from MaxText.auto_shard.trace.regions import ABSENT, Edge, Port, Region
@@ -45,6 +46,7 @@ class Prices:
   latency: float  # the share of the links' that counts
   link: float  # a byte on the fastest one
   rent: float  # a byte held at the peak
+  is_toy: bool
 
 
 def prices_for(function: Function, machine: Machine, favours_splitting: bool) -> Prices:
@@ -69,7 +71,7 @@ def prices_for(function: Function, machine: Machine, favours_splitting: bool) ->
     flop = max(flop, 4 * link * moved / flops)
   matmul_seconds = flops * flop / machine.devices / max(count, 1)
   latency = min(_LATENCY, 1e4 * matmul_seconds)  # in a toy, a microsecond costs a hundredth of a matmul
-  return Prices(flop, 1 / chip.memory_bytes_per_second, max(latency, 1e-6), link, rent=link)
+  return Prices(flop, 1 / chip.memory_bytes_per_second, max(latency, 1e-6), link, link, is_toy)
 
 
 class RegionCost(NamedTuple):

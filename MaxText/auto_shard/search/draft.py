@@ -6,10 +6,18 @@ from dataclasses import dataclass, replace
 
 from MaxText.auto_shard.search.rules import Rules
 from MaxText.auto_shard.search.solution import Solution
+from MaxText.auto_shard.trace.function import Function
 from MaxText.auto_shard.trace.graph import Operation, Tensor, first_matmul
 from MaxText.sharding.rules import Axes, joined, without
 
 _LARGE_BATCH = 0.005  # of the peak
+
+
+def _major_dim(function: Function, weight: Tensor) -> int | None:
+  """Of a layer's part of a scanned weight. To gather along another, XLA keeps a transposed copy of the whole stack."""
+  program = function.program
+  is_stacked = len(weight.dims) > 2 and weight.dims[0] in program.looped
+  return 1 if is_stacked and weight.dims[1] not in program.fragile else None
 
 
 @dataclass(frozen=True)
@@ -58,7 +66,7 @@ class Draft:
     weights = {}
     for weight in function.weights:
       spec = self.specs.get(weight, [])
-      stored = next((dim for dim, axes in enumerate(spec) if without(axes, (axis,))), None)
+      stored = next((dim for dim, axes in enumerate(spec) if without(axes, (axis,))), _major_dim(function, weight))
       is_open = weight not in self.rules.pins and function.meanings.experts.isdisjoint(weight.dims)
       if stored is not None and is_open and axis in joined(spec) and splits_batch(first_matmul(weight)):
         weights[weight] = self._moved(weight, axis, stored)

@@ -41,10 +41,11 @@ class Rules:
   pins: Mapping[Tensor, Pins]  # the user's, of arguments
   small: Collection[Tensor] = ()  # weights that stay replicated
   stored_over: Collection[str] = ()
+  unworked: Collection[int] = ()  # classes along which no model axis splits a weight's work
   model_splits_tokens: bool = False  # whether a matmul may use a model axis as if it were the batch's
   drafted: Mapping[Tensor, Pins] = field(default_factory=dict)  # of all arguments and outputs, once chosen
-  # Weights whose model axes are pinned only by a draft, and the dimensions that those may move among.
-  movable: Mapping[Tensor, Labels] = field(default_factory=dict)
+  # Axes of weights that only a draft pins, and the dimensions that they may move among.
+  movable: Mapping[tuple[Tensor, str], Labels] = field(default_factory=dict)
 
   def choices(self, region: Region) -> tuple[Choice, ...]:
     """One for each mesh axis."""
@@ -71,7 +72,7 @@ class Rules:
       if pin is None or label is None:
         continue
       if axis in dividing_axes(pin, size, self.machine.sizes):  # a constraint within a function may be uneven
-        dims = self.movable.get(tensor, ()) if self.machine.roles[axis] == "model" else ()
+        dims = self.movable.get((tensor, axis), ())
         others = [other for other in map(tensor.term.__getitem__, dims) if other is not None and other != label]
         return Choice((label, *others), drafted=label if others else None)
       closed.add(label)
@@ -93,20 +94,23 @@ class Rules:
   def _for_matmul(self, region: Region, operation: Operation, axis: str) -> Choice:
     meanings = self.function.meanings
     role = self.machine.roles[axis]
-    everything = _outside(region, ())
+    # A draft splits the groups of a ragged matmul, so that its weights are stored by expert. But sending the rows to
+    # them takes a shard_map of the user's, without which the weights are gathered.
+    is_ragged = bool(self.drafted) and operation.primitive == "ragged_dot_general"
+    labels = tuple(label for label in _outside(region, ()) if not (is_ragged and label == operation.groups))
     if role == "model":
-      return _either(everything if self.model_splits_tokens else _outside(region, meanings.tokens))
+      features = tuple(label for label in labels if region.classes[label] not in meanings.tokens)
+      return _either(labels if self.model_splits_tokens else features)
 
     batch = _among(region, meanings.batch)
-    experts = _among(region, meanings.experts)
+    experts = tuple(label for label in labels if region.classes[label] in meanings.experts)
     if role == "expert":  # a router, too, has a dimension that counts the experts, but it picks no matrix
-      terms = [*operation.operand_terms[:2], operation.results[0].term]
-      picking = tuple(label for label in experts if label == operation.groups or all(label in term for term in terms))
-      return _either(everything, picking or (batch and batch + experts))
+      picking = tuple(label for label in experts if label == operation.groups or label in operation.shared)
+      return _either(labels, picking or (batch and batch + experts))
     if role == "sequence":
       has_weight = any(operand not in self.function.activations for operand in operation.operands)
-      return _either(everything, _among(region, meanings.sequence) if has_weight else ())
-    return _either(everything, batch and batch + experts * self._may_hold_experts(axis))
+      return _either(labels, _among(region, meanings.sequence) if has_weight else ())
+    return _either(labels, batch and batch + experts * self._may_hold_experts(axis))
 
   def _may_hold_experts(self, axis: str) -> bool:
     """An axis that stores weights may store whole experts and send the tokens to them."""
@@ -116,7 +120,8 @@ class Rules:
     meanings = self.function.meanings
     role = self.machine.roles[axis]
     if role == "model":
-      return _either(_outside(region, meanings.tokens) if is_state and not self._is_batch(region) else ())
+      is_carried = is_state and not self._is_batch(region)
+      return _either(_outside(region, meanings.tokens) if is_carried else _among(region, meanings.heads))
 
     tokens = _among(region, meanings.tokens)
     if role == "sequence":
@@ -150,7 +155,9 @@ class Rules:
     if role != "model":
       return _either(experts * self._may_hold_experts(axis))
 
-    worked = {*_among(region, meanings.multiplied), *_among(region, meanings.indexed)}
+    worked = {*_among(region, meanings.multiplied), *_among(region, meanings.indexed)} - {
+      *_among(region, self.unworked)
+    }
     labels = [label for label in unlooped if label in worked and region.classes[label] not in meanings.tokens]
     if experts and len(unlooped) > 2:  # split within, their results can be summed once the tokens are collected
       labels = [label for label in labels if label not in experts and region.classes[label] not in meanings.dense]

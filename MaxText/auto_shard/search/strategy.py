@@ -10,8 +10,9 @@ from MaxText.auto_shard.machine import Machine, Role
 from MaxText.auto_shard.search.costs import Costs, Prices, prices_for
 from MaxText.auto_shard.search.draft import Draft
 from MaxText.auto_shard.search.memory import Lifetimes, Peak
+from MaxText.auto_shard.search.nesting import Nesting
 from MaxText.auto_shard.search.rules import Rules
-from MaxText.auto_shard.search.solution import Nesting, Solution
+from MaxText.auto_shard.search.solution import Solution
 from MaxText.auto_shard.search.solver import solve, turns_of
 from MaxText.auto_shard.search.storage import Storage
 from MaxText.auto_shard.trace.function import Function
@@ -33,6 +34,7 @@ class Options:
   min_shard_size: int = 0
   memory_budget: float | None = None
   peak_memory_budget: float | None = None
+  for_specs_alone: bool = False  # whether the specs may be used without the constraints
   for_trainer: bool = False  # whose layers constrain their values, and whose axes keep strictly to their roles
   pins: Mapping[Tensor, Pins] = field(default_factory=dict)  # in place of the function's annotations
 
@@ -54,6 +56,14 @@ def _constraints_on_weights(function: Function, small: set[Tensor], sizes: Mappi
   return found
 
 
+def _is_better(one: Outcome, other: Outcome) -> bool:
+  """In traffic times memory, for no more work and not much more memory."""
+  memory = one.peak.bytes / other.peak.bytes
+  margin = 1 if memory < _NEGLIGIBLE else _CLEAR_GAIN
+  gains = memory * one.solution.link_seconds <= margin * other.solution.link_seconds
+  return gains and memory <= _MOST_EXTRA_MEMORY and one.solution.flops <= 1.01 * other.solution.flops
+
+
 class Strategy:
   """Plans one function. What does not depend on the options is worked out once."""
 
@@ -65,7 +75,7 @@ class Strategy:
     self._pressure = [self.lifetimes.turn] if function.program.has_backward else []
 
   def _solve(self, rules: Rules, prices: Prices, pressure: Sequence[int], start: Solution | None = None) -> Solution:
-    nesting = Nesting(self.function, rules.machine, rules.pins, rules.drafted)
+    nesting = Nesting(rules)
     costs = Costs(rules, nesting, prices, self.lifetimes, pressure)
     splits = solve(self.function.regions, costs, self._turns, start.splits if start else None)
     return Solution(self.function, rules.machine, nesting, splits)
@@ -76,7 +86,9 @@ class Strategy:
     machine = machine or self.machine
     small = {weight for weight in function.weights if math.prod(weight.shape) < options.min_shard_size}
     pins = {**_constraints_on_weights(function, small, machine.sizes), **function.pins, **options.pins}
-    rules = Rules(function, machine, pins, small, () if options.for_trainer else options.stored_over)
+    rules = Rules(function, machine, pins, small, options.stored_over)
+    if options.for_trainer:  # whose layers gather the residual stream for their matmuls, and send no tokens over fsdp
+      rules = replace(rules, stored_over=(), unworked=function.meanings.widths)
     solution = self._solve(rules, prices_for(function, machine, favours_splitting=True), self._pressure)
 
     specs = {}
@@ -101,8 +113,14 @@ class Strategy:
   def refine(self, draft: Draft, options: Options, dearer: float = 1) -> Outcome:
     """Lays out every value, given the specs of the arguments. A training step's may then be revised."""
     outcome = self._refined(draft, draft.solution, options, dearer)
+    program = self.function.program
+    is_scanned = any(dim in program.looped for weight in self.function.weights for dim in weight.dims)
+    # Without constraints, XLA does tensor parallelism well within a scan, and FSDP badly.
+    if not program.has_backward or (is_scanned and options.for_specs_alone):
+      return outcome
+
     revised = outcome.draft
-    for axis in draft.rules.machine.having("model") if self.function.program.has_backward else ():
+    for axis in draft.rules.machine.having("model"):
       revised = revised.with_axis_as_fsdp(axis, outcome.solution, outcome.peak.bytes)
     return outcome if revised is outcome.draft else self._refined(revised, outcome.solution, options, dearer)
 
@@ -112,33 +130,40 @@ class Strategy:
     Both are known only from a solution, so the search is repeated while that price or the place of the peak changes.
     """
     pins = {tensor: tuple(spec) for tensor, spec in draft.specs.items()}
-    rules = replace(
-      draft.rules, drafted=pins, model_splits_tokens=not options.for_trainer, movable=self._movable(draft)
-    )
-    prices = prices_for(self.function, rules.machine, favours_splitting=False)
+    prices = prices_for(self.function, draft.rules.machine, favours_splitting=False)
+    movable = self._movable(draft, moves_storage=not (options.for_specs_alone or prices.is_toy))
+    rules = replace(draft.rules, drafted=pins, model_splits_tokens=not options.for_trainer, movable=movable)
     pressure = list(self._pressure)
 
     peak = self.lifetimes.peak(solution)
     for attempt in range(3):
-      rent = dearer * max(solution.link_seconds / max(peak.bytes, 1), prices.link / 100)
+      # At most as on the fastest link, or a slow one would make memory dear, and so justify its own traffic.
+      seconds = min(solution.link_seconds, prices.link * sum(solution.traffic().values()))
+      rent = dearer * max(seconds / max(peak.bytes, 1), prices.link / 100)
       if attempt and 2 / 3 < rent / prices.rent < 3 / 2 and peak.position in pressure:
         break
       prices = replace(prices, rent=rent)
       pressure.append(peak.position)
       solution = self._solve(rules, prices, pressure, solution)
       peak = self.lifetimes.peak(solution)
-    return Outcome(draft.as_in(solution, rules.movable), solution, peak)
+    return Outcome(draft.as_in(solution, (weight for weight, _ in movable)), solution, peak)
 
-  def _movable(self, draft: Draft) -> dict[Tensor, tuple[int, ...]]:
-    """Tables and experts. Once a model axis may split the tokens, it may serve those better on another dimension."""
+  def _movable(self, draft: Draft, moves_storage: bool) -> dict[tuple[Tensor, str], tuple[int, ...]]:
+    """Once a model axis may split the tokens, it may serve tables and experts better on another dimension.
+
+    With `moves_storage`, so may the axes that store a table, which the draft keeps off its columns.
+    """
     function = self.function
     program = function.program
-    picked = function.meanings.experts | function.meanings.indexed
+    meanings = function.meanings
     closed = program.looped.keys() | program.fragile.keys()
     found = {}
     for weight in function.weights if program.has_backward else ():
-      if weight in draft.specs and weight not in draft.rules.pins and not picked.isdisjoint(weight.dims):
-        found[weight] = tuple(index for index, dim in enumerate(weight.dims) if dim not in closed)
+      is_table = not meanings.indexed.isdisjoint(weight.dims)
+      if weight in draft.specs and weight not in draft.rules.pins and (is_table or meanings.experts & {*weight.dims}):
+        axes = self.machine.axes if is_table and moves_storage else draft.rules.machine.having("model")
+        dims = tuple(index for index, dim in enumerate(weight.dims) if dim not in closed)
+        found.update({(weight, axis): dims for axis in axes})
     return found
 
   def _as_data_parallel(self, options: Options, usual: Outcome) -> Outcome | None:
@@ -162,12 +187,17 @@ class Strategy:
       return None
 
     roles: dict[str, Role] = {axis: "batch" if axis in model_axes else role for axis, role in machine.roles.items()}
-    other = self.refine(self.draft(options, replace(machine, roles=roles)), options)
-    memory = other.peak.bytes / usual.peak.bytes
-    margin = 1 if memory < _NEGLIGIBLE else _CLEAR_GAIN
-    is_better = memory * other.solution.link_seconds <= margin * usual.solution.link_seconds
-    works_no_more = other.solution.flops <= 1.01 * usual.solution.flops
-    return other if is_better and works_no_more and memory <= _MOST_EXTRA_MEMORY else None
+    as_batch = replace(machine, roles=roles)
+    replicated = self.refine(self.draft(options, as_batch), options)
+    if not _is_better(replicated, usual):
+      return None
+    if replicated.peak.bytes < _NEGLIGIBLE * usual.peak.bytes:
+      return replicated
+
+    # The gain may come from splitting the batch alone, and be had with the weights stored in parts too.
+    storing = replace(options, stored_over=[*options.stored_over, *model_axes])
+    stored = self.refine(self.draft(storing, as_batch), storing)
+    return replicated if _is_better(replicated, stored) or not _is_better(stored, usual) else stored
 
   def best(self, options: Options, measure: Callable[[Outcome], int] | None = None) -> Outcome:
     """`measure` gives a plan's real peak, for `peak_memory_budget`. Without it the estimate counts."""

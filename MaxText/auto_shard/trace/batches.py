@@ -105,9 +105,11 @@ class Meanings:
   experts: frozenset[int]
   features: frozenset[int]  # any other that a weight has
   dense: frozenset[int]  # any that a weight has which is no expert's
+  heads: frozenset[int]  # any along which matrices are multiplied side by side
   multiplied: frozenset[int]  # any that a matmul can be split along
   indexed: frozenset[int]  # the rows of a table that is looked up
-  columns: frozenset[int]  # of those tables, if they are larger than all the activations
+  widths: frozenset[int]  # of those tables
+  columns: frozenset[int]  # the same, but only if the tables are larger than all the activations
 
 
 def find_meanings(
@@ -131,7 +133,7 @@ def find_meanings(
   # As in a recommender.
   products = sum(matmul.times * matmul.results[0].bytes for matmul in program.matmuls)
   tables_dominate = program.has_backward and sum(table.bytes for table in set(tables)) > products
-  columns = {dim for table in tables for dim in table.dims} - indexed if tables_dominate else set()
+  widths = frozenset(dim for table in tables for dim in table.dims) - indexed
 
   return Meanings(
     batch=frozenset(batch),
@@ -140,7 +142,9 @@ def find_meanings(
     experts=frozenset(experts - tokens),
     features=frozenset(dim for weight in weights for dim in weight.dims) - tokens,
     dense=frozenset(dim for weight in weights if experts.isdisjoint(weight.dims) for dim in weight.dims),
+    heads=frozenset(matmul.classes[label] for matmul in program.matmuls for label in matmul.shared) - tokens,
     multiplied=frozenset(dim for operation in program.matmuls for dim in operation.classes),
     indexed=frozenset(indexed),
-    columns=frozenset(columns),
+    widths=widths,
+    columns=widths if tables_dominate else frozenset(),
   )

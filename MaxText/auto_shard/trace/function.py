@@ -1,6 +1,7 @@
 """A traced function, with what each of its arguments is for."""
 
 import functools
+from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -93,7 +94,7 @@ class Function:
     return {tensor: self.paths[tensor] for tensor in tensors}
 
   def _find_batches(self, hints: Hints) -> list[Tensor]:
-    """Weights are known by the hints and by being trained. Where that tells too little, they are the first argument."""
+    """Weights are known by the hints and by being trained. Where that tells too little, they have the most arrays."""
     arguments = self.program.arguments
     if hints.batches is not None:
       return [arguments[index] for index in hints.batches]
@@ -105,7 +106,11 @@ class Function:
     batches = infer_batches(self.program, trained | hinted) if trained or hinted else []
     if batches:
       return batches
-    return infer_batches(self.program, hinted or {tensor for tensor in arguments if self.paths[tensor][0] == PARAMS})
+    by_argument: dict[Path, set[Tensor]] = defaultdict(set)
+    for tensor in filter(is_float, arguments):
+      path = self.paths[tensor]
+      by_argument[path[: 1 if path[0] == PARAMS else 2]].add(tensor)
+    return infer_batches(self.program, hinted or max(by_argument.values(), key=len, default=set()))
 
   def _find_leaders(self) -> dict[Tensor, Tensor]:
     """Annotations, and the function's own constraints on what it returns, come before these ties."""

@@ -111,6 +111,12 @@ class Operation:
     kept = {label for result in self.results for label in result.term}
     return [label for label in range(len(self.divisors)) if label not in kept]
 
+  @property
+  def shared(self) -> list[int]:
+    """The labels that the first two operands and the result all have: a matmul's batch dimensions."""
+    terms = [*self.operand_terms[:2], self.results[0].term]
+    return [label for label in range(len(self.divisors)) if all(label in term for term in terms)]
+
   def __str__(self) -> str:
     """Its name, and the line of the user's code that it comes from."""
     if self.equation is None:

@@ -37,7 +37,7 @@ class Loops:
 
     XLA then moves an all-reduce of the tensor to after the loop.
     """
-    if len(tensor.uses) != 1:
+    if len(tensor.uses) != 1 or tensor.uses[0].operation.times == 1:
       return None
     reader = tensor.uses[0].operation
     if reader.primitive in _REARRANGING:

@@ -178,6 +178,8 @@ def _sum_shares(program: Program) -> dict[Tensor, float]:
     if operation.flops:
       addends.update({result: [result] for result in operation.results})
     elif operation.primitive in ("add", "add_any"):
-      only_here = [operand for operand in operation.operands if len(operand.uses) == 1]
-      addends[operation.results[0]] = [term for operand in only_here for term in addends.pop(operand, ())]
+      parts = [addends.pop(operand, []) for operand in operation.operands if len(operand.uses) == 1]
+      longest, *others = sorted(parts, key=len, reverse=True) or [[]]
+      longest.extend(term for part in others for term in part)
+      addends[operation.results[0]] = longest
   return {term: 1 / len(terms) for terms in addends.values() for term in terms}

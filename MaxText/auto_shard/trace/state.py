@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 from typing import NamedTuple
 
-from MaxText.auto_shard.trace.graph import Kind, Operation, Tensor, upstream
+from MaxText.auto_shard.trace.graph import Kind, Operation, Tensor, downstream, upstream
 from MaxText.auto_shard.trace.program import Program
 from MaxText.auto_shard.trace.regions import Regions
 
@@ -35,14 +35,13 @@ def _form(prefix: Path, leaves: Sequence[Tensor], paths: Mapping[Tensor, Path]) 
   return tuple((paths[leaf][len(prefix) :], leaf.shape) for leaf in leaves)
 
 
+def _passes_on(operation: Operation) -> bool:
+  return operation.kind in (Kind.ENTER, Kind.EXIT, Kind.PIN) or operation.primitive == "convert_element_type"
+
+
 def _reader_regions(regions: Regions, tensor: Tensor) -> set[int]:
-  """Those that read an argument, directly or within a loop."""
-  found = set()
-  for operation, _ in tensor.uses:
-    found.add(regions.index_of(operation))
-    if operation.kind in (Kind.ENTER, Kind.PIN) or operation.primitive == "convert_element_type":
-      found |= _reader_regions(regions, operation.results[0])
-  return found
+  """Those that read an argument, directly, within a loop or after a cast."""
+  return {regions.index_of(use.operation) for each in downstream([tensor], _passes_on) for use in each.uses}
 
 
 def _is_update(regions: Regions, argument: Tensor, output: Tensor) -> bool:
@@ -51,7 +50,7 @@ def _is_update(regions: Regions, argument: Tensor, output: Tensor) -> bool:
   if value is argument or value.producer is None:
     return value is argument
   source: Operation | None = value.producer
-  while source and (source.kind in (Kind.EXIT, Kind.PIN) or source.primitive == "convert_element_type"):
+  while source and _passes_on(source):
     source = source.operands[0].producer
   return source is not None and regions.index_of(source) in _reader_regions(regions, argument)
 
@@ -76,7 +75,10 @@ def find_successors(
       alike = sum(argument.signature == output.signature for argument, output in pairs)
       return alike, sum(_is_update(regions, *pair) for pair in pairs), candidate[0] not in taken
 
-    best = max(candidates, key=likeness)
+    # The layers' like arrays come back in order, so the search seldom goes past the first that is free.
+    perfect = (len(leaves), len(leaves), True)
+    best = next((each for each in candidates if each[0] not in taken and likeness(each) == perfect), None)
+    best = best or max(candidates, key=likeness)
     taken.update(best)
     for argument, output in zip(best, leaves):
       successors[output] = Successor(argument, outputs[output] != prefix, _is_update(regions, argument, output))

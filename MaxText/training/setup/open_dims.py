@@ -15,7 +15,7 @@ from MaxText.auto_shard.planned import Request, plan_call
 from MaxText.auto_shard.search.strategy import Options
 from MaxText.auto_shard.trace.graph import pins_of
 from MaxText.model import head
-from MaxText.sharding.layout import ACTIVATIONS, KEYS, RESIDUAL, Layout
+from MaxText.sharding.layout import ACTIVATIONS, HIDDEN, KEYS, RESIDUAL, Layout
 from MaxText.sharding.rules import Rule, spec_entry, without
 from MaxText.sharding.weights import WeightInfo, as_tree
 from MaxText.system.hardware.chips import STAND_INS
@@ -36,10 +36,13 @@ class Filling:
   notes: list[str]  # for each open dimension: what it got and why, or what kept it from an axis
 
 
-def _role(axis: str, batch: Sequence[str]) -> Role:
-  if axis not in batch:
-    return "model"
-  return "expert" if axis == "expert" else "batch"
+def axis_roles(layout: Layout) -> dict[str, Role]:
+  """By how the rules split a matmul's tokens."""
+  batch, length = layout.requested_axes(HIDDEN[:2])
+  roles: dict[str, Role] = dict.fromkeys(layout.sizes, "model")
+  roles.update(dict.fromkeys(length, "sequence"))
+  roles.update({axis: "expert" if axis == "expert" else "batch" for axis in batch})
+  return roles
 
 
 def _activation_rules(weights: Sequence[WeightInfo], layout: Layout) -> tuple[Rule, ...]:
@@ -78,7 +81,7 @@ def auto_shard_open_dims(
   request = Request(
     fn=logits,
     mesh=AbstractMesh(tuple(sizes.values()), tuple(sizes)),
-    machine=Machine(sizes, {axis: _role(axis, batch) for axis in sizes}, STAND_INS["tpu"], {}),
+    machine=Machine(sizes, axis_roles(layout), STAND_INS["tpu"], {}),
     options=Options(stored_over, for_trainer=True),
     annotations=as_tree(weights, annotation),
     batches=range(len(weights), len(weights) + 3),
