@@ -96,8 +96,8 @@ class Rules:
     role = self.machine.roles[axis]
     # A draft splits the groups of a ragged matmul, so that its weights are stored by expert. But sending the rows to
     # them takes a shard_map of the user's, without which the weights are gathered.
-    is_ragged = bool(self.drafted) and operation.primitive == "ragged_dot_general"
-    labels = tuple(label for label in _outside(region, ()) if not (is_ragged and label == operation.groups))
+    keeps_groups = operation.primitive == "ragged_dot_general" and (bool(self.drafted) or role != "expert")
+    labels = tuple(label for label in _outside(region, ()) if not (keeps_groups and label == operation.groups))
     if role == "model":
       features = tuple(label for label in labels if region.classes[label] not in meanings.tokens)
       return _either(labels if self.model_splits_tokens else features)
@@ -153,7 +153,8 @@ class Rules:
     if role == "expert":
       return _either((), experts if len(unlooped) > 2 else ())
     if role != "model":
-      return _either(experts * self._may_hold_experts(axis))
+      in_einsums = tuple(label for label in experts if region.classes[label] in meanings.heads)
+      return _either(in_einsums * self._may_hold_experts(axis))
 
     worked = {*_among(region, meanings.multiplied), *_among(region, meanings.indexed)} - {
       *_among(region, self.unworked)

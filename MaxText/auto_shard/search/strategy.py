@@ -201,7 +201,10 @@ class Strategy:
 
   def best(self, options: Options, measure: Callable[[Outcome], int] | None = None) -> Outcome:
     """`measure` gives a plan's real peak, for `peak_memory_budget`. Without it the estimate counts."""
-    usual = self.refine(self.draft(options), options)
+    draft = self.draft(options)
+    if options.for_trainer and options.for_specs_alone:  # its step is traced and planned later
+      return Outcome(draft, draft.solution, self.lifetimes.peak(draft.solution))
+    usual = self.refine(draft, options)
     chosen = self._as_data_parallel(options, usual) or usual
     budget = options.peak_memory_budget
     if budget is None:

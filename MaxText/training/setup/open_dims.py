@@ -82,7 +82,7 @@ def auto_shard_open_dims(
     fn=logits,
     mesh=AbstractMesh(tuple(sizes.values()), tuple(sizes)),
     machine=Machine(sizes, axis_roles(layout), STAND_INS["tpu"], {}),
-    options=Options(stored_over, for_trainer=True),
+    options=Options(stored_over, for_specs_alone=True, for_trainer=True),
     annotations=as_tree(weights, annotation),
     batches=range(len(weights), len(weights) + 3),
   )
