@@ -198,9 +198,9 @@ def _changes(call: Call, objects: list[Any], before: Sequence[Any]) -> dict[int,
 
 def _trace(fn: Callable[..., Any], call: Call, dynamic: list[int], mesh: AbstractMesh) -> Traced:
   found: dict[str, Any] = {}
-  baked_in = {index: _Constant(call.leaves[index]) for index in set(range(len(call.leaves))) - set(dynamic)}
+  static = sorted(set(range(len(call.leaves))) - set(dynamic))
   # A number that comes as a constant leaves as one.
-  constants = {id(call.leaves[index]) for index in baked_in}
+  constants = {id(call.leaves[index]) for index in static}
 
   def is_output(value: Any) -> bool:
     is_traced = is_array(value) or isinstance(value, jax.core.Tracer)
@@ -227,6 +227,7 @@ def _trace(fn: Callable[..., Any], call: Call, dynamic: list[int], mesh: Abstrac
   # The empty mesh first, or JAX refuses one of another size than the current.
   with jax.sharding.use_abstract_mesh(AbstractMesh((), ())), jax.sharding.use_abstract_mesh(mesh):
     jaxpr = jax.make_jaxpr(flat)(*(abstract(call.leaves[index]) for index in dynamic))
+  baked_in = {index: _Constant(call.leaves[index]) for index in static}
   return Traced(jaxpr, call.form, dynamic, baked_in=baked_in, **found)
 
 

@@ -16,7 +16,7 @@ from flax.training import train_state
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from MaxText import auto_shard
+from MaxText import auto_shard, checks
 from tests.auto_shard.meshes import assert_same, collective_bytes, devices_as, mesh_of, normal, shaped
 
 MESH = devices_as(fsdp=4, model=2)
@@ -281,6 +281,16 @@ def test_prints_within_a_step_still_happen(capfd):
   jax.block_until_ready(auto_shard.jit(fn, mesh=MESH)(weights(), X))
   jax.effects_barrier()
   assert f"largest {X.max():.3f}"[:-1] in capfd.readouterr().out
+
+
+def test_runtime_checks_within_a_step_raise():
+  def fn(params, x):
+    return mlp(params, checks.error_if(x, (x > 100).any(), "too large"))
+
+  step = checks.checked(auto_shard.jit(fn, mesh=MESH))
+  assert_same(step(weights(), X), mlp(weights(), X))
+  with pytest.raises(checks.CheckError, match="too large"):
+    step(weights(), X + 200)
 
 
 @dataclasses.dataclass
