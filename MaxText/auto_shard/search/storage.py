@@ -44,6 +44,8 @@ class Storage:
 
     self._cut: set[int] = set()  # classes that an operation needs whole
     for operation in program.operations:
+      if operation.groups is not None:
+        self._cut.add(operation.classes[operation.groups])
       if operation.kind in (Kind.COMPUTE, Kind.UNKNOWN):
         for tensor, term in zip(operation.operands, operation.operand_terms):
           self._cut.update(dim for dim, label in zip(tensor.dims, term) if label is None)
