@@ -310,6 +310,7 @@ auto_parallelism: false
 plan_count: 5
 plan_file: ""
 verify: 0
+quantization: ""
 
 # Generation
 prompt: "I love to"

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from MaxText.analysis import search_space
+from MaxText.analysis.cost import accuracy
 from MaxText.analysis.cost.memory import Footprint, footprint
 from MaxText.analysis.cost.network import chip_for
 from MaxText.analysis.cost.timing import timing
@@ -39,6 +40,9 @@ class Candidate:
   mfu: float
   bound: str
   collective_bytes: int
+  time_parts: dict[str, float]  # of `step_seconds`, by what the device does or waits for
+  step_seconds_range: tuple[float, float]
+  peak_bytes_range: tuple[float, float]
 
   @property
   def rank(self) -> tuple[bool, float, int, int]:
@@ -242,6 +246,9 @@ class Search:
       mfu=flops / time.seconds / chip_for(trial.spec).peak_flops,
       bound=time.bound,
       collective_bytes=time.collective_bytes,
+      time_parts=time.parts,
+      step_seconds_range=accuracy.STEP_TIME[self.target.platform].around(time.seconds),
+      peak_bytes_range=accuracy.PEAK[self.target.platform].around(trial.memory.peak),
     )
 
   def _fits(self, memory: Footprint) -> bool:

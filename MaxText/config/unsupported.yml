@@ -219,7 +219,6 @@
 - status: refused
   reason: Quantization and sparsity are not implemented.
   defaults:
-    quantization: ""
     constant_bound_config: ""
     replicate_quant_scale: false
     quant_cfg_path: ""

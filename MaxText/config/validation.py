@@ -149,6 +149,10 @@ def _command_problems(config: Config, command: str) -> Iterator[str]:
   cite = config.cite
   if command == "train":
     yield from _training_problems(config)
+  if config.planning.quantization and command != "plan":
+    yield f"{cite('quantization')} is not supported: only `python -m MaxText.plan` takes it, to estimate. Remove it."
+  if config.planning.quantization and config.planning.verify:
+    yield f"{cite('verify')} compiles, and {cite('quantization')} can only be estimated. Remove one of the two."
   if command == "evaluate" and config.data.kind == "synthetic" and config.run.eval_steps <= 0:
     yield f"{cite('dataset_type')} never ends, so it needs eval_steps, such as eval_steps=4."
   if command == "convert" and (not config.convert.convert_output or "://" in config.convert.convert_output):

@@ -21,6 +21,8 @@ class Timing(NamedTuple):
   seconds: float
   bound: str  # what takes most of them
   collective_bytes: int
+  parts: dict[str, float]  # of the seconds, by what the device does or waits for; they add up
+  network_seconds: float  # the part in which it waits for other devices or for its host
 
 
 def _matmul_seconds(spec: RunSpec, shard: WeightShard, tokens: float, reads: float) -> float:
@@ -136,4 +138,6 @@ def timing(spec: RunSpec, workload: DeviceWorkload, memory: Footprint) -> Timing
     seconds=sum(in_turn.values()) + exposed,
     bound=slowest if longest > compute else max(in_turn, key=in_turn.__getitem__),
     collective_bytes=sum(traffic.compiled_bytes(spec, flow) for flow in flows),
+    parts={**in_turn, slowest: in_turn.get(slowest, 0) + exposed},
+    network_seconds=sum(in_turn.values()) + exposed - in_turn["compute"] - in_turn.get("the pipeline's bubble", 0),
   )

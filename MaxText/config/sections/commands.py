@@ -36,6 +36,9 @@ class PlanningKeys(Section):
   plan_count: Size = key("`plan`: how many meshes to list, each with its best plan.")
   plan_file: str = key("`plan`: a JSON file that gets that list.")
   verify: Count = key("`plan`: compiles so many of the best plans, and drops those that do not fit.")
+  quantization: Annotated[Literal["", "fp8", "int8"], nothing_means("")] = key(
+    "`plan`: estimates a step whose layers multiply their weights in this type. The other commands refuse it."
+  )
 
 
 class DecodeKeys(Section):

@@ -7,6 +7,7 @@ Cloud's machines, or of the Grace CPU; for PCIe cards, whose hosts vary, a terab
 
 import re
 from dataclasses import dataclass
+from typing import Any
 
 GIB = 2**30
 
@@ -24,6 +25,7 @@ class Chip:
   host_memory_bytes: float  # its share
   tile: int  # the side of its matrix unit
   platform: str  # "tpu", "gpu" or "cpu"
+  fast_types: tuple[str, ...] = ()  # of "fp8" and "int8", those that it multiplies at twice `peak_flops`
 
 
 _TPUS = (
@@ -59,9 +61,20 @@ _GRACE_GPUS = (
   ("GB200", r"NVIDIA GB200", 184 * GIB, 2.5e15, 8e12, 9e11, 5e10, 2.25e11, 240e9, 16),
   ("GB300", r"NVIDIA GB300", 276 * GIB, 2.5e15, 8e12, 9e11, 1e11, 2.25e11, 240e9, 16),
 )
+_FAST_TYPES = {
+  "fp8": r"tpu7x|G?[HB]\d00.*",
+  "int8": r"v5e|v5p|v6e|A100.*|G?H\d00.*|G?B200",
+}
+
+
+def _chip(row: tuple[Any, ...], platform: str) -> Chip:
+  fast_types = tuple(kind for kind, names in _FAST_TYPES.items() if re.fullmatch(names, row[0]))
+  return Chip(*row, platform=platform, fast_types=fast_types)  # type: ignore[misc]
+
+
 CHIPS = {
-  **{row[0]: Chip(*row, platform="tpu") for row in _TPUS},
-  **{row[0]: Chip(*row, platform="gpu") for row in (*_SXM_GPUS, *_PCIE_GPUS, *_GRACE_GPUS)},
+  **{row[0]: _chip(row, "tpu") for row in _TPUS},
+  **{row[0]: _chip(row, "gpu") for row in (*_SXM_GPUS, *_PCIE_GPUS, *_GRACE_GPUS)},
 }
 # For devices that have no figures here, so that plans can still be ranked. The CPU's are round numbers of one core.
 STAND_INS = {
