@@ -8,8 +8,9 @@ from dataclasses import dataclass, replace
 
 from MaxText.analysis.compiled import gathers_of_whole_batch, rematerialized_array
 from MaxText.analysis.cost import network, traffic
+from MaxText.analysis.cost.compute import microbatch_compute
+from MaxText.analysis.cost.efficiency import EFFICIENCY
 from MaxText.analysis.cost.memory import footprint
-from MaxText.analysis.cost.timing import microbatch_seconds
 from MaxText.analysis.cost.workload import DeviceWorkload
 from MaxText.analysis.remedies import layout as layout_remedies
 from MaxText.analysis.remedies import memory as memory_remedies
@@ -192,7 +193,10 @@ def exposed_traffic(spec: RunSpec) -> Finding | None:
   within_slices = sum(time.within_slices for time in times.values())
   across_slices = sum(time.across_slices for time in times.values())
   wait = max(within_slices, across_slices)
-  compute = spec.config.run.gradient_accumulation_steps * microbatch_seconds(spec, workload)
+  if wait < spec.flops / spec.target.chip.peak_flops:  # which spares most runs the trace
+    return None
+  microbatch = microbatch_compute(spec, workload, EFFICIENCY[spec.target.platform])
+  compute = spec.config.run.gradient_accumulation_steps * microbatch.seconds
   if not 0 < compute < wait:
     return None
 

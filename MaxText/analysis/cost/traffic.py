@@ -1,11 +1,20 @@
 """The least traffic that a layout needs, worked out without compiling. docs/parallelism.md derives it."""
 
+import functools
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Literal, NamedTuple
 
-from MaxText.analysis.cost.memory import FLOAT32_BYTES, compute_itemsize, weight_itemsize
-from MaxText.analysis.cost.workload import LAYER_INPUT, DeviceWorkload, StackWorkload, WeightShard
+from MaxText.analysis.cost.workload import (
+  FLOAT32_BYTES,
+  LAYER_INPUT,
+  DeviceWorkload,
+  StackWorkload,
+  WeightShard,
+  compute_itemsize,
+  for_each_mesh,
+  weight_itemsize,
+)
 from MaxText.model.layers.pipeline import Pipeline
 from MaxText.sharding.layout import QUERIES
 from MaxText.sharding.links import ALL_GATHER, ALL_REDUCE, ALL_TO_ALL, PERMUTE, REDUCE_SCATTER
@@ -15,6 +24,7 @@ from MaxText.system.hardware.compiler_options import scatters
 from MaxText.training.setup.run_spec import RunSpec
 
 Purpose = Literal["weights", "gradients", "activations", "keys", "tokens", "stages"]
+_in_mesh_order = functools.lru_cache(1024)(within)
 
 
 class Flow(NamedTuple):
@@ -27,19 +37,13 @@ class Flow(NamedTuple):
   launches: float  # each pays the network's latency
 
 
-def pipeline_of(spec: RunSpec, stack: str) -> Pipeline | None:
-  """The pipeline that runs this stack. Only the last stack is in one."""
-  return spec.pipeline if spec.pipeline and stack == spec.stacks[-1].name else None
-
-
-def _weight_flows(spec: RunSpec, shard: WeightShard, layers: float) -> Iterator[Flow]:
+def _flows_of_weight(spec: RunSpec, shard: WeightShard, layers: float, pipeline: Pipeline | None) -> Iterator[Flow]:
   """The traffic of one weight and its gradient. It travels in `layers` pieces."""
   weight = shard.weight
   accumulation_steps = spec.config.run.gradient_accumulation_steps
   stored_bytes = weight_itemsize(spec) * shard.stored
   gathered_bytes = compute_itemsize(spec) * shard.gathered
 
-  pipeline = pipeline_of(spec, weight.stack)
   uses = float(accumulation_steps)
   if pipeline and not pipeline.gathers_once:
     uses = uses * pipeline.iterations / pipeline.repeats
@@ -95,7 +99,7 @@ def _attention_flows(spec: RunSpec, workload: DeviceWorkload, stack: StackWorklo
 
 def _mlp_flows(spec: RunSpec, stack: StackWorkload) -> Iterator[Flow]:
   emb_dim = spec.config.model.emb_dim
-  axes = next((shard.matmul_axes for shard in stack.shards if shard.flops and shard.weight.produces == "mlpwo"), ())
+  axes = next((shard.matmul_axes for shard in stack.shards if shard.weight.uses and shard.weight.produces == "mlpwo"), ())
   yield _repeated(ALL_GATHER, axes, "activations", emb_dim, 3)
   yield _repeated(REDUCE_SCATTER, axes, "activations", emb_dim, 2)
 
@@ -123,7 +127,7 @@ def _activation_flows(spec: RunSpec, workload: DeviceWorkload) -> Iterator[Flow]
   for stack in workload.stacks:
     scale = stack.depth * unit
     layer_runs = accumulation_steps * stack.depth
-    if pipeline := pipeline_of(spec, stack.name):
+    if pipeline := workload.pipeline_of(spec, stack.name):
       scale /= 1 - pipeline.bubble
       layer_runs = accumulation_steps * pipeline.iterations * pipeline.per_stage
     for flow in (*_attention_flows(spec, workload, stack), *_mlp_flows(spec, stack), *_context_flows(spec, stack)):
@@ -143,24 +147,35 @@ def _activation_flows(spec: RunSpec, workload: DeviceWorkload) -> Iterator[Flow]
     )
 
 
-def _every_flow(spec: RunSpec, workload: DeviceWorkload) -> Iterator[Flow]:
+def _merged(spec: RunSpec, each: Iterable[Flow]) -> list[Flow]:
+  """One flow for each kind, set of axes and purpose."""
+  whole_bytes: dict[tuple[str, Axes, Purpose], float] = defaultdict(float)
+  launches: dict[tuple[str, Axes, Purpose], float] = defaultdict(float)
+  for flow in each:
+    if flow.axes and flow.whole_bytes:
+      key = (flow.kind, _in_mesh_order(spec.config.mesh.mesh_axes, flow.axes), flow.purpose)
+      whole_bytes[key] += flow.whole_bytes
+      launches[key] += flow.launches
+  return [Flow(*key, whole_bytes=whole_bytes[key], launches=launches[key]) for key in whole_bytes]
+
+
+@for_each_mesh(
+  lambda spec: (spec.config.run.gradient_accumulation_steps, spec.config.mesh.shard_optimizer_over_data, spec.pipeline)
+)
+def _weight_flows(spec: RunSpec, workload: DeviceWorkload) -> list[Flow]:
   layers_here = {stack.name: stack.depth / workload.stages for stack in workload.stacks}
+  each: list[Flow] = []
   for shard in workload.shards:
-    is_scanned = shard.weight.stacked_on is not None
-    yield from _weight_flows(spec, shard, layers_here.get(shard.weight.stack, 1) if is_scanned else 1)
-  yield from _activation_flows(spec, workload)
+    stack = shard.weight.stack
+    layers = 1 if shard.weight.stacked_on is None else layers_here.get(stack, 1)
+    each += _flows_of_weight(spec, shard, layers, workload.pipeline_of(spec, stack))
+  return _merged(spec, each)
 
 
 def flows(spec: RunSpec, workload: DeviceWorkload | None = None) -> list[Flow]:
   """One device's traffic in one step, with a flow for each kind, set of axes and purpose."""
-  whole_bytes: dict[tuple[str, Axes, Purpose], float] = defaultdict(float)
-  launches: dict[tuple[str, Axes, Purpose], float] = defaultdict(float)
-  for flow in _every_flow(spec, workload or DeviceWorkload(spec)):
-    if flow.axes and flow.whole_bytes:
-      key = (flow.kind, within(tuple(spec.ici), flow.axes), flow.purpose)  # axes in the mesh's order
-      whole_bytes[key] += flow.whole_bytes
-      launches[key] += flow.launches
-  return [Flow(*key, whole_bytes=whole_bytes[key], launches=launches[key]) for key in whole_bytes]
+  workload = workload or DeviceWorkload(spec)
+  return _weight_flows(spec, workload) + _merged(spec, _activation_flows(spec, workload))
 
 
 def result_bytes(spec: RunSpec, flow: Flow) -> int:

@@ -1,21 +1,39 @@
-"""One device's share of a model, whatever the batch. It is read from the weights' records, the stacks and the layout.
+"""One device's share of a model, whatever the batch: of its weights, and of the arrays in its trace."""
 
-Activations are known only in the stacks' built-in layers and at the head. A user's whole model has no stacks.
-"""
-
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeVar
 
+import numpy as np
+
+from MaxText.analysis.cost.trace.costs import PartCosts, Trace, trace_of
+from MaxText.analysis.cost.trace.graph import Split
+from MaxText.model.kernels.exchange import SLACK
 from MaxText.model.layers.attention import Heads
+from MaxText.model.layers.pipeline import Pipeline
 from MaxText.sharding.layout import HIDDEN, QUERIES, RESIDUAL, Layout
 from MaxText.sharding.rules import Axes, dividing_axes, joined, within, without
 from MaxText.sharding.weights import WeightInfo
 from MaxText.training.setup.run_spec import RunSpec
 
+FLOAT32_BYTES = 4
 LAYER_INPUT = "decoder_layer_input"
-MLP_INPUTS = ("mlpwi_0", "mlpwi_1")
 _LATENTS = ("mla_q", "mla_kv")
 _EXPERTS = "exp"  # the logical name of the dimension that counts them
+
+
+@functools.cache  # a search asks for each plan
+def _itemsize(dtype: str) -> int:
+  return np.dtype(dtype).itemsize
+
+
+def compute_itemsize(spec: RunSpec) -> int:
+  return _itemsize(spec.config.compute.dtype)
+
+
+def weight_itemsize(spec: RunSpec) -> int:
+  return _itemsize(spec.config.compute.weight_dtype)
 
 
 def has_experts(weight: WeightInfo) -> bool:
@@ -44,7 +62,7 @@ class WeightShard:
   matmul_axes: Axes  # split its matmul
   expert_axes: Axes  # split its experts
   replica_axes: Axes  # split the tokens and not the weight
-  flops: float  # for each of the device's tokens, forward
+  work_shared_by: int  # devices, which each multiply the same tokens by a part of it
   sides: tuple[float, float]  # of its matrix on this device
 
 
@@ -57,19 +75,41 @@ class StackWorkload:
   shards: list[WeightShard]
   heads: Sequence[Heads]  # of each attention block in a layer
   head_axes: Axes
-  widths: dict[str, float]  # by the names that remat policies have
-  routed_width: float  # the part of mlpwi_0 and mlpwi_1 together that is in routed experts
+  widths: dict[str, float]  # of the tensors that travel, by the names that remat policies have
   expert_axes: Axes
+  gathered: float  # the elements of one layer's weights that are gathered for their use, without the experts'
+  gathered_experts: float
 
   def width(self, *names: str) -> float:
     """Of these tensors together. A layer may lack some."""
     return sum(self.widths.get(name, 0) for name in names)
 
-  def kept_width(self, name: str) -> float:
-    """What a policy that keeps this tensor holds of it. Experts that exchange tokens always recompute."""
-    if self.expert_axes and name in MLP_INPUTS:
-      return self.width(name) - self.routed_width / 2
-    return self.width(name)
+
+class Totals(NamedTuple):
+  """Sums over a device's shards, in elements unless they say bytes."""
+
+  whole: float  # of the model, on all devices
+  stored: float
+  trained: float
+  gathered: float
+  stacked: float  # stored of the stacks' weights, without the experts'
+  stacked_experts: float
+  optimizer_bytes: float
+  optimizer_bytes_with_zero1: float
+
+
+def _totals(shards: Sequence[WeightShard]) -> Totals:
+  stacked = [shard for shard in shards if shard.weight.stack]
+  return Totals(
+    whole=sum(shard.weight.size for shard in shards),
+    stored=sum(shard.stored for shard in shards),
+    trained=sum(shard.stored for shard in shards if shard.weight.trainable),
+    gathered=sum(shard.gathered for shard in shards),
+    stacked=sum(shard.stored for shard in stacked if not has_experts(shard.weight)),
+    stacked_experts=sum(shard.stored for shard in stacked if has_experts(shard.weight)),
+    optimizer_bytes=sum(shard.stored * shard.optimizer_bytes_per_element for shard in shards),
+    optimizer_bytes_with_zero1=sum(shard.stored_with_zero1 * shard.optimizer_bytes_per_element for shard in shards),
+  )
 
 
 class DeviceWorkload:
@@ -84,18 +124,60 @@ class DeviceWorkload:
 
     self.shards = [self._shard(weight) for weight in spec.weights]
     self.stacks = [self._stack(stack.name, stack.depth, stack.heads) for stack in spec.stacks]
+    self.totals = _totals(self.shards)
+    self.by_path = {shard.weight.path: shard for shard in self.shards}
+    self.known: dict[Hashable, Any] = {}  # by `for_each_mesh`
     self.outside_stacks = [shard for shard in self.shards if not shard.weight.stack]
 
     # The table is the embedding or the head, whichever is larger on a device.
     vocab_size = spec.config.model.vocab_size
     tables = [shard for shard in self.outside_stacks if vocab_size in shard.weight.shape]
     self.table = max(tables or self.outside_stacks, key=lambda shard: shard.gathered)
+    self.embedding = next((shard for shard in tables if shard.weight.role == "embedding"), self.table)
+    self.head = next((shard for shard in tables if shard.weight.uses), self.table)
     self.emb_dim = spec.config.model.emb_dim if spec.stacks else min(self.table.weight.shape, default=1)
 
   def tokens(self, spec: RunSpec) -> float:
     """The tokens that a device sees in one accumulation step. A stage takes them through its own layers only."""
     sequences = spec.config.run.per_device_batch_size * spec.target.devices
     return sequences * spec.config.data.max_target_length / spec.layout.size(self.token_axes)
+
+  @functools.cached_property
+  def trace(self) -> Trace:
+    return trace_of(self._spec)
+
+  def parts(self, spec: RunSpec) -> list[PartCosts]:
+    """The trace's part outside the stacks, and then its layers. Experts that exchange tokens always recompute."""
+    exchanges_tokens = any(stack.expert_axes for stack in self.stacks)
+    return self.trace.costs(spec.remat, exchanges_tokens, fuses_into_matmuls=spec.target.platform == "tpu")
+
+  def stack(self, name: str) -> StackWorkload:
+    return next(stack for stack in self.stacks if stack.name == name)
+
+  def pipeline_of(self, spec: RunSpec, stack: str) -> Pipeline | None:
+    """The pipeline that runs this stack. Only the last stack is in one."""
+    return spec.pipeline if self.stages > 1 and stack == self.stacks[-1].name else None
+
+  def share(self, split: Split) -> float:
+    """A device's part of a traced array, for each of its tokens."""
+    layout = self._spec.layout
+    shard = self.by_path.get(split.weight)
+    axes: Axes = ()
+    if shard and shard.matmul_axes:
+      weight = shard.weight
+      dims = weight.dividing_axes(layout)
+      side = (weight.input_dims if split.is_input else weight.output_dims) or range(len(dims))
+      axes = within(joined([dims[dim] for dim in side]), shard.matmul_axes)
+    if split.is_residual and not axes:
+      axes = self.residual_axes
+
+    is_exchanged = split.is_routed and any(stack.expert_axes for stack in self.stacks)
+    return (SLACK if is_exchanged else 1) / layout.size(axes)
+
+  @functools.cached_property
+  def shares(self) -> np.ndarray:
+    """[the trace's splits, 2]: what turns traced sizes into a device's for each of its tokens, and for any batch."""
+    return np.array([(self.share(split), 0) if split.per_token else (0, 1) for split in self.trace.splits])
 
   def _sides(self, weight: WeightInfo, dims: Sequence[Axes], parallel_axes: Axes) -> tuple[float, float]:
     """The sides of one layer's and one expert's matrix. With more than two dimensions, both count as the longest."""
@@ -137,7 +219,7 @@ class DeviceWorkload:
       matmul_axes=without(parallel_axes, of_experts),
       expert_axes=of_experts,
       replica_axes=without(splitting_tokens, all_axes),
-      flops=2 * weight.size * weight.uses / work_shared_by,
+      work_shared_by=work_shared_by,
       sides=self._sides(weight, dims, parallel_axes),
     )
 
@@ -161,22 +243,17 @@ class DeviceWorkload:
     shards = [shard for shard in self.shards if shard.weight.stack == name]
 
     residual = emb_dim / self._spec.layout.size(self.residual_axes)
-    widths = {LAYER_INPUT: residual, "out_proj": residual * len(heads)}
+    widths = {LAYER_INPUT: residual}
     for block in heads:
       for tensor, width in self._attention_widths(block).items():
         widths[tensor] = widths.get(tensor, 0) + width
 
-    routed_width = 0.0
     for shard in shards:
-      tensor = shard.weight.produces
-      if shard.flops and tensor in _LATENTS:
-        widths[tensor] = shard.sides[1]
-      elif shard.flops and tensor in MLP_INPUTS:
-        width = shard.flops / (2 * emb_dim * depth)  # counts only the experts that a token visits
-        widths[tensor] = widths.get(tensor, 0) + width
-        if has_experts(shard.weight):
-          routed_width += width
+      if shard.weight.uses and shard.weight.produces in _LATENTS:
+        widths[shard.weight.produces] = shard.sides[1]
 
+    gathered = [shard for shard in shards if shard.storage_axes]
+    layers_here = depth / self.stages
     return StackWorkload(
       name=name,
       depth=depth,
@@ -184,6 +261,31 @@ class DeviceWorkload:
       heads=heads,
       head_axes=self._head_axes(heads[-1]) if heads else (),
       widths=widths,
-      routed_width=routed_width,
       expert_axes=next((shard.expert_axes for shard in shards if shard.expert_axes), ()),
+      gathered=sum(shard.gathered for shard in gathered if not has_experts(shard.weight)) / layers_here,
+      gathered_experts=sum(shard.gathered for shard in gathered if has_experts(shard.weight)) / layers_here,
     )
+
+
+Result = TypeVar("Result")
+
+
+def for_each_mesh(
+  depends_on: Callable[[RunSpec], Hashable],
+) -> Callable[[Callable[[RunSpec, DeviceWorkload], Result]], Callable[[RunSpec, DeviceWorkload], Result]]:
+  """Keeps a function's results in the workload, since a search asks for them with every batch.
+
+  `depends_on` gives all that the function reads of the keys that the planner chooses, the mesh aside.
+  """
+
+  def decorate(function: Callable[[RunSpec, DeviceWorkload], Result]) -> Callable[[RunSpec, DeviceWorkload], Result]:
+    @functools.wraps(function)
+    def remembered(spec: RunSpec, workload: DeviceWorkload) -> Result:
+      key = (function, depends_on(spec))
+      if key not in workload.known:
+        workload.known[key] = function(spec, workload)
+      return workload.known[key]
+
+    return remembered
+
+  return decorate

@@ -25,6 +25,7 @@ class ModelInfo:
   weights: list[WeightInfo]
   stacks: tuple[abilities.StackInfo, ...]
   objective: NextToken | OwnObjective
+  traces: dict[Any, Any] = field(default_factory=dict)  # the cost model's, by the keys that they depend on
   _optimizer_bytes: dict[Any, Counter[str]] = field(default_factory=dict)
 
   @functools.cached_property

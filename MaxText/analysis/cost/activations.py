@@ -1,0 +1,138 @@
+"""The bytes of activations on one device: the traced arrays, and the workspaces of the kernels that the trace hides."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from MaxText.analysis.cost.workload import DeviceWorkload, compute_itemsize, for_each_mesh
+from MaxText.model.kernels.attention.choice import expected_form, workspace
+from MaxText.sharding.layout import QUERIES
+from MaxText.training.setup.attention_kernel import may_use_cudnn
+from MaxText.training.setup.run_spec import RunSpec
+
+
+class _Sizes(NamedTuple):
+  """A `PartCosts` on one mesh. Each array ends in [2]: the bytes for each token, and those for any batch."""
+
+  stack: str
+  saved: np.ndarray
+  saved_input: np.ndarray
+  offloaded: np.ndarray
+  recomputed: np.ndarray
+  working: np.ndarray
+  in_attention: np.ndarray
+  forward_only: np.ndarray
+  around_stacks: np.ndarray
+
+
+class Layer(NamedTuple):
+  """The most that is held within a layer's backward pass, or within that of a pipeline's stage."""
+
+  stack: str
+  traced: float
+  in_attention: float  # while the attention kernel needs its workspace
+  gathered_input: float  # one matmul's input, if it has to be gathered from the devices that split it
+
+
+class Activations(NamedTuple):
+  saved: float  # from the forward pass to the backward pass
+  offloaded: float  # the same, on the host
+  layers: list[Layer]
+  outside_stacks: float  # the most that the rest of the model and a user's objective hold
+  workspace: float  # of attention's backward call
+
+
+@for_each_mesh(lambda spec: spec.remat)
+def _sizes(spec: RunSpec, workload: DeviceWorkload) -> list[_Sizes]:
+  return [
+    _Sizes(part.stack, *(getattr(part, name) @ workload.shares for name in _Sizes._fields[1:]))
+    for part in workload.parts(spec)
+  ]
+
+
+def _most(sizes: np.ndarray, tokens: float) -> float:
+  """sizes: [2] or [moments, 2]"""
+  return max(per_token * tokens + fixed for per_token, fixed in sizes.reshape(-1, 2).tolist())
+
+
+def _tokens_in_a_layer(spec: RunSpec, workload: DeviceWorkload) -> float:
+  tokens = workload.tokens(spec)
+  return tokens / spec.pipeline.microbatches if spec.pipeline else tokens
+
+
+@for_each_mesh(lambda spec: (spec.config.run.per_device_batch_size, spec.pipeline))
+def _attention_workspace(spec: RunSpec, workload: DeviceWorkload) -> float:
+  """cuDNN's, and under context parallelism the whole sequence's keys and values with their gradients."""
+  if not spec.info.attention_heads:
+    return 0
+  form = expected_form(spec.attention_shape) if may_use_cudnn(spec.config, spec.target.platform) else None
+  size = workspace(form, spec.attention_shape) if form else 0.0
+
+  shards = spec.layout.size(spec.layout.requested_axes(QUERIES)[1])
+  if shards > 1 and spec.config.mesh.context_parallel_strategy != "ring":
+    widths = [stack.width("key_proj", "value_proj") / max(len(stack.heads), 1) for stack in workload.stacks]
+    size += 2 * shards * max(widths, default=0) * _tokens_in_a_layer(spec, workload) * compute_itemsize(spec)
+  return size
+
+
+def _layer(spec: RunSpec, workload: DeviceWorkload, sizes: _Sizes) -> Layer:
+  pipeline = workload.pipeline_of(spec, sizes.stack)
+  tokens = _tokens_in_a_layer(spec, workload) if pipeline else workload.tokens(spec) / workload.stages
+  is_split = bool(workload.residual_axes)
+  gathered_input = tokens * workload.emb_dim * compute_itemsize(spec) if is_split else 0
+
+  earlier = 0.0
+  if pipeline and not pipeline.remats_layers:  # a stage recomputes all of its layers before the first backward pass
+    earlier = (pipeline.per_stage - 1) * (_most(sizes.recomputed, tokens) + 2 * gathered_input)
+  return Layer(
+    stack=sizes.stack,
+    traced=_most(sizes.working, tokens) + earlier,
+    in_attention=_most(sizes.in_attention, tokens) + earlier,
+    gathered_input=gathered_input,
+  )
+
+
+def _kept(spec: RunSpec, workload: DeviceWorkload, sizes: _Sizes) -> tuple[float, float]:
+  """What one run of a stack leaves for the backward pass: on the device, and on the host."""
+  pipeline = workload.pipeline_of(spec, sizes.stack)
+  if not pipeline:
+    tokens = workload.tokens(spec) / workload.stages
+    depth = workload.stack(sizes.stack).depth
+    return depth * _most(sizes.saved, tokens), depth * _most(sizes.offloaded, tokens)
+
+  # The bubble's iterations keep as much as the others.
+  tokens = _tokens_in_a_layer(spec, workload)
+  on_device = pipeline.per_stage * _most(sizes.saved, tokens)
+  if spec.remat.recomputes("decoder_layer_input") and pipeline.remats_iterations:  # then only the stage's is kept
+    on_device -= (pipeline.per_stage - 1) * _most(sizes.saved_input, tokens)
+
+  # Each iteration's result is kept too, and with repeats a mask of its size that says where new microbatches enter.
+  elements = tokens * workload.emb_dim / spec.layout.size(workload.residual_axes)
+  on_device += elements * (compute_itemsize(spec) + 1)
+  return pipeline.iterations * on_device, pipeline.iterations * pipeline.per_stage * _most(sizes.offloaded, tokens)
+
+
+def activations(spec: RunSpec, workload: DeviceWorkload) -> Activations:
+  """Of one accumulation step."""
+  outside, *layers = _sizes(spec, workload)
+  tokens = workload.tokens(spec) / workload.stages
+  kept = [_kept(spec, workload, sizes) for sizes in layers]
+  around = _most(outside.around_stacks, tokens)
+  attention_workspace = _attention_workspace(spec, workload)
+
+  most_outside = _most(outside.working, tokens)
+  if not layers:
+    most_outside = max(most_outside, _most(outside.in_attention, tokens) + attention_workspace)
+  return Activations(
+    saved=sum(on_device for on_device, _ in kept) + around,
+    offloaded=sum(on_host for _, on_host in kept),
+    layers=[_layer(spec, workload, sizes) for sizes in layers],
+    outside_stacks=most_outside - around,
+    workspace=attention_workspace,
+  )
+
+
+def evaluation_activations(spec: RunSpec, workload: DeviceWorkload, tokens: float) -> float:
+  """The most that a forward pass over so many of a device's tokens holds."""
+  outside, *layers = _sizes(spec, workload)
+  return _most(outside.forward_only, tokens) + max((_most(sizes.forward_only, tokens) for sizes in layers), default=0)

@@ -1,0 +1,168 @@
+"""The time in which a device computes, from the traced work. docs/planning.md gives the source of each constant."""
+
+from collections import defaultdict
+from typing import NamedTuple
+
+import numpy as np
+
+from MaxText.analysis.cost.efficiency import Efficiency
+from MaxText.analysis.cost.network import chip_for
+from MaxText.analysis.cost.trace.costs import Work
+from MaxText.analysis.cost.trace.fusion import Sizes
+from MaxText.analysis.cost.trace.graph import AttentionCall
+from MaxText.analysis.cost.workload import DeviceWorkload, WeightShard, compute_itemsize, for_each_mesh, has_experts
+from MaxText.sharding.layout import QUERIES
+from MaxText.training.objectives import NextToken
+from MaxText.training.setup.run_spec import RunSpec
+
+MATMULS = "matmuls"
+EXPERTS = "experts' matmuls"
+ATTENTION = "attention"
+ELEMENTWISE = "elementwise work"
+RECOMPUTATION = "recomputation"
+
+_ATTENTION_BLOCK = {"tpu": 512, "gpu": 128, "cpu": 512}  # of keys; one that the mask crosses is computed whole
+_LOGIT_BYTES = 18  # in float32 written once and read twice; their gradient in bfloat16 written once and read twice
+
+
+class Ideal(NamedTuple):
+  """Seconds at the chip's peaks. Each is [2]: for each of a device's tokens, and for each call whatever its batch."""
+
+  matmuls: np.ndarray
+  experts: np.ndarray
+  attention: np.ndarray
+  operands: np.ndarray  # the matmuls' traffic with memory
+  elementwise: np.ndarray
+
+  def seconds(self, efficiency: Efficiency, tokens: float) -> dict[str, float]:
+    matmuls, experts, attention, operands, elementwise = (tokens * each[0] + each[1] for each in self)
+    return {
+      MATMULS: matmuls / efficiency.matmul + operands,
+      EXPERTS: experts / efficiency.experts,
+      ATTENTION: attention / efficiency.attention,
+      ELEMENTWISE: elementwise / efficiency.memory,
+    }
+
+
+class PartTime(NamedTuple):
+  """Of one layer of a stack, or of all that is outside the stacks."""
+
+  stack: str
+  work: Ideal
+  recomputation: Ideal
+
+
+def _padded(length: float, tile: int) -> float:
+  return length + -length % tile
+
+
+def _is_quantized(spec: RunSpec, shard: WeightShard) -> bool:
+  return bool(spec.config.planning.quantization) and shard.weight.role in ("matrix", "expert_matrix")
+
+
+def _matmul_seconds(spec: RunSpec, shard: WeightShard, flops: float) -> float:
+  """A matrix is padded to whole tiles of the matrix unit."""
+  chip = chip_for(spec)
+  for side in shard.sides:
+    flops *= _padded(side, chip.tile) / side
+  is_fast = _is_quantized(spec, shard) and spec.config.planning.quantization in chip.fast_types
+  return flops / shard.work_shared_by / (chip.peak_flops * (2 if is_fast else 1))
+
+
+def _attention_seconds(spec: RunSpec, workload: DeviceWorkload, call: AttentionCall) -> float:
+  """For each token. The backward pass makes the scores again, and so has five matmuls for the forward pass's two."""
+  chip = chip_for(spec)
+  config = spec.config
+  length = config.data.max_target_length
+  window = min(call.window or length, length)
+  keys = min(window - window**2 / (2 * length) + _ATTENTION_BLOCK[spec.target.platform] / 2, length)
+
+  context_axes = spec.layout.requested_axes(QUERIES)[1]
+  if context_axes and not config.mesh.context_parallel_load_balance:
+    keys *= 2 - 1 / spec.layout.size(context_axes)  # all wait for the end of the sequence
+
+  with_keys, with_values = (3, 2) if call.is_backward else (1, 1)
+  width = with_keys * _padded(call.qk_dim, chip.tile) + with_values * _padded(call.v_dim, chip.tile)
+  return 2 * call.heads * workload.share(call.split) * keys * width / chip.peak_flops
+
+
+def _ideal(spec: RunSpec, workload: DeviceWorkload, work: Work) -> Ideal:
+  chip = chip_for(spec)
+
+  def on_a_device(sizes: Sizes) -> np.ndarray:
+    return workload.trace.vector(sizes) @ workload.shares
+
+  matmuls = on_a_device(work.other_flops) / chip.peak_flops
+  experts = np.zeros(2)
+  operands = on_a_device(work.multiplied)
+  elementwise = on_a_device(work.streamed) + on_a_device(work.shuffled)
+  if spec.config.planning.quantization:  # a further pass finds each operand's scale and rounds it
+    elementwise += operands
+
+  for path, flops in work.weight_flops.items():
+    shard = workload.by_path[path]
+    (experts if has_experts(shard.weight) else matmuls)[0] += _matmul_seconds(spec, shard, flops)
+    # Each matmul reads the weight or writes its gradient, which takes longer than multiplying a few rows.
+    passes = flops / (2 * shard.weight.size * (shard.weight.uses or 1))
+    operands[1] += passes * shard.gathered * compute_itemsize(spec)
+
+  attention = sum(count * _attention_seconds(spec, workload, call) for call, count in work.attention.items())
+  speed = chip.memory_bytes_per_second
+  return Ideal(matmuls, experts, np.array([attention, 0]), operands / speed, elementwise / speed)
+
+
+def _fused_loss(spec: RunSpec, workload: DeviceWorkload) -> Ideal:
+  """The head's matmuls, forward and for each gradient, and the passes over the logits."""
+  head = workload.head
+  count = 3 if head.weight.trainable else 2
+  speed = chip_for(spec).memory_bytes_per_second
+  logits = head.weight.size / workload.emb_dim / head.work_shared_by
+
+  nothing = np.zeros(2)
+  matmuls = np.array([count * _matmul_seconds(spec, head, 2 * head.weight.size), 0])
+  operands = np.array([0, count * head.gathered * compute_itemsize(spec) / speed])
+  return Ideal(matmuls, nothing, nothing, operands, np.array([_LOGIT_BYTES * logits / speed, 0]))
+
+
+@for_each_mesh(lambda spec: spec.remat)
+def _part_times(spec: RunSpec, workload: DeviceWorkload) -> list[PartTime]:
+  times = [
+    PartTime(part.stack, _ideal(spec, workload, part.work), _ideal(spec, workload, part.recomputation))
+    for part in workload.parts(spec)
+  ]
+  if isinstance(spec.objective, NextToken):
+    times.append(PartTime("", _fused_loss(spec, workload), _ideal(spec, workload, Work())))
+  return times
+
+
+class Compute(NamedTuple):
+  """Of one accumulation step, forward and backward."""
+
+  parts: dict[str, float]  # seconds
+  bubble: float  # seconds in which a pipeline's stage has no work
+
+  @property
+  def seconds(self) -> float:
+    return sum(self.parts.values()) + self.bubble
+
+
+def microbatch_compute(spec: RunSpec, workload: DeviceWorkload, efficiency: Efficiency) -> Compute:
+  parts = defaultdict[str, float](float)
+  bubble = 0.0
+  for part in _part_times(spec, workload):
+    calls = workload.stack(part.stack).depth if part.stack else 1.0
+    tokens = workload.tokens(spec) / workload.stages  # outside the pipeline, the stages share out the tokens
+    pipeline = workload.pipeline_of(spec, part.stack)
+    if pipeline:
+      calls *= pipeline.microbatches / pipeline.stages
+      tokens *= pipeline.stages / pipeline.microbatches
+
+    seconds = part.work.seconds(efficiency, tokens)
+    seconds[RECOMPUTATION] = sum(part.recomputation.seconds(efficiency, tokens).values())
+    if pipeline and pipeline.remats_iterations and pipeline.remats_layers:
+      seconds[RECOMPUTATION] *= 2
+    for name, each in seconds.items():
+      parts[name] += calls * each
+    if pipeline:
+      bubble += calls * sum(seconds.values()) * pipeline.bubble / (1 - pipeline.bubble)
+  return Compute(parts, bubble)

@@ -1,0 +1,88 @@
+"""Which arrays a compiler stores, for how long, and how often it reads them."""
+
+from collections import Counter
+from collections.abc import Collection, Iterator, Sequence
+from typing import NamedTuple
+
+from MaxText.analysis.cost.trace.graph import Array, Kind, Operation, Split
+
+Sizes = Counter[Split]  # bytes, by what divides them
+_MOST_FUSED_OPERANDS = 3  # of about the result's size. A longer chain, such as a residual stream's sum, is stored
+
+
+class Kernel(NamedTuple):
+  """One pass over memory: an operation, with the pointwise ones that are fused into it."""
+
+  operation: Operation
+  reads: Collection[Array]
+  writes: Collection[Array]
+
+
+def sizes_of(arrays: Collection[Array], times: float = 1) -> Sizes:
+  sizes: Sizes = Counter()
+  for array in arrays:
+    sizes[array.split] += times * array.bytes  # type: ignore[assignment]
+  return sizes
+
+
+class Fusion:
+  """Turns operations into kernels. A pointwise result is stored only when something needs it whole.
+
+  A TPU's matmuls take pointwise operations in, as reductions do everywhere. A GPU's are library calls.
+  """
+
+  def __init__(self, fuses_into_matmuls: bool) -> None:
+    self.kernels: list[Kernel] = []
+    self._fusing = {Kind.REDUCTION, Kind.SHUFFLE, *([Kind.MATMUL] if fuses_into_matmuls else [])}
+    self._viewed: dict[Array, Array] = {}
+    self._unstored: dict[Array, tuple[Operation, dict[Array, None]]] = {}  # each with the stored arrays that it reads
+
+  def _sources(self, arrays: Sequence[Array]) -> dict[Array, None]:
+    sources: dict[Array, None] = {}  # a set with a fixed order, so that sums are rounded alike in every process
+    for array in arrays:
+      array = self._viewed.get(array, array)
+      sources |= self._unstored[array][1] if array in self._unstored else {array: None}
+    return sources
+
+  def store(self, array: Array) -> Array:
+    """Gives the array whose memory holds this one."""
+    array = self._viewed.get(array, array)
+    if array in self._unstored:
+      operation, sources = self._unstored.pop(array)
+      self.kernels.append(Kernel(operation, sources, [array]))
+    return array
+
+  def run(self, operations: Sequence[Operation]) -> None:
+    for operation in operations:
+      if operation.kind is Kind.VIEW:
+        for output, operand in zip(operation.outputs, operation.inputs):
+          self._viewed[output] = self._viewed.get(operand, operand)
+      elif operation.kind is Kind.POINTWISE:
+        self._defer(operation)
+      elif operation.kind in self._fusing:
+        self.kernels.append(Kernel(operation, self._sources(operation.inputs), operation.outputs))
+      else:
+        reads = dict.fromkeys(map(self.store, operation.inputs))
+        self.kernels.append(Kernel(operation, reads, operation.outputs))
+
+  def _defer(self, operation: Operation) -> None:
+    sources = self._sources(operation.inputs)
+    for output in operation.outputs:
+      self._unstored[output] = (operation, sources)
+      large = [one for one in sources if one.split.per_token and 2 * one.bytes >= output.bytes]
+      if output.split.per_token and output.bytes and len(large) > _MOST_FUSED_OPERANDS:
+        self.store(output)
+
+
+def live_arrays(kernels: Sequence[Kernel], held_elsewhere: Collection[Array]) -> Iterator[tuple[Kernel, Sizes]]:
+  """Each kernel with all that is in memory while it runs. What no kernel writes is there from the start."""
+  last_use = {array: index for index, kernel in enumerate(kernels) for array in (*kernel.reads, *kernel.writes)}
+  written = {array for kernel in kernels for array in kernel.writes}
+  counted = {array for array in last_use if array.bytes and array not in held_elsewhere}
+
+  live = sizes_of([array for array in last_use if array in counted and array not in written])
+  for index, kernel in enumerate(kernels):
+    live.update(sizes_of([array for array in kernel.writes if array in counted]))
+    yield kernel, live.copy()
+    ended = [array for array in (*kernel.reads, *kernel.writes) if array in counted and last_use[array] == index]
+    live.subtract(sizes_of(ended))

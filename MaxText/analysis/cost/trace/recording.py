@@ -1,0 +1,178 @@
+"""Traces one microbatch's forward and backward pass, with one layer standing for each stack. Nothing is allocated."""
+
+import contextlib
+import dataclasses
+import functools
+import itertools
+import re
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import nnx, traverse_util
+from jax.ad_checkpoint import checkpoint_name
+from jax.sharding import AbstractMesh, AxisType
+
+from MaxText.config import Config
+from MaxText.data.batches import Batch
+from MaxText.model.kernels.attention import AttentionOptions, Tokens
+from MaxText.model.kernels.attention.protocol import AttentionKernel, no_obstacle
+from MaxText.model.kernels.attention.table import KERNELS
+from MaxText.model.layers.attention import SelfAttention
+from MaxText.model.layers.stack import Stack
+from MaxText.model.protocol import StepAux
+from MaxText.sharding.weights import WeightInfo
+from MaxText.system.parts import is_part_name
+from MaxText.training.objectives import OwnObjective
+from MaxText.training.setup.run_spec import plain_context
+from MaxText.training.setup.weights import ModelInfo
+
+# How the trace marks its parts: by the names of opaque calls, and by scopes.
+FUSED_FORWARD = "fused_attention_forward"
+FUSED_BACKWARD = "fused_attention_backward"
+BACKWARD_SCOPE = "traced_backward"
+LAYER_SCOPE = re.compile(r"traced_layer_(\d+)_")
+
+
+class Recording(NamedTuple):
+  jaxpr: Any  # from the weights and the batch, to the loss and the trainable weights' gradients
+  weights: list[WeightInfo]  # its first arguments, each with the shape of one layer
+  rows: int
+  row_factor: int  # a prime that divides the rows and no other size, and so tells which arrays grow with the batch
+  layer_calls: list[str]  # for each number in `LAYER_SCOPE`, the stack
+
+
+def _attend_forward(q: jax.Array, k: jax.Array, v: jax.Array, window: int) -> Any:
+  """Returns the result and, for the backward pass, its operands and each query's log-sum-exp."""
+  results = (jax.ShapeDtypeStruct((*q.shape[:3], v.shape[3]), q.dtype), jax.ShapeDtypeStruct(q.shape[:3], jnp.float32))
+  call = jax.ffi.ffi_call(FUSED_FORWARD, results, vmap_method="broadcast_all")
+  out, statistics = checkpoint_name(call(q, k, v, window=window), "context")
+  return out, (q, k, v, out, statistics)
+
+
+def _attend_backward(window: int, saved: Any, d_out: jax.Array) -> Any:
+  results = [jax.ShapeDtypeStruct(operand.shape, operand.dtype) for operand in saved[:3]]
+  call = jax.ffi.ffi_call(FUSED_BACKWARD, results, vmap_method="broadcast_all")
+  return tuple(call(*saved, d_out, window=window))
+
+
+_fused = jax.custom_vjp(lambda q, k, v, window: _attend_forward(q, k, v, window)[0], nondiff_argnums=(3,))
+_fused.defvjp(_attend_forward, _attend_backward)
+
+
+def _attend(
+  q: jax.Array, k: jax.Array, v: jax.Array, queries: Tokens, keys: Tokens, options: AttentionOptions
+) -> jax.Array:
+  return _fused(q, k, v, options.window)
+
+
+FUSED_ATTENTION = AttentionKernel(_attend, no_obstacle)  # stands for every built-in kernel that holds no scores
+
+
+def attention_to_trace(config: Config) -> str:
+  name = config.compute.attention
+  is_seen = is_part_name(name) or (name in KERNELS and KERNELS[name].holds_scores)
+  return name if is_seen else f"{__name__}:FUSED_ATTENTION"
+
+
+@dataclasses.dataclass(frozen=True)
+class _OneLayer:
+  """Takes the place of a Stack, without its loop and its recomputation."""
+
+  stack: Stack
+  attribute: str
+  enter: Any  # from the stack's name and its input, to a scope and that input
+
+  def __call__(self, owner: nnx.Module, x: jax.Array, *context: jax.Array) -> tuple[jax.Array, StepAux]:
+    scope, x = self.enter(self.stack.name, x)
+    with jax.named_scope(scope):
+      return self.stack.call(getattr(owner, self.attribute), checkpoint_name(x, "decoder_layer_input"), *context)
+
+
+def _sampled_attributes(info: ModelInfo) -> dict[str, str]:
+  """For each stack, the attribute of the decoder to trace. Of unscanned layers, the one that trains the most."""
+  trained: dict[str, dict[str, int]] = {stack.name: {} for stack in info.stacks}
+  for weight in info.weights:
+    if weight.stack:
+      sizes = trained[weight.stack]
+      sizes[weight.keys[1]] = sizes.get(weight.keys[1], 0) + weight.size * weight.trainable
+  return {name: max(sizes, key=sizes.__getitem__) for name, sizes in trained.items() if sizes}
+
+
+def _layer_shape(weight: WeightInfo) -> tuple[int, ...]:
+  return tuple(length for dim, length in enumerate(weight.shape) if dim != weight.stacked_on)
+
+
+def _row_factor(info: ModelInfo, length: int) -> int:
+  sizes = {length, *(size for weight in info.weights for size in weight.shape)}
+  primes = (number for number in itertools.count(101, 2) if all(number % factor for factor in range(3, number, 2)))
+  return next(prime for prime in primes if all(size % prime for size in sizes))
+
+
+@contextlib.contextmanager
+def _on_one_device(config: Config) -> Iterator[None]:
+  """A user's code may name the mesh's axes."""
+  names = tuple(config.mesh.mesh_axes)
+  with jax.sharding.use_abstract_mesh(AbstractMesh((1,) * len(names), names, (AxisType.Auto,) * len(names))):
+    yield
+
+
+def _loss(config: Config, info: ModelInfo, model: Any, batch: Batch) -> jax.Array:
+  """A user's objective is traced. The built-in loss is a kernel, which is priced by itself."""
+  if isinstance(info.objective, OwnObjective):
+    loss, _, aux = info.objective.share(model, plain_context(config), batch, None)
+  else:
+    hidden, aux = model.hidden(batch["inputs"], batch["positions"], batch["segment_ids"])
+    loss = jax.lax.optimization_barrier(hidden).sum()
+  return loss.astype(jnp.float32) + jnp.sum(aux.loss)
+
+
+def _prepared(config: Config, info: ModelInfo, values: dict[Any, Any], sampled: dict[str, str], enter: Any) -> Any:
+  """The model with these weights, with one layer for each stack and the attention kernel that is to be traced."""
+  model = nnx.merge(nnx.graphdef(info.model), traverse_util.unflatten_dict(values))
+  for _, module in nnx.iter_modules(model):
+    if isinstance(module, SelfAttention):
+      backends = dataclasses.replace(module.ctx.backends, attention=attention_to_trace(config))
+      module.ctx = dataclasses.replace(module.ctx, backends=backends)
+  if info.stacks:
+    stacks = model.decoder.stacks
+    model.decoder.stacks = tuple(
+      _OneLayer(stack, sampled.get(stack.name, stack.attributes[0]), enter) for stack in stacks
+    )
+  return model
+
+
+def record(config: Config, info: ModelInfo, fields: Any) -> Recording:
+  """`fields` are the types of a batch's arrays, by name."""
+  length = config.data.max_target_length
+  row_factor = _row_factor(info, length)
+  rows = 8 * row_factor  # a user's code may pair or group rows
+  sampled = _sampled_attributes(info)
+  weights = [weight for weight in info.weights if not weight.stack or weight.keys[1] == sampled[weight.stack]]
+  training_stacks = {weight.stack for weight in weights if weight.trainable}
+  layer_calls: list[str] = []
+
+  def enter(probe: jax.Array, stack: str, x: jax.Array) -> tuple[str, jax.Array]:
+    """If a stack trains, its layers pass a gradient to their input, even where nothing before the stack trains."""
+    layer_calls.append(stack)
+    return f"traced_layer_{len(layer_calls) - 1}_", x + probe.astype(x.dtype) if stack in training_stacks else x
+
+  def step(arrays: list[jax.Array], batch: Batch, probe: jax.Array) -> Any:
+    given = {weight.keys: array for weight, array in zip(weights, arrays)}
+    unused = {weight.keys: jax.ShapeDtypeStruct(weight.shape, weight.dtype) for weight in info.weights}
+
+    def loss(trained: list[jax.Array], probe: jax.Array) -> jax.Array:
+      keys = [weight.keys for weight in weights if weight.trainable]
+      values = unused | given | dict(zip(keys, trained))
+      return _loss(config, info, _prepared(config, info, values, sampled, functools.partial(enter, probe)), batch)
+
+    value, backward = jax.vjp(loss, [array for weight, array in zip(weights, arrays) if weight.trainable], probe)
+    with jax.named_scope(BACKWARD_SCOPE):
+      return *backward(jnp.ones_like(value)), value
+
+  arrays = [jax.ShapeDtypeStruct(_layer_shape(weight), weight.dtype) for weight in weights]
+  batch = Batch({name: jax.ShapeDtypeStruct((rows, length), dtype) for name, dtype in fields.items()})
+  with _on_one_device(config):
+    jaxpr = jax.make_jaxpr(step)(arrays, batch, jax.ShapeDtypeStruct((), jnp.float32))
+  return Recording(jaxpr.jaxpr, weights, rows, row_factor, layer_calls)
