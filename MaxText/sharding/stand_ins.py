@@ -13,7 +13,7 @@ import jax
 from MaxText.sharding.mesh import slices_of
 from MaxText.system.errors import UsageError, first_line
 from MaxText.system.hardware import gpu_compiler, gpus, host
-from MaxText.system.hardware.topologies import Topology, gpus_in_a_host
+from MaxText.system.hardware.topologies import Topology
 
 COMPILERS = {"tpu": "libtpu, the TPU compiler", "gpu": "XLA's GPU compiler"}
 HOW_TO_INSTALL = {
@@ -73,7 +73,7 @@ def _gpu_slices(topology: Topology) -> Sequence[Sequence[Any]]:
   assert topology.chip
   _load_gpu_compiler()
   size = topology.devices
-  per_host = min(size, gpus_in_a_host(topology.chip))
+  per_host = min(size, topology.chip.gpus_in_a_host)
   devices = topologies.get_topology_desc(
     topology.name,
     "cuda",

@@ -14,7 +14,7 @@ GIB = 2**30
 
 @dataclass(frozen=True)
 class Chip:
-  name: str
+  name: str  # of a known chip, by which its die, topologies and compiler options are looked up
   device_kind: str  # a pattern for what JAX reports
   memory_bytes: int
   peak_flops: float  # bfloat16
@@ -26,6 +26,16 @@ class Chip:
   tile: int  # the side of its matrix unit
   platform: str  # "tpu", "gpu" or "cpu"
   fast_types: tuple[str, ...] = ()  # of "fp8" and "int8", those that it multiplies at twice `peak_flops`
+  gpus_in_a_host: int = 0
+  nvlink_domain: int = 0  # the most GPUs that NVLink joins: those of whole hosts, or 1 without NVLink
+
+  label: str = ""  # what messages call it, if not `name`
+  described: tuple[str, ...] = ()  # the figures that are from `chip_file`
+  is_stand_in: bool = False  # the devices are of no known kind, and only borrow this one's other figures
+
+  @property
+  def title(self) -> str:
+    return self.label or self.name
 
 
 _TPUS = (
@@ -54,10 +64,12 @@ _PCIE_GPUS = (
   ("H200-NVL", r"NVIDIA H200 NVL", 141 * GIB, 8.35e14, 4.8e12, 6.4e10, 5e10, 6.4e10, 128e9, 16),
 )
 # One Grace CPU serves one Hopper or two Blackwells. A GH200's "120GB" or "480GB" is the CPU's memory.
-_GRACE_GPUS = (
+_GRACE_HOPPERS = (
   ("GH200", r"(NVIDIA )?GH200 480GB", 95 * GIB, 9.89e14, 4e12, 4.5e11, 5e10, 4.5e11, 480e9, 16),
   ("GH200-120GB", r"(NVIDIA )?GH200 120GB", 95 * GIB, 9.89e14, 4e12, 4.5e11, 5e10, 4.5e11, 120e9, 16),
   ("GH200-HBM3e", r"NVIDIA GH200 144GB? HBM3e", 142 * GIB, 9.89e14, 4.9e12, 4.5e11, 5e10, 4.5e11, 480e9, 16),
+)
+_GRACE_BLACKWELLS = (
   ("GB200", r"NVIDIA GB200", 184 * GIB, 2.5e15, 8e12, 9e11, 5e10, 2.25e11, 240e9, 16),
   ("GB300", r"NVIDIA GB300", 276 * GIB, 2.5e15, 8e12, 9e11, 1e11, 2.25e11, 240e9, 16),
 )
@@ -67,14 +79,17 @@ _FAST_TYPES = {
 }
 
 
-def _chip(row: tuple[Any, ...], platform: str) -> Chip:
+def _chip(row: tuple[Any, ...], platform: str, **network: Any) -> Chip:
   fast_types = tuple(kind for kind, names in _FAST_TYPES.items() if re.fullmatch(names, row[0]))
-  return Chip(*row, platform=platform, fast_types=fast_types)  # type: ignore[misc]
+  return Chip(*row, platform=platform, fast_types=fast_types, **network)  # type: ignore[misc]
 
 
 CHIPS = {
   **{row[0]: _chip(row, "tpu") for row in _TPUS},
-  **{row[0]: _chip(row, "gpu") for row in (*_SXM_GPUS, *_PCIE_GPUS, *_GRACE_GPUS)},
+  **{row[0]: _chip(row, "gpu", gpus_in_a_host=8, nvlink_domain=8) for row in _SXM_GPUS},
+  **{row[0]: _chip(row, "gpu", gpus_in_a_host=8, nvlink_domain=1) for row in _PCIE_GPUS},
+  **{row[0]: _chip(row, "gpu", gpus_in_a_host=4, nvlink_domain=4) for row in _GRACE_HOPPERS},
+  **{row[0]: _chip(row, "gpu", gpus_in_a_host=4, nvlink_domain=72) for row in _GRACE_BLACKWELLS},
 }
 # For devices that have no figures here, so that plans can still be ranked. The CPU's are round numbers of one core.
 STAND_INS = {

@@ -12,13 +12,12 @@ from MaxText.system.hardware.chips import CHIPS, Chip
 MOST_DEVICES = 2**18
 MOST_CPU_DEVICES = 4096  # in one process, which starts threads for each
 
+_MOST_TO_TRY = 2**14  # devices, when looking for a larger topology
 _PLANES = {1: (1, 1), 4: (2, 2), 8: (2, 4), 16: (4, 4), 32: (4, 8), 64: (8, 8), 128: (8, 16), 256: (16, 16)}
 _PARTS_OF_A_CUBE = {4: (2, 2, 1), 8: (2, 2, 2), 16: (2, 2, 4), 32: (2, 4, 4)}
 _CUBE = 64
 _CHIPS_IN_A_POD = {"v4": 4096, "v5p": 8960, "tpu7x": 9216}
 _GPUS = {name.lower(): chip for name, chip in CHIPS.items() if chip.platform == "gpu"}
-_IN_RACKS = ("GB200", "GB300")  # NVLink joins the hosts of a rack
-_GPUS_IN_A_RACK = 72
 # Google Cloud's machines, one node each.
 _MACHINES = {"a3": "h100-8", "a3-mega": "h100-8", "a3-ultra": "h200-8", "a4": "b200-8", "a4x": "gb200-4"}
 
@@ -70,51 +69,72 @@ def _torus(chips: int) -> tuple[int, ...]:
   return tuple(4 * side for side in min(boxes, key=sum))
 
 
-def gpus_in_a_host(chip: Chip) -> int:
-  return 4 if chip.name.startswith(("GH", "GB")) else 8
+def gpus_in_a_slice(chip: Chip, gpus: int) -> int:
+  """How many of a cluster's GPUs share a fast network: a host's, or equal shares of the fewest NVLink domains."""
+  per_host = chip.gpus_in_a_host
+  whole_hosts = range(per_host, max(chip.nvlink_domain, per_host) + 1, per_host)
+  return max((count for count in whole_hosts if gpus % count == 0), default=gpus)
+
+
+def gpu_slice_noun(chip: Chip) -> str:
+  return "NVLink domain" if chip.nvlink_domain > chip.gpus_in_a_host else "node"
 
 
 def _gpu_cluster(name: str, chip: Chip, size: int, slices: int) -> Topology:
-  per_host = gpus_in_a_host(chip)
+  per_host = chip.gpus_in_a_host
   if size > per_host and (rest := size % per_host):
     raise UsageError(
       f"is no whole number of nodes of {per_host}. The nearest sizes are {size - rest} and {size - rest + per_host}."
     )
-  joined = min(size, per_host)
-  if chip.name in _IN_RACKS:  # the fewest racks that hold equal shares
-    joined = max((count for count in range(per_host, _GPUS_IN_A_RACK + 1, per_host) if size % count == 0), default=size)
-  nodes = size // joined
-  if nodes > 1 and slices not in (1, nodes):
-    raise UsageError(f"counts all GPUs, so it has {nodes} nodes and not {slices}. Remove compile_topology_num_slices.")
-  return Topology(name, "gpu", chip, (joined,), max(nodes, slices))
+  joined = gpus_in_a_slice(chip, size)
+  groups = size // joined
+  if groups > 1 and slices not in (1, groups):
+    raise UsageError(
+      f"counts all GPUs, so it has {groups} {gpu_slice_noun(chip)}s and not {slices}. "
+      "Remove compile_topology_num_slices."
+    )
+  return Topology(name, "gpu", chip, (joined,), max(groups, slices))
 
 
-def _named_topology(name: str, slices: int) -> Topology:
+def chip_named(name: str) -> Chip | None:
+  """The known chip in a topology's name. None for CPUs, and for a name that `find_topology` refuses as unknown."""
+  kind = _MACHINES.get(name, name).rpartition("-")[0]
+  return _GPUS.get(kind.lower()) or CHIPS.get(kind)
+
+
+def _named_topology(name: str, slices: int, described: Chip | None) -> Topology:
   match = re.fullmatch(r"(.+)-([1-9]\d{0,17})", _MACHINES.get(name, name))
-  if not match or not (match[1] == "cpu" or match[1] in CHIPS or match[1].lower() in _GPUS):
+  chip = described or chip_named(name)
+  if not match or not (chip or match[1] == "cpu"):
     raise UsageError(
       "names no TPU slice or cluster. Write v4-N, v5e-N, v5p-N, v6e-N or tpu7x-N, such as v5p-1024; "
       f"GPU-N, such as h100-64, where GPU is one of {', '.join(_GPUS)}; a node of {', '.join(_MACHINES)}; or cpu-N."
     )
 
-  chip = match[1]
   size = int(match[2])
   slices = max(slices, 1)
-  if chip == "cpu":
+  if not chip:
     return Topology(name, "cpu", None, (size,), slices)
-  if chip.lower() in _GPUS:
-    return _gpu_cluster(name, _GPUS[chip.lower()], size, slices)
-  if size not in _sizes(chip):
-    nearest = sorted(sorted(_sizes(chip), key=lambda other: abs(other - size))[:2])
+  if name in _MACHINES:  # `slices` counts nodes, which NVLink may join
+    return _gpu_cluster(name, chip, size * slices, 1)
+  if chip.platform == "gpu":
+    return _gpu_cluster(name, chip, size, slices)
+
+  kind = chip.name
+  if size not in _sizes(kind):
+    nearest = sorted(sorted(_sizes(kind), key=lambda other: abs(other - size))[:2])
     raise UsageError(
-      f"is not a size that {chip} comes in. The nearest are {chip}-{nearest[0]} and {chip}-{nearest[1]}."
+      f"is not a size that {kind} comes in. The nearest are {kind}-{nearest[0]} and {kind}-{nearest[1]}."
     )
-  return Topology(name, "tpu", CHIPS[chip], _torus(size // 2) if chip in _CHIPS_IN_A_POD else _PLANES[size], slices)
+  return Topology(name, "tpu", chip, _torus(size // 2) if kind in _CHIPS_IN_A_POD else _PLANES[size], slices)
 
 
-def find_topology(name: str, slices: int = 1) -> Topology:
-  """The topology of this name. An error's message reads on from that name."""
-  topology = _named_topology(name, slices)
+def find_topology(name: str, slices: int = 1, described: Chip | None = None) -> Topology:
+  """The topology of this name. An error's message reads on from that name.
+
+  `described` is the chip of that name with other figures, and takes its place.
+  """
+  topology = _named_topology(name, slices, described)
   devices = topology.devices * topology.slices
   limit = MOST_CPU_DEVICES if topology.platform == "cpu" else MOST_DEVICES
   if devices > limit:
@@ -149,13 +169,21 @@ def torus_of(chip: Chip, devices: int) -> tuple[tuple[int, ...], tuple[bool, ...
   return topology.shape, wraps
 
 
+def _gpu_counts(chip: Chip) -> list[int]:
+  """The usual sizes of a cluster: a part of a host, and hosts or whole NVLink domains that double."""
+  per_host = chip.gpus_in_a_host
+  powers = [2**power for power in range(_MOST_TO_TRY.bit_length())]
+  counts = {unit * power for unit in (per_host, max(chip.nvlink_domain, per_host)) for power in powers}
+  return sorted(counts.union(power for power in powers if power < per_host))
+
+
 def larger_topologies(chip: Chip, devices: int, slices: int) -> Iterator[Topology]:
-  """In order of size, up to 16,384 devices: larger slices, and then more of the largest. GPUs double."""
+  """Of this very chip, in order of size, up to 16,384 devices: larger slices, and then more of the largest."""
   if chip.platform == "gpu":
-    counts = (2**power for power in range(15) if 2**power > devices * slices)
-    yield from (find_topology(slice_of(chip, count)) for count in counts)
+    counts = (count for count in _gpu_counts(chip) if devices * slices < count <= _MOST_TO_TRY)
+    yield from (find_topology(slice_of(chip, count), described=chip) for count in counts)
     return
-  sizes = [_named_topology(f"{chip.name}-{size}", slices) for size in _sizes(chip.name)]
+  sizes = [_named_topology(f"{chip.name}-{size}", slices, chip) for size in _sizes(chip.name)]
   yield from (topology for topology in sizes if devices < topology.devices <= MOST_DEVICES // slices)
-  while (slices := 2 * slices) * sizes[-1].devices <= 2**14:
-    yield find_topology(sizes[-1].name, slices)
+  while (slices := 2 * slices) * sizes[-1].devices <= _MOST_TO_TRY:
+    yield find_topology(sizes[-1].name, slices, chip)
