@@ -297,6 +297,7 @@ profiler_steps: 5
 # Compilation
 compile_topology: ""
 compile_topology_num_slices: 1
+chip_file: ""
 skip_compile: false
 require_compiler: false
 compiled_trainstep_file: ""

@@ -1,6 +1,7 @@
 """Candidates as the user gets them: as records, as words to paste, and as a config."""
 
 from MaxText.analysis.cost.estimate import blind_spot
+from MaxText.analysis.hardware_notes import log_hardware
 from MaxText.analysis.remedies.memory import smallest_that_fits
 from MaxText.analysis.report import terminal
 from MaxText.analysis.search import Candidate, Search
@@ -39,11 +40,12 @@ def log_search(search: Search) -> None:
   config = search.config
   target = search.target
   found = search.candidates
-  kind = target.chip.name if target.chip else target.platform.upper()
+  kind = target.kind
   log(
     f"Estimated {len(found):,} plans on {len({one.mesh for one in found}):,} meshes of {target.devices:,} x {kind}, "
     f"for a global batch of {search.choices.global_batch:,} rows of {config.data.max_target_length:,} tokens."
   )
+  log_hardware(config, target)
   if fixed := search.choices.fixed:
     log(f"Kept as you set them: {abbreviate(to_arguments({key: config[key] for key in fixed}), 8)}.")
   if not target.chip:
@@ -73,8 +75,8 @@ def nothing_fits(search: Search) -> UsageError:
     slices = larger.get("compile_topology_num_slices", search.config.compile.compile_topology_num_slices)
     name = f"{slices} slices of {larger['compile_topology']}" if slices > 1 else larger["compile_topology"]
     lines.append(f"The smallest topology that fits is {name}: {terminal.pasteable(to_arguments(larger))}")
-  elif search.target.chip:
-    lines.append(f"No larger {search.target.chip.name} topology fits with these keys either.")
+  elif search.target.known_chip:
+    lines.append(f"No larger {search.target.kind} topology fits with these keys either.")
   return UsageError("\n".join([*lines, "Shorter sequences, mu_dtype=bfloat16 or fewer fixed keys need less memory."]))
 
 

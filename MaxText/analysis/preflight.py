@@ -1,6 +1,7 @@
 """What `train` and `train_compile` log about a run before the heavy work, and the layouts that they refuse."""
 
 from MaxText.analysis.cost.workload import expert_axes, has_experts
+from MaxText.analysis.hardware_notes import log_described_figures
 from MaxText.model.kernels.attention.choice import workspace
 from MaxText.model.layers.context import LayerContext
 from MaxText.sharding import audit
@@ -66,9 +67,9 @@ def _check_replication(spec: RunSpec) -> None:
 def _log_mesh_and_batch(spec: RunSpec) -> None:
   target = spec.target
   mesh = " x ".join(f"{axis}={size}" for axis, size in spec.layout.axis_sizes if size > 1) or "one device"
-  kind = target.chip.name if target.chip else target.platform.upper()
   slices = f" in {target.num_slices} slices" if target.num_slices > 1 else ""
-  log(f"The mesh is {mesh}, on {target.devices} x {kind}{slices}.")
+  log(f"The mesh is {mesh}, on {target.devices} x {target.kind}{slices}.")
+  log_described_figures(spec.config, target)
   log(
     f"The global batch is {spec.global_batch:,} rows of {spec.config.data.max_target_length:,} tokens: "
     f"{spec.flops / 1e12:.6g} TFLOP for each device and step, {spec.attention_flops / 1e12:.6g} of it in attention."

@@ -19,11 +19,20 @@ from MaxText.training.setup.devices import DeviceSet
 VERSION = 1
 
 
+def _hardware(target: DeviceSet) -> list[Any]:
+  """As JSON holds it. Only a `chip_file` adds a fourth item, so a plan that was kept without one stays."""
+  chip = target.chip
+  hardware = [chip.name if chip else target.platform, target.devices_per_slice, target.num_slices]
+  if chip and chip.described:
+    hardware.append(json.loads(json.dumps({name: getattr(chip, name) for name in chip.described})))
+  return hardware
+
+
 def _question(config: Config, target: DeviceSet) -> dict[str, Any]:
   """What the planner was asked."""
   values = config.to_dict()
   return {
-    "hardware": [target.chip.name if target.chip else target.platform, target.devices_per_slice, target.num_slices],
+    "hardware": _hardware(target),
     "fixed": {key: values[key] for key in search_space.fixed_keys(config)},
     "sizes": {key: values[key] for key in keys_affecting(Effect.PLAN_SIZE)},
   }

@@ -21,7 +21,7 @@ _FILE_OF_COMMAND = {
   "evaluate": ("metrics_file", file_kinds.EVALUATION),
 }
 _DUMPS = ("jit_train_step.stablehlo.txt", "jit_train_step.compiled.txt")  # XLA's own have numbered names
-_FILE_KEYS = ("prompts_file", "chat_template_path", "tokenizer_path", "grain_train_mixture_config_path")
+_FILE_KEYS = ("prompts_file", "chat_template_path", "tokenizer_path", "grain_train_mixture_config_path", "chip_file")
 _DATA_KEYS = {
   "text": ("dataset_path", "eval_dataset_path"),
   "grain": ("grain_train_files", "grain_eval_files"),

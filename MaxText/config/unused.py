@@ -189,7 +189,7 @@ def _by_command(config: Config) -> Iterator[Unused]:
   if command not in ("train", "train_compile"):
     yield Unused(["explain_sharding", "compiled_trainstep_file", "dump_hlo", "auto_parallelism"], "here")
   if command not in ("train", "train_compile", "plan"):
-    yield Unused(["sharding_report"], "here")
+    yield Unused(["sharding_report", "chip_file"], "here")
   if command != "train_compile":
     yield Unused(["require_compiler"], "outside train_compile")
   if command == "plan":

@@ -5,12 +5,13 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 
 from MaxText.config import datasets, limits, model_checks
+from MaxText.config.chip_file import check_chip_file, described_chip
 from MaxText.config.schema import Config
 from MaxText.config.sections.mesh import AUTO, MESH_AXES, parallelism_key
 from MaxText.config.sources import Setting, base_layer
 from MaxText.config.unsupported import MOST_PROBLEMS
 from MaxText.system.errors import UsageError
-from MaxText.system.hardware.topologies import find_topology
+from MaxText.system.hardware.topologies import chip_named, find_topology
 from MaxText.system.phrases import suggest
 
 Rule = tuple[str, tuple[str, ...]]
@@ -87,8 +88,10 @@ def _mesh_problems(config: Config) -> Iterator[str]:
 
 def _topology_problems(config: Config) -> Iterator[str]:
   keys = config.compile
+  known = chip_named(keys.compile_topology)
+  chip = described_chip(config, known) if known else None
   try:
-    topology = find_topology(keys.compile_topology, keys.compile_topology_num_slices)
+    topology = find_topology(keys.compile_topology, keys.compile_topology_num_slices, chip)
   except UsageError as error:
     yield f"{config.cite('compile_topology')} {error}"
     return
@@ -103,8 +106,12 @@ def _topology_problems(config: Config) -> Iterator[str]:
 def _compile_problems(config: Config, command: str) -> Iterator[str]:
   keys = config.compile
   cite = config.cite
-  if keys.compile_topology:
-    yield from _topology_problems(config)
+  try:
+    check_chip_file(config)
+    if keys.compile_topology:
+      yield from _topology_problems(config)
+  except UsageError as error:  # in the chip file
+    yield str(error)
 
   needing_a_step = ["compiled_trainstep_file", "dump_hlo", "require_compiler"]
   if command == "plan":

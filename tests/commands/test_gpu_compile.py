@@ -104,6 +104,13 @@ def test_plan_verifies_for_absent_gpus(plan):
   assert first["compiled_collective_bytes"] == pytest.approx(first["collective_bytes"], rel=0.25)
 
 
+def test_a_step_compiles_across_described_nvlink_domains(train_compile):
+  Path("nvl8.yml").write_text("name: 'GB200 \"NVL8\"'\nnvlink_domain: 8\nmemory_bytes: 96e9\n")
+  keys = "compile_topology=gb200-16 chip_file=nvl8.yml remat_policy=full sharding_report=report.json"
+  assert '16 x GB200 "NVL8" in 2 slices' in train_compile(SMALL, keys).out
+  assert any(one["crosses_slices"] for one in read_json("report.json")["compiled"]["collectives"])
+
+
 def test_a_run_on_a_cpu_does_not_load_the_compiler():
   program = (
     "import atexit, runpy; from pathlib import Path; "

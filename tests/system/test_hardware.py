@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 
 import pytest
 
@@ -7,7 +8,7 @@ from MaxText.system.errors import UsageError
 from MaxText.system.hardware import host
 from MaxText.system.hardware.chips import CHIPS, chip_of
 from MaxText.system.hardware.compiler_options import compiler_options
-from MaxText.system.hardware.topologies import find_topology
+from MaxText.system.hardware.topologies import find_topology, larger_topologies
 from tests.helpers import needs_recordings, recorded
 
 
@@ -21,6 +22,46 @@ def test_every_recorded_topology_is_derived():
 def test_an_unknown_size_gets_the_nearest_ones():
   with pytest.raises(UsageError, match="v5p-896 and v5p-1024"):
     find_topology("v5p-1000")
+
+
+@pytest.mark.parametrize(
+  ("name", "slices", "domain", "domains"),
+  [
+    ("h100-4", 1, 4, 1),
+    ("h100-64", 1, 8, 8),
+    ("h100-pcie-16", 1, 8, 2),
+    ("gh200-16", 1, 4, 4),
+    ("gb200-2", 1, 2, 1),
+    ("gb200-64", 1, 64, 1),
+    ("gb200-72", 1, 72, 1),
+    ("gb200-72", 3, 72, 3),
+    ("gb200-128", 1, 64, 2),
+    ("gb200-144", 1, 72, 2),
+    ("gb300-256", 1, 64, 4),
+    ("gb200-8192", 1, 64, 128),
+    ("a3", 4, 8, 4),
+    ("a4x", 18, 72, 1),
+    ("a4x", 32, 64, 2),
+  ],
+)
+def test_a_cluster_has_equal_shares_of_the_fewest_nvlink_domains(name, slices, domain, domains):
+  topology = find_topology(name, slices)
+  assert (topology.devices, topology.slices) == (domain, domains)
+
+
+@pytest.mark.parametrize(
+  ("chip", "devices", "names"),
+  [
+    (CHIPS["H100"], 2, ["h100-4", "h100-8", "h100-16", "h100-32"]),
+    (CHIPS["GB200"], 32, ["gb200-64", "gb200-72", "gb200-128", "gb200-144"]),
+    (replace(CHIPS["A100"], gpus_in_a_host=6, nvlink_domain=6), 2, ["a100-4", "a100-6", "a100-12", "a100-24"]),
+    (replace(CHIPS["v5e"], memory_bytes=10**9), 64, ["v5e-128", "v5e-256", "v5e-256", "v5e-256"]),
+  ],
+)
+def test_larger_topologies_are_of_the_same_figures(chip, devices, names):
+  larger = list(larger_topologies(chip, devices, 1))
+  assert [topology.name for topology in larger[:4]] == names
+  assert {topology.chip for topology in larger} == {chip}
 
 
 def test_device_kinds():

@@ -12,7 +12,9 @@ import pytest
 from MaxText.config import load_config
 from MaxText.system.hardware import host
 from MaxText.system.hardware.gpus import Gpu
+from MaxText.training.compile.compiler import tuned_options
 from MaxText.training.setup import devices
+from MaxText.training.setup.run_spec import make_run_spec
 from tests.helpers import DENSE, QUIET, read_json
 
 RUN = f"{DENSE} {QUIET} dataset_type=synthetic steps=1"
@@ -94,3 +96,41 @@ def test_an_unknown_accelerator_is_named_and_planned_as_one_of_its_platform(plat
   assert f"{kind} is not a known chip. Plans assume the speeds and links of the {like} and 40.00 GiB" in result.err
   best = read_json("plan.json")[0]
   assert best["fits"] and best["step_seconds"] < 1  # a CPU's figures would give half an hour
+
+
+def described(text):
+  Path("chip.yml").write_text(text)
+  config = load_config(
+    ["model_name=llama3.1-8b", "dataset_type=synthetic", "chip_file=chip.yml", "skip_jax_distributed_system=true"]
+  )
+  return config, devices.local_devices(config)
+
+
+def test_a_chip_file_describes_an_unknown_gpu(plan, monkeypatch):
+  attach(monkeypatch, "gpu", "NVIDIA L40S", compute_capability="8.9", core_count=142)
+  keys = "model_name=llama3.1-8b per_device_batch_size=1 max_target_length=2048 skip_jax_distributed_system=true"
+  plan(keys, "plan_file=usual.json")
+  Path("chip.yml").write_text("peak_flops: 362e12\n")
+  result = plan(keys, "chip_file=chip.yml plan_file=described.json")
+
+  assert "8 x NVIDIA L40S" in result.out and "The other figures are the H100's" in result.out and not result.err
+  assert "of 40.00 GiB" in result.out  # its own, and not an H100's
+  assert read_json("described.json")[0]["step_seconds"] > 2 * read_json("usual.json")[0]["step_seconds"]
+
+
+def test_a_described_unknown_tpu_gets_no_other_chips_compiler_options(monkeypatch):
+  attach(monkeypatch, "tpu", "TPU8t")
+  config, target = described("peak_flops: 2e15\n")
+  assert target.chip.peak_flops == 2e15
+  assert tuned_options(make_run_spec(config, target)) == {}
+
+
+def test_a_chip_file_cannot_enlarge_or_regroup_gpus_that_are_present(monkeypatch, capsys):
+  attach(monkeypatch, "gpu", "NVIDIA H100 80GB HBM3", compute_capability="9.0", core_count=132)
+  _, target = described("memory_bytes: 96e9\ngpus_in_a_host: 4\n")
+  warnings = capsys.readouterr().err
+  assert (target.memory_bytes, target.devices_per_slice) == (40 * 2**30, 8)
+  assert "it has 40.00 GiB here" in warnings and "JAX reports groups of 8" in warnings
+
+  _, target = described("memory_bytes: 20e9\ngpus_in_a_host: 8\n")
+  assert target.memory_bytes == 18e9 and not capsys.readouterr().err

@@ -89,7 +89,7 @@ def policies_that_may_fit(spec: RunSpec) -> list[str]:
 def smallest_that_fits(search: Search) -> Overrides:
   """A larger topology of the same chip with its best plan, at the same batch for each device. Empty if none fits."""
   target = search.target
-  if not target.chip:
+  if not target.known_chip:
     return {}
 
   # Weights, and their gradients in two bytes, can never leave the devices.
@@ -97,7 +97,7 @@ def smallest_that_fits(search: Search) -> Overrides:
   least_bytes = sum(weight.bytes for weight in weights) + sum(2 * weight.size for weight in weights if weight.trainable)
   lengths = {length for weight in weights for length in weight.shape}
 
-  for topology in topologies.larger_topologies(target.chip, target.devices_per_slice, target.num_slices):
+  for topology in topologies.larger_topologies(target.known_chip, target.devices_per_slice, target.num_slices):
     devices = topology.devices * topology.slices
     odd_factor = devices // (devices & -devices)
     divides_weights = any(length % odd_factor == 0 for length in lengths)  # else the further devices only hold copies
@@ -171,7 +171,7 @@ def _doubled_topologies(spec: RunSpec) -> Iterator[Overrides]:
   """Ever larger topologies: a slice of twice the size, and beyond the largest, twice the slices or nodes."""
   name = spec.config.compile.compile_topology
   target = spec.target
-  if not (name and target.chip):
+  if not (name and target.known_chip):
     return
 
   slices = target.num_slices
@@ -184,7 +184,7 @@ def _doubled_topologies(spec: RunSpec) -> Iterator[Overrides]:
 
     slices *= 2
     if target.platform == "gpu":  # the name counts the whole cluster
-      cluster = topologies.slice_of(target.chip, target.devices_per_slice * slices)
+      cluster = topologies.slice_of(target.known_chip, target.devices_per_slice * slices)
       yield {"compile_topology": cluster, "compile_topology_num_slices": 1, **over_slices}
     else:
       yield {"compile_topology": name, "compile_topology_num_slices": slices, **over_slices}

@@ -152,7 +152,7 @@ class ReportBuilder:
     model = spec.config.model
     target = spec.target
     model_name = model.decoder_block if model.model_name == "default" else model.model_name
-    devices = f"{target.devices} x {target.chip.name if target.chip else target.platform}"
+    devices = f"{target.devices} x {target.chip.title if target.chip else target.platform}"
     unseen = blind_spot(spec.config)
     return Report(
       model=without_tokens(model.model_class or model_name),

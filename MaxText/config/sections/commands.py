@@ -16,6 +16,10 @@ class CompileKeys(Section):
     "Empty is the devices that `train` would use."
   )
   compile_topology_num_slices: SizeOrAuto = key("How many such slices, or nodes of `a3`.")
+  chip_file: str = key(
+    "`train`, `train_compile` and `plan`: a [YAML file](chips.md#describing-a-chip) whose figures replace those of the "
+    "chip that is named or present."
+  )
   skip_compile: bool = key("`train_compile`: stops after the table.")
   require_compiler: bool = key("`train_compile`: without the target's compiler, refuses instead of estimating.")
   compiled_trainstep_file: str = key("`train_compile` saves the compiled step in this file, and `train` loads it.")

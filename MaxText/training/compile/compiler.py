@@ -91,7 +91,7 @@ def capture_libtpu_warnings() -> Iterator[list[str]]:
 
 
 def tuned_options(spec: RunSpec) -> dict[str, Any]:
-  chip = spec.target.chip
+  chip = spec.target.known_chip
   has_experts = any("exp" in weight.logical_axes for weight in spec.weights)
   has_own_tiles = bool(spec.config.own_tiles)
   accumulates = spec.config.run.gradient_accumulation_steps > 1

@@ -116,7 +116,8 @@ def estimates_verdict(estimated: int, spec: RunSpec) -> OutOfMemory:
 def refuse_oversized(compiled: jax.stages.Compiled, spec: RunSpec) -> None:
   """Refuses a step that would die while running. The TPU compiler knows its capacity, and has done so already."""
   target = spec.target
-  if target.platform == "tpu":
+  has_own_capacity = target.chip and "memory_bytes" in target.chip.described
+  if target.platform == "tpu" and not has_own_capacity:
     return
   needed = peak_bytes(compiled, target.platform)
   if needed <= usable_bytes(target):

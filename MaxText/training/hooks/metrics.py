@@ -29,11 +29,10 @@ _SECONDS_FOR_UPLOADS = 10  # that a checkpoint waits for them
 def peak_flops(spec: RunSpec) -> float:
   """One device's peak, for MFU: the published one, or else what a large matmul reaches here."""
   target = spec.target
-  if target.chip:
-    log(
-      f"MFU assumes a peak of {target.chip.peak_flops / 1e12:g} TFLOP/s for each device ({target.chip.name}, bfloat16)."
-    )
-    return target.chip.peak_flops
+  chip = target.chip
+  if chip and (target.known_chip or "peak_flops" in chip.described):
+    log(f"MFU assumes a peak of {chip.peak_flops / 1e12:g} TFLOP/s for each device ({chip.title}, bfloat16).")
+    return chip.peak_flops
   on_cpu = target.platform == "cpu"
   side = 1024 if on_cpu else 8192
   dtype = "float32" if on_cpu else "bfloat16"

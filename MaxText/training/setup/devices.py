@@ -3,12 +3,13 @@
 import contextlib
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
 
 from MaxText.config import Config
+from MaxText.config.chip_file import GPU_FIELDS, described_chip, reads_chip_file
 from MaxText.config.resolve import QUICKSTART_DEVICES, asked_axis_sizes
 from MaxText.config.sections.mesh import parallelism_key
 from MaxText.sharding.mesh import slices_of
@@ -18,11 +19,12 @@ from MaxText.system.errors import UsageError, first_line
 from MaxText.system.hardware import gpu_compiler, gpu_environment, host
 from MaxText.system.hardware.chips import STAND_INS, Chip, chip_of
 from MaxText.system.hardware.gpus import Gpu
-from MaxText.system.hardware.topologies import MOST_CPU_DEVICES
+from MaxText.system.hardware.topologies import MOST_CPU_DEVICES, gpus_in_a_slice
 from MaxText.system.log import warn
 from MaxText.system.phrases import abbreviate, human_bytes
 
 _STARTS_ONCE = "It does so once in a process."
+_MOST_RESERVED = 0.1  # of a device's memory, which its driver or runtime may keep from JAX
 _counts_that_we_set: set[int] = set()  # an earlier run's count of devices is no wish of the user's for the next
 
 
@@ -40,6 +42,16 @@ class DeviceSet:
   @property
   def devices(self) -> int:
     return self.devices_per_slice * self.num_slices
+
+  @property
+  def kind(self) -> str:
+    """What messages call one device."""
+    return self.chip.title if self.chip else self.platform.upper()
+
+  @property
+  def known_chip(self) -> Chip | None:
+    """The chip, unless it only lends its figures: its compiler options and topologies are then not these devices'."""
+    return None if self.chip and self.chip.is_stand_in else self.chip
 
 
 def use_platform(platform: str) -> None:
@@ -145,10 +157,10 @@ def _accelerators(config: Config, platform: str) -> DeviceSet:
   chip = chip_of(device.device_kind)
   figures = chip or STAND_INS[platform]
   memory = (device.memory_stats() or {}).get("bytes_limit") or figures.memory_bytes
-  if not chip and jax.process_index() == 0:
+  if not chip and not reads_chip_file(config) and jax.process_index() == 0:
     warn(
       f"{device.device_kind} is not a known chip. Plans assume the speeds and links of the {figures.name} and "
-      f"{human_bytes(memory)} on each device, so their times serve only to rank them."
+      f"{human_bytes(memory)} on each device, so their times serve only to rank them. chip_file describes it."
     )
   name = f"this job ({device.device_kind})"
   gpu = _gpu_of(device) if platform == "gpu" else None
@@ -158,6 +170,40 @@ def _accelerators(config: Config, platform: str) -> DeviceSet:
       "step, and no trial would show it. Install the `cuda13` extra in a fresh environment."
     )
   return DeviceSet(platform, name, len(groups[0]), len(groups), chip, memory, lambda: groups, gpu)
+
+
+def _stand_in(target: DeviceSet) -> Chip:
+  """The platform's usual chip, with the name and the memory of the devices that it stands for."""
+  label = "CPU" if target.platform == "cpu" else target.slices()[0][0].device_kind
+  share = gpu_environment.MEMORY_FRACTION if target.gpu else 1  # a GPU reports only JAX's pool
+  memory = round(target.memory_bytes / share)
+  return replace(STAND_INS[target.platform], label=label, memory_bytes=memory, is_stand_in=True)
+
+
+def with_chip_file(config: Config, target: DeviceSet) -> DeviceSet:
+  """Devices that are present, with the figures of `chip_file`. It cannot add to their memory, or regroup them."""
+  if not reads_chip_file(config):
+    return target
+  cited = config.cite("chip_file")
+  chip = described_chip(config, target.chip or _stand_in(target))
+
+  memory = target.memory_bytes
+  if "memory_bytes" in chip.described:
+    claimed = round(chip.memory_bytes * (gpu_environment.memory_fraction() if target.gpu else 1))
+    if memory < (1 - _MOST_RESERVED) * claimed:
+      warn(
+        f"{cited} would give JAX {human_bytes(claimed)} of each device, but it has {human_bytes(memory)} here. "
+        "Plans may not fit: lower memory_bytes."
+      )
+    memory = min(memory, claimed)
+
+  groups_gpus = any(name in chip.described for name in GPU_FIELDS)
+  if groups_gpus and (joined := gpus_in_a_slice(chip, target.devices)) != target.devices_per_slice:
+    warn(
+      f"{cited} puts the GPUs in groups of {joined}, which has no effect here: "
+      f"JAX reports groups of {target.devices_per_slice}."
+    )
+  return replace(target, chip=chip, memory_bytes=memory)
 
 
 def _platform(config: Config) -> str:
@@ -209,7 +255,7 @@ def local_devices(config: Config, joins_job: bool = False) -> DeviceSet:
   target = _simulated(config, processes) if platform == "cpu" else _accelerators(config, platform)
   if jax.process_index():
     messages.mute()
-  return target
+  return with_chip_file(config, target)
 
 
 def _divisors(number: int) -> list[int]:
