@@ -309,6 +309,11 @@ dump_hlo_gcs_dir: ""
 auto_parallelism: false
 plan_count: 5
 plan_file: ""
+plan_tokens: 0
+plan_price: []
+plan_topologies: []
+plan_global_batch: 0
+plan_deadline_days: 0
 verify: 0
 quantization: ""
 

@@ -12,16 +12,20 @@ from MaxText.system.errors import UsageError
 MOST_LAYERS = 4096
 MOST_UNSCANNED_LAYERS = 1024
 MOST_LENGTH_ON_A_CPU = 2**18  # attention over a longer sequence takes terabytes there
+MOST_TOPOLOGIES = 32  # to compare, each with a search of its own
+MOST_PRICE = 10**9  # of a chip for an hour, in any currency
 
 KEYS_BY_LIMIT = {
   MOST_LAYERS: ("base_num_decoder_layers",),
   2**16: (
     *("base_num_query_heads", "base_num_kv_heads", "head_dim", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim"),
     *("global_parameter_scale", "num_experts", "shared_experts", "num_vocab_tiling", "num_pipeline_microbatches"),
+    "plan_deadline_days",
   ),
   2**20: (
     *("base_emb_dim", "base_mlp_dim", "base_moe_mlp_dim", "q_lora_rank", "kv_lora_rank", "capacity_factor"),
     *("per_device_batch_size", "eval_per_device_batch_size", "gradient_accumulation_steps", "skip_step_interval"),
+    "plan_global_batch",
     *TILE_SIZES,
   ),
   2**22: ("max_target_length",),
@@ -31,6 +35,7 @@ KEYS_BY_LIMIT = {
     "hang_timeout_seconds",
   ),
   2**31: ("num_epoch", "eval_steps"),
+  10**18: ("plan_tokens",),
 }
 LIMITS = {key: limit for limit, keys in KEYS_BY_LIMIT.items() for key in keys}
 

@@ -169,6 +169,18 @@ def _in_conversion(config: Config) -> Iterator[Unused]:
     yield Unused(["convert_dtype", "convert_shard_bytes"], "in an import, whose type is weight_dtype")
 
 
+def _in_planning(config: Config) -> Iterator[Unused]:
+  keys = config.planning
+  if config.command != "plan":
+    return
+  if not keys.plan_tokens:
+    yield Unused(["plan_price"], "without plan_tokens")
+  if keys.plan_global_batch:
+    yield Unused(["per_device_batch_size"], "with plan_global_batch")
+  if keys.plan_topologies:
+    yield Unused(["compile_topology*", "cpu_devices", "hardware", "plan_count"], "with plan_topologies")
+
+
 def _in_compilation(config: Config) -> Iterator[Unused]:
   if config.compile.compile_topology:
     yield Unused(["cpu_devices", "hardware"], "with compile_topology")
@@ -205,6 +217,7 @@ _TOPICS = (
   _in_the_data,
   _in_generation,
   _in_conversion,
+  _in_planning,
   _in_compilation,
   _by_command,
 )

@@ -119,6 +119,42 @@ def _compile_problems(config: Config, command: str) -> Iterator[str]:
     yield f"{cite('sharding_report')} must end in .json or .html. For both, write [report.json,report.html]."
 
 
+def _budget_problems(config: Config) -> Iterator[str]:
+  keys = config.planning
+  cite = config.cite
+  if 0 < keys.plan_tokens < config.data.max_target_length:
+    yield f"{cite('plan_tokens')} is less than one row of {cite('max_target_length')}. For 15 trillion, write 15e12."
+  if keys.plan_deadline_days and not keys.plan_tokens:
+    yield f"{cite('plan_deadline_days')} needs the tokens to train on, such as plan_tokens=15e12."
+  if keys.plan_global_batch % config.run.gradient_accumulation_steps:
+    yield f"{cite('gradient_accumulation_steps')} does not divide {cite('plan_global_batch')}. Change one of them."
+
+  if max(keys.plan_price, default=0) > limits.MOST_PRICE:
+    yield f"{cite('plan_price')} is above the limit of {limits.MOST_PRICE:,}. Give that of one chip for one hour."
+  if len(keys.plan_price) not in (0, 1, len(keys.plan_topologies)):
+    yield (
+      f"{cite('plan_price')} has {len(keys.plan_price)} prices, and plan_topologies names {len(keys.plan_topologies)}. "
+      "Give one price, or one for each topology."
+    )
+
+
+def _comparison_problems(config: Config) -> Iterator[str]:
+  keys = config.planning
+  cite = config.cite
+  if any("," in name or not name for name in keys.plan_topologies):
+    yield f"{cite('plan_topologies')} must be a list of names, such as [v5p-256,2xv6e-256,h100-128]."
+  if len(keys.plan_topologies) > limits.MOST_TOPOLOGIES:
+    yield f"{cite('plan_topologies')} names more than the limit of {limits.MOST_TOPOLOGIES}. Compare fewer at a time."
+  if keys.plan_deadline_days and not (keys.plan_topologies or config.compile.compile_topology):
+    yield f"{cite('plan_deadline_days')} needs a chip. Name any size of it, such as compile_topology=v5p-128."
+  for key in ("plan_topologies", "plan_deadline_days"):
+    if config[key] and keys.verify:
+      yield (
+        f"{cite('verify')} compiles for one topology, and {cite(key)} tries several. "
+        "Choose first, and then verify with compile_topology."
+      )
+
+
 def _run_problems(config: Config) -> Iterator[str]:
   checkpoints = config.checkpoints
   cite = config.cite
@@ -149,6 +185,9 @@ def _command_problems(config: Config, command: str) -> Iterator[str]:
   cite = config.cite
   if command == "train":
     yield from _training_problems(config)
+  if command == "plan":
+    yield from _budget_problems(config)
+    yield from _comparison_problems(config)
   if config.planning.quantization and command != "plan":
     yield f"{cite('quantization')} is not supported: only `python -m MaxText.plan` takes it, to estimate. Remove it."
   if config.planning.quantization and config.planning.verify:

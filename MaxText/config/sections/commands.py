@@ -5,7 +5,17 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from MaxText.config.sections.section import Section, key
-from MaxText.config.sections.values import Count, NonNegative, Seed, Size, SizeOrAuto, nothing_means
+from MaxText.config.sections.values import (
+  AsList,
+  Count,
+  Names,
+  NonNegative,
+  Positive,
+  Seed,
+  Size,
+  SizeOrAuto,
+  nothing_means,
+)
 
 
 class CompileKeys(Section):
@@ -35,6 +45,19 @@ class PlanningKeys(Section):
   )
   plan_count: Size = key("`plan`: how many meshes to list, each with its best plan.")
   plan_file: str = key("`plan`: a JSON file that gets that list.")
+  plan_tokens: Count = key("`plan`: the tokens to train on, such as `15e12`, for which it gives days and chip-hours.")
+  plan_price: Annotated[tuple[Positive, ...], AsList] = key(
+    "`plan`: the price of one chip for one hour, in your currency; or a list, with one for each of `plan_topologies`."
+  )
+  plan_topologies: Names = key(
+    "`plan`: compares these in place of `compile_topology`, as in `[v5p-256,2xv6e-256,h100-128]`. `2x` is two slices."
+  )
+  plan_global_batch: Count = key(
+    "`plan`: the rows of a step on any number of devices. 0 keeps `per_device_batch_size` instead."
+  )
+  plan_deadline_days: NonNegative = key(
+    "`plan`: finds the smallest topology of each named chip that trains on `plan_tokens` in so many days; 0 is off."
+  )
   verify: Count = key("`plan`: compiles so many of the best plans, and drops those that do not fit.")
   quantization: Annotated[Literal["", "fp8", "int8"], nothing_means("")] = key(
     "`plan`: estimates a step whose layers multiply their weights in this type. The other commands refuse it."
