@@ -9,6 +9,12 @@ Usage: python -m MaxText.plan [CONFIG.yml] [key=value ...]
       Compiles the best two with the TPU compiler, and writes the list.
   python -m MaxText.plan model_name=qwen3-32b compile_topology=h100-64 sharding_report=plans.html
       A page that plots time against memory.
+  python -m MaxText.plan model_name=llama3.1-8b compile_topology=h100-64 plan_tokens=1e12 plan_price=2.5
+      Adds the days, chip-hours and cost of each plan, at that price for one chip and hour.
+  python -m MaxText.plan model_name=llama3.1-8b 'plan_topologies=[v5p-256,2xv6e-256,h100-128]' plan_global_batch=1024
+      Compares topologies in one table, at the same rows a step.
+  python -m MaxText.plan model_name=llama3.1-8b compile_topology=v5p-64 plan_tokens=1e12 plan_deadline_days=10
+      The smallest v5p topology that is done in ten days.
 """
 
 import sys

@@ -18,6 +18,7 @@ from MaxText.training.setup.devices import DeviceSet
 def proposal(candidate: Candidate) -> Proposal:
   ici, dcn = candidate.mesh
   sizes = [f"{axis}={size}" for axis, size in ici] + [f"{axis}={size} across" for axis, size in dcn]
+  least_bytes, most_bytes = candidate.peak_bytes_range
   return Proposal(
     overrides=to_arguments(candidate.overrides),
     peak_bytes=candidate.peak_bytes,
@@ -27,6 +28,9 @@ def proposal(candidate: Candidate) -> Proposal:
     mfu=candidate.mfu,
     bound=candidate.bound,
     collective_bytes=candidate.collective_bytes,
+    step_seconds_range=candidate.step_seconds_range,
+    peak_bytes_range=(round(least_bytes), round(most_bytes)),
+    time_parts=candidate.time_parts,
   )
 
 
@@ -44,16 +48,21 @@ def log_search(search: Search) -> None:
     f"Estimated {len(found):,} plans on {len({one.mesh for one in found}):,} meshes of {target.devices:,} x {kind}, "
     f"for a global batch of {search.choices.global_batch:,} rows of {config.data.max_target_length:,} tokens."
   )
+  log_caveats(search)
+
+
+def log_caveats(search: Search) -> None:
+  config = search.config
   if fixed := search.choices.fixed:
     log(f"Kept as you set them: {abbreviate(to_arguments({key: config[key] for key in fixed}), 8)}.")
-  if not target.chip:
+  if not search.target.chip:
     log("These devices have no known speeds, so the times serve only to rank the plans.")
   if unseen := blind_spot(config):
     log(unseen)
 
 
-def nothing_fits(search: Search) -> UsageError:
-  """The error for a search in which no plan fits: by how much, and on which topology one would."""
+def shortfall(search: Search) -> str:
+  """Says by how much no plan of this search fits."""
   leanest = search.candidates[0]
   capacity = search.target.memory_bytes
   excess = leanest.peak_bytes - search.limit
@@ -64,12 +73,19 @@ def nothing_fits(search: Search) -> UsageError:
     )
   else:
     cause = "those that fit the devices offload more than their hosts hold"
+  return f"No plan fits, by estimate: {cause}."
 
-  lines = [
-    f"No plan fits, by estimate: {cause}.",
-    f"The leanest: {terminal.pasteable(to_arguments(leanest.overrides))}",
-  ]
-  if larger := smallest_that_fits(search):
+
+def nothing_fits(search: Search, larger: Overrides | None = None) -> UsageError:
+  """The error for a search in which no plan fits: by how much, and on which topology one would.
+
+  `larger` is that topology with its plan, by default the smallest at the same batch for each device.
+  """
+  if larger is None:
+    larger = smallest_that_fits(search)
+
+  lines = [shortfall(search), f"The leanest: {terminal.pasteable(to_arguments(search.candidates[0].overrides))}"]
+  if larger:
     slices = larger.get("compile_topology_num_slices", search.config.compile.compile_topology_num_slices)
     name = f"{slices} slices of {larger['compile_topology']}" if slices > 1 else larger["compile_topology"]
     lines.append(f"The smallest topology that fits is {name}: {terminal.pasteable(to_arguments(larger))}")

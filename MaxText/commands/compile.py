@@ -104,14 +104,19 @@ def _can_only_estimate(spec: RunSpec) -> bool:
   return bool(keys.compile_topology) and not insists and not has_compiler(spec.target.platform)
 
 
+def with_checkpoints_model(config: Config) -> Config:
+  """The config with the model of the checkpoint that it names, if any."""
+  if not (config.checkpoints.load_parameters_path or config.checkpoints.load_full_state_path):
+    return config
+  from MaxText.training.resume import with_named_model  # loads Orbax
+
+  return with_named_model(config)
+
+
 def config_and_target(config: Config) -> tuple[Config, DeviceSet]:
   """The config with the model of the checkpoint that it names, if any, and the devices that it describes."""
   target = topology_devices(config) if config.compile.compile_topology else local_devices(config)
-  if config.checkpoints.load_parameters_path or config.checkpoints.load_full_state_path:
-    from MaxText.training.resume import with_named_model  # loads Orbax
-
-    config = with_named_model(config)
-  return config, target
+  return with_checkpoints_model(config), target
 
 
 def compile_ahead(config: Config) -> None:

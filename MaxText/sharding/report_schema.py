@@ -13,6 +13,7 @@ from MaxText.system.errors import UsageError, first_line
 VERSION = 1
 
 Spec = list[str | list[str] | None]
+Range = tuple[float, float]  # the least and the most
 Verdict = Literal["fits", "too close to call", "does not fit"]
 FindingKind = Literal[
   "does_not_fit",
@@ -100,6 +101,33 @@ class Proposal(ReportRecord, frozen=True):
   collective_bytes: int
   compiled_peak_bytes: int | None = None
   compiled_collective_bytes: int | None = None
+  step_seconds_range: Range | None = None
+  peak_bytes_range: tuple[int, int] | None = None
+  time_parts: dict[str, float] | None = None
+  topology: str | None = None
+  chips: int | None = None
+  global_batch: int | None = None
+  tokens_per_second: float | None = None
+  # From here on, only with plan_tokens.
+  steps: int | None = None
+  days: float | None = None
+  days_range: Range | None = None
+  chip_hours: float | None = None
+  chip_hours_range: Range | None = None
+  price: float | None = None
+  cost: float | None = None
+  cost_range: Range | None = None
+  meets_deadline: bool | None = None
+  slow_end_meets_deadline: bool | None = None
+
+
+class TopologyRow(ReportRecord, frozen=True):
+  """One of the compared topologies, with its best plan or with why it has none."""
+
+  name: str
+  chips: int | None = None
+  plan: Proposal | None = None
+  problem: str = ""
 
 
 class Report(ReportRecord, frozen=True):
@@ -118,6 +146,8 @@ class Report(ReportRecord, frozen=True):
   findings: list[FindingRecord] = []
   notes: list[str] = []
   plans: list[Proposal] = []
+  topologies: list[TopologyRow] = []
+  conclusions: list[str] = []
 
   def to_json(self, indent: int | None = 1) -> str:
     """`compiled` is left out unless the step compiled, and `estimate` unless it stands in for that."""

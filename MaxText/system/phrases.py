@@ -2,6 +2,7 @@
 
 import difflib
 from collections.abc import Iterable, Mapping
+from decimal import Decimal
 
 
 def suggest(name: str, known: Iterable[str]) -> str:
@@ -22,6 +23,11 @@ def human_bytes(count: float) -> str:
       break
     count /= 1024
   return f"{count:.0f} B" if unit == "B" else f"{count:.2f} {unit}"
+
+
+def three_digits(number: float) -> str:
+  """An estimate, without digits that it cannot vouch for and without an exponent: 0.0123, 12.3 or 1,230,000."""
+  return f"{Decimal(f'{number:.3g}'):,f}"
 
 
 def shape_differences(stored: Mapping[str, tuple[int, ...]], needed: Mapping[str, tuple[int, ...]]) -> list[str]:

@@ -23,6 +23,7 @@ from MaxText.sharding.report_schema import (
   Memory,
   Proposal,
   Report,
+  TopologyRow,
   Traffic,
 )
 from MaxText.sharding.table import sharding_table
@@ -55,6 +56,8 @@ class ReportBuilder:
     self.compiled: Compiled | None = None
     self.estimate: Estimate | None = None
     self.plans: list[Proposal] = []
+    self.topologies: list[TopologyRow] = []
+    self.conclusions: list[str] = []
     self._out_of_memory: OutOfMemory | None = None
     self._findings: list[Finding] = []
     self._has_logged_findings = False
@@ -169,6 +172,8 @@ class ReportBuilder:
       findings=self.findings,
       notes=[*self.notes, unseen] if unseen else self.notes,
       plans=self.plans,
+      topologies=self.topologies,
+      conclusions=self.conclusions,
     )
 
   def write(self, paths: Sequence[str], remedy: str = "Name another file.") -> None:

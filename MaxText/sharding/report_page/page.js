@@ -26,6 +26,10 @@ function bytes(count) {
   return `${(count / 1024 ** power).toFixed(power ? 2 : 0)} ${["B", "KiB", "MiB", "GiB", "TiB"][power]}`;
 }
 
+const rounded = (number) => number.toLocaleString("en", { maximumSignificantDigits: 3 });
+// Older reports have no ranges.
+const ranged = (value, ends, unit = "", show = rounded) => `${show(value)}${unit}${ends ? ` (${ends.map((end) => show(end)).join(" to ")})` : ""}`;
+
 const quote = (word) => (/^[\w@%+=:,./-]+$/.test(word) ? word : `'${word.replaceAll("'", `'"'"'`)}'`);
 const pasteable = (overrides) => h("code", { className: "override" }, overrides.map(quote).join(" "));
 
@@ -201,22 +205,76 @@ function collectives() {
   return items.length > 0 && section("collectives", "Collectives of the compiled step", "wide", table(columns, () => items, 5));
 }
 
+// A logarithmic axis that holds the values, as far as `reach`.
+function scale(values, reach = Infinity) {
+  const low = Math.min(...values) / 1.1, high = 1.1 * Math.min(Math.max(...values), reach);
+  const at = (value) => `${100 * Math.min(1, Math.log(value / low) / Math.log(high / low))}%`;
+  return { at, ticks: range(5).map((index) => low * (high / low) ** ((index + 0.5) / 5)) };
+}
+
+const budget = (plan) => `${plan.steps.toLocaleString("en")} steps, ${ranged(plan.days, plan.days_range, " days")}, `
+  + `${ranged(plan.chip_hours, plan.chip_hours_range, " chip-hours")}${plan.cost ? `, cost ${ranged(plan.cost, plan.cost_range)}` : ""}`;
+
+// Days against cost, or as near to that as the keys allow. A line through each dot is its range.
+function topologyPlot(plans) {
+  const [across, xOf] = plans[0].cost ? ["cost", (plan) => plan.cost] : ["chips", (plan) => plan.chips];
+  const [up, yOf, ends] = plans[0].days
+    ? ["days", (plan) => plan.days, (plan) => plan.days_range]
+    : ["tokens a second", (plan) => plan.tokens_per_second,
+      (plan) => plan.step_seconds_range.map((seconds) => (plan.tokens_per_second * plan.step_seconds) / seconds).reverse()];
+  const x = scale(plans.map(xOf)), y = scale(plans.flatMap(ends));
+  const marks = plans.map((plan) => {
+    const left = x.at(xOf(plan)), bottom = y.at(yOf(plan)), [least, most] = ends(plan).map(y.at);
+    return [h("i", { className: "whisker", style: { left, bottom: least, height: `calc(${most} - ${least})` } }),
+      h("i", { className: `dot ${plan.meets_deadline === false ? "over" : ""}`, style: { left, bottom }, title: `${plan.topology}: ${plan.mesh}` }),
+      h("span", { className: "name", style: { left, bottom } }, plan.topology)];
+  });
+  return [note(`Estimated ${up}, with their range, against ${across}.${plans.some((plan) => plan.meets_deadline === false) ? " Grey misses the deadline." : ""}`),
+    box("plot", marks, x.ticks.map((value) => h("span", { className: "across", style: { left: x.at(value) } }, rounded(value))),
+      y.ticks.map((value) => h("span", { className: "up", style: { bottom: y.at(value) } }, rounded(value))))];
+}
+
+function topologies() {
+  const rows = report.topologies ?? [], plans = rows.map((row) => row.plan).filter(Boolean);
+  if (!rows.length) return false;
+  const timeliness = (plan) => (plan.slow_end_meets_deadline ? "met" : plan.meets_deadline ? "at risk" : "missed");
+  const stacked = (value, ends, show = rounded) => [show(value), box("faint", ends.map((end) => show(end)).join(" to "))];
+  const columns = [
+    ["Batch", "global_batch", (plan) => plan.global_batch.toLocaleString("en")],
+    ["Step, s", "step_seconds", (plan) => stacked(plan.step_seconds, plan.step_seconds_range)],
+    ["MFU", "mfu", (plan) => `${Math.round(100 * plan.mfu)}%`],
+    ["Peak, GiB", "peak_bytes", (plan) => stacked(plan.peak_bytes, plan.peak_bytes_range, (count) => rounded(count / 2 ** 30))],
+    ["Tokens/s", "tokens_per_second", (plan) => rounded(plan.tokens_per_second)],
+    ["Days", "days", (plan) => stacked(plan.days, plan.days_range)],
+    ["Chip-hours", "chip_hours", (plan) => rounded(plan.chip_hours)],
+    ["Cost", "cost", (plan) => stacked(plan.cost, plan.cost_range)],
+    ["Deadline", "meets_deadline", timeliness],
+  ].filter(([, field]) => plans.some((plan) => plan[field] != null));
+  const number = (name, text) => h(name, { className: "number" }, text);
+  const head = h("tr", {}, h("th", {}, "Topology"), number("th", "Chips"), columns.map(([title]) => number("th", title)), h("th", {}, "Best mesh"));
+  const lines = rows.map(({ name, chips, plan, problem }) => h("tr", {}, h("td", {}, h("b", {}, name)), number("td", chips?.toLocaleString("en")),
+    plan ? [...columns.map(([, , show]) => number("td", show(plan))), h("td", {}, plan.mesh)] : h("td", { className: "bad", colSpan: columns.length + 1 }, problem)));
+  return section("topologies", "Topologies", "wide", plans.length > 0 && topologyPlot(plans),
+    box("scroll", h("table", {}, h("thead", {}, head), h("tbody", {}, lines))),
+    plans.map((plan) => h("p", {}, `${plan.topology}: `, pasteable(plan.overrides))));
+}
+
+function conclusions() {
+  const lines = report.conclusions ?? [];
+  return lines.length > 0 && section("conclusions", "In short", "wide", lines.map((text) => note(text, "")));
+}
+
 // Both axes are logarithmic. Plans far slower or larger than any that matters lie on the edge.
 function plans() {
   const all = report.plans ?? [], capacity = report.memory.capacity_bytes;
   if (!all.length) return false;
   const peak = (plan) => plan.compiled_peak_bytes ?? plan.peak_bytes;
-  const scale = (values, reach) => {
-    const low = Math.min(...values) / 1.1, high = 1.1 * Math.min(Math.max(...values), reach);
-    const at = (value) => `${100 * Math.min(1, Math.log(value / low) / Math.log(high / low))}%`;
-    return { at, ticks: range(5).map((index) => low * (high / low) ** ((index + 0.5) / 5)) };
-  };
   const x = scale([...all.map(peak), capacity], 4 * Math.max(capacity, peak(all[0])));
   const y = scale(all.map((plan) => plan.step_seconds), 8 * all[0].step_seconds);
   const describe = (plan) => [h("b", {}, plan.mesh),
-    `: an estimated ${plan.step_seconds.toPrecision(3)} s a step, MFU ${Math.round(100 * plan.mfu)}%, bound by ${plan.bound}; `,
-    `peak ${bytes(plan.peak_bytes)}${plan.compiled_peak_bytes ? `, compiled ${bytes(plan.compiled_peak_bytes)}` : ""}`,
-    !plan.fits && h("span", { className: "bad" }, ", does not fit"), box("", pasteable(plan.overrides))];
+    `: an estimated ${ranged(plan.step_seconds, plan.step_seconds_range, " s a step")}, MFU ${Math.round(100 * plan.mfu)}%, bound by ${plan.bound}; `,
+    `peak ${ranged(plan.peak_bytes, plan.peak_bytes_range, "", bytes)}${plan.compiled_peak_bytes ? `, compiled ${bytes(plan.compiled_peak_bytes)}` : ""}`,
+    !plan.fits && h("span", { className: "bad" }, ", does not fit"), plan.steps > 0 && box("", budget(plan)), box("", pasteable(plan.overrides))];
   const chosen = box("chosen", note("Point at a plan to see it."));
   const dots = all.map((plan, index) => h("i", {
     className: `dot ${!plan.fits ? "over" : index ? "" : "best"}`, style: { left: x.at(peak(plan)), bottom: y.at(plan.step_seconds) },
@@ -235,6 +293,6 @@ const parameters = sum(report.params, (array) => product(array.shape)).toLocaleS
 document.title = `Sharding of ${report.model}`;
 document.querySelector("main").append(...[
   h("header", {}, h("h1", {}, `${report.model} on ${report.target}`), note(`${parameters} parameters in ${report.params.length} weights`)),
-  plans(), findings(), mesh(), memory(), treemap(), traffic(),
+  conclusions(), topologies(), plans(), findings(), mesh(), memory(), treemap(), traffic(),
   arrays("weights", "Weights", report.params), arrays("activations", "Activations", report.activations), collectives(),
 ].filter(Boolean));
