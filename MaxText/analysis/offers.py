@@ -74,7 +74,11 @@ def shortfall(search: Search) -> str:
       f"the {human_bytes(search.limit)} that a plan may take of its {human_bytes(capacity)}"
     )
   else:
-    cause = "those that fit the devices offload more than their hosts hold"
+    cause = (
+      f"the leanest needs {human_bytes(leanest.host_bytes)} of its host for each device, to offload and to save. That "
+      f"is {human_bytes(leanest.host_bytes - search.host_limit)} more than the {human_bytes(search.host_limit)} that "
+      "a plan may take there"
+    )
   return f"No plan fits, by estimate: {cause}."
 
 

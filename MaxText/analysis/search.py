@@ -35,6 +35,7 @@ class Candidate:
   mesh: Mesh
   overrides: Overrides
   peak_bytes: int
+  host_bytes: int  # a device's share of its host's memory
   fits: bool
   step_seconds: float
   mfu: float
@@ -84,6 +85,19 @@ def _may_plan_as_scanned(config: Config) -> bool:
   return not model.scan_layers and not tells_apart
 
 
+def _on_one_device(config: Config, target: DeviceSet, like: RunSpec | None) -> RunSpec:
+  """The model's records, of which each mesh takes its share. They are those of `like`, if that has the same."""
+  is_stacked_here = _may_plan_as_scanned(config)
+  if is_stacked_here:  # the same layers, in far fewer records
+    config = with_settings(config, {"scan_layers": True, "adamw_mask": []}, "for planning")
+
+  ones = dict.fromkeys(config.mesh.mesh_axes, 1)
+  if like and (like.config.model, like.config.optimizer) == (config.model, config.optimizer):
+    return lay_out(config, target, ones, ones, like)
+  spec = lay_out(config, target, ones, ones, abstract_model(config))
+  return replace(spec, info=replace(spec.info, is_unrolled=True)) if is_stacked_here else spec
+
+
 class Search:
   """The search for one model on one set of devices.
 
@@ -101,16 +115,13 @@ class Search:
     like: RunSpec | None = None,
     prunes: bool = True,
   ) -> None:
-    if _may_plan_as_scanned(config):  # the same layers, in far fewer records
-      config = with_settings(config, {"scan_layers": True, "adamw_mask": []}, "for planning")
-      like = None
+    self.base = _on_one_device(config, target, like)
+    config = self.base.config
     self.config = config
     self.target = target
     self.limit = limit or room(target)
+    self.host_limit = USABLE * chip_for(self.base).host_memory_bytes
     self.choices = Choices(config, target, search_space.fixed_keys(config) if fixed is None else fixed)
-
-    ones = dict.fromkeys(config.mesh.mesh_axes, 1)
-    self.base = lay_out(config, target, ones, ones, like.model if like else abstract_model(config))  # on one device
     self.tried: dict[Mesh, list[Candidate]] = {}
 
     self._first_error = ""
@@ -182,7 +193,7 @@ class Search:
 
     workload = DeviceWorkload(spec)
     policies = self.choices.policies(spec)
-    for batches in self.choices.batches(spec):
+    for batches in self.choices.batches(spec, workload):
       fastest = self._first_that_fits(spec, workload, batches[:1], policies[0])  # were memory no limit
       if fastest:
         at_best = self._candidate(mesh, workload, fastest)
@@ -241,6 +252,7 @@ class Search:
       mesh=mesh,
       overrides=self.choices.mesh_overrides(mesh) | trial.overrides,
       peak_bytes=round(trial.memory.peak),
+      host_bytes=round(trial.memory.on_host),
       fits=self._fits(trial.memory),
       step_seconds=time.seconds,
       mfu=flops / time.seconds / chip_for(trial.spec).peak_flops,
@@ -252,7 +264,7 @@ class Search:
     )
 
   def _fits(self, memory: Footprint) -> bool:
-    return memory.peak <= self.limit and memory.on_host <= USABLE * chip_for(self.base).host_memory_bytes
+    return memory.peak <= self.limit and memory.on_host <= self.host_limit
 
   def _is_hopeless(self, seconds: float) -> bool:
     """Whether enough meshes are faster to fill the list, and the best is more than a little faster."""

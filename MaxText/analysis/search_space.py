@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from MaxText.analysis.cost.workload import expert_count, has_experts
+from MaxText.analysis.cost.workload import DeviceWorkload, expert_count, has_experts
 from MaxText.config import Config
 from MaxText.config.schema import SECTION_OF
 from MaxText.config.sections.mesh import parallelism_key
@@ -45,6 +45,10 @@ _LEANER_POLICIES: list[Overrides] = [
 _TENSOR_KEYS = [key for key in RematKeys.model_fields if key != "remat_policy"]
 _TENSOR_GROUPS = {"qkv_proj": _QKV, "mlpwi": ("mlpwi_0", "mlpwi_1")}
 
+SCHEDULE_KEYS = ("num_layers_per_pipeline_stage", "pipeline_fsdp_ag_once")  # a plan.json may not list them as fixed
+_MOST_MICROBATCHES = 8  # for each stage; more would hardly shorten the bubble
+_SOME_LAYERS = 4  # at most, to a stage at once: fewer handovers than with one, and a shorter bubble than with all
+
 SIZE_KEYS = [key for key, section in SECTION_OF.items() if section == "parallelism"]
 KEYS = (
   *SIZE_KEYS,
@@ -54,6 +58,7 @@ KEYS = (
   "shard_optimizer_over_data",
   "optimizer_memory_host_offload",
   "num_pipeline_microbatches",
+  *SCHEDULE_KEYS,
   "eval_steps",
 )
 
@@ -151,6 +156,13 @@ class Choices:
     yield from ((moved, dcn) for moved in self._moves("ici", dict(ici)))
     yield from ((ici, moved) for moved in self._moves("dcn", dict(dcn)))
 
+    # The same split of the matmuls, with the tokens between them shared out in place of their features.
+    sizes = dict(ici)
+    is_open = "tensor" in self._free_axes("ici") and "tensor_sequence" not in self._fixed_sizes("ici")
+    has_axis = self.target.platform == "gpu" and "tensor_sequence" in self.config.mesh.mesh_axes
+    if is_open and has_axis and "tensor" in sizes and "tensor_sequence" not in sizes:
+      yield above_one(sizes | {"tensor": 1, "tensor_sequence": sizes["tensor"]}), dcn
+
   def mesh_overrides(self, mesh: Mesh) -> Overrides:
     """The keys that make this mesh, with sizes of 1 where the config has another."""
     wanted = {parallelism_key(network, axis): size for network, sizes in zip(_AXES, mesh) for axis, size in sizes}
@@ -194,6 +206,9 @@ class Choices:
     if any(number % sizes[axis] and sizes[axis] != fixed[axis] for axis, number in self._to_divide(spec).items()):
       return False
     if spec.stacks and sizes["stage"] > spec.stacks[-1].depth:
+      return False
+
+    if {"tensor", "tensor_sequence"} <= dict(mesh[0]).keys() and self.config["ici_tensor_sequence_parallelism"] == 1:
       return False
 
     # The second FSDP axis is for when the first can grow no further.
@@ -253,13 +268,29 @@ class Choices:
       overrides["eval_steps"] = math.ceil(run.eval_steps * steps / run.gradient_accumulation_steps)
     return overrides
 
-  def batches(self, spec: RunSpec) -> list[list[Overrides]]:
+  def _schedules(self, spec: RunSpec, workload: DeviceWorkload) -> list[Overrides]:
+    """The ways to run many microbatches through a pipeline, the most interleaved first."""
+    schedules: list[Overrides] = [{}]
+    pipeline = self.config.pipeline
+    is_laid_out = pipeline.num_pipeline_repeats > 0 or pipeline.pipeline_parallel_layers > 0
+    if "num_layers_per_pipeline_stage" not in self.fixed and not is_laid_out:
+      layers = spec.stacks[-1].depth // workload.stages
+      some = max(count for count in divisors(layers) if count <= _SOME_LAYERS)
+      schedules += [{"num_layers_per_pipeline_stage": count} for count in sorted({some, layers} - {1})]
+
+    stack = workload.stacks[-1]
+    if "pipeline_fsdp_ag_once" not in self.fixed and stack.gathered + stack.gathered_experts:
+      schedules.append({"pipeline_fsdp_ag_once": True})
+    return schedules
+
+  def batches(self, spec: RunSpec, workload: DeviceWorkload) -> list[list[Overrides]]:
     """The ways to cut the global batch into accumulation steps that the mesh can share out, the fewest first.
 
-    A pipeline has two such lists: with few microbatches, which gather weights seldom, and with many, which idle less.
+    A pipeline has several such lists: one with few microbatches, which gather weights seldom, and one for each
+    schedule with many, which idle less.
     """
     batch_shards = spec.layout.size(spec.layout.requested_axes(QUERIES)[0])
-    stages = spec.layout.sizes.get("stage", 1)
+    stages = workload.stages
     step_counts = divisors(self.global_batch)
     if "gradient_accumulation_steps" in self.fixed:
       step_counts = [self.config.run.gradient_accumulation_steps]
@@ -272,12 +303,15 @@ class Choices:
         continue
       batch = self._accumulating(steps)
       if stages == 1 or "num_pipeline_microbatches" in self.fixed:
-        few.append(batch)
+        many.append(batch)
         continue
 
-      counts = [count for count in divisors(per_shard) if count % stages == 0 and count <= 8 * stages]
+      counts = [count for count in divisors(per_shard) if count % stages == 0 and count <= _MOST_MICROBATCHES * stages]
       if counts:
-        few.append(batch | {"num_pipeline_microbatches": counts[0]})
-      if len(counts) > 1:
         many.append(batch | {"num_pipeline_microbatches": counts[-1]})
-    return [found for found in (few, many) if found]
+      if len(counts) > 1:
+        few.append(batch | {"num_pipeline_microbatches": counts[0]})
+
+    schedules = self._schedules(spec, workload) if stages > 1 and spec.stacks else [{}]
+    lists = [few, *([batch | schedule for batch in many] for schedule in schedules)]
+    return [found for found in lists if found]

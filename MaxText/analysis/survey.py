@@ -66,7 +66,6 @@ class Survey:
     self.answered: dict[str, Question] = {}  # those that have plans, whether or not any fits
     self.refusals: dict[str, str] = {}
     self._like: RunSpec | None = None
-    self._scanning: Overrides = {}
 
   def _naming(self, name: str) -> Overrides:
     """The keys that turn the command line to this topology."""
@@ -96,10 +95,8 @@ class Survey:
       config = with_settings(config, batch, "from plan_global_batch")
       settings |= batch
 
-    search = Search(with_settings(config, self._scanning, "for planning"), target, like=self._like)
+    search = Search(config, target, like=self._like)
     self._like = search.base
-    if search.config.model != config.model:  # it has scanned the layers, and would trace them anew each time
-      self._scanning = {key: search.config[key] for key in ("scan_layers", "adamw_mask")}
     return Question(name, config, settings, search)
 
   def row(self, name: str, price: float | None = None) -> TopologyRow:

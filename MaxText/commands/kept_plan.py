@@ -50,7 +50,10 @@ def _kept(config: Config, question: dict[str, Any]) -> search_space.Overrides | 
       raise UsageError(f"{path} is from a newer release. Upgrade, or delete the file to plan anew.")
     # A key that a later release adds must not change the plan.
     is_same = all(question["sizes"].get(key, value) == value for key, value in stored["sizes"].items())
-    if is_same and (stored["hardware"], stored["fixed"]) == (question["hardware"], question["fixed"]):
+    fixed = question["fixed"]
+    if not {*stored["fixed"], *stored["overrides"]} & set(search_space.SCHEDULE_KEYS):
+      fixed = {key: value for key, value in fixed.items() if key not in search_space.SCHEDULE_KEYS}
+    if is_same and (stored["hardware"], stored["fixed"]) == (question["hardware"], fixed):
       log(f"auto_parallelism keeps the plan in {path}: {terminal.pasteable(to_arguments(stored['overrides']))}\n")
       return dict(stored["overrides"])
   except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:

@@ -31,13 +31,13 @@ class Ideal(NamedTuple):
   matmuls: np.ndarray
   experts: np.ndarray
   attention: np.ndarray
-  operands: np.ndarray  # the matmuls' traffic with memory
+  weights: np.ndarray  # their way from memory to the matmuls
   elementwise: np.ndarray
 
   def seconds(self, efficiency: Efficiency, tokens: float) -> dict[str, float]:
-    matmuls, experts, attention, operands, elementwise = (tokens * each[0] + each[1] for each in self)
+    matmuls, experts, attention, weights, elementwise = (tokens * each[0] + each[1] for each in self)
     return {
-      MATMULS: matmuls / efficiency.matmul + operands,
+      MATMULS: matmuls / efficiency.matmul + weights,
       EXPERTS: experts / efficiency.experts,
       ATTENTION: attention / efficiency.attention,
       ELEMENTWISE: elementwise / efficiency.memory,
@@ -60,13 +60,20 @@ def _is_quantized(spec: RunSpec, shard: WeightShard) -> bool:
   return bool(spec.config.planning.quantization) and shard.weight.role in ("matrix", "expert_matrix")
 
 
+def _operand_elements(shard: WeightShard, flops: float) -> float:
+  """Of the activations that a weight's matmuls read and write."""
+  inputs, outputs = shard.sides
+  return flops / shard.work_shared_by / 2 * (1 / inputs + 1 / outputs)
+
+
 def _matmul_seconds(spec: RunSpec, shard: WeightShard, flops: float) -> float:
-  """A matrix is padded to whole tiles of the matrix unit."""
+  """A matrix is padded to whole tiles of the matrix unit. A thin one waits for its activations instead."""
   chip = chip_for(spec)
+  moving = _operand_elements(shard, flops) * compute_itemsize(spec) / chip.memory_bytes_per_second
   for side in shard.sides:
     flops *= _padded(side, chip.tile) / side
   is_fast = _is_quantized(spec, shard) and spec.config.planning.quantization in chip.fast_types
-  return flops / shard.work_shared_by / (chip.peak_flops * (2 if is_fast else 1))
+  return max(flops / shard.work_shared_by / (chip.peak_flops * (2 if is_fast else 1)), moving)
 
 
 def _attention_seconds(spec: RunSpec, workload: DeviceWorkload, call: AttentionCall) -> float:
@@ -94,21 +101,29 @@ def _ideal(spec: RunSpec, workload: DeviceWorkload, work: Work) -> Ideal:
 
   matmuls = on_a_device(work.other_flops) / chip.peak_flops
   experts = np.zeros(2)
-  operands = on_a_device(work.multiplied)
+  weights = np.zeros(2)
   elementwise = on_a_device(work.streamed) + on_a_device(work.shuffled)
-  if spec.config.planning.quantization:  # a further pass finds each operand's scale and rounds it
-    elementwise += operands
 
+  capacity_factor = spec.config["capacity_factor"]
   for path, flops in work.weight_flops.items():
     shard = workload.by_path[path]
-    (experts if has_experts(shard.weight) else matmuls)[0] += _matmul_seconds(spec, shard, flops)
+    seconds = _matmul_seconds(spec, shard, flops)
+    if not has_experts(shard.weight):
+      matmuls[0] += seconds
+    elif capacity_factor > 0 and not spec.config.compute.sparse_matmul:  # ordinary matmuls, of each expert's capacity
+      matmuls[0] += capacity_factor * seconds
+    else:
+      experts[0] += seconds
+    if _is_quantized(spec, shard):  # half of those elements are inputs, which are read and written again in one byte
+      elementwise[0] += _operand_elements(shard, flops) / 2 * (compute_itemsize(spec) + 1)
+
     # Each matmul reads the weight or writes its gradient, which takes longer than multiplying a few rows.
     passes = flops / (2 * shard.weight.size * (shard.weight.uses or 1))
-    operands[1] += passes * shard.gathered * compute_itemsize(spec)
+    weights[1] += passes * shard.gathered * compute_itemsize(spec)
 
   attention = sum(count * _attention_seconds(spec, workload, call) for call, count in work.attention.items())
   speed = chip.memory_bytes_per_second
-  return Ideal(matmuls, experts, np.array([attention, 0]), operands / speed, elementwise / speed)
+  return Ideal(matmuls, experts, np.array([attention, 0]), weights / speed, elementwise / speed)
 
 
 def _fused_loss(spec: RunSpec, workload: DeviceWorkload) -> Ideal:
@@ -120,8 +135,8 @@ def _fused_loss(spec: RunSpec, workload: DeviceWorkload) -> Ideal:
 
   nothing = np.zeros(2)
   matmuls = np.array([count * _matmul_seconds(spec, head, 2 * head.weight.size), 0])
-  operands = np.array([0, count * head.gathered * compute_itemsize(spec) / speed])
-  return Ideal(matmuls, nothing, nothing, operands, np.array([_LOGIT_BYTES * logits / speed, 0]))
+  weights = np.array([0, count * head.gathered * compute_itemsize(spec) / speed])
+  return Ideal(matmuls, nothing, nothing, weights, np.array([_LOGIT_BYTES * logits / speed, 0]))
 
 
 @for_each_mesh(lambda spec: spec.remat)

@@ -10,20 +10,26 @@ from MaxText.training.setup.run_spec import RunSpec
 
 
 class LiveBuffers(NamedTuple):
-  """What a compiler holds at the peak of a layer's backward pass, as multiples of what the trace and the mesh give."""
+  """What a compiler holds, as multiples of what the trace and the mesh give."""
 
+  # At the peak of a layer's backward pass:
   activations: float  # the traced working set
   gathered_inputs: float  # a matmul's input, where the residual stream is split
   weights: float  # a layer's gathered weights: those in use, those on their way, and their gradients
   expert_weights: float  # the same for experts
-  stacked_weights: float  # a copy of all layers' weights, in the type or the layout that the loop reads
-  stacked_experts: float  # the same for experts
+  # Throughout the layers' loops, in the type or the layout that the loops need:
+  weight_copies: float  # of all layers' weights
+  expert_copies: float
+  accumulator_copies: float = 0  # of the summed gradients
+  # What a scheduler that trades memory for overlap begins early:
+  backward_during_loss: float = 0  # of the gradients and of the last layer's backward pass
+  unrolled_layers: float = 0  # of the other layers' backward passes, if no loop keeps them apart
 
 
 # By least squares against each compiler's peaks: python -m end_to_end.fit_planner memory
 ALIVE = {
   "tpu": LiveBuffers(1, 2, 1, 1.5, 0.5, 0.5),
-  "gpu": LiveBuffers(1.1, 3, 2.5, 2, 0.35, 1),
+  "gpu": LiveBuffers(1.1, 3, 2.5, 2, 0.35, 1, 0.5, 0.5, 0.2),
 }
 
 
@@ -48,9 +54,19 @@ def _gradients(spec: RunSpec, workload: DeviceWorkload) -> float:
 def _weight_copies(spec: RunSpec, workload: DeviceWorkload, alive: LiveBuffers) -> float:
   """Made of all layers' weights before their loop."""
   totals = workload.totals
-  if spec.pipeline:
-    return weight_itemsize(spec) * (totals.stacked + totals.stacked_experts) if spec.pipeline.repeats > 1 else 0
-  return weight_itemsize(spec) * (alive.stacked_weights * totals.stacked + alive.stacked_experts * totals.stacked_experts)
+  itemsize = weight_itemsize(spec)
+  if pipeline := spec.pipeline:
+    stack = workload.stacks[-1]
+    gathered = (stack.gathered + stack.gathered_experts) * pipeline.per_stage * pipeline.repeats
+    restacked = totals.stacked + totals.stacked_experts if pipeline.repeats > 1 else 0
+    return itemsize * (restacked + (2 * gathered if pipeline.gathers_once else 0))  # those with their gradients
+
+  dense = totals.stacked
+  if spec.target.platform != "tpu" and not any(stack.gathered for stack in workload.stacks):
+    dense = 0  # only a gather needs another layout
+  if spec.info.is_unrolled:
+    return 0
+  return itemsize * (alive.weight_copies * dense + alive.expert_copies * totals.stacked_experts)
 
 
 def _layer_weights(spec: RunSpec, workload: DeviceWorkload, name: str, alive: LiveBuffers) -> float:
@@ -65,7 +81,10 @@ def _backward_pass(
   spec: RunSpec, workload: DeviceWorkload, held: Activations, layer: Layer, alive: LiveBuffers
 ) -> float:
   arrays = max(alive.activations * layer.traced, alive.activations * layer.in_attention + held.workspace)
-  return arrays + alive.gathered_inputs * layer.gathered_input + _layer_weights(spec, workload, layer.stack, alive)
+  size = arrays + alive.gathered_inputs * layer.gathered_input + _layer_weights(spec, workload, layer.stack, alive)
+  if spec.info.is_unrolled and not spec.pipeline:
+    size *= 1 + alive.unrolled_layers * (workload.stack(layer.stack).depth - 1)
+  return size
 
 
 def _table_bytes(spec: RunSpec, workload: DeviceWorkload, is_trained: bool) -> float:
@@ -79,7 +98,10 @@ def _loss(spec: RunSpec, workload: DeviceWorkload, tokens: float, is_trained: bo
   if not isinstance(spec.objective, NextToken):
     return table
   pieces = max(spec.config.compute.num_vocab_tiling, tokens / LOSS_PIECE_TOKENS)
-  return table + FLOAT32_BYTES * tokens / pieces * workload.table.gathered / workload.emb_dim
+  logits = tokens / pieces * workload.table.gathered / workload.emb_dim
+  if spec.target.platform == "tpu":  # whose matmuls work out the logits' gradient as they read it
+    return table + FLOAT32_BYTES * logits
+  return table + (FLOAT32_BYTES + compute_itemsize(spec)) * logits
 
 
 def _evaluation(spec: RunSpec, workload: DeviceWorkload) -> float:
@@ -104,8 +126,9 @@ def _phases(spec: RunSpec, workload: DeviceWorkload, held: Activations, alive: L
     forward["copies of the weights"] = compute_itemsize(spec) * (totals.gathered - workload.table.gathered)
     return [forward | gradients | {"saved activations": held.outside_stacks, "loss": loss}]
 
+  early = alive.backward_during_loss * (gradients["gradients"] + layer)
   return [
-    forward | {"loss": loss + held.outside_stacks},
+    forward | {"loss": loss + held.outside_stacks, "the backward pass, begun early": early},
     forward | gradients | {"a layer's backward pass": layer},
     gradients | {"the embedding's gradient": _table_bytes(spec, workload, workload.embedding.weight.trainable)},
   ]
@@ -129,10 +152,15 @@ def footprint(spec: RunSpec, workload: DeviceWorkload, alive: LiveBuffers | None
   state = {"weights": weights, "optimizer state": optimizer - offloaded_state}
 
   held = activations(spec, workload)
-  accumulates = spec.config.run.gradient_accumulation_steps > 1
-  accumulated = {"accumulated gradients": FLOAT32_BYTES * totals.trained if accumulates else 0}
-  phases = [accumulated | phase for phase in _phases(spec, workload, held, alive)]
-  phases.append(accumulated | {"gradients": _gradients(spec, workload), "optimizer state, fetched": offloaded_state})
+  throughout = {}
+  if spec.config.run.gradient_accumulation_steps > 1:
+    throughout["accumulated gradients"] = (1 + alive.accumulator_copies) * FLOAT32_BYTES * totals.trained
+  if spec.target.platform == "gpu":  # its scheduler starts to fetch that at once
+    throughout["optimizer state, fetched"] = offloaded_state
+  phases = [throughout | phase for phase in _phases(spec, workload, held, alive)]
+  if spec.offloads_optimizer:  # one weight's new state waits for its way back
+    fetched = offloaded_state * (1 + totals.largest_trained / totals.trained)
+    phases.append(throughout | {"gradients": _gradients(spec, workload), "optimizer state, fetched": fetched})
   phases.append({"evaluation": _evaluation(spec, workload)})
 
   parts = state | max(phases, key=lambda phase: sum(phase.values()))

@@ -1,6 +1,7 @@
 """One device's share of a model, whatever the batch: of its weights, and of the arrays in its trace."""
 
 import functools
+import math
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
@@ -91,6 +92,7 @@ class Totals(NamedTuple):
   whole: float  # of the model, on all devices
   stored: float
   trained: float
+  largest_trained: float  # of one weight
   gathered: float
   stacked: float  # stored of the stacks' weights, without the experts'
   stacked_experts: float
@@ -104,6 +106,7 @@ def _totals(shards: Sequence[WeightShard]) -> Totals:
     whole=sum(shard.weight.size for shard in shards),
     stored=sum(shard.stored for shard in shards),
     trained=sum(shard.stored for shard in shards if shard.weight.trainable),
+    largest_trained=max((shard.stored for shard in shards if shard.weight.trainable), default=0),
     gathered=sum(shard.gathered for shard in shards),
     stacked=sum(shard.stored for shard in stacked if not has_experts(shard.weight)),
     stacked_experts=sum(shard.stored for shard in stacked if has_experts(shard.weight)),
@@ -180,16 +183,12 @@ class DeviceWorkload:
     return np.array([(self.share(split), 0) if split.per_token else (0, 1) for split in self.trace.splits])
 
   def _sides(self, weight: WeightInfo, dims: Sequence[Axes], parallel_axes: Axes) -> tuple[float, float]:
-    """The sides of one layer's and one expert's matrix. With more than two dimensions, both count as the longest."""
-    lengths = [
-      weight.shape[dim] / self._spec.layout.size(within(dims[dim], parallel_axes))
-      for dim, name in enumerate(weight.logical_axes)
-      if dim != weight.stacked_on and name != _EXPERTS
-    ]
-    if len(lengths) == 2:
-      return lengths[0], lengths[1]
-    longest = max(lengths, default=1)
-    return longest, longest
+    """The inputs and outputs of one layer's and one expert's matrix. Where it does not say, its first dimension is."""
+    own = [dim for dim, name in enumerate(weight.logical_axes) if dim != weight.stacked_on and name != _EXPERTS]
+    inputs = weight.input_dims or own[:1]
+    lengths = {dim: weight.shape[dim] / self._spec.layout.size(within(dims[dim], parallel_axes)) for dim in own}
+    outputs = [dim for dim in own if dim not in inputs]
+    return math.prod(lengths[dim] for dim in inputs), math.prod(lengths[dim] for dim in outputs)
 
   def _shard(self, weight: WeightInfo) -> WeightShard:
     layout = self._spec.layout

@@ -25,6 +25,7 @@ class ModelInfo:
   weights: list[WeightInfo]
   stacks: tuple[abilities.StackInfo, ...]
   objective: NextToken | OwnObjective
+  is_unrolled: bool  # the step has no loop over the layers, even if the planner has stacked these records
   traces: dict[Any, Any] = field(default_factory=dict)  # the cost model's, by the keys that they depend on
   _optimizer_bytes: dict[Any, Counter[str]] = field(default_factory=dict)
 
@@ -78,4 +79,5 @@ def describe_model(config: Config, model: Any, axis_sizes: dict[str, int]) -> Mo
   weights = _with_frozen(config, describe(model))
   if config.trains:
     check_optimizer(config, [weight for weight in weights if weight.trainable])
-  return ModelInfo(model, weights, abilities.stacks_of(model), make_objective(config, has_aux))
+  is_unrolled = not config.model.scan_layers
+  return ModelInfo(model, weights, abilities.stacks_of(model), make_objective(config, has_aux), is_unrolled)

@@ -21,7 +21,6 @@ class Work:
   weight_flops: Counter[str] = field(default_factory=Counter)  # by the path of the weight that is multiplied
   other_flops: Sizes = field(default_factory=Counter)  # of matmuls between activations
   attention: Counter[AttentionCall] = field(default_factory=Counter)
-  multiplied: Sizes = field(default_factory=Counter)  # the activations that matmuls read and write
   streamed: Sizes = field(default_factory=Counter)  # read and written by all other kernels
   shuffled: Sizes = field(default_factory=Counter)  # moved by index
 
@@ -63,7 +62,6 @@ def _work(kernels: Sequence[Kernel]) -> Work:
 
 def _add_matmul(work: Work, kernel: Kernel) -> None:
   operation = kernel.operation
-  work.multiplied.update(sizes_of([*kernel.reads, *kernel.writes], operation.times))
   arrays = [*operation.inputs[:2], *operation.outputs]
   weight = next((array.weight for array in arrays if array.weight), None)
   growing = [array for array in arrays if array.split.per_token]
@@ -73,6 +71,7 @@ def _add_matmul(work: Work, kernel: Kernel) -> None:
   else:
     largest = max(growing or arrays, key=lambda array: array.bytes)
     work.other_flops[largest.split] += flops  # type: ignore[assignment]
+    work.streamed.update(sizes_of([*kernel.reads, *kernel.writes], operation.times))
 
 
 def _read_from(makers: Sequence[Operation], readers: Sequence[Operation]) -> list[Array]:

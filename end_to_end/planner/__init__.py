@@ -1,0 +1,1 @@
+"""The evidence that the planner is fitted to and measured against."""
