@@ -1,14 +1,11 @@
 """What `train` asks of `analysis`: a review before any heavy work, and a report on the compiled step."""
 
-import jax
-
 from MaxText.analysis.remedies.memory import policies_that_may_fit
 from MaxText.analysis.report.builder import ReportBuilder
 from MaxText.config import Config
-from MaxText.config.paths import REPORTS, fills_run_folder, run_folder
+from MaxText.config.paths import REPORTS, keeps_reports, run_folder
 from MaxText.config.unused import warn_of_keys_that_a_class_ignores
 from MaxText.model import own
-from MaxText.system import storage
 from MaxText.system.errors import UsageError, first_line
 from MaxText.system.log import warn
 from MaxText.training.compile import compiler, memory, step_file
@@ -42,7 +39,7 @@ def compile_step(steps: StepFunctions, folder: str = "") -> compiler.Executable:
   return compiler.compile_train_step(steps, folder, policies)
 
 
-def compile_and_report(steps: StepFunctions, builder: ReportBuilder) -> jax.stages.Compiled:
+def compile_and_report(steps: StepFunctions, builder: ReportBuilder) -> compiler.Executable:
   """Compiles or loads the training step, and leaves the reports in the run's folder whatever the outcome."""
   config = steps.config
   folder = run_folder(config)
@@ -56,9 +53,9 @@ def compile_and_report(steps: StepFunctions, builder: ReportBuilder) -> jax.stag
         warn(f"cannot describe the compiled step: {first_line(error)}")
       memory.refuse_oversized(executable.compiled, steps.spec)
   finally:
-    if fills_run_folder(config) or not storage.is_remote(folder):
+    if keeps_reports(config):
       try:
         builder.write([f"{folder}/{name}" for name in REPORTS], "sharding_report=PATH writes one elsewhere.")
       except UsageError as error:
         warn(str(error))
-  return executable.compiled
+  return executable

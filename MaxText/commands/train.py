@@ -18,6 +18,7 @@ from MaxText.checkpoint.lock import RunLock
 from MaxText.commands import first_run
 from MaxText.commands.kept_plan import KeptPlan
 from MaxText.commands.output_guard import check_outputs
+from MaxText.commands.performance import Performance
 from MaxText.commands.reporting import compile_and_report, review
 from MaxText.config import Config, limits
 from MaxText.config.paths import fills_run_folder, run_folder
@@ -115,7 +116,7 @@ def _compile_and_train(
   first_row = length.first_row(spec, dataset, point)
 
   began = time.perf_counter()
-  train_step = compile_and_report(steps, builder)
+  executable = compile_and_report(steps, builder)
   with advising():
     evaluator = Evaluator(steps, datasets.evaluation) if datasets.evaluation else None
   log(f"{'Ready' if config.compile.compiled_trainstep_file else 'Compiled'} in {time.perf_counter() - began:.1f} s.")
@@ -139,19 +140,20 @@ def _compile_and_train(
   warn_of_lost_updates(spec, state.params)
   resume.set_later_checkpoints_aside(config, point)
 
-  outcome = Session(
-    steps=steps,
-    train_step=train_step,
-    evaluator=evaluator,
-    dataset=dataset,
-    step_numbers=step_numbers,
-    first_row=first_row,
-    skipped_steps=point.metadata.skipped_steps if point.whole and point.metadata else 0,
-    lock=lock,
-    signals=signals,
-    own_hooks=caller.hooks,
-    on_metrics=caller.on_metrics,
-  ).run(state)
+  with Performance(spec, executable, step_numbers).watching(caller.on_metrics) as on_metrics:
+    outcome = Session(
+      steps=steps,
+      train_step=executable.compiled,
+      evaluator=evaluator,
+      dataset=dataset,
+      step_numbers=step_numbers,
+      first_row=first_row,
+      skipped_steps=point.metadata.skipped_steps if point.whole and point.metadata else 0,
+      lock=lock,
+      signals=signals,
+      own_hooks=caller.hooks,
+      on_metrics=on_metrics,
+    ).run(state)
   state = outcome.state
 
   if dataset.is_sequential and outcome.has_run_out:  # which is known only now

@@ -11,7 +11,8 @@ from MaxText.config.mixtures import split_mixture
 from MaxText.system import file_kinds, storage
 
 REPORTS = {"sharding_report.json": file_kinds.REPORT, "sharding_report.html": file_kinds.PAGE}
-IN_RUN_FOLDER = (*REPORTS, "checkpoints", "tensorboard", "xla_dump", "lock", "plan.json")
+PERFORMANCE = "performance.json"
+IN_RUN_FOLDER = (*REPORTS, PERFORMANCE, "checkpoints", "tensorboard", "xla_dump", "lock", "plan.json")
 
 _FILE_OF_COMMAND = {
   "train": ("metrics_file", file_kinds.METRICS),
@@ -51,6 +52,11 @@ def fills_run_folder(config: Config) -> bool:
   return config.checkpoints.enable_checkpointing or config.logging.enable_tensorboard or bool(config.logging.profiler)
 
 
+def keeps_reports(config: Config) -> bool:
+  """Whether a run writes its report and its performance. It does not go to a bucket for those alone."""
+  return fills_run_folder(config) or not storage.is_remote(run_folder(config))
+
+
 def _within(folder: str, name: str, cited: str, kind: file_kinds.Kind) -> Output:
   return Output(os.path.join(folder, name), f"{name} under {cited}", kind, is_named=False)
 
@@ -71,6 +77,7 @@ def _of_run(config: Config) -> Iterator[Output]:
   folder = str(run_folder(config))
   cited = config.cite("run_name")
   yield from (_within(folder, name, cited, kind) for name, kind in REPORTS.items())
+  yield _within(folder, PERFORMANCE, cited, file_kinds.PERFORMANCE)
   if fills_run_folder(config):
     yield _within(folder, "lock", cited, file_kinds.LOCK)
   if config.planning.auto_parallelism:

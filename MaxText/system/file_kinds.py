@@ -77,12 +77,16 @@ def _is_plan_list(file: IO[bytes]) -> bool:
   return isinstance(plans, list) and all({"overrides", "step_seconds"} <= _fields(plan) for plan in plans)
 
 
-def _is_kept_plan(file: IO[bytes]) -> bool:
-  """One that is damaged must not keep its run from resuming."""
-  text = file.read(_MOST_BYTES)
-  if (plan := _parsed(text)) is None:
-    return text.startswith((b"{", b"[", b"\0"))
-  return {"version", "overrides"} <= _fields(plan)
+def _kept_by_a_run(*fields: str) -> Callable[[IO[bytes]], bool]:
+  """JSON with these fields. One that is damaged must not keep its run from resuming."""
+
+  def recognizes(file: IO[bytes]) -> bool:
+    text = file.read(_MOST_BYTES)
+    if (stored := _parsed(text)) is None:
+      return text.startswith((b"{", b"[", b"\0"))
+    return set(fields) <= _fields(stored)
+
+  return recognizes
 
 
 METRICS = Kind("the metrics", "metrics", _is_metrics)
@@ -91,7 +95,8 @@ COMPLETIONS = Kind("the completions", "completions", _is_completions)
 REPORT = Kind("the report", "a sharding report", _is_report)
 PAGE = Kind("the report", "a sharding report", _is_page)
 PLAN_LIST = Kind("the plans", "a list of plans", _is_plan_list)
-KEPT_PLAN = Kind("the plan", "a run's plan", _is_kept_plan)
+KEPT_PLAN = Kind("the plan", "a run's plan", _kept_by_a_run("version", "overrides"))
+PERFORMANCE = Kind("the step's time and peak", "a run's performance", _kept_by_a_run("version", "measured"))
 LOCK = Kind("the lock", "a run's lock", _is_lock)
 COMPILED_STEP = Kind("the step", "a compiled step", _starts_with(b'{"format": "shardwright compiled step'))
 DUMP = Kind("the dumps", "a dump of the step", _starts_with(b"#loc", b"module @", b"HloModule"))

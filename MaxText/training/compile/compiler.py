@@ -34,6 +34,7 @@ class Executable(NamedTuple):
   compiled: jax.stages.Compiled
   rematerialized: list[str]  # the compiler's warnings of arrays that it could only reshard by replicating them
   assigned_bytes: int | None = None  # on a device, by the compiler's dump
+  remat_policy: str = ""  # the one that remat_policy=auto took
 
   def peak_bytes(self, platform: str) -> int:
     return self.assigned_bytes or peak_bytes(self.compiled, platform)
@@ -178,7 +179,8 @@ def _compile_first_that_fits(steps: StepFunctions, run_folder: str, policies: Se
 
   def compile_with(policy: str) -> Executable:
     log(f"remat_policy=auto takes {policy}.")
-    return _compile(StepFunctions(with_remat_policy(spec, policy), steps.ctx), run_folder)
+    executable = _compile(StepFunctions(with_remat_policy(spec, policy), steps.ctx), run_folder)
+    return executable._replace(remat_policy=policy)
 
   for policy in policies[:-1]:
     try:

@@ -80,6 +80,7 @@ def save(executable: Executable, steps: StepFunctions) -> None:
   config = steps.config
   payload = pickle.dumps(serialize_executable.serialize(executable.compiled))
   header = {"format": _FORMAT, "made_for": _made_for(steps), "rematerialized": executable.rematerialized}
+  header["remat_policy"] = executable.remat_policy
   content = json.dumps(header | {"digest": _digest(payload)}).encode() + b"\n" + payload
   storage.write_output(config.compile.compiled_trainstep_file, content, config.cite("compiled_trainstep_file"))
   log(f"Saved the compiled step in {config.compile.compiled_trainstep_file}.")
@@ -121,4 +122,4 @@ def load(steps: StepFunctions) -> Executable:
   program, inputs, outputs = pickle.loads(payload)
   compiled = serialize_executable.deserialize_and_load(program, inputs, outputs, devices[0].client, devices)
   log(f"Loaded the compiled step from {steps.config.compile.compiled_trainstep_file}.")
-  return Executable(compiled, header["rematerialized"])
+  return Executable(compiled, header["rematerialized"], remat_policy=header["remat_policy"])

@@ -8,11 +8,15 @@ from MaxText.system.log import log, warn
 from MaxText.training.state import TrainState
 
 
+def profiled_steps(keys: LoggingKeys, steps: range) -> range:
+  return steps[keys.skip_first_n_steps_for_profiler :][: keys.profiler_steps] if keys.profiler else range(0)
+
+
 class Profile:
   """Starts the trace with the first of its steps. As a hook, it has the host wait before that, and after the last."""
 
   def __init__(self, keys: LoggingKeys, steps: range, folder: str) -> None:
-    self._steps = steps[keys.skip_first_n_steps_for_profiler :][: keys.profiler_steps] if keys.profiler else range(0)
+    self._steps = profiled_steps(keys, steps)
     self._folder = folder
     self._is_tracing = False
 
