@@ -9,6 +9,8 @@ Usage: python -m MaxText.plan [CONFIG.yml] [key=value ...]
       Compiles the best two with the TPU compiler, and writes the list.
   python -m MaxText.plan model_name=qwen3-32b compile_topology=h100-64 sharding_report=plans.html
       A page that plots time against memory.
+  python -m MaxText.plan model_name=qwen3-32b compile_topology=h100-64 plan_calibration=maxtext_output/my_run
+      Scales the estimates to agree with a run of yours on that kind of chip.
 """
 
 import sys

@@ -309,6 +309,7 @@ dump_hlo_gcs_dir: ""
 auto_parallelism: false
 plan_count: 5
 plan_file: ""
+plan_calibration: ""
 verify: 0
 quantization: ""
 

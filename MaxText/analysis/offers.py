@@ -46,7 +46,8 @@ def log_search(search: Search) -> None:
   )
   if fixed := search.choices.fixed:
     log(f"Kept as you set them: {abbreviate(to_arguments({key: config[key] for key in fixed}), 8)}.")
-  if not target.chip:
+  search.calibration.log()
+  if not (target.chip or search.calibration.runs):
     log("These devices have no known speeds, so the times serve only to rank the plans.")
   if unseen := blind_spot(config):
     log(unseen)

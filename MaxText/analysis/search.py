@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from MaxText.analysis import search_space
+from MaxText.analysis.calibration.runs import calibration_for
 from MaxText.analysis.cost import accuracy
 from MaxText.analysis.cost.memory import Footprint, footprint
 from MaxText.analysis.cost.network import chip_for
@@ -106,6 +107,7 @@ class Search:
       like = None
     self.config = config
     self.target = target
+    self.calibration = calibration_for(config, target)
     self.limit = limit or room(target)
     self.choices = Choices(config, target, search_space.fixed_keys(config) if fixed is None else fixed)
 
@@ -231,10 +233,10 @@ class Search:
     if key not in self._configs:
       self._configs[key] = with_settings(self.config, overrides, "tried by the planner")
     varied = replace(spec, config=self._configs[key])
-    return Trial(varied, overrides, footprint(varied, workload))
+    return Trial(varied, overrides, self.calibration.factors.footprint(footprint(varied, workload)))
 
   def _candidate(self, mesh: Mesh, workload: DeviceWorkload, trial: Trial) -> Candidate:
-    time = timing(trial.spec, workload, trial.memory)
+    time = self.calibration.factors.timing(timing(trial.spec, workload, trial.memory))
     tokens_per_device = self.choices.global_batch * self.config.data.max_target_length / self.target.devices
     flops = self.base.flops_per_token * tokens_per_device
     return Candidate(

@@ -195,7 +195,10 @@ def _by_command(config: Config) -> Iterator[Unused]:
   if command == "plan":
     yield Unused(["debug_sharding", "skip_compile"], "in plan")
   else:
-    yield Unused(["plan_*", "verify"], "outside plan")
+    of_plan = [key for key in _matching_keys(["plan_*", "verify"]) if key != "plan_calibration"]
+    yield Unused(of_plan, "outside plan")
+  if not config.is_planned:
+    yield Unused(["plan_calibration"], "outside plan and auto_parallelism")
 
 
 _TOPICS = (

@@ -178,7 +178,7 @@ def _remote_path_problems(config: Config, command: str) -> Iterator[str]:
     keys += ["load_parameters_path", "load_full_state_path"]
   if command == "train":
     keys += ["base_output_directory", "metrics_file", "jax_cache_dir"]
-  keys += ["sharding_report", "plan_file", "compiled_trainstep_file", "dump_hlo_gcs_dir"]
+  keys += ["sharding_report", "plan_file", "plan_calibration", "compiled_trainstep_file", "dump_hlo_gcs_dir"]
 
   for key in keys:
     paths = [config[key]] if isinstance(config[key], str) else config[key]

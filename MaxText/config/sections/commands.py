@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from MaxText.config.sections.section import Section, key
-from MaxText.config.sections.values import Count, NonNegative, Seed, Size, SizeOrAuto, nothing_means
+from MaxText.config.sections.values import AsList, Count, NonNegative, Seed, Size, SizeOrAuto, nothing_means
 
 
 class CompileKeys(Section):
@@ -35,6 +35,10 @@ class PlanningKeys(Section):
   )
   plan_count: Size = key("`plan`: how many meshes to list, each with its best plan.")
   plan_file: str = key("`plan`: a JSON file that gets that list.")
+  plan_calibration: Annotated[tuple[str, ...], AsList] = key(
+    "`plan` and `auto_parallelism`: the folder of a run on the same kind of chip, or a list. "
+    "Estimates are scaled to agree with what those runs measured."
+  )
   verify: Count = key("`plan`: compiles so many of the best plans, and drops those that do not fit.")
   quantization: Annotated[Literal["", "fp8", "int8"], nothing_means("")] = key(
     "`plan`: estimates a step whose layers multiply their weights in this type. The other commands refuse it."
