@@ -15,6 +15,8 @@ Usage: python -m MaxText.plan [CONFIG.yml] [key=value ...]
       Compares topologies in one table, at the same rows a step.
   python -m MaxText.plan model_name=llama3.1-8b compile_topology=v5p-64 plan_tokens=1e12 plan_deadline_days=10
       The smallest v5p topology that is done in ten days.
+  python -m MaxText.plan model_name=qwen3-32b compile_topology=h100-64 plan_calibration=maxtext_output/my_run
+      Scales the estimates to agree with a run of yours on that kind of chip.
 """
 
 import sys

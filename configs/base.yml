@@ -315,6 +315,7 @@ plan_price: []
 plan_topologies: []
 plan_global_batch: 0
 plan_deadline_days: 0
+plan_calibration: ""
 verify: 0
 quantization: ""
 

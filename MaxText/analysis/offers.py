@@ -57,7 +57,8 @@ def log_caveats(search: Search) -> None:
   config = search.config
   if fixed := search.choices.fixed:
     log(f"Kept as you set them: {abbreviate(to_arguments({key: config[key] for key in fixed}), 8)}.")
-  if not search.target.chip:
+  search.calibration.log()
+  if not (search.target.chip or search.calibration.runs):
     log("These devices have no known speeds, so the times serve only to rank the plans.")
   if unseen := blind_spot(config):
     log(unseen)

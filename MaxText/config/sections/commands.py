@@ -62,6 +62,10 @@ class PlanningKeys(Section):
   plan_deadline_days: NonNegative = key(
     "`plan`: finds the smallest topology of each named chip that trains on `plan_tokens` in so many days; 0 is off."
   )
+  plan_calibration: Annotated[tuple[str, ...], AsList] = key(
+    "`plan` and `auto_parallelism`: the folder of a run on the same kind of chip, or a list. "
+    "Estimates are scaled to agree with what those runs measured."
+  )
   verify: Count = key("`plan`: compiles so many of the best plans, and drops those that do not fit.")
   quantization: Annotated[Literal["", "fp8", "int8"], nothing_means("")] = key(
     "`plan`: estimates a step whose layers multiply their weights in this type. The other commands refuse it."
