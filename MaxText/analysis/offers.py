@@ -1,6 +1,7 @@
 """Candidates as the user gets them: as records, as words to paste, and as a config."""
 
 from MaxText.analysis.cost.estimate import blind_spot
+from MaxText.analysis.cost.network import chip_for
 from MaxText.analysis.hardware_notes import log_hardware
 from MaxText.analysis.remedies.memory import smallest_that_fits
 from MaxText.analysis.report import terminal
@@ -60,6 +61,8 @@ def log_caveats(search: Search) -> None:
   search.calibration.log()
   if not (search.target.chip or search.calibration.runs):
     log("These devices have no known speeds, so the times serve only to rank the plans.")
+  if (kind := config.planning.quantization) and kind not in chip_for(search.base).fast_types:
+    log(f"{config.cite('quantization')} only adds work on {search.target.kind}, which multiplies {kind} no faster.")
   if unseen := blind_spot(config):
     log(unseen)
 

@@ -23,7 +23,6 @@ from MaxText.training.setup.devices import DeviceSet
 from MaxText.training.setup.run_spec import RunSpec, abstract_model, lay_out, refuse_unusable_axes
 
 BEAM = 4
-NEARLY = 1.25  # times the best time: plans within it are all worked out
 USABLE = 0.92  # of a chip's memory: the runtime reserves some, the program takes some, and the estimate may be low
 _MOST_FILLED_MESHES = 40  # each takes a run of the auto-sharder
 _MOST_REFUSED_MESHES = 300  # from which the search goes on, while it has found no acceptable one
@@ -104,7 +103,7 @@ class Search:
 
   `fixed` are the keys to leave alone, by default those that the user has set. `limit` is the most bytes that a plan
   may be estimated to need. `like` is a spec of the same model, which saves tracing it. Without `prunes`, meshes that
-  cannot make the list are worked out too.
+  cannot make the list are worked out too; and with it, those within `nearly` times the best time.
   """
 
   def __init__(
@@ -115,6 +114,7 @@ class Search:
     limit: float | None = None,
     like: RunSpec | None = None,
     prunes: bool = True,
+    nearly: float = 1,
   ) -> None:
     self.base = _on_one_device(config, target, like)
     config = self.base.config
@@ -127,6 +127,7 @@ class Search:
     self.tried: dict[Mesh, list[Candidate]] = {}
 
     self._first_error = ""
+    self._nearly = nearly
     self._configs: dict[tuple[object, ...], Config] = {}  # by their overrides, which all meshes share
     self._best_times: list[float] = []  # of the meshes that fit, in order
     self._meshes_to_list = max(BEAM, config.planning.plan_count + config.planning.verify) if prunes else math.inf
@@ -170,11 +171,24 @@ class Search:
       bisect.insort(self._best_times, min(times))
 
   def _try_neighbours(self, mesh: Mesh) -> None:
+    """Moves ever more from one axis to another, until that only makes a mesh slower that cannot make the list."""
     runs_auto_sharder = self.base.leaves_dimensions_open
-    for neighbour in self.choices.neighbours(mesh):
-      if runs_auto_sharder and sum(map(bool, self.tried.values())) >= _MOST_FILLED_MESHES:
-        return
-      self.try_mesh(neighbour)
+    for line in self.choices.neighbours(mesh):
+      before = self._least_seconds(mesh)
+      for neighbour in line:
+        if runs_auto_sharder and sum(map(bool, self.tried.values())) >= _MOST_FILLED_MESHES:
+          return
+        self.try_mesh(neighbour)
+        if not self.tried[neighbour]:
+          continue
+        seconds = self._least_seconds(neighbour)
+        if seconds > before and self._is_hopeless(seconds):
+          break
+        before = seconds
+
+  def _least_seconds(self, mesh: Mesh) -> float:
+    """Of its plans, whether or not they fit."""
+    return min((candidate.step_seconds for candidate in self.tried[mesh]), default=math.inf)
 
   def _no_layout(self) -> UsageError:
     rings = ["custom_mesh"] if self.config.mesh.custom_mesh else []
@@ -261,7 +275,7 @@ class Search:
       bound=time.bound,
       collective_bytes=time.collective_bytes,
       time_parts=time.parts,
-      step_seconds_range=accuracy.STEP_TIME[self.target.platform].around(time.seconds),
+      step_seconds_range=accuracy.step_seconds_range(self.target.platform, time),
       peak_bytes_range=accuracy.PEAK[self.target.platform].around(trial.memory.peak),
     )
 
@@ -269,8 +283,8 @@ class Search:
     return memory.peak <= self.limit and memory.on_host <= self.host_limit
 
   def _is_hopeless(self, seconds: float) -> bool:
-    """Whether enough meshes are faster to fill the list, and the best is more than a little faster."""
+    """Whether enough meshes are faster to fill the list, and it is not nearly as fast as the best."""
     times = self._best_times
     if len(times) < self._meshes_to_list:
       return False
-    return seconds > max(times[int(self._meshes_to_list) - 1], NEARLY * times[0])
+    return seconds > max(times[int(self._meshes_to_list) - 1], self._nearly * times[0])

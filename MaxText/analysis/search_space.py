@@ -144,24 +144,25 @@ class Choices:
     within = self._first_sizes("ici", self.target.devices_per_slice)
     return list(dict.fromkeys((ici, dcn) for ici in within for dcn in across))
 
-  def _moves(self, network: str, sizes: dict[str, int]) -> Iterator[Sizes]:
-    free = self._free_axes(network)
-    for giver, taker in itertools.permutations(free, 2):
-      for factor in divisors(sizes.get(giver, 1))[1:]:
-        yield above_one(sizes | {giver: sizes[giver] // factor, taker: sizes.get(taker, 1) * factor})
+  def _moves(self, network: str, sizes: dict[str, int]) -> Iterator[list[Sizes]]:
+    for giver, taker in itertools.permutations(self._free_axes(network), 2):
+      yield [
+        above_one(sizes | {giver: sizes[giver] // factor, taker: sizes.get(taker, 1) * factor})
+        for factor in divisors(sizes.get(giver, 1))[1:]
+      ]
 
-  def neighbours(self, mesh: Mesh) -> Iterator[Mesh]:
-    """The meshes in which one axis has given a factor of its size to another."""
+  def neighbours(self, mesh: Mesh) -> Iterator[list[Mesh]]:
+    """For each pair of axes, the meshes in which one has given ever larger factors of its size to the other."""
     ici, dcn = mesh
-    yield from ((moved, dcn) for moved in self._moves("ici", dict(ici)))
-    yield from ((ici, moved) for moved in self._moves("dcn", dict(dcn)))
+    yield from ([(moved, dcn) for moved in line] for line in self._moves("ici", dict(ici)))
+    yield from ([(ici, moved) for moved in line] for line in self._moves("dcn", dict(dcn)))
 
     # The same split of the matmuls, with the tokens between them shared out in place of their features.
     sizes = dict(ici)
     is_open = "tensor" in self._free_axes("ici") and "tensor_sequence" not in self._fixed_sizes("ici")
     has_axis = self.target.platform == "gpu" and "tensor_sequence" in self.config.mesh.mesh_axes
     if is_open and has_axis and "tensor" in sizes and "tensor_sequence" not in sizes:
-      yield above_one(sizes | {"tensor": 1, "tensor_sequence": sizes["tensor"]}), dcn
+      yield [(above_one(sizes | {"tensor": 1, "tensor_sequence": sizes["tensor"]}), dcn)]
 
   def mesh_overrides(self, mesh: Mesh) -> Overrides:
     """The keys that make this mesh, with sizes of 1 where the config has another."""

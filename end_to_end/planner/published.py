@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import math
+import tempfile
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -22,6 +23,7 @@ from MaxText.analysis.search import Candidate, Search, best_of_each_mesh
 from MaxText.analysis.search_space import SIZE_KEYS, Mesh, above_one
 from MaxText.config import load_config
 from MaxText.config.sections.model import RematKeys
+from MaxText.system.hardware.chips import CHIPS
 from MaxText.system.log import silence
 from MaxText.training.setup.run_spec import RunSpec, make_run_spec
 from MaxText.training.setup.topology import topology_devices
@@ -83,36 +85,64 @@ def published_runs() -> list[Run]:
   return [Run(**entry) for entry in yaml.safe_load((FOLDER / "published_runs.yml").read_text())]
 
 
+class Constants(NamedTuple):
+  efficiency: Efficiency
+  described_flops: float  # the peak of the chip that some runs describe in a file, which its power limit lowers
+
+
 @contextlib.contextmanager
-def using(platform: str, efficiency: Efficiency) -> Iterator[None]:
-  with mock.patch.dict(EFFICIENCY, {platform: efficiency}):
-    yield
+def using(run: Run, constants: Constants) -> Iterator[Run]:
+  """Gives the run as the planner sees it with these constants in place of its own."""
+  with mock.patch.dict(EFFICIENCY, {run.platform: constants.efficiency}), tempfile.TemporaryDirectory() as folder:
+    if not run.chip_file:
+      yield run
+      return
+    figures = yaml.safe_load((FOLDER / run.chip_file).read_text()) | {"peak_flops": constants.described_flops}
+    path = Path(folder, run.chip_file)
+    path.write_text(yaml.safe_dump(figures))
+    yield replace(run, chip_file=str(path))
 
 
 class Step(NamedTuple):
   """A run with all of its keys settled."""
 
   spec: RunSpec
-  workload: DeviceWorkload
   seconds: float  # as published
 
   @classmethod
   def of(cls, run: Run) -> "Step":
-    spec = replace(run.spec, config=configured(run.spec.config, run.on_its_mesh().overrides))
-    return cls(spec, DeviceWorkload(spec), run.seconds)
+    return cls(replace(run.spec, config=configured(run.spec.config, run.on_its_mesh().overrides)), run.seconds)
 
-  def log_error(self, efficiency: Efficiency) -> float:
-    memory = footprint(self.spec, self.workload)
-    return math.log(timing(self.spec, self.workload, memory, efficiency).seconds / self.seconds)
+  def log_error(self, constants: Constants) -> float:
+    spec = self.spec
+    chip = spec.target.chip
+    if chip and chip.described:
+      spec = replace(spec, target=replace(spec.target, chip=replace(chip, peak_flops=constants.described_flops)))
+    workload = DeviceWorkload(spec)
+    return math.log(timing(spec, workload, footprint(spec, workload), constants.efficiency).seconds / self.seconds)
 
 
-# Where a fit starts, and what it keeps to where the runs say nothing: round numbers, the same for TPUs and GPUs.
-_NEUTRAL = Efficiency(matmul=0.8, experts=0.5, attention=0.5, memory=0.7, exposed=0.2)
+# Where a fit starts, and what it keeps to where the runs say nothing. On GPUs, `attention` is a measured kernel's.
+_START = {
+  "tpu": Efficiency(matmul=0.8, experts=0.5, attention=0.5, memory=0.7, exposed=0.2),
+  "gpu": Efficiency(matmul=0.8, experts=0.5, attention=0.48, memory=0.8, exposed=0.2, exchange=0.9),
+}
+# The GPU runs are of four trainers, whose kernels differ too much to tell more constants apart.
+_FITTED = {"tpu": ("matmul", "experts", "attention", "memory", "exposed"), "gpu": ("matmul", "exchange")}
 _PULL = 0.1  # a constant that doubles costs as much as one run that is off by 7%
 
 
-def fit(steps: Sequence[Step]) -> Efficiency:
-  def residuals(values: np.ndarray) -> list[float]:
-    return [*(step.log_error(Efficiency(*values)) for step in steps), *(_PULL * np.log(values / _NEUTRAL))]
+def fit(steps: Sequence[Step]) -> Constants:
+  """By least squares on the logarithms of the errors. All steps are of one platform."""
+  platform = steps[0].spec.target.platform
+  names = _FITTED[platform]
+  start = np.array([*(getattr(_START[platform], name) for name in names), 0.9])
 
-  return Efficiency(*least_squares(residuals, _NEUTRAL, bounds=(0.01, 1), loss="cauchy", f_scale=_OUTLIER).x.tolist())
+  def constants(values: np.ndarray) -> Constants:
+    *shares, of_peak = values.tolist()
+    return Constants(_START[platform]._replace(**dict(zip(names, shares))), of_peak * CHIPS["H100"].peak_flops)
+
+  def residuals(values: np.ndarray) -> list[float]:
+    return [*(step.log_error(constants(values)) for step in steps), *(_PULL * np.log(values / start))]
+
+  return constants(least_squares(residuals, start, bounds=(0.01, 1), loss="cauchy", f_scale=_OUTLIER, xtol=1e-3).x)

@@ -230,3 +230,25 @@
     model_name=llama3-405b compile_topology=h100-1024 per_device_batch_size=0.5 max_target_length=8192
     ici_tensor_parallelism=8 dcn_pipeline_parallelism=8 dcn_context_parallelism=2 dcn_data_parallelism=8
     quantization=fp8
+
+# Measured on one H200 with synthetic data, as this project's baselines. They have no network, and so tell the kernels'
+# speeds apart from it. They are fitted to, and not counted among the published runs.
+- trainer: MaxText
+  source: baseline
+  seconds: 0.2327
+  keys: compile_topology=h200-1 per_device_batch_size=8 remat_policy=minimal_with_context
+
+- trainer: MaxText
+  source: baseline
+  seconds: 0.2279
+  keys: >-
+    model_name=qwen3-0.6b compile_topology=h200-1 per_device_batch_size=4 max_target_length=4096
+    remat_policy=minimal_with_context
+
+- trainer: MaxText
+  source: baseline
+  seconds: 0.2061
+  keys: >-
+    model_name=deepseek2-16b override_model_config=true base_num_decoder_layers=4 compile_topology=h200-1
+    per_device_batch_size=4 max_target_length=4096 remat_policy=minimal_with_context sparse_matmul=false
+    capacity_factor=1.25

@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+from MaxText.analysis.cost.timing import Timing
+
 
 class Spread(NamedTuple):
   """The true value over its estimate: the least and the most."""
@@ -15,3 +17,8 @@ class Spread(NamedTuple):
 
 STEP_TIME = {"tpu": Spread(0.85, 1.2), "gpu": Spread(0.75, 1.3), "cpu": Spread(0.5, 2)}
 PEAK = {"tpu": Spread(0.85, 1.1), "gpu": Spread(0.9, 1.1), "cpu": Spread(0.5, 2)}
+
+
+def step_seconds_range(platform: str, time: Timing) -> tuple[float, float]:
+  least, most = STEP_TIME[platform].around(time.seconds)
+  return least, most * time.with_plain_exchange

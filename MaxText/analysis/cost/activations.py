@@ -10,19 +10,21 @@ from MaxText.sharding.layout import QUERIES
 from MaxText.training.setup.attention_kernel import may_use_cudnn
 from MaxText.training.setup.run_spec import RunSpec
 
+_Moments = list[list[float]]  # for each that may be the largest: the bytes for each token, and those for any batch
+
 
 class _Sizes(NamedTuple):
-  """A `PartCosts` on one mesh. Each array ends in [2]: the bytes for each token, and those for any batch."""
+  """The memory of a `PartCosts`, on one mesh."""
 
   stack: str
-  saved: np.ndarray
-  saved_input: np.ndarray
-  offloaded: np.ndarray
-  recomputed: np.ndarray
-  working: np.ndarray
-  in_attention: np.ndarray
-  forward_only: np.ndarray
-  around_stacks: np.ndarray
+  saved: _Moments
+  saved_input: _Moments
+  offloaded: _Moments
+  recomputed: _Moments
+  working: _Moments
+  in_attention: _Moments
+  forward_only: _Moments
+  around_stacks: _Moments
 
 
 class Layer(NamedTuple):
@@ -31,6 +33,7 @@ class Layer(NamedTuple):
   stack: str
   traced: float
   in_attention: float  # while the attention kernel needs its workspace
+  recomputed: float  # the part of it that the recomputation leaves
   gathered_input: float  # one matmul's input, if it has to be gathered from the devices that split it
 
 
@@ -44,15 +47,15 @@ class Activations(NamedTuple):
 
 @for_each_mesh(lambda spec: spec.remat)
 def _sizes(spec: RunSpec, workload: DeviceWorkload) -> list[_Sizes]:
-  return [
-    _Sizes(part.stack, *(getattr(part, name) @ workload.shares for name in _Sizes._fields[1:]))
-    for part in workload.parts(spec)
-  ]
+  def on_a_device(traced: np.ndarray) -> _Moments:
+    return (traced @ workload.shares).reshape(-1, 2).tolist()
+
+  names = _Sizes._fields[1:]
+  return [_Sizes(part.stack, *(on_a_device(getattr(part, name)) for name in names)) for part in workload.parts(spec)]
 
 
-def _most(sizes: np.ndarray, tokens: float) -> float:
-  """sizes: [2] or [moments, 2]"""
-  return max(per_token * tokens + fixed for per_token, fixed in sizes.reshape(-1, 2).tolist())
+def _most(moments: _Moments, tokens: float) -> float:
+  return max([per_token * tokens + fixed for per_token, fixed in moments])
 
 
 def _tokens_in_a_layer(spec: RunSpec, workload: DeviceWorkload) -> float:
@@ -88,6 +91,7 @@ def _layer(spec: RunSpec, workload: DeviceWorkload, sizes: _Sizes) -> Layer:
     stack=sizes.stack,
     traced=_most(sizes.working, tokens) + earlier,
     in_attention=_most(sizes.in_attention, tokens) + earlier,
+    recomputed=_most(sizes.recomputed, tokens),
     gathered_input=gathered_input,
   )
 

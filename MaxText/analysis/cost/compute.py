@@ -66,6 +66,11 @@ def _operand_elements(shard: WeightShard, flops: float) -> float:
   return flops / shard.work_shared_by / 2 * (1 / inputs + 1 / outputs)
 
 
+def _rounding_bytes(spec: RunSpec) -> int:
+  """To quantize an element. GPU recipes keep the last step's scale and round as they go; TPU ones read it again."""
+  return 1 + (compute_itemsize(spec) if spec.target.platform == "tpu" else 0)
+
+
 def _matmul_seconds(spec: RunSpec, shard: WeightShard, flops: float) -> float:
   """A matrix is padded to whole tiles of the matrix unit. A thin one waits for its activations instead."""
   chip = chip_for(spec)
@@ -102,7 +107,7 @@ def _ideal(spec: RunSpec, workload: DeviceWorkload, work: Work) -> Ideal:
   matmuls = on_a_device(work.other_flops) / chip.peak_flops
   experts = np.zeros(2)
   weights = np.zeros(2)
-  elementwise = on_a_device(work.streamed) + on_a_device(work.shuffled)
+  elementwise = on_a_device(work.streamed)
 
   capacity_factor = spec.config["capacity_factor"]
   for path, flops in work.weight_flops.items():
@@ -114,8 +119,8 @@ def _ideal(spec: RunSpec, workload: DeviceWorkload, work: Work) -> Ideal:
       matmuls[0] += capacity_factor * seconds
     else:
       experts[0] += seconds
-    if _is_quantized(spec, shard):  # half of those elements are inputs, which are read and written again in one byte
-      elementwise[0] += _operand_elements(shard, flops) / 2 * (compute_itemsize(spec) + 1)
+    if _is_quantized(spec, shard):  # half of those elements are inputs
+      elementwise[0] += _operand_elements(shard, flops) / 2 * _rounding_bytes(spec)
 
     # Each matmul reads the weight or writes its gradient, which takes longer than multiplying a few rows.
     passes = flops / (2 * shard.weight.size * (shard.weight.uses or 1))

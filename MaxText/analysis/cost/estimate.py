@@ -1,5 +1,6 @@
 """Whether a step fits, judged by the planner's estimate where no compiler can say."""
 
+from MaxText.analysis.cost import accuracy
 from MaxText.analysis.cost.memory import footprint
 from MaxText.analysis.cost.workload import DeviceWorkload
 from MaxText.config import Config
@@ -11,24 +12,17 @@ from MaxText.training.setup.run_spec import RunSpec
 FITS_BELOW = 0.7
 FAILS_ABOVE = 1.25
 
-# docs/planning.md has the cases behind these figures.
-_KNOWN_ERROR = {
-  "tpu": "Against the TPU compiler, on 21 plans, such estimates were off by 4% at the median and 19% at worst.",
-  "gpu": "Against XLA's GPU compiler, such estimates have been from 37% too low to 22% too high.",
-}
-
 
 def blind_spot(config: Config) -> str:
-  """Says what the estimates leave out of a model with code of the user's. Empty for a built-in model."""
+  """Says what the estimates assume of a model with code of the user's. Empty for a built-in model."""
   model = config.model
   if not model.is_custom:
     return ""
-  if model.model_class:
-    unseen = "model: it counts the weights, their matmuls and the loss, and none of the model's activations"
-  else:
-    part = "model_transform" if model.family else "block"
-    unseen = f"{part}: it counts the weights, their matmuls and the built-in layers' activations, and none of your own"
-  return f"The estimate cannot see into your {unseen}. Memory, traffic and time may be higher; only compiling tells."
+  part = "model" if model.model_class else "model_transform" if model.family else "block"
+  return (
+    f"The estimate traces your {part}, and takes each array to be split as the batch and the weight that made it are. "
+    "Its errors are known only for the built-in models, so compile the step before you rely on a close fit."
+  )
 
 
 def _verdict(share_of_device: float, may_promise: bool) -> Verdict:
@@ -43,26 +37,25 @@ def estimate(spec: RunSpec) -> Estimate:
   assert target.chip
   needs = footprint(spec, DeviceWorkload(spec))
   fits_host = needs.on_host <= target.chip.host_memory_bytes
-  counts_activations = bool(spec.stacks)
 
+  spread = accuracy.PEAK[target.platform]
   caveat = (
-    f"This is an estimate: nothing was compiled. {_KNOWN_ERROR[target.platform]} So a step is said to fit only below "
-    f"{FITS_BELOW:.0%} of the capacity, and not to fit only above {FAILS_ABOVE:.0%}."
+    f"This is an estimate: nothing was compiled. The {target.platform.upper()} compiler's peaks have been from "
+    f"{spread.least:.2f} to {spread.most:.2f} times such estimates. With a margin for other models, a step is said to "
+    f"fit only below {FITS_BELOW:.0%} of the capacity, and not to fit only above {FAILS_ABOVE:.0%}."
   )
   if not fits_host:
     caveat += (
-      f" Each device also offloads {human_bytes(needs.on_host)}, and its share of a usual host is only "
-      f"{human_bytes(target.chip.host_memory_bytes)}."
+      f" Each device also needs {human_bytes(needs.on_host)} of its host, to offload and to save, and its share of a "
+      f"usual host is only {human_bytes(target.chip.host_memory_bytes)}."
     )
   if unseen := blind_spot(spec.config):
     caveat += f" {unseen}"
-  if not counts_activations:
-    caveat += " Without its activations, no step is said to fit."
 
   return Estimate(
     peak_bytes=round(needs.peak),
     parts={name: round(size) for name, size in needs.parts.items() if size},
-    host_bytes=round(needs.on_host),
-    verdict=_verdict(needs.peak / target.memory_bytes, may_promise=fits_host and counts_activations),
+    host_bytes=round(needs.offloaded + needs.offloaded_state),
+    verdict=_verdict(needs.peak / target.memory_bytes, may_promise=fits_host),
     caveat=caveat,
   )

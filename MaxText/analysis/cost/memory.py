@@ -20,16 +20,17 @@ class LiveBuffers(NamedTuple):
   # Throughout the layers' loops, in the type or the layout that the loops need:
   weight_copies: float  # of all layers' weights
   expert_copies: float
-  accumulator_copies: float = 0  # of the summed gradients
+  scattered_gradients: float = 0  # of the gradients that are accumulated, if their weights are gathered
+  whole_gradients: float = 0  # the same, if they are not
   # What a scheduler that trades memory for overlap begins early:
   backward_during_loss: float = 0  # of the gradients and of the last layer's backward pass
-  unrolled_layers: float = 0  # of the other layers' backward passes, if no loop keeps them apart
+  unrolled_layers: float = 0  # of the other layers' recomputation, if they gather weights and are in no loop
 
 
 # By least squares against each compiler's peaks: python -m end_to_end.fit_planner memory
 ALIVE = {
   "tpu": LiveBuffers(1, 2, 1, 1.5, 0.5, 0.5),
-  "gpu": LiveBuffers(1.1, 3, 2.5, 2, 0.35, 1, 0.5, 0.5, 0.2),
+  "gpu": LiveBuffers(1.1, 3, 2.5, 2, 0.35, 1, 0.5, 0.5, 0.5, 0.2),
 }
 
 
@@ -61,12 +62,21 @@ def _weight_copies(spec: RunSpec, workload: DeviceWorkload, alive: LiveBuffers) 
     restacked = totals.stacked + totals.stacked_experts if pipeline.repeats > 1 else 0
     return itemsize * (restacked + (2 * gathered if pipeline.gathers_once else 0))  # those with their gradients
 
-  dense = totals.stacked
-  if spec.target.platform != "tpu" and not any(stack.gathered for stack in workload.stacks):
-    dense = 0  # only a gather needs another layout
   if spec.info.is_unrolled:
     return 0
-  return itemsize * (alive.weight_copies * dense + alive.expert_copies * totals.stacked_experts)
+  dense, experts = totals.stacked, totals.stacked_experts
+  if spec.target.platform != "tpu":  # a TPU casts them all, and a GPU lays out anew those that it gathers
+    dense *= any(stack.gathered for stack in workload.stacks)
+    experts *= any(stack.gathered_experts for stack in workload.stacks)
+  return itemsize * (alive.weight_copies * dense + alive.expert_copies * experts)
+
+
+def _accumulated(workload: DeviceWorkload, alive: LiveBuffers) -> float:
+  """The sum of the gradients, and what is held of one microbatch's in the sum's type and layout."""
+  totals = workload.totals
+  scattered = totals.trained - totals.trained_whole
+  copies = alive.scattered_gradients * scattered + alive.whole_gradients * totals.trained_whole
+  return FLOAT32_BYTES * (totals.trained + copies)
 
 
 def _layer_weights(spec: RunSpec, workload: DeviceWorkload, name: str, alive: LiveBuffers) -> float:
@@ -82,8 +92,9 @@ def _backward_pass(
 ) -> float:
   arrays = max(alive.activations * layer.traced, alive.activations * layer.in_attention + held.workspace)
   size = arrays + alive.gathered_inputs * layer.gathered_input + _layer_weights(spec, workload, layer.stack, alive)
-  if spec.info.is_unrolled and not spec.pipeline:
-    size *= 1 + alive.unrolled_layers * (workload.stack(layer.stack).depth - 1)
+  stack = workload.stack(layer.stack)
+  if spec.info.is_unrolled and stack.gathered and not spec.pipeline:
+    size += alive.unrolled_layers * (stack.depth - 1) * layer.recomputed
   return size
 
 
@@ -154,7 +165,7 @@ def footprint(spec: RunSpec, workload: DeviceWorkload, alive: LiveBuffers | None
   held = activations(spec, workload)
   throughout = {}
   if spec.config.run.gradient_accumulation_steps > 1:
-    throughout["accumulated gradients"] = (1 + alive.accumulator_copies) * FLOAT32_BYTES * totals.trained
+    throughout["accumulated gradients"] = _accumulated(workload, alive)
   if spec.target.platform == "gpu":  # its scheduler starts to fetch that at once
     throughout["optimizer state, fetched"] = offloaded_state
   phases = [throughout | phase for phase in _phases(spec, workload, held, alive)]

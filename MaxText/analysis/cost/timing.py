@@ -8,7 +8,7 @@ from MaxText.analysis.cost.compute import microbatch_compute
 from MaxText.analysis.cost.efficiency import EFFICIENCY, Efficiency
 from MaxText.analysis.cost.memory import Footprint
 from MaxText.analysis.cost.workload import DeviceWorkload, weight_itemsize
-from MaxText.sharding.links import ALL_REDUCE
+from MaxText.sharding.links import ALL_REDUCE, ALL_TO_ALL, Seconds
 from MaxText.training.setup.run_spec import RunSpec
 
 _GRADIENT_BYTES = 4  # that the update reads for each element
@@ -23,6 +23,7 @@ class Timing(NamedTuple):
   collective_bytes: int
   parts: dict[str, float]  # of the seconds, by what the device does or waits for; they add up
   network_seconds: float  # the part in which it waits for other devices or for its host
+  with_plain_exchange: float  # times as long, at most, if a token crosses nodes once for each expert, as it does here
 
 
 def _update_seconds(spec: RunSpec, workload: DeviceWorkload, memory: Footprint, efficiency: Efficiency) -> float:
@@ -44,32 +45,33 @@ def _overlaps_compute(spec: RunSpec, flow: traffic.Flow) -> bool:
 
 
 def _waits(
-  spec: RunSpec, workload: DeviceWorkload, memory: Footprint, flows: list[traffic.Flow], compute: float, exposed: float
+  spec: RunSpec, memory: Footprint, flows: list[traffic.Flow], compute: float, efficiency: Efficiency
 ) -> dict[str, float]:
-  """The seconds that transfers add to the compute. Those that overlap it take three ways, which work side by side."""
+  """The seconds that transfers add to the compute. Those beside it cost a share of their time, and all that outlasts it."""
   host_speed = network.chip_for(spec).host_bytes_per_second
   waits = defaultdict[str, float](float)
   if spec.offloads_optimizer:
     waits[_OFFLOADING] = 2 * memory.offloaded_state / host_speed
 
-  overlapped = defaultdict[str, float](float)
-  overlapped[_OFFLOADING] = 2 * spec.config.run.gradient_accumulation_steps * memory.offloaded / host_speed
+  beside = Seconds(0, 0)
   for flow in flows:
     seconds = network.seconds(spec, flow)
     if _overlaps_compute(spec, flow):
-      overlapped["weights within slices"] += seconds.within_slices
-      overlapped["weights across slices"] += seconds.across_slices
-    else:
-      waits[f"{flow.purpose} over {' x '.join(flow.axes)}"] += sum(seconds)
+      beside = Seconds(beside.within_slices + seconds.within_slices, beside.across_slices + seconds.across_slices)
+      continue
 
+    if flow.purpose == "tokens":
+      seconds = seconds._replace(across_slices=efficiency.exchange * seconds.across_slices)
+    # An exchange uses both networks at once, and a gather or a sum one after the other.
+    waits[f"{flow.purpose} over {' x '.join(flow.axes)}"] += max(seconds) if flow.kind == ALL_TO_ALL else sum(seconds)
+
+  where = "within" if beside.within_slices >= beside.across_slices else "across"
+  offloading = 2 * spec.config.run.gradient_accumulation_steps * memory.offloaded / host_speed
+  overlapped = {f"weights {where} slices": max(beside), _OFFLOADING: offloading}
+  for name, time in overlapped.items():
+    waits[name] += efficiency.exposed * min(time, compute)
   slowest = max(overlapped, key=overlapped.__getitem__)
-  waits[slowest] += exposed * min(overlapped[slowest], compute) + max(overlapped[slowest] - compute, 0)
-  if slowest != _OFFLOADING:
-    waits[_OFFLOADING] += exposed * min(overlapped[_OFFLOADING], compute)
-  else:
-    name = max(set(overlapped) - {_OFFLOADING}, key=overlapped.__getitem__, default=None)
-    if name:
-      waits[name] += exposed * min(overlapped[name], compute)
+  waits[slowest] += max(overlapped[slowest] - compute, 0)
   return waits
 
 
@@ -81,7 +83,8 @@ def timing(spec: RunSpec, workload: DeviceWorkload, memory: Footprint, efficienc
   busy["the update"] = _update_seconds(spec, workload, memory, efficiency)
 
   flows = traffic.flows(spec, workload)
-  waits = _waits(spec, workload, memory, flows, accumulation_steps * compute.seconds, efficiency.exposed)
+  waits = _waits(spec, memory, flows, accumulation_steps * compute.seconds, efficiency)
+  exchanges = [network.seconds(spec, flow).across_slices for flow in flows if flow.purpose == "tokens"]
   idle = {_BUBBLE: accumulation_steps * compute.bubble, **waits}
   bounds = {"compute": sum(busy.values()), **idle}
   return Timing(
@@ -90,4 +93,5 @@ def timing(spec: RunSpec, workload: DeviceWorkload, memory: Footprint, efficienc
     collective_bytes=sum(traffic.compiled_bytes(spec, flow) for flow in flows),
     parts={name: seconds for name, seconds in (busy | idle).items() if seconds},
     network_seconds=sum(waits.values()),
+    with_plain_exchange=1 + (1 - efficiency.exchange) * sum(exchanges) / sum(bounds.values()),
   )

@@ -19,7 +19,7 @@ from MaxText.model.layers.pipeline import Pipeline
 from MaxText.sharding.layout import QUERIES
 from MaxText.sharding.links import ALL_GATHER, ALL_REDUCE, ALL_TO_ALL, PERMUTE, REDUCE_SCATTER
 from MaxText.sharding.report_schema import Traffic
-from MaxText.sharding.rules import Axes, within
+from MaxText.sharding.rules import Axes, joined, within, without
 from MaxText.system.hardware.compiler_options import scatters
 from MaxText.training.setup.run_spec import RunSpec
 
@@ -107,6 +107,19 @@ def _mlp_flows(spec: RunSpec, stack: StackWorkload) -> Iterator[Flow]:
   yield _repeated(ALL_TO_ALL, stack.expert_axes, "tokens", spec.config.experts.num_experts_per_tok * emb_dim, 5)
 
 
+def _users_flows(spec: RunSpec, stack: StackWorkload) -> Iterator[Flow]:
+  """A user's matrix that is split by its inputs sums its results, and one split by its outputs their gradients."""
+  for shard in stack.shards:
+    weight = shard.weight
+    if shard.matmul_axes and weight.role == "matrix" and not weight.produces:
+      dims = weight.dividing_axes(spec.layout)
+      of_inputs = within(shard.matmul_axes, joined([dims[dim] for dim in weight.input_dims]))
+      inputs, outputs = shard.sides
+      copies = 1 if weight.stacked_on is not None else 1 / stack.depth  # each unscanned layer has its own record
+      yield _repeated(ALL_REDUCE, of_inputs, "activations", copies * outputs, 2 if spec.remat.enabled else 1)
+      yield _repeated(ALL_REDUCE, without(shard.matmul_axes, of_inputs), "activations", copies * inputs, 1)
+
+
 def _context_flows(spec: RunSpec, stack: StackWorkload) -> Iterator[Flow]:
   """Each part of a sequence needs the keys and values of the others, and returns their gradients."""
   axes = spec.layout.requested_axes(QUERIES)[1]
@@ -117,6 +130,19 @@ def _context_flows(spec: RunSpec, stack: StackWorkload) -> Iterator[Flow]:
   else:
     yield _repeated(ALL_GATHER, axes, "keys", width, 2)
     yield _repeated(REDUCE_SCATTER, axes, "keys", width, 1)
+
+
+@for_each_mesh(lambda spec: spec.remat)
+def _flows_by_stack(spec: RunSpec, workload: DeviceWorkload) -> dict[str, list[Flow]]:
+  """Of one layer, with elements for each token in place of bytes."""
+
+  def of_layer(stack: StackWorkload) -> Iterator[Flow]:
+    yield from _attention_flows(spec, workload, stack)
+    yield from _mlp_flows(spec, stack)
+    yield from _users_flows(spec, stack)
+    yield from _context_flows(spec, stack)
+
+  return {stack.name: [flow for flow in of_layer(stack) if flow.axes] for stack in workload.stacks}
 
 
 def _activation_flows(spec: RunSpec, workload: DeviceWorkload) -> Iterator[Flow]:
@@ -130,7 +156,7 @@ def _activation_flows(spec: RunSpec, workload: DeviceWorkload) -> Iterator[Flow]
     if pipeline := workload.pipeline_of(spec, stack.name):
       scale /= 1 - pipeline.bubble
       layer_runs = accumulation_steps * pipeline.iterations * pipeline.per_stage
-    for flow in (*_attention_flows(spec, workload, stack), *_mlp_flows(spec, stack), *_context_flows(spec, stack)):
+    for flow in _flows_by_stack(spec, workload)[stack.name]:
       yield flow._replace(whole_bytes=flow.whole_bytes * scale, launches=flow.launches * layer_runs)
 
   # The hidden states cross the axes that split the vocabulary twice: at the embedding and at the head.

@@ -92,6 +92,7 @@ class Totals(NamedTuple):
   whole: float  # of the model, on all devices
   stored: float
   trained: float
+  trained_whole: float  # of weights that are used as they are stored
   largest_trained: float  # of one weight
   gathered: float
   stacked: float  # stored of the stacks' weights, without the experts'
@@ -106,6 +107,7 @@ def _totals(shards: Sequence[WeightShard]) -> Totals:
     whole=sum(shard.weight.size for shard in shards),
     stored=sum(shard.stored for shard in shards),
     trained=sum(shard.stored for shard in shards if shard.weight.trainable),
+    trained_whole=sum(shard.stored for shard in shards if shard.weight.trainable and not shard.storage_axes),
     largest_trained=max((shard.stored for shard in shards if shard.weight.trainable), default=0),
     gathered=sum(shard.gathered for shard in shards),
     stacked=sum(shard.stored for shard in stacked if not has_experts(shard.weight)),

@@ -10,7 +10,7 @@ from MaxText.analysis.cost.estimate import FITS_BELOW
 from MaxText.analysis.cost.memory import footprint
 from MaxText.analysis.cost.workload import DeviceWorkload
 from MaxText.analysis.remedies.layout import more_sharding
-from MaxText.analysis.search import NEARLY, Candidate, Search, room
+from MaxText.analysis.search import Candidate, Search, room
 from MaxText.analysis.search_space import Mesh, Overrides
 from MaxText.config.sections.mesh import parallelism_key
 from MaxText.system.errors import UsageError
@@ -22,6 +22,7 @@ from MaxText.training.setup.run_spec import RunSpec
 from MaxText.training.setup.topology import described_target
 
 _MOST_DOUBLINGS = 10
+_NEARLY = 1.25  # times the best time
 _FIXED_ADVICE = {
   Oversized.WEIGHTS: "Use more devices, or weight_dtype=bfloat16.",
   Oversized.STATE: (
@@ -155,7 +156,7 @@ def nearest_that_fits(spec: RunSpec, needed: int | None = None, at_most: float =
   limit *= min(1, estimated / max(needed or 0, spec.target.memory_bytes))
 
   try:
-    search = Search(config, spec.target, fixed=(), limit=limit, like=spec)
+    search = Search(config, spec.target, fixed=(), limit=limit, like=spec, nearly=_NEARLY)
     search.try_mesh(_mesh_of(spec))
     fitting = [candidate for candidate in search.run() if candidate.fits]
   except UsageError:
@@ -163,7 +164,7 @@ def nearest_that_fits(spec: RunSpec, needed: int | None = None, at_most: float =
   if not fitting:
     return smallest_that_fits(search) if is_described else {}
 
-  nearly_as_fast = [candidate for candidate in fitting if candidate.step_seconds <= NEARLY * fitting[0].step_seconds]
+  nearly_as_fast = [candidate for candidate in fitting if candidate.step_seconds <= _NEARLY * fitting[0].step_seconds]
   return _fewest_changes(replace(spec, config=config), nearly_as_fast)
 
 

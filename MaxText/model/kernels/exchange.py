@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from MaxText.model.kernels.late_zeros import zeros_after
 from MaxText.sharding.rules import Axes
 
 SLACK = 1.125  # a buffer's rows over an even share
@@ -144,8 +145,10 @@ class Rounds(NamedTuple):
     return plan_transfers(counts, me, index * self.capacity, self.capacity)
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def sum_of_rounds(one_round: Callable[..., jax.Array], rounds: jax.Array, route: Any, inputs: Any) -> jax.Array:
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def sum_of_rounds(
+  one_round: Callable[..., jax.Array], on_gpus: bool, rounds: jax.Array, route: Any, inputs: Any
+) -> jax.Array:
   """Adds up `one_round(index, route, *inputs)`, which is shaped as the first input. Only the inputs get gradients.
 
   A loop whose length depends on the data can keep nothing for its backward pass, which therefore recomputes.
@@ -157,18 +160,23 @@ def sum_of_rounds(one_round: Callable[..., jax.Array], rounds: jax.Array, route:
   return jax.lax.fori_loop(0, rounds, add, jnp.zeros_like(inputs[0]))
 
 
-def _rounds_forward(one_round: Callable[..., jax.Array], rounds: jax.Array, route: Any, inputs: Any) -> Any:
-  return sum_of_rounds(one_round, rounds, route, inputs), (rounds, route, inputs)
+def _rounds_forward(
+  one_round: Callable[..., jax.Array], on_gpus: bool, rounds: jax.Array, route: Any, inputs: Any
+) -> Any:
+  return sum_of_rounds(one_round, on_gpus, rounds, route, inputs), (rounds, route, inputs)
 
 
-def _rounds_backward(one_round: Callable[..., jax.Array], saved: Any, d_total: jax.Array) -> Any:
+def _rounds_backward(one_round: Callable[..., jax.Array], on_gpus: bool, saved: Any, d_total: jax.Array) -> Any:
   rounds, route, inputs = saved
 
   def add(index: jax.Array, totals: Any) -> Any:
     _, pull = jax.vjp(functools.partial(one_round, index, route), *inputs)
     return jax.tree.map(jnp.add, totals, pull(d_total))
 
-  return None, None, jax.lax.fori_loop(0, rounds, add, jax.tree.map(jnp.zeros_like, inputs))
+  def zeros(like: jax.Array) -> jax.Array:
+    return zeros_after(d_total, rounds, like.shape, like.dtype) if on_gpus else jnp.zeros_like(like)
+
+  return None, None, jax.lax.fori_loop(0, rounds, add, jax.tree.map(zeros, inputs))
 
 
 sum_of_rounds.defvjp(_rounds_forward, _rounds_backward)

@@ -116,7 +116,8 @@ def exchange_errors(
       place = 1 + (jnp.arange(capacity)[:, None] + position(owners)) % 7
       return send((rows * gates * place).astype(dtype), back, owners, _SENT_ROWS, _SENT_ROWS)
 
-    return exchange.sum_of_rounds(one_round, exchange.count_rounds(counts, capacity), counts, (rows, gates))
+    rounds = exchange.count_rounds(counts, capacity)
+    return exchange.sum_of_rounds(one_round, True, rounds, counts, (rows, gates))
 
   def on_device(counts: jax.Array) -> dict[str, jax.Array]:
     # Small whole numbers multiply and add exactly, in any order.

@@ -104,4 +104,4 @@ def through_experts(
   # The owners agree already, and a GPU's host would have to wait for that all-reduce.
   lockstep = without(ctx.layout.in_lockstep, owners) if on_gpus else ctx.layout.in_lockstep
   count = jax.lax.pmax(rounds.needed(counts), lockstep)
-  return exchange.sum_of_rounds(one_round, count, (counts, order, slots), (x, gates, *weights))
+  return exchange.sum_of_rounds(one_round, on_gpus, count, (counts, order, slots), (x, gates, *weights))

@@ -22,7 +22,6 @@ class Work:
   other_flops: Sizes = field(default_factory=Counter)  # of matmuls between activations
   attention: Counter[AttentionCall] = field(default_factory=Counter)
   streamed: Sizes = field(default_factory=Counter)  # read and written by all other kernels
-  shuffled: Sizes = field(default_factory=Counter)  # moved by index
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,7 +51,7 @@ def _work(kernels: Sequence[Kernel]) -> Work:
     elif operation.kind is Kind.MATMUL:
       _add_matmul(work, kernel)
     elif operation.kind is Kind.SHUFFLE:  # it reads no more than it writes, however large its table is
-      work.shuffled.update(sizes_of(kernel.writes, 2 * operation.times))
+      work.streamed.update(sizes_of(kernel.writes, 2 * operation.times))
     elif operation.kind is not Kind.LOOP_END:
       unread = [array for array in kernel.reads if (array, operation.is_backward) not in read]
       read.update((array, operation.is_backward) for array in unread)

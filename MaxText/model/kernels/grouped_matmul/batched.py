@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.typing import DTypeLike
+
+from MaxText.model.kernels.late_zeros import zeros_after
 
 # A group wastes up to one tile, so this bounds the extra FLOPs at a quarter. More tiles would copy more weights.
 _TILES_IN_MEAN_GROUP = 4
@@ -53,15 +54,6 @@ def _cut_into_tiles(rows: int, w: jax.Array, sizes: jax.Array) -> _Tiles:
   return _Tiles(group, row, ends_group=tile + 1 == tile_ends[owner])
 
 
-def _zeros_after(x: jax.Array, tiles: _Tiles, shape: tuple[int, ...], dtype: DTypeLike) -> jax.Array:
-  """Zeros that seem to depend on x [rows, width], so that they take no memory until it exists.
-
-  XLA's GPU scheduler fills plain zeros at the start of the step, and then holds those of all loops at once.
-  """
-  never = tiles.group[0, 0] < 0
-  return jnp.broadcast_to(jnp.where(never, x[0, 0].astype(dtype), 0), shape)
-
-
 def _rows_of(x: jax.Array, batch: _Tiles) -> jax.Array:
   return jnp.take(x, batch.rows, axis=0, mode="fill", fill_value=0)  # [tiles, rows, width]
 
@@ -74,7 +66,7 @@ def _multiply(equation: str, x: jax.Array, w: jax.Array, tiles: _Tiles, width: i
     products = jnp.einsum(equation, _rows_of(x, batch), matrices, precision=precision)
     return out.at[batch.rows].set(products, mode="drop", unique_indices=True), None
 
-  return jax.lax.scan(step, _zeros_after(x, tiles, (len(x), width), x.dtype), tiles)[0]
+  return jax.lax.scan(step, zeros_after(x, tiles.group[0, 0], (len(x), width), x.dtype), tiles)[0]
 
 
 def _weight_gradient(x: jax.Array, d_out: jax.Array, w: jax.Array, tiles: _Tiles, precision: str | None) -> jax.Array:
@@ -94,7 +86,7 @@ def _weight_gradient(x: jax.Array, d_out: jax.Array, w: jax.Array, tiles: _Tiles
     finished = jnp.where(batch.ends_group, batch.group, len(dw))
     return (dw.at[finished].set(jnp.stack(totals), mode="drop", unique_indices=True), total), None
 
-  zeros = functools.partial(_zeros_after, d_out, tiles)
+  zeros = functools.partial(zeros_after, d_out, tiles.group[0, 0])
   (dw, _), _ = jax.lax.scan(step, (zeros(w.shape, w.dtype), zeros(w.shape[1:], jnp.float32)), tiles)
   return dw
 
