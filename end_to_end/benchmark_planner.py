@@ -1,164 +1,185 @@
-"""The planner against the clock, the TPU compiler and published recipes. Prints the tables of docs/planning.md.
+"""The planner against published runs, compilers and the clock. Prints the figures of docs/planning.md.
 
-Usage: python -m end_to_end.benchmark_planner speed
-       python -m end_to_end.benchmark_planner recipes
-       python -m end_to_end.benchmark_planner accuracy FOLDER      keeps each result there; several may run at once
+Usage: python -m end_to_end.benchmark_planner [PART ...] [--keep FOLDER]
+
+The parts are times, meshes, peaks, own_code, first_plans and speed; by default all. They need no accelerator.
+`own_code` and `first_plans` need XLA's GPU compiler, take a quarter of an hour, and reuse what is in FOLDER.
+The status is 1 if any figure is outside its bound.
 """
 
-import json
+import argparse
+import functools
+import gc
 import statistics
-import subprocess
 import sys
+import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
-from end_to_end.fit_planner import arguments
-from MaxText.analysis.search import Search, best_of_each_mesh
-from MaxText.analysis.search_space import above_one
-from MaxText.config import load_config
-from MaxText.config.loader import preset_names
-from MaxText.training.setup.topology import topology_devices
+from end_to_end.planner import peaks, problems, published
+from end_to_end.planner.published import Constants, Run, search_for
+from MaxText.analysis.contrast import differences
+from MaxText.analysis.cost.memory import footprint
+from MaxText.analysis.cost.workload import DeviceWorkload
+from MaxText.analysis.offers import proposal
+from MaxText.config.loader import preset_names, to_arguments
+from MaxText.system.hardware.chips import GIB
+from MaxText.training.compile.memory import usable_bytes
 
-NO_ACCUMULATION = "gradient_accumulation_steps=1"
-# None of these was used to fit a constant. Keys beyond the first four are left fixed.
-HELD_OUT = [
-  ("llama3.1-8b", "v5e-64", 2, 4096, ""),
-  ("llama3.1-8b", "v5p-16", 4, 8192, NO_ACCUMULATION),
-  ("llama3.1-8b", "v6e-32", 2, 8192, "remat_policy=full"),
-  ("qwen3-8b", "v5e-256", 1, 8192, ""),
-  ("qwen3-8b", "v5p-32", 2, 4096, "remat_policy=save_qkv_proj ici_tensor_parallelism=2"),
-  ("gemma2-9b", "v5p-64", 2, 8192, ""),
-  ("gemma2-27b", "v5p-128", 4, 8192, "remat_policy=full"),
-  ("gemma2-27b", "v6e-128", 2, 4096, NO_ACCUMULATION),
-  ("qwen3-32b", "v5e-256", 1, 4096, ""),
-  ("qwen3-32b", "v5p-128", 2, 8192, "remat_policy=save_dot_except_mlp"),
-  ("llama3.1-70b", "v5p-256", 2, 8192, ""),
-  ("llama3.1-70b", "v6e-256", 2, 8192, ""),
-  ("llama3.3-70b", "v5e-256", 1, 2048, "remat_policy=full"),
-  ("llama3.1-405b", "v5p-1024", 2, 8192, NO_ACCUMULATION),
-  ("mixtral-8x7b", "v5p-32", 4, 4096, NO_ACCUMULATION),
-  ("mixtral-8x7b", "v5e-256", 1, 4096, ""),
-  ("mixtral-8x22b", "v5p-256", 2, 4096, "remat_policy=full ici_expert_parallelism=8"),
-  ("qwen3-30b-a3b", "v6e-128", 2, 4096, ""),
-  ("qwen3-235b-a22b", "v5p-256", 2, 4096, ""),
-  ("deepseek2-236b", "v5p-512", 1, 4096, "remat_policy=save_out_proj"),
-  ("deepseek3-671b", "v5p-1024", 2, 4096, ""),
-]
-OFFLOADING = "remat_policy=custom decoder_layer_input=offload"
-WITH_QKV = f"{OFFLOADING} qkv_proj=offload"
-SLICES = "compile_topology_num_slices=2"
-# The problem, the recipe, and the published MFU. Which tensors they offload is not in our source.
-RECIPES = [
-  (("llama3.1-8b", "v6e-256", 4, 8192, ""), f"{WITH_QKV} out_proj=offload", 45.46),
-  (("llama3.1-70b", "v6e-256", 5, 8192, ""), OFFLOADING, 50.33),
-  (
-    ("llama3.1-405b", "v6e-256", 1, 8192, SLICES),
-    f"{OFFLOADING} ici_tensor_parallelism=4 dcn_fsdp_parallelism=2",
-    38.55,
-  ),
-  (("mixtral-8x7b", "v6e-256", 12, 4096, "capacity_factor=1.25"), OFFLOADING, 35.23),
-  (("llama2-70b", "v5p-1024", 2, 4096, ""), "remat_policy=save_dot_except_mlpwi", 65.4),
-  (("llama3.1-405b", "v5p-1024", 2, 8192, ""), OFFLOADING, None),
-  (("deepseek3-671b", "v5p-1024", 6, 8192, ""), OFFLOADING, None),
-]
-LARGE = ["v5p-16384", "v6e-256 compile_topology_num_slices=32", "h100-8192"]
+PLATFORMS = ("tpu", "gpu")
+Verdicts = Iterator[tuple[bool, str]]  # whether a figure is within its bound, and the figure
 
 
-def search(words: list[str], prunes: bool = True) -> Search:
-  config = load_config(words, "plan")
-  return Search(config, topology_devices(config), prunes=prunes)
+def _row(*cells: object) -> None:
+  print("|", " | ".join(map(str, cells)), "|", flush=True)
 
 
-def speed() -> bool:
-  times = {}
+def _median(errors: Sequence[float]) -> float:
+  return statistics.median(map(abs, errors))
+
+
+def _summary(errors: Sequence[float]) -> str:
+  return f"{_median(errors):.1%} at the median of {len(errors)}, from {min(errors):+.1%} to {max(errors):+.1%}"
+
+
+@functools.cache
+def _left_out(platform: str) -> list[tuple[Run, Constants]]:
+  """Each published run, with the constants that the other runs give."""
+  runs = [run for run in published.published_runs() if run.platform == platform]
+  steps = [published.Step.of(run) for run in runs]
+  folds = [(run, steps[:index] + steps[index + 1 :]) for index, run in enumerate(runs) if run.source != "baseline"]
+  return [(run, published.fit(others)) for run, others in folds]
+
+
+def _name(run: Run) -> str:
+  config = run.spec.config
+  return f"{run.trainer}, {config['model_name']}, {config['compile_topology']} {config['quantization']}".strip()
+
+
+def times(_: Path) -> Verdicts:
+  for platform in PLATFORMS:
+    _row("Run", "Published, s", "Estimate", "Fits")
+    errors = []
+    fitting = 0
+    for stated, constants in _left_out(platform):
+      with published.using(stated, constants) as run:
+        # The TPU recipes state all that they do, so they must fit without the help of accumulation.
+        plan = run.on_its_mesh(*(["gradient_accumulation_steps=1"] if platform == "tpu" else []))
+      errors.append(plan.step_seconds / run.seconds - 1)
+      fitting += plan.fits
+      _row(_name(run), run.seconds, f"{errors[-1]:+.0%}", "yes" if plan.fits else "no")
+
+    is_near = _median(errors) <= 0.15
+    if platform == "tpu":
+      is_near = _median(errors) <= 0.1 and max(map(abs, errors)) <= 0.25
+      yield fitting == len(errors), f"TPU runs judged to fit: {fitting} of {len(errors)}"
+    yield is_near, f"{platform.upper()} step time, each run left out of the fit: {_summary(errors)}"
+
+
+def meshes(_: Path) -> Verdicts:
+  for platform in PLATFORMS:
+    _row("Run", "Its mesh", "Rank", "Our first mesh", "Why that is first")
+    ranks = []
+    for stated, constants in _left_out(platform):
+      with published.using(stated, constants) as run:
+        ours = run.among_all_meshes()
+        theirs = next((plan for plan in ours if plan.mesh == run.mesh), None)
+        ranks.append(ours.index(theirs) + 1 if theirs and theirs.fits else None)
+        why = "Theirs is not offered" if not theirs else "" if theirs.fits else "Theirs does not fit this trainer"
+        theirs = theirs or run.on_its_mesh()
+      if not why and theirs.step_seconds > ours[0].step_seconds:
+        why = f"{1 - ours[0].step_seconds / theirs.step_seconds:.1%} faster: {differences(ours[0], theirs)}"
+      _row(_name(run), proposal(theirs).mesh, ranks[-1] or "", proposal(ours[0]).mesh, why)
+
+    hits = sum(rank is not None and rank <= 3 for rank in ranks)
+    yield hits >= 0.8 * len(ranks), f"{platform.upper()} meshes among our first three: {hits} of {len(ranks)}"
+
+
+def _near_the_compiler(errors: Sequence[float], what: str) -> tuple[bool, str]:
+  return _median(errors) <= 0.05 and min(errors) >= -0.1, f"{what}: {_summary(errors)}"
+
+
+def recorded_peaks(_: Path) -> Verdicts:
+  errors = peaks.left_out_errors(peaks.recorded("tpu"))
+  yield _median(errors) <= 0.05, f"TPU peaks, each left out of the fit: {_summary(errors)}"
+
+  recorded = peaks.recorded("gpu")
+  errors = peaks.left_out_errors(recorded)
+  of_llama = [error for peak, error in zip(recorded, errors) if "llama3.1-8b compile_topology=h100-8 " in peak.keys]
+  yield _near_the_compiler(of_llama, "GPU peaks of Llama 3.1 8B on h100-8, each left out of the fit")
+  yield _median(errors) <= 0.05, f"GPU peaks of all models, each left out of the fit: {_summary(errors)}"
+
+
+def own_code(folder: Path) -> Verdicts:
+  _row("Keys", "Peak, GiB", "Of it state", "Estimate")
+  errors = []
+  for keys in problems.OF_USERS:
+    peak = peaks.compiled(keys, folder)
+    errors.append(peak.error())
+    state = footprint(peak.spec, DeviceWorkload(peak.spec)).state
+    _row(keys.partition(":")[2], f"{peak.gib:.2f}", f"{state / GIB:.2f}", f"{errors[-1]:+.0%}")
+  yield _near_the_compiler(errors, "GPU peaks of a user's blocks and model")
+
+
+def first_plans(folder: Path) -> Verdicts:
+  _row("Problem", "First plan", "Peak, GiB", "Of JAX's pool", "Estimate")
+  errors = []
+  fitting = 0
+  for keys in problems.FOR_GPUS:
+    plan = search_for(keys.split()).run()[0]
+    words = " ".join(to_arguments(plan.overrides))
+    peak = peaks.compiled(f"{keys} {words}", folder)
+    share = peak.gib * GIB / usable_bytes(peak.spec.target)
+    errors.append(peak.error())
+    fitting += plan.fits and share <= 1
+    problem = " ".join(word.partition("=")[2] for word in keys.split())
+    _row(problem, words.replace("_parallelism", ""), f"{peak.gib:.1f}", f"{share:.0%}", f"{errors[-1]:+.0%}")
+
+  yield fitting == len(errors) >= 20, f"First plans for GPUs that compile and fit: {fitting} of {len(errors)}"
+  yield _near_the_compiler(errors, "Their peaks")
+
+
+def speed(_: Path) -> Verdicts:
+  gc.set_threshold(50_000)  # as the commands do
+  seconds = {}
   for model in preset_names():
-    for topology in LARGE:
+    for topology in problems.LARGE_TOPOLOGIES:
       began = time.perf_counter()
-      search(
-        f"model_name={model} compile_topology={topology} per_device_batch_size=2 max_target_length=8192".split()
-      ).run()
-      times[model, topology] = time.perf_counter() - began
-  slowest = max(times, key=times.__getitem__)
-  print(
-    f"{len(times)} searches: median {statistics.median(times.values()):.1f} s, at most {times[slowest]:.1f} s {slowest}"
-  )
-  return times[slowest] < 10
+      search_for(problems.keys_of(model, topology, 2, 8192).split()).run()
+      seconds[f"{model} on {topology}"] = time.perf_counter() - began
+
+  slowest = max(seconds, key=seconds.__getitem__)
+  median = statistics.median(seconds.values())
+  figures = f"{median:.2f} s at the median of {len(seconds)}, and {seconds[slowest]:.2f} s for {slowest}"
+  yield seconds[slowest] <= 2, f"A search on 8,192 chips, with its trace: {figures}"
 
 
-def recipes() -> bool:
-  print(
-    "| Model | Topology | Published MFU | Our estimate of the recipe | Its rank | Our first plan |\n" + "|---" * 6 + "|"
-  )
-  for problem, recipe, published in RECIPES:
-    ours = best_of_each_mesh(search(arguments(*problem), prunes=False).run())
-    theirs = search([*arguments(*problem), *recipe.split(), NO_ACCUMULATION])
-    tensor = theirs.config["ici_tensor_parallelism"]
-    within = above_one({"fsdp": theirs.target.devices_per_slice // tensor, "tensor": tensor})
-    mesh = (within, above_one({"fsdp": theirs.target.num_slices}))
-    theirs.try_mesh(mesh)
-    own = theirs.tried[mesh][0]
-
-    rank = 1 + sum(one.fits and one.step_seconds < own.step_seconds and one.mesh != mesh for one in ours)
-    of_mesh = next(index for index, one in enumerate(ours, 1) if one.mesh == mesh)
-    estimate = f"{own.mfu:.1%}, {own.peak_bytes / theirs.target.memory_bytes:.0%} of the memory"
-    first = " x ".join(f"{axis}={size}" for sizes in ours[0].mesh for axis, size in sizes)
-    cells = (
-      *problem[:2],
-      f"{published}%" if published else "none",
-      estimate,
-      f"{rank} of {len(ours)}; its mesh {of_mesh}",
-    )
-    print("|", " | ".join((*cells, f"{ours[0].mfu:.1%}, {first}")), "|")
-  return True
+PARTS: dict[str, Callable[[Path], Verdicts]] = {
+  "speed": speed,  # first, before any cache of JAX's is warm
+  "times": times,
+  "meshes": meshes,
+  "peaks": recorded_peaks,
+  "own_code": own_code,
+  "first_plans": first_plans,
+}
 
 
-def _verified(case: tuple[str, str, float, int, str], folder: Path) -> dict | None:
-  """The planner's first plan, with the compiler's figures. None while another run is at it."""
-  path = folder / f"{case[0]} {case[1]}.json"
-  if not path.with_suffix(".begun").exists():
-    path.with_suffix(".begun").touch()
-    command = [sys.executable, "-m", "MaxText.plan", *arguments(*case), "verify=1", f"sharding_report={path}"]
-    if subprocess.run(command, check=False).returncode and not path.exists():
-      path.write_text(json.dumps({"plans": []}))
-  if not path.exists():
-    return None
-  tried = (plan for plan in json.loads(path.read_text())["plans"] if plan["compiled_peak_bytes"])
-  return next(tried, {"fits": False})
+def main() -> bool:
+  parser = argparse.ArgumentParser(usage=__doc__)
+  parser.add_argument("parts", nargs="*")
+  parser.add_argument("--keep", type=Path)
+  arguments = parser.parse_args()
+  if unknown := set(arguments.parts) - set(PARTS):
+    parser.error(f"no part is named {', '.join(sorted(unknown))}")
 
-
-def accuracy(folder: str) -> bool:
-  Path(folder).mkdir(exist_ok=True)
-  results = [(case, plan) for case in HELD_OUT if (plan := _verified(case, Path(folder)))]
-  peaks = []
-  traffic = []
-  print("| Model | Topology | First plan | Peak, GiB | Estimate | Collectives, GiB | Estimate |\n" + "|---" * 7 + "|")
-  for case, plan in results:
-    if not plan["fits"]:
-      print(f"| {case[0]} | {case[1]} | Failed: {plan} | | | | |")
-      continue
-    peak = plan["compiled_peak_bytes"]
-    moved = plan["compiled_collective_bytes"]
-    peaks.append(plan["peak_bytes"] / peak - 1)
-    traffic.append(plan["collective_bytes"] / moved - 1)
-    keys = dict(word.split("=") for word in (*case[4].split(), *plan["overrides"]))
-    policy = ", ".join(
-      key if value == "device" else f"{key} offloaded" for key, value in keys.items() if value in ("device", "offload")
-    )
-    steps = keys.get("gradient_accumulation_steps", 1)
-    choice = f"{plan['mesh']}; {policy or keys['remat_policy']}; {steps} accumulation step(s)"
-    figures = f"{peak / 2**30:.1f} | {peaks[-1]:+.0%} | {moved / 2**30:.0f} | {traffic[-1]:+.0%}"
-    print(f"| {case[0]} | {case[1]} | {choice} | {figures} |")
-
-  peak = statistics.median(map(abs, peaks))
-  moved = statistics.median(map(abs, traffic))
-  worst = max(map(abs, peaks))
-  print(
-    f"{len(peaks)} of {len(results)} fit. Peak: median {peak:.1%}, worst {worst:.1%}. Collectives: median {moved:.1%}."
-  )
-  return len(peaks) >= 19 and peak <= 0.1 and worst <= 0.25 and moved <= 0.15
+  with tempfile.TemporaryDirectory() as scratch:
+    folder = arguments.keep or Path(scratch)
+    folder.mkdir(exist_ok=True)
+    verdicts = [verdict for name in arguments.parts or PARTS for verdict in PARTS[name](folder)]
+  print("", *(f"{'ok    ' if holds else 'FAILED'} {figure}" for holds, figure in verdicts), sep="\n")
+  return all(holds for holds, _ in verdicts)
 
 
 if __name__ == "__main__":
-  parts: dict[str, Callable[..., bool]] = {"speed": speed, "recipes": recipes, "accuracy": accuracy}
-  sys.exit(not parts[sys.argv[1]](*sys.argv[2:]))
+  sys.exit(not main())

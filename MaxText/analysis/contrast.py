@@ -17,7 +17,7 @@ def _preference(first: Candidate, second: Candidate) -> str:
   return "Either will do."
 
 
-def _differences(first: Candidate, second: Candidate) -> str:
+def differences(first: Candidate, second: Candidate) -> str:
   """The two parts of the step in which the first gains most, and the one in which it loses most."""
   names = first.time_parts | second.time_parts
   gains = {name: second.time_parts.get(name, 0) - first.time_parts.get(name, 0) for name in names}
@@ -39,6 +39,6 @@ def why_first(first: Candidate, second: Candidate) -> str:
   if share < _TIES_WITHIN:
     return f"Plans 1 and 2 tie in time. {_preference(first, second)}"
 
-  line = f"Plan 1 beats plan 2 by {three_digits(gap)} s a step ({share:.1%}): {_differences(first, second)}."
+  line = f"Plan 1 beats plan 2 by {three_digits(gap)} s a step ({share:.1%}): {differences(first, second)}."
   ranges_overlap = second.step_seconds_range[0] <= first.step_seconds_range[1]
   return f"{line} That is within the estimates' error." if ranges_overlap else line

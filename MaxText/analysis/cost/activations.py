@@ -34,6 +34,7 @@ class Layer(NamedTuple):
   traced: float
   in_attention: float  # while the attention kernel needs its workspace
   recomputed: float  # the part of it that the recomputation leaves
+  attention: float  # one attention block's queries, keys, values and result
   gathered_input: float  # one matmul's input, if it has to be gathered from the devices that split it
 
 
@@ -84,6 +85,9 @@ def _layer(spec: RunSpec, workload: DeviceWorkload, sizes: _Sizes) -> Layer:
   is_split = bool(workload.residual_axes)
   gathered_input = tokens * workload.emb_dim * compute_itemsize(spec) if is_split else 0
 
+  stack = workload.stack(sizes.stack)
+  width = stack.width("query_proj", "key_proj", "value_proj", "context") / max(len(stack.heads), 1)
+
   earlier = 0.0
   if pipeline and not pipeline.remats_layers:  # a stage recomputes all of its layers before the first backward pass
     earlier = (pipeline.per_stage - 1) * (_most(sizes.recomputed, tokens) + 2 * gathered_input)
@@ -92,6 +96,7 @@ def _layer(spec: RunSpec, workload: DeviceWorkload, sizes: _Sizes) -> Layer:
     traced=_most(sizes.working, tokens) + earlier,
     in_attention=_most(sizes.in_attention, tokens) + earlier,
     recomputed=_most(sizes.recomputed, tokens),
+    attention=tokens * width * compute_itemsize(spec),
     gathered_input=gathered_input,
   )
 

@@ -14,24 +14,43 @@ class LiveBuffers(NamedTuple):
 
   # At the peak of a layer's backward pass:
   activations: float  # the traced working set
-  gathered_inputs: float  # a matmul's input, where the residual stream is split
+  gathered_inputs: float  # a matmul's input or partial sums, where the residual stream is split
   weights: float  # a layer's gathered weights: those in use, those on their way, and their gradients
   expert_weights: float  # the same for experts
   # Throughout the layers' loops, in the type or the layout that the loops need:
-  weight_copies: float  # of all layers' weights
+  weight_copies: float  # all layers' weights
   expert_copies: float
-  scattered_gradients: float = 0  # of the gradients that are accumulated, if their weights are gathered
+
+  # The GPU's scheduler trades memory for overlap, and so holds these too:
+  attention_copies: float = 0  # queries, keys, values and results, which its kernels take in pieces
+  exchanged_experts: float = 0  # a layer's gathered experts, whose gradients wait behind the token exchange's loop
+  scattered_gradients: float = 0  # the gradients that are being accumulated, if their weights are gathered
   whole_gradients: float = 0  # the same, if they are not
-  # What a scheduler that trades memory for overlap begins early:
-  backward_during_loss: float = 0  # of the gradients and of the last layer's backward pass
-  unrolled_layers: float = 0  # of the other layers' recomputation, if they gather weights and are in no loop
+  backward_during_loss: float = 0  # the gradients and the last layer's backward pass, begun before the loss ends
+  unrolled_layers: float = 0  # the other layers' recomputation, if they gather weights and are in no loop
 
 
 # By least squares against each compiler's peaks: python -m end_to_end.fit_planner memory
 ALIVE = {
-  "tpu": LiveBuffers(1, 2, 1, 1.5, 0.5, 0.5),
-  "gpu": LiveBuffers(1.1, 3, 2.5, 2, 0.35, 1, 0.5, 0.5, 0.5, 0.2),
+  "tpu": LiveBuffers(
+    activations=1.02, gathered_inputs=2.0, weights=0.94, expert_weights=0.96, weight_copies=0.82, expert_copies=0.72
+  ),
+  "gpu": LiveBuffers(
+    activations=1.19,
+    gathered_inputs=15.4,
+    weights=3.04,
+    expert_weights=3.67,
+    weight_copies=0.27,
+    expert_copies=1.02,
+    attention_copies=1.67,
+    exchanged_experts=4.73,
+    scattered_gradients=0.47,
+    whole_gradients=0.72,
+    backward_during_loss=0.38,
+    unrolled_layers=0.94,
+  ),
 }
+ALIVE["cpu"] = ALIVE["gpu"]  # whose matmuls are library calls too
 
 
 class Footprint(NamedTuple):
@@ -82,6 +101,8 @@ def _accumulated(workload: DeviceWorkload, alive: LiveBuffers) -> float:
 def _layer_weights(spec: RunSpec, workload: DeviceWorkload, name: str, alive: LiveBuffers) -> float:
   stack = workload.stack(name)
   elements = alive.weights * stack.gathered + alive.expert_weights * stack.gathered_experts
+  if stack.expert_axes:
+    elements += alive.exchanged_experts * stack.gathered_experts
   if pipeline := workload.pipeline_of(spec, name):
     elements += (pipeline.per_stage - 1) * (stack.gathered + stack.gathered_experts)
   return compute_itemsize(spec) * elements
@@ -91,6 +112,7 @@ def _backward_pass(
   spec: RunSpec, workload: DeviceWorkload, held: Activations, layer: Layer, alive: LiveBuffers
 ) -> float:
   arrays = max(alive.activations * layer.traced, alive.activations * layer.in_attention + held.workspace)
+  arrays += alive.attention_copies * layer.attention
   size = arrays + alive.gathered_inputs * layer.gathered_input + _layer_weights(spec, workload, layer.stack, alive)
   stack = workload.stack(layer.stack)
   if spec.info.is_unrolled and stack.gathered and not spec.pipeline:
@@ -154,7 +176,7 @@ def _saved_to_host(spec: RunSpec, workload: DeviceWorkload, state: float) -> flo
 
 def footprint(spec: RunSpec, workload: DeviceWorkload, alive: LiveBuffers | None = None) -> Footprint:
   """The peak is the state, and the most that any phase of training or evaluation holds beside it."""
-  alive = alive or ALIVE.get(spec.target.platform, ALIVE["gpu"])
+  alive = alive or ALIVE[spec.target.platform]
   totals = workload.totals
   weights = weight_itemsize(spec) * totals.stored
   is_zero1 = spec.config.mesh.shard_optimizer_over_data

@@ -99,7 +99,9 @@ def _attention_flows(spec: RunSpec, workload: DeviceWorkload, stack: StackWorklo
 
 def _mlp_flows(spec: RunSpec, stack: StackWorkload) -> Iterator[Flow]:
   emb_dim = spec.config.model.emb_dim
-  axes = next((shard.matmul_axes for shard in stack.shards if shard.weight.uses and shard.weight.produces == "mlpwo"), ())
+  axes = next(
+    (shard.matmul_axes for shard in stack.shards if shard.weight.uses and shard.weight.produces == "mlpwo"), ()
+  )
   yield _repeated(ALL_GATHER, axes, "activations", emb_dim, 3)
   yield _repeated(REDUCE_SCATTER, axes, "activations", emb_dim, 2)
 

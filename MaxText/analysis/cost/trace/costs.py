@@ -183,7 +183,9 @@ class Trace:
       if call is None:
         collapsed += run
       else:
-        collapsed.append(Operation(Kind.LOOP_END, _read_from(outside, run), _read_from(run, outside), call, is_backward))
+        collapsed.append(
+          Operation(Kind.LOOP_END, _read_from(outside, run), _read_from(run, outside), call, is_backward)
+        )
     return collapsed
 
   def _outside_stacks(self, fuses: bool) -> PartCosts:
