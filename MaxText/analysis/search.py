@@ -42,6 +42,7 @@ class Candidate:
   bound: str
   collective_bytes: int
   time_parts: dict[str, float]  # of `step_seconds`, by what the device does or waits for
+  with_plain_exchange: float  # times `step_seconds`: see `Timing`
   step_seconds_range: tuple[float, float]
   peak_bytes_range: tuple[float, float]
 
@@ -275,6 +276,7 @@ class Search:
       bound=time.bound,
       collective_bytes=time.collective_bytes,
       time_parts=time.parts,
+      with_plain_exchange=time.with_plain_exchange,
       step_seconds_range=accuracy.step_seconds_range(self.target.platform, time),
       peak_bytes_range=accuracy.PEAK[self.target.platform].around(trial.memory.peak),
     )

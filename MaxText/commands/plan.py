@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from MaxText.analysis import offers
 from MaxText.analysis.budget import NOT_COUNTED
 from MaxText.analysis.compiled import collectives_of
-from MaxText.analysis.contrast import why_first
+from MaxText.analysis.contrast import exchange_caution, why_first
 from MaxText.analysis.deadline import Answer, Sizing
 from MaxText.analysis.report import terminal
 from MaxText.analysis.report.builder import ReportBuilder
@@ -112,7 +112,7 @@ def _list_plans(question: Question, rows: Sequence[TopologyRow] = (), answers: S
   best = leaders()[: max(keys.plan_count, keys.verify)]
   listed = [proposals[candidate] for candidate in best]
   contrast = [why_first(*best[:2])] if len(best) > 1 else []
-  conclusions = [*contrast, *answers, *_terms(config)] if best else []
+  conclusions = [*contrast, *exchange_caution(best[0]), *answers, *_terms(config)] if best else []
   _log_paragraph(list(terminal.proposals(listed, question.search.target.memory_bytes)))
   _log_paragraph(conclusions)
 
@@ -178,6 +178,15 @@ def _for_a_deadline(config: Config) -> None:
   _list_plans(survey.answered[answer.name], rows, answer.lines)
 
 
+def _refuse_one_file_for_several_chips(survey: Survey, names: Sequence[str]) -> None:
+  chips = {target.chip.name for target in map(survey.target, names) if target and target.chip}
+  if survey.config.compile.chip_file and len(chips) > 1:
+    raise UsageError(
+      f"{survey.config.cite('chip_file')} describes one chip, and plan_topologies has {' and '.join(sorted(chips))}. "
+      "Compare sizes of one chip, or remove the file."
+    )
+
+
 def _answers_by_chip(survey: Survey, names: Sequence[str]) -> dict[str, Answer]:
   """The answer to the deadline for each chip, under the first name that has that chip."""
   named: dict[str, list[tuple[str, DeviceSet]]] = defaultdict(list)
@@ -197,6 +206,7 @@ def _compared(survey: Survey) -> tuple[list[TopologyRow], list[str]]:
   """A row for each of plan_topologies, and one for each chip's answer to the deadline; and those answers in words."""
   keys = survey.config.planning
   names = keys.plan_topologies
+  _refuse_one_file_for_several_chips(survey, names)
   prices = keys.plan_price if len(keys.plan_price) > 1 else [next(iter(keys.plan_price), None)] * len(names)
   rows = [survey.row(name, price) for name, price in zip(names, prices)]
 

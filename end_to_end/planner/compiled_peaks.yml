@@ -132,7 +132,7 @@ gpu:
   - gib: 17.32
     keys: >-
       model_name=default compile_topology=h200-1 per_device_batch_size=8 max_target_length=2048 remat_policy=full
-  - gib: 34.36
+  - gib: 34.03
     keys: >-
       model_name=gemma-2b compile_topology=h100-16 per_device_batch_size=2 max_target_length=4096
       ici_data_parallelism=8 ici_fsdp_parallelism=1 shard_optimizer_over_data=true remat_policy=full
@@ -141,7 +141,7 @@ gpu:
     keys: >-
       model_name=gemma-7b compile_topology=h100-8 per_device_batch_size=2 max_target_length=4096 remat_policy=custom
       context=device
-  - gib: 41.83
+  - gib: 41.76
     keys: >-
       model_name=gemma2-27b compile_topology=h200-32 per_device_batch_size=1 max_target_length=8192
       dcn_data_parallelism=1 dcn_fsdp_parallelism=-1 remat_policy=save_dot_with_context_except_mlp
@@ -154,7 +154,7 @@ gpu:
     keys: >-
       model_name=gemma2-9b compile_topology=h100-16 per_device_batch_size=1 max_target_length=8192
       dcn_data_parallelism=1 dcn_fsdp_parallelism=-1 remat_policy=full
-  - gib: 42.8
+  - gib: 42.63
     keys: >-
       model_name=llama2-13b compile_topology=h100-16 per_device_batch_size=1 max_target_length=4096
       remat_policy=minimal_with_context gradient_accumulation_steps=2 shard_optimizer_over_data=true
@@ -191,13 +191,13 @@ gpu:
     keys: >-
       model_name=llama2-7b compile_topology=h100-8 per_device_batch_size=2 max_target_length=4096
       remat_policy=minimal_with_context scan_layers=false
-  - gib: 67.55
+  - gib: 66.82
     keys: >-
       model_name=llama3-70b compile_topology=h100-64 per_device_batch_size=1 max_target_length=8192
       ici_tensor_parallelism=4 ici_data_parallelism=2 ici_fsdp_parallelism=1 dcn_data_parallelism=1
       dcn_pipeline_parallelism=8 num_pipeline_microbatches=16 num_layers_per_pipeline_stage=2
       shard_optimizer_over_data=true remat_policy=full gradient_accumulation_steps=2
-  - gib: 63.35
+  - gib: 60.18
     keys: >-
       model_name=llama3-8b compile_topology=h100-8 per_device_batch_size=0.5 max_target_length=8192
       ici_data_parallelism=4 ici_fsdp_parallelism=1 ici_context_parallelism=2 shard_optimizer_over_data=true
@@ -215,7 +215,7 @@ gpu:
       model_name=llama3.1-70b compile_topology=h100-128 per_device_batch_size=1 max_target_length=4096
       ici_tensor_parallelism=8 dcn_data_parallelism=1 dcn_fsdp_parallelism=4 dcn_pipeline_parallelism=4
       num_pipeline_microbatches=8 num_layers_per_pipeline_stage=5 remat_policy=full
-  - gib: 44.43
+  - gib: 44.3
     keys: >-
       model_name=llama3.1-70b compile_topology=h100-64 per_device_batch_size=0.5 max_target_length=8192
       dcn_data_parallelism=1 dcn_fsdp_parallelism=-1 ici_tensor_parallelism=2
@@ -233,7 +233,7 @@ gpu:
     keys: >-
       model_name=llama3.1-8b compile_topology=h100-16 per_device_batch_size=1 max_target_length=4096
       remat_policy=save_dot_with_context_except_mlp shard_optimizer_over_data=true
-  - gib: 44.61
+  - gib: 44.0
     keys: >-
       model_name=llama3.1-8b compile_topology=h100-64 per_device_batch_size=1 max_target_length=8192
       remat_policy=minimal_with_context gradient_accumulation_steps=2
@@ -241,7 +241,7 @@ gpu:
     keys: >-
       model_name=llama3.1-8b compile_topology=h100-8 per_device_batch_size=0.25 max_target_length=32768
       remat_policy=save_out_proj ici_context_parallelism=4
-  - gib: 21.49
+  - gib: 20.94
     keys: >-
       model_name=llama3.1-8b compile_topology=h100-8 per_device_batch_size=0.5 max_target_length=2048
       remat_policy=full ici_tensor_parallelism=2 optimizer_memory_host_offload=true gradient_accumulation_steps=2
@@ -257,7 +257,7 @@ gpu:
     keys: >-
       model_name=llama3.1-8b compile_topology=h100-8 per_device_batch_size=1 max_target_length=8192
       remat_policy=full dataset_type=synthetic
-  - gib: 24.8
+  - gib: 23.93
     keys: >-
       model_name=llama3.1-8b compile_topology=h100-8 per_device_batch_size=1 max_target_length=8192
       remat_policy=full gradient_accumulation_steps=4
@@ -324,7 +324,7 @@ gpu:
     keys: >-
       model_name=qwen2.5-1.5b compile_topology=h100-1 per_device_batch_size=1 max_target_length=4096
       remat_policy=minimal_with_context
-  - gib: 47.9
+  - gib: 42.69
     keys: >-
       model_name=qwen2.5-1.5b compile_topology=h100-8 per_device_batch_size=8 max_target_length=4096
       ici_data_parallelism=8 ici_fsdp_parallelism=1 remat_policy=save_dot_with_context_except_mlp
@@ -337,7 +337,7 @@ gpu:
     keys: >-
       model_name=qwen2.5-7b compile_topology=h100-8 per_device_batch_size=2 max_target_length=4096 remat_policy=full
       trainable_parameters_mask=[mlp/]
-  - gib: 18.96
+  - gib: 18.84
     keys: >-
       model_name=qwen3-0.6b compile_topology=h100-1 per_device_batch_size=4 max_target_length=2048
       remat_policy=minimal_with_context gradient_accumulation_steps=2
@@ -369,7 +369,7 @@ gpu:
     keys: >-
       model_name=qwen3-30b-a3b compile_topology=h100-32 per_device_batch_size=1 max_target_length=8192
       dcn_data_parallelism=1 dcn_fsdp_parallelism=-1 remat_policy=full
-  - gib: 82.89
+  - gib: 76.88
     keys: >-
       model_name=qwen3-30b-a3b compile_topology=h200-8 per_device_batch_size=2 max_target_length=4096
       ici_expert_parallelism=8 gradient_accumulation_steps=4 remat_policy=minimal_with_context
@@ -389,7 +389,7 @@ gpu:
     keys: >-
       model_name=qwen3-4b compile_topology=h100-8 per_device_batch_size=2 max_target_length=4096
       remat_policy=minimal_with_context
-  - gib: 98.38
+  - gib: 90.79
     keys: >-
       model_name=qwen3-4b compile_topology=h200-8 per_device_batch_size=2 max_target_length=4096
       ici_data_parallelism=8 ici_fsdp_parallelism=1 remat_policy=minimal_with_context gradient_accumulation_steps=4
@@ -401,3 +401,62 @@ gpu:
     keys: >-
       model_name=qwen3-8b compile_topology=h100-8 per_device_batch_size=1 max_target_length=4096 remat_policy=full
       scan_layers=false
+
+# Some of the same steps with jax 0.12.1, whose experts use the Mosaic kernels. No constant is fitted to these.
+gpu_newest:
+  - gib: 37.01
+    keys: >-
+      model_name=deepseek2-16b compile_topology=h100-8 per_device_batch_size=2 max_target_length=4096
+      remat_policy=full
+  - gib: 46.36
+    keys: >-
+      model_name=deepseek3-671b compile_topology=h200-512 per_device_batch_size=1 max_target_length=4096
+      dcn_data_parallelism=1 dcn_fsdp_parallelism=-1 ici_expert_parallelism=8 remat_policy=full
+  - gib: 17.32
+    keys: >-
+      model_name=default compile_topology=h200-1 per_device_batch_size=8 max_target_length=2048 remat_policy=full
+  - gib: 19.54
+    keys: >-
+      model_name=gemma2-9b compile_topology=h100-16 per_device_batch_size=1 max_target_length=8192
+      dcn_data_parallelism=1 dcn_fsdp_parallelism=-1 remat_policy=full
+  - gib: 33.02
+    keys: >-
+      model_name=llama3.1-70b compile_topology=h100-64 per_device_batch_size=1 max_target_length=8192
+      dcn_data_parallelism=1 dcn_fsdp_parallelism=-1 remat_policy=full
+  - gib: 17.3
+    keys: >-
+      model_name=llama3.1-8b compile_topology=h100-8 per_device_batch_size=1 max_target_length=2048
+      remat_policy=full optimizer_memory_host_offload=true
+  - gib: 19.61
+    keys: >-
+      model_name=llama3.1-8b compile_topology=h100-8 per_device_batch_size=1 max_target_length=8192
+      remat_policy=full
+  - gib: 19.37
+    keys: >-
+      model_name=llama3.1-8b compile_topology=h100-8 per_device_batch_size=1 max_target_length=8192
+      remat_policy=full ici_tensor_parallelism=4
+  - gib: 41.27
+    keys: >-
+      model_name=llama3.1-8b compile_topology=h100-8 per_device_batch_size=1 max_target_length=8192
+      remat_policy=minimal_with_context
+  - gib: 34.44
+    keys: >-
+      model_name=llama3.1-8b compile_topology=h100-8 per_device_batch_size=2 max_target_length=8192
+      remat_policy=full ici_pipeline_parallelism=2
+  - gib: 33.49
+    keys: >-
+      model_name=mixtral-8x7b compile_topology=h100-32 per_device_batch_size=1 max_target_length=4096
+      dcn_data_parallelism=1 dcn_fsdp_parallelism=-1 remat_policy=full
+  - gib: 33.63
+    keys: >-
+      model_name=mixtral-8x7b compile_topology=h100-32 per_device_batch_size=2 max_target_length=4096
+      dcn_data_parallelism=1 dcn_fsdp_parallelism=-1 ici_expert_parallelism=8
+      remat_policy=save_dot_with_context_except_mlp
+  - gib: 20.89
+    keys: >-
+      model_name=qwen3-30b-a3b compile_topology=h100-32 per_device_batch_size=1 max_target_length=8192
+      dcn_data_parallelism=1 dcn_fsdp_parallelism=-1 ici_expert_parallelism=8 remat_policy=full
+  - gib: 21.65
+    keys: >-
+      model_name=qwen3-30b-a3b compile_topology=h100-32 per_device_batch_size=1 max_target_length=8192
+      dcn_data_parallelism=1 dcn_fsdp_parallelism=-1 remat_policy=full

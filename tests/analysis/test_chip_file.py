@@ -32,10 +32,14 @@ def test_a_slower_and_larger_h100_gets_slower_plans_and_more_room(plan):
   described = plan(keys, f"chip_file={EXAMPLE} plan_file=described.json").out
 
   slowdown = read_json("described.json")[0]["step_seconds"] / read_json("usual.json")[0]["step_seconds"]
-  assert 1.05 < slowdown < 3.35 / 2.4
+  assert 3.35 / 2.4 < slowdown < 989 / 650
   assert "8 x H100 HBM2e 500 W" in described and "of 89.41 GiB" in described
-  assert "memory_bytes=9.6e10, peak_flops=8.84e14, memory_bytes_per_second=2.4e12. The other figures" in described
+  assert "memory_bytes=9.6e10, peak_flops=6.5e14, memory_bytes_per_second=2.4e12. The other figures" in described
   assert "The other figures" not in usual and "NVLink" not in usual
+
+
+def test_one_file_cannot_describe_the_chips_of_a_comparison(plan):
+  plan.refuses(LLAMA, f"chip_file={EXAMPLE} plan_topologies=[h100-8,v5p-16]", saying=["describes one chip", "v5p"])
 
 
 def test_every_field_replaces_its_figure():

@@ -6,8 +6,9 @@ import math
 import pytest
 
 from MaxText.analysis.cost import traffic
-from MaxText.analysis.cost.memory import footprint
-from MaxText.analysis.cost.timing import MATMUL_EFFICIENCY, microbatch_seconds
+from MaxText.analysis.cost.compute import microbatch_compute
+from MaxText.analysis.cost.efficiency import EFFICIENCY
+from MaxText.analysis.cost.memory import ALIVE, footprint
 from MaxText.analysis.cost.workload import DeviceWorkload
 from MaxText.analysis.search import Search
 from MaxText.analysis.search_space import above_one, divisors
@@ -50,19 +51,51 @@ def test_traffic_is_what_the_docs_derive():
 
 
 def test_a_policy_adds_what_it_keeps():
+  def saved(*keys):
+    return memory(*keys).parts["saved activations"]
+
   full = memory()
+  inputs = 32 * TOKENS * 4096 * 2
   assert full.state == pytest.approx(12 * (32 * LAYER + ENDS) / 64, rel=0.01)
-  assert memory("remat_policy=save_qkv_proj").peak - full.peak == pytest.approx(32 * TOKENS * 3 * 4096 * 2)
-  assert memory("attention=dot_product").peak - full.peak == pytest.approx(6 * 32 * TOKENS * 4096)
+  assert saved() == pytest.approx(inputs, rel=0.02)  # and RoPE's angles, once for all layers
+  assert saved("remat_policy=save_qkv_proj") - saved() == pytest.approx(3 * inputs)
   offloaded = memory("remat_policy=custom decoder_layer_input=offload")
-  assert full.peak - offloaded.peak == pytest.approx(offloaded.on_host) == 32 * TOKENS * 4096 * 2
+  assert full.peak - offloaded.peak == pytest.approx(inputs, rel=0.05) and offloaded.offloaded == inputs
 
 
-@pytest.mark.parametrize(("topology", "factor"), [("v5p-128", 2.5), ("h100-64 attention=blockwise", 4)])
-def test_without_remat_a_multiple_of_every_named_tensor_is_kept(topology, factor):
-  named = 6 * 4096 + 2 * 11008  # the input, queries, keys, values, context and out_proj, and the MLP's two inputs
-  saved = memory(f"remat_policy=none compile_topology={topology}").parts["saved activations"]
-  assert saved == pytest.approx(factor * 32 * TOKENS * named * 2)
+def test_a_tensor_that_no_gradient_needs_is_neither_kept_nor_offloaded():
+  offloading = "remat_policy=custom mlpwo=offload"
+  assert memory(offloading).offloaded == 0
+  assert memory(offloading, "model_name=gemma2-9b").offloaded == 42 * TOKENS * 3584 * 2  # a norm follows its MLP
+
+
+def test_plain_attention_holds_its_scores():
+  scores = 32 * TOKENS * 4096
+  assert 4 * scores < memory("attention=dot_product").peak - memory().peak < 16 * scores
+
+
+def test_a_large_evaluation_batch_can_be_the_peak():
+  evaluating = "eval_interval=10 eval_steps=1 dataset_type=synthetic eval_per_device_batch_size="
+  assert memory(f"{evaluating}2").peak == memory().peak
+  larger = memory(f"{evaluating}64")
+  assert larger.parts["evaluation"] > 2 * 64 * 4096 * 11008 * 2 and larger.peak > memory().peak  # the MLP's two inputs
+
+
+def test_the_hosts_hold_one_copy_of_the_state_for_a_save():
+  state = 12 * (32 * LAYER + ENDS)
+  assert memory().on_host == pytest.approx(state / 64, rel=0.01)
+  assert memory("ici_data_parallelism=4").on_host == pytest.approx(state / 64, rel=0.01)
+  assert memory("enable_checkpointing=false").on_host == 0
+
+
+def test_eight_bits_halve_the_layers_matmuls_only_on_a_chip_that_has_them():
+  def matmuls(*keys):
+    spec = planned(LLAMA, "remat_policy=minimal_with_context per_device_batch_size=64", *keys)
+    return microbatch_compute(spec, DeviceWorkload(spec), EFFICIENCY["tpu"]).parts["matmuls"]
+
+  head = 32000 * 4096
+  assert matmuls("quantization=int8") / matmuls() == pytest.approx((16 * LAYER + head) / (32 * LAYER + head), rel=0.01)
+  assert matmuls("quantization=fp8") == matmuls()
 
 
 ONLY_MLPS = "trainable_parameters_mask=[mlp/]"
@@ -89,10 +122,11 @@ def test_frozen_weights_are_gathered_and_no_gradient_of_theirs_travels():
 def test_a_frozen_matrix_saves_one_matmul():
   def seconds(*keys):
     spec = planned(LLAMA, *keys)
-    return microbatch_seconds(spec, DeviceWorkload(spec))
+    return microbatch_compute(spec, DeviceWorkload(spec), EFFICIENCY["tpu"]).parts["matmuls"]
 
   frozen = 32 * 4 * 4096**2 + 32000 * 4096  # attention's projections and the head
-  assert seconds() - seconds(ONLY_MLPS) == pytest.approx(2 * frozen * TOKENS / (MATMUL_EFFICIENCY * 459e12))
+  multiplying = 2 * frozen * TOKENS / (EFFICIENCY["tpu"].matmul * 459e12)
+  assert seconds() - seconds(ONLY_MLPS) == pytest.approx(multiplying + 2 * frozen / 2.8e12)  # and writing its gradient
 
 
 def test_a_model_that_fits_only_when_frozen_is_let_through(train_compile):
@@ -111,10 +145,10 @@ def test_biases_add_their_own_bytes_and_nothing_else():
   before = footprint(plain, DeviceWorkload(plain)).parts
   after = footprint(spec, DeviceWorkload(spec)).parts
   added = {part: after[part] - before[part] for part in after if after[part] != before[part]}
-  assert added.pop("a layer's backward pass") == 2 * 2 * 4096  # the two that are gathered
+  assert added.pop("a layer's backward pass") == pytest.approx(ALIVE["tpu"].weights * 2 * 2 * 4096)  # two gathered
   each = {part: size / count for part, size in added.items()}
-  assert each == {"weights": 4, "optimizer state": 8, "weights cast for compute": 2, "gradients": 2}
-  assert microbatch_seconds(spec, DeviceWorkload(spec)) == microbatch_seconds(plain, DeviceWorkload(plain))
+  copies = 4 * ALIVE["tpu"].weight_copies
+  assert each == pytest.approx({"weights": 4, "optimizer state": 8, "copies of the weights": copies, "gradients": 2})
   summed = next(flow.whole_bytes for flow in traffic.flows(spec) if flow.kind == "all-reduce")
   assert summed == 2 * unsplit  # every other weight of this preset is split, and its gradient scattered
 

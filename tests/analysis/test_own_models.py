@@ -18,7 +18,7 @@ def no_compilers(monkeypatch):
     monkeypatch.setattr(f"{module}.has_compiler", lambda platform: platform == "cpu")
 
 
-def test_a_whole_model_gets_its_table_report_and_an_estimate_that_promises_nothing(train_compile):
+def test_a_whole_model_gets_its_table_report_and_an_estimate_with_its_activations(train_compile):
   result = train_compile(MODEL, "sharding_report=[r.json,r.html] explain_sharding=up")
   report = read_json("r.json")
   assert "params/block/up/bias" in result.table and f"{PARAMETERS:,} parameters" in result.out
@@ -28,18 +28,19 @@ def test_a_whole_model_gets_its_table_report_and_an_estimate_that_promises_nothi
 
   estimate = report["estimate"]
   assert estimate["parts"]["optimizer state"] == 2 * estimate["parts"]["weights"] == report["memory"]["optimizer_bytes"]
-  # The table in bfloat16 with its gradient in float32, the logits, and three hidden states.
-  assert estimate["parts"]["loss"] == 6 * VOCAB * WIDTH + 4 * 512 * VOCAB + 3 * 2 * 512 * WIDTH
-  assert estimate["verdict"] == "too close to call"
-  assert all("cannot see into your model" in text for text in (result.out, estimate["caveat"], report["notes"][-1]))
+  # The table in bfloat16 with its gradient in float32, and the logits.
+  assert estimate["parts"]["loss"] == 6 * VOCAB * WIDTH + 4 * 512 * VOCAB
+  assert 2 * 4 * 512 * HIDDEN <= estimate["parts"]["saved activations"] < 4 * 4 * 512 * HIDDEN  # in float32
+  assert estimate["verdict"] == "fits"
+  assert all("traces your model" in text for text in (result.out, estimate["caveat"], report["notes"][-1]))
 
 
 def test_a_whole_model_is_offered_only_what_the_estimate_can_price(plan):
-  assert "cannot see into your model" in plan(MODEL, "plan_file=plans.json plan_count=20").out
+  assert "traces your model" in plan(MODEL, "plan_file=plans.json plan_count=20").out
   keys = {word.partition("=")[0] for one in read_json("plans.json") for word in one["overrides"]}
   assert {"ici_data_parallelism", "ici_fsdp_parallelism"} == keys
 
 
-def test_only_code_of_the_users_is_said_to_be_unseen(train_compile):
-  assert "cannot see into your block" in train_compile(BLOCK, "skip_compile=true").out
-  assert "cannot see" not in train_compile(KEYS, "skip_compile=true").out
+def test_only_code_of_the_users_gets_a_caution(train_compile):
+  assert "traces your block" in train_compile(BLOCK, "skip_compile=true").out
+  assert "traces your" not in train_compile(KEYS, "skip_compile=true").out

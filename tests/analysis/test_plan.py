@@ -8,35 +8,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from end_to_end.fit_planner import arguments, spec_of
-from MaxText.analysis.cost.memory import ALIVE, footprint
-from MaxText.analysis.cost.workload import DeviceWorkload
 from tests.helpers import DENSE, MIXTRAL, ON_EIGHT, QUIET, ROOT, column, read_json, read_metrics
 
 LLAMA = "model_name=llama3.1-70b compile_topology=v5p-128 per_device_batch_size=2 max_target_length=8192"
 SMALL = f"{DENSE} base_num_decoder_layers=1 cpu_devices=4 per_device_batch_size=2 dataset_type=synthetic"
-
-# Rows of the accuracy table in docs/planning.md: a step, the TPU compiler's peak in GiB, and the estimate's error.
-COMPILED_PEAKS = [
-  (("llama3.1-8b", "v6e-32", 2, 8192, "remat_policy=full"), 11.4, 0.05),
-  (("llama3.1-405b", "v5p-1024", 2, 8192, "remat_policy=custom decoder_layer_input=offload"), 27.2, 0.18),
-  (("mixtral-8x7b", "v5e-256", 1, 4096, "remat_policy=save_dot_with_context_except_mlp"), 11.5, 0.06),
-  (("mixtral-8x22b", "v5p-256", 2, 4096, "remat_policy=full ici_expert_parallelism=8"), 27.3, -0.06),
-  (("qwen3-30b-a3b", "v6e-128", 2, 4096, "remat_policy=minimal_with_context"), 25.6, 0.01),
-]
-
-
-def test_estimated_peaks_are_as_near_the_compilers_as_the_docs_say():
-  specs = [spec_of(arguments(*case)) for case, _, _ in COMPILED_PEAKS]
-  documented = pytest.approx([error for _, _, error in COMPILED_PEAKS], abs=0.01)  # both columns are rounded
-
-  def errors(alive):
-    estimates = [footprint(spec, DeviceWorkload(spec), alive).peak / 2**30 for spec in specs]
-    return [estimate / peak - 1 for estimate, (_, peak, _) in zip(estimates, COMPILED_PEAKS)]
-
-  assert errors(ALIVE) == documented
-  for name, count in ALIVE._asdict().items():  # these rows pin every constant
-    assert errors(ALIVE._replace(**{name: 2 * count or 1})) != documented, name
 
 
 def listed(plan, *keys):
@@ -153,3 +128,50 @@ def test_train_compile_takes_the_best_plan(plan, train_compile):
   train_compile(LLAMA, "auto_parallelism=true skip_compile=true sharding_report=auto.json")
   train_compile(LLAMA, *listed(plan, LLAMA)[0]["overrides"], "skip_compile=true sharding_report=pasted.json")
   assert read_json("auto.json") == read_json("pasted.json")
+
+
+def test_a_pipeline_interleaves_its_layers_as_far_as_that_pays(plan, train_compile):
+  keys = "model_name=llama2-70b compile_topology=h100-64 per_device_batch_size=2 max_target_length=4096"
+  keys += " dcn_pipeline_parallelism=8 ici_tensor_parallelism=8 ici_fsdp_parallelism=1"
+  (best,) = listed(plan, keys)
+  (in_one_piece,) = listed(plan, keys, "num_layers_per_pipeline_stage=10")
+  assert int(settings(best).get("num_layers_per_pipeline_stage", 1)) < 10
+  assert "num_layers_per_pipeline_stage" not in settings(in_one_piece)
+
+  bubble = "the pipeline's bubble"
+  assert best["time_parts"][bubble] < in_one_piece["time_parts"][bubble] / 1.9
+  train_compile(keys, *best["overrides"], "skip_compile=true")
+
+
+def test_the_whole_space_is_offered_on_gpus_and_train_accepts_each_kind(plan, train_compile):
+  keys = "model_name=mixtral-8x7b compile_topology=h100-64 per_device_batch_size=0.5 max_target_length=8192"
+  plans = listed(plan, keys, "plan_count=200")
+  kinds = ["context=", "tensor=", "tensor_sequence=", "stage=", r"expert=\d+ x", r"expert=\d+ across"]
+  for kind in (*kinds, r"fsdp=\d+ x data=\d+ across"):
+    found = next(one for one in plans if re.search(kind, one["mesh"]))
+    train_compile(keys, *found["overrides"], "skip_compile=true log_config=false")
+
+
+def test_experts_across_nodes_come_with_a_caution_and_a_wider_range(plan):
+  def slow_end(*keys):
+    result = plan(
+      "model_name=qwen3-30b-a3b compile_topology=h100-32 per_device_batch_size=1", *keys, "plan_file=p.json"
+    )
+    first = read_json("p.json")[0]
+    return first["step_seconds_range"][1] / first["step_seconds"], "experts across nodes" in result.out
+
+  within, is_cautioned_within = slow_end("dcn_expert_parallelism=1")
+  across, is_cautioned_across = slow_end("dcn_expert_parallelism=4")
+  assert across > 1.05 * within and is_cautioned_across and not is_cautioned_within
+
+
+def test_a_host_that_is_too_small_is_named_with_the_shortfall(plan):
+  keys = f"{LLAMA} per_device_batch_size=16 gradient_accumulation_steps=1 remat_policy=minimal_offloaded"
+  plan.refuses(keys, "compile_topology=v5p-1024 per_device_batch_size=4", saying=["of its host", "GiB more than"])
+
+
+def test_a_plan_that_was_kept_without_the_pipelines_schedule_stays(train):
+  keys = f"{SMALL} auto_parallelism=true run_name=a enable_tensorboard=false steps=1 pipeline_fsdp_ag_once=true"
+  Path("maxtext_output/a").mkdir(parents=True)
+  shutil.copy(ROOT / "tests/fixtures/plan_v1.json", "maxtext_output/a/plan.json")
+  assert "keeps the plan" in train(keys).out

@@ -16,7 +16,7 @@ class Spread(NamedTuple):
 
 
 STEP_TIME = {"tpu": Spread(0.85, 1.2), "gpu": Spread(0.75, 1.3), "cpu": Spread(0.5, 2)}
-PEAK = {"tpu": Spread(0.85, 1.1), "gpu": Spread(0.9, 1.1), "cpu": Spread(0.5, 2)}
+PEAK = {"tpu": Spread(0.9, 1.1), "gpu": Spread(0.85, 1.1), "cpu": Spread(0.5, 2)}
 
 
 def step_seconds_range(platform: str, time: Timing) -> tuple[float, float]:

@@ -34,7 +34,6 @@ class Layer(NamedTuple):
   traced: float
   in_attention: float  # while the attention kernel needs its workspace
   recomputed: float  # the part of it that the recomputation leaves
-  attention: float  # one attention block's queries, keys, values and result
   gathered_input: float  # one matmul's input, if it has to be gathered from the devices that split it
 
 
@@ -85,9 +84,6 @@ def _layer(spec: RunSpec, workload: DeviceWorkload, sizes: _Sizes) -> Layer:
   is_split = bool(workload.residual_axes)
   gathered_input = tokens * workload.emb_dim * compute_itemsize(spec) if is_split else 0
 
-  stack = workload.stack(sizes.stack)
-  width = stack.width("query_proj", "key_proj", "value_proj", "context") / max(len(stack.heads), 1)
-
   earlier = 0.0
   if pipeline and not pipeline.remats_layers:  # a stage recomputes all of its layers before the first backward pass
     earlier = (pipeline.per_stage - 1) * (_most(sizes.recomputed, tokens) + 2 * gathered_input)
@@ -96,7 +92,6 @@ def _layer(spec: RunSpec, workload: DeviceWorkload, sizes: _Sizes) -> Layer:
     traced=_most(sizes.working, tokens) + earlier,
     in_attention=_most(sizes.in_attention, tokens) + earlier,
     recomputed=_most(sizes.recomputed, tokens),
-    attention=tokens * width * compute_itemsize(spec),
     gathered_input=gathered_input,
   )
 
@@ -127,13 +122,14 @@ def activations(spec: RunSpec, workload: DeviceWorkload) -> Activations:
   tokens = workload.tokens(spec) / workload.stages
   kept = [_kept(spec, workload, sizes) for sizes in layers]
   around = _most(outside.around_stacks, tokens)
+  shared = sum(_most(sizes.around_stacks, tokens) for sizes in layers)
   attention_workspace = _attention_workspace(spec, workload)
 
   most_outside = _most(outside.working, tokens)
   if not layers:
     most_outside = max(most_outside, _most(outside.in_attention, tokens) + attention_workspace)
   return Activations(
-    saved=sum(on_device for on_device, _ in kept) + around,
+    saved=sum(on_device for on_device, _ in kept) + around + shared,
     offloaded=sum(on_host for _, on_host in kept),
     layers=[_layer(spec, workload, sizes) for sizes in layers],
     outside_stacks=most_outside - around,

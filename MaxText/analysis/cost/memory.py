@@ -22,7 +22,6 @@ class LiveBuffers(NamedTuple):
   expert_copies: float
 
   # The GPU's scheduler trades memory for overlap, and so holds these too:
-  attention_copies: float = 0  # queries, keys, values and results, which its kernels take in pieces
   exchanged_experts: float = 0  # a layer's gathered experts, whose gradients wait behind the token exchange's loop
   scattered_gradients: float = 0  # the gradients that are being accumulated, if their weights are gathered
   whole_gradients: float = 0  # the same, if they are not
@@ -33,24 +32,24 @@ class LiveBuffers(NamedTuple):
 # By least squares against each compiler's peaks: python -m end_to_end.fit_planner memory
 ALIVE = {
   "tpu": LiveBuffers(
-    activations=1.02, gathered_inputs=2.0, weights=0.94, expert_weights=0.96, weight_copies=0.82, expert_copies=0.72
+    activations=1.04, gathered_inputs=2.05, weights=0.95, expert_weights=0.95, weight_copies=0.66, expert_copies=0.72
   ),
   "gpu": LiveBuffers(
-    activations=1.19,
+    activations=1.05,
     gathered_inputs=15.4,
-    weights=3.04,
-    expert_weights=3.67,
-    weight_copies=0.27,
-    expert_copies=1.02,
-    attention_copies=1.67,
-    exchanged_experts=4.73,
-    scattered_gradients=0.47,
-    whole_gradients=0.72,
-    backward_during_loss=0.38,
-    unrolled_layers=0.94,
+    weights=3.37,
+    expert_weights=3.84,
+    weight_copies=0.2,
+    expert_copies=0.99,
+    exchanged_experts=4.9,
+    scattered_gradients=0.33,
+    whole_gradients=0.43,
+    backward_during_loss=0.4,
+    unrolled_layers=0.95,
   ),
 }
 ALIVE["cpu"] = ALIVE["gpu"]  # whose matmuls are library calls too
+_FETCHED = "optimizer state, fetched"
 
 
 class Footprint(NamedTuple):
@@ -83,7 +82,8 @@ def _weight_copies(spec: RunSpec, workload: DeviceWorkload, alive: LiveBuffers) 
 
   if spec.info.is_unrolled:
     return 0
-  dense, experts = totals.stacked, totals.stacked_experts
+  dense = totals.stacked
+  experts = totals.stacked_experts
   if spec.target.platform != "tpu":  # a TPU casts them all, and a GPU lays out anew those that it gathers
     dense *= any(stack.gathered for stack in workload.stacks)
     experts *= any(stack.gathered_experts for stack in workload.stacks)
@@ -112,7 +112,6 @@ def _backward_pass(
   spec: RunSpec, workload: DeviceWorkload, held: Activations, layer: Layer, alive: LiveBuffers
 ) -> float:
   arrays = max(alive.activations * layer.traced, alive.activations * layer.in_attention + held.workspace)
-  arrays += alive.attention_copies * layer.attention
   size = arrays + alive.gathered_inputs * layer.gathered_input + _layer_weights(spec, workload, layer.stack, alive)
   stack = workload.stack(layer.stack)
   if spec.info.is_unrolled and stack.gathered and not spec.pipeline:
@@ -147,7 +146,7 @@ def _evaluation(spec: RunSpec, workload: DeviceWorkload) -> float:
 
 
 def _phases(spec: RunSpec, workload: DeviceWorkload, held: Activations, alive: LiveBuffers) -> list[dict[str, float]]:
-  """What a training step holds beside the state, at each moment that may be its peak."""
+  """What a microbatch holds beside the state, at each moment that may be its peak."""
   totals = workload.totals
   tokens = workload.tokens(spec) / workload.stages
   layer = max((_backward_pass(spec, workload, held, layer, alive) for layer in held.layers), default=0)
@@ -174,9 +173,26 @@ def _saved_to_host(spec: RunSpec, workload: DeviceWorkload, state: float) -> flo
   return state * workload.totals.whole / (workload.totals.stored * spec.target.devices)
 
 
+def _training_phases(
+  spec: RunSpec, workload: DeviceWorkload, held: Activations, offloaded_state: float, alive: LiveBuffers
+) -> list[dict[str, float]]:
+  """Those of a microbatch with what is held throughout, and the update if it has to fetch its state."""
+  throughout = {}
+  if spec.config.run.gradient_accumulation_steps > 1:
+    throughout["accumulated gradients"] = _accumulated(workload, alive)
+  if not offloaded_state:
+    return [throughout | phase for phase in _phases(spec, workload, held, alive)]
+
+  fetched = offloaded_state
+  if spec.target.platform == "gpu":  # its scheduler fetches at once, and one weight's new state waits for its way back
+    throughout[_FETCHED] = offloaded_state
+    fetched *= 1 + workload.totals.largest_trained / workload.totals.trained
+  update = {"gradients": _gradients(spec, workload), _FETCHED: fetched}
+  return [throughout | phase for phase in (*_phases(spec, workload, held, alive), update)]
+
+
 def footprint(spec: RunSpec, workload: DeviceWorkload, alive: LiveBuffers | None = None) -> Footprint:
   """The peak is the state, and the most that any phase of training or evaluation holds beside it."""
-  alive = alive or ALIVE[spec.target.platform]
   totals = workload.totals
   weights = weight_itemsize(spec) * totals.stored
   is_zero1 = spec.config.mesh.shard_optimizer_over_data
@@ -185,15 +201,7 @@ def footprint(spec: RunSpec, workload: DeviceWorkload, alive: LiveBuffers | None
   state = {"weights": weights, "optimizer state": optimizer - offloaded_state}
 
   held = activations(spec, workload)
-  throughout = {}
-  if spec.config.run.gradient_accumulation_steps > 1:
-    throughout["accumulated gradients"] = _accumulated(workload, alive)
-  if spec.target.platform == "gpu":  # its scheduler starts to fetch that at once
-    throughout["optimizer state, fetched"] = offloaded_state
-  phases = [throughout | phase for phase in _phases(spec, workload, held, alive)]
-  if spec.offloads_optimizer:  # one weight's new state waits for its way back
-    fetched = offloaded_state * (1 + totals.largest_trained / totals.trained)
-    phases.append(throughout | {"gradients": _gradients(spec, workload), "optimizer state, fetched": fetched})
+  phases = _training_phases(spec, workload, held, offloaded_state, alive or ALIVE[spec.target.platform])
   phases.append({"evaluation": _evaluation(spec, workload)})
 
   parts = state | max(phases, key=lambda phase: sum(phase.values()))

@@ -47,7 +47,7 @@ def _overlaps_compute(spec: RunSpec, flow: traffic.Flow) -> bool:
 def _waits(
   spec: RunSpec, memory: Footprint, flows: list[traffic.Flow], compute: float, efficiency: Efficiency
 ) -> dict[str, float]:
-  """The seconds that transfers add to the compute. Those beside it cost a share of their time, and all that outlasts it."""
+  """What transfers add to the compute. Those beside it cost a share of their time, and all that outlasts it."""
   host_speed = network.chip_for(spec).host_bytes_per_second
   waits = defaultdict[str, float](float)
   if spec.offloads_optimizer:

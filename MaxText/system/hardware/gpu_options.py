@@ -21,7 +21,8 @@ def gpu_options(given: Collection[str], accumulates: bool) -> dict[str, Any]:
     "xla_gpu_enable_latency_hiding_scheduler": True,
     "xla_gpu_enable_triton_gemm": False,
     # Two layers to an iteration let the gathered weights alternate between two buffers. With one, each is copied.
-    "xla_gpu_enable_while_loop_double_buffering": True,
+    # It would unroll the loop of accumulation too, and two microbatches' saved activations would be held at once.
+    "xla_gpu_enable_while_loop_double_buffering": not accumulates,
     # XLA counts up to twice the memory that the layers' loops hold. In a step that fits, its rematerialization would
     # then repeat matmuls and gathers, and its scheduler would give up overlapping them.
     "xla_disable_hlo_passes": "rematerialization",

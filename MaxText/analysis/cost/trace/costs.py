@@ -13,6 +13,8 @@ from MaxText.analysis.cost.trace.recording import attention_to_trace, record
 from MaxText.model.layers.remat import Remat
 from MaxText.training.setup.run_spec import RunSpec
 
+_LAYER_INPUT = "decoder_layer_input"
+
 
 @dataclass
 class Work:
@@ -52,7 +54,7 @@ def _work(kernels: Sequence[Kernel]) -> Work:
       _add_matmul(work, kernel)
     elif operation.kind is Kind.SHUFFLE:  # it reads no more than it writes, however large its table is
       work.streamed.update(sizes_of(kernel.writes, 2 * operation.times))
-    elif operation.kind is not Kind.LOOP_END:
+    elif operation.kind not in (Kind.LOOP_END, Kind.LAYER):
       unread = [array for array in kernel.reads if (array, operation.is_backward) not in read]
       read.update((array, operation.is_backward) for array in unread)
       work.streamed.update(sizes_of([*unread, *kernel.writes], operation.times))
@@ -77,6 +79,22 @@ def _read_from(makers: Sequence[Operation], readers: Sequence[Operation]) -> lis
   """The results of the first operations that the second ones read."""
   read = {array for operation in readers for array in operation.inputs}
   return [array for operation in makers for array in operation.outputs if array in read]
+
+
+def _alike_in_all_layers(forward: Sequence[Operation], backward: Sequence[Operation]) -> dict[Array, None]:
+  """What depends on neither the layer's input nor its weights, such as a mask. JAX stores it before the loop."""
+  varying: set[Array] = set()
+  alike: dict[Array, None] = {}
+  for operation in forward:
+    is_input = any(array.name == _LAYER_INPUT for array in operation.outputs)
+    if is_input or any(array.weight or array in varying for array in operation.inputs):
+      varying.update(operation.outputs)
+    else:
+      alike |= dict.fromkeys(operation.outputs)
+
+  readers = [operation for operation in forward if not varying.isdisjoint(operation.outputs)]
+  read = {array for operation in (*readers, *backward) for array in operation.inputs}
+  return {array: None for array in alike if array in read}
 
 
 class Trace:
@@ -132,16 +150,18 @@ class Trace:
     backward = [operation for operation in operations if operation.layer_call == call and operation.is_backward]
     results = _read_from(forward, others)
     residuals = _read_from(forward, backward)
+    is_residual = set(residuals)
 
     def is_kept(array: Array) -> bool:
       if recomputes_experts and array.split.is_routed:
         return False
       if not remat.enabled:
-        return array.split.per_token and (array in residuals or array.name == "decoder_layer_input")
-      return array.name == "decoder_layer_input" or (bool(array.name) and not remat.recomputes(array.name))
+        return array.split.per_token and (array in is_residual or array.name == _LAYER_INPUT)
+      return array.name == _LAYER_INPUT or (bool(array.name) and not remat.recomputes(array.name))
 
-    keepable = dict.fromkeys(array for operation in forward for array in operation.outputs if is_kept(array))
-    again = needed(forward, residuals, keepable)
+    shared = _alike_in_all_layers(forward, backward)
+    keepable = [array for operation in forward for array in operation.outputs if is_kept(array) and array not in shared]
+    again = needed(forward, residuals, {*keepable, *shared})
     read = {array for operation in (*again, *backward) for array in operation.inputs}
     kept = [array for array in keepable if array in read]
     on_device = [array for array in kept if array.name not in remat.on_host]
@@ -157,20 +177,20 @@ class Trace:
     second.run(backward)
     for array in _read_from(backward, others):
       second.store(array)
-    moments = list(live_arrays(second.kernels, held_elsewhere=set(on_device)))
+    moments = list(live_arrays(second.kernels, held_elsewhere={*on_device, *shared}))
 
     return PartCosts(
       stack=self._layer_calls[call],
       work=_work([*first.kernels, *second.kernels[recomputing:]]),
       recomputation=_work(second.kernels[:recomputing]),
       saved=self.vector(sizes_of(on_device)),
-      saved_input=self.vector(sizes_of([array for array in on_device if array.name == "decoder_layer_input"])),
+      saved_input=self.vector(sizes_of([array for array in on_device if array.name == _LAYER_INPUT])),
       offloaded=self.vector(sizes_of([array for array in kept if array.name in remat.on_host])),
       recomputed=self.vector(moments[recomputing - 1][1] if recomputing else Counter()),
       working=self._peaks([sizes for _, sizes in moments]),
       in_attention=self._peaks([sizes for kernel, sizes in moments if kernel.operation.attention]),
       forward_only=self._forward_only(forward, results, fuses),
-      around_stacks=self._peaks([]),
+      around_stacks=self._peaks([sizes_of([array for array in shared if array in read])]),
     )
 
   def _with_stacks_as_calls(self) -> list[Operation]:
@@ -183,9 +203,7 @@ class Trace:
       if call is None:
         collapsed += run
       else:
-        collapsed.append(
-          Operation(Kind.LOOP_END, _read_from(outside, run), _read_from(run, outside), call, is_backward)
-        )
+        collapsed.append(Operation(Kind.LAYER, _read_from(outside, run), _read_from(run, outside), call, is_backward))
     return collapsed
 
   def _outside_stacks(self, fuses: bool) -> PartCosts:
@@ -208,12 +226,8 @@ class Trace:
       working=self._peaks([sizes for _, sizes in moments]),
       in_attention=self._peaks([sizes for kernel, sizes in moments if kernel.operation.attention]),
       forward_only=self._forward_only(forward, self._graph.results[-1:], fuses),
-      around_stacks=self._peaks([_across(kernel, sizes) for kernel, sizes in moments if _is_layer(kernel)]),
+      around_stacks=self._peaks([_across(*moment) for moment in moments if moment[0].operation.kind is Kind.LAYER]),
     )
-
-
-def _is_layer(kernel: Kernel) -> bool:
-  return kernel.operation.layer_call is not None
 
 
 def _across(kernel: Kernel, live: Sizes) -> Sizes:

@@ -1,7 +1,8 @@
 """Which arrays a compiler stores, for how long, and how often it reads them."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from MaxText.analysis.cost.trace.graph import Array, Kind, Operation, Split
@@ -63,7 +64,12 @@ class Fusion:
         self.kernels.append(Kernel(operation, self._sources(operation.inputs), operation.outputs))
       else:
         reads = dict.fromkeys(map(self.store, operation.inputs))
-        self.kernels.append(Kernel(operation, reads, operation.outputs))
+        self.kernels.append(Kernel(operation, reads, [*operation.outputs, *self._filled_ahead(operation)]))
+
+  def _filled_ahead(self, operation: Operation) -> list[Array]:
+    """A GPU's scheduler makes room for the results of the next layer's loop while this layer's are in use."""
+    is_loop_in_layer = operation.kind is Kind.LOOP_END and operation.layer_call is not None
+    return list(map(replace, operation.outputs)) if is_loop_in_layer and Kind.MATMUL not in self._fusing else []
 
   def _defer(self, operation: Operation) -> None:
     sources = self._sources(operation.inputs)
@@ -74,15 +80,28 @@ class Fusion:
         self.store(output)
 
 
+def _last_uses(kernels: Sequence[Kernel]) -> dict[Array, int]:
+  """Pointwise kernels that read the same large array become one, whose results then exist together."""
+  last_use = {array: index for index, kernel in enumerate(kernels) for array in (*kernel.reads, *kernel.writes)}
+  pointwise = {index: kernel for index, kernel in enumerate(kernels) if kernel.operation.kind is Kind.POINTWISE}
+  last_sibling = {array: index for index, kernel in pointwise.items() for array in kernel.reads}
+  for kernel in pointwise.values():
+    for result in kernel.writes:
+      shared = [last_sibling[array] for array in kernel.reads if array.bytes >= result.bytes]
+      last_use[result] = max([last_use[result], *shared])
+  return last_use
+
+
 def live_arrays(kernels: Sequence[Kernel], held_elsewhere: Collection[Array]) -> Iterator[tuple[Kernel, Sizes]]:
   """Each kernel with all that is in memory while it runs. What no kernel writes is there from the start."""
-  last_use = {array: index for index, kernel in enumerate(kernels) for array in (*kernel.reads, *kernel.writes)}
   written = {array for kernel in kernels for array in kernel.writes}
-  counted = {array for array in last_use if array.bytes and array not in held_elsewhere}
+  ending: dict[int, list[Array]] = defaultdict(list)
+  for array, index in _last_uses(kernels).items():
+    if array not in held_elsewhere:
+      ending[index].append(array)
 
-  live = sizes_of([array for array in last_use if array in counted and array not in written])
+  live = sizes_of([array for arrays in ending.values() for array in arrays if array not in written])
   for index, kernel in enumerate(kernels):
-    live.update(sizes_of([array for array in kernel.writes if array in counted]))
+    live.update(sizes_of([array for array in kernel.writes if array not in held_elsewhere]))
     yield kernel, live.copy()
-    ended = [array for array in (*kernel.reads, *kernel.writes) if array in counted and last_use[array] == index]
-    live.subtract(sizes_of(ended))
+    live.subtract(sizes_of(ending[index]))

@@ -22,6 +22,7 @@ class Kind(enum.Enum):
   SHUFFLE = enum.auto()  # moves rows about by their indices
   OTHER = enum.auto()  # reads and writes whole arrays
   LOOP_END = enum.auto()  # holds a loop's operands and results, and does no work
+  LAYER = enum.auto()  # the same for a pass through a layer, seen from outside the stacks
 
 
 def _named(kind: Kind, names: str) -> dict[str, Kind]:
