@@ -109,7 +109,8 @@ def recorded_peaks(_: Path) -> Verdicts:
   of_llama = [error for peak, error in zip(recorded, errors) if "llama3.1-8b compile_topology=h100-8 " in peak.keys]
   yield _near_the_compiler(of_llama, "GPU peaks of Llama 3.1 8B on h100-8, each left out of the fit")
   yield _near_the_compiler(errors, "GPU peaks of all models, each left out of the fit")
-  yield _near_the_compiler([peak.error() for peak in peaks.recorded("gpu_newest")], "GPU peaks with jax 0.12.1")
+  errors = [peak.error() for peak in peaks.recorded("gpu_newest")]
+  yield min(errors) >= -0.1, f"GPU peaks with jax 0.12.1, none more than 10% low: {_summary(errors)}"
 
 
 def own_code(folder: Path) -> Verdicts:

@@ -278,7 +278,9 @@ class Search:
       time_parts=time.parts,
       with_plain_exchange=time.with_plain_exchange,
       step_seconds_range=accuracy.step_seconds_range(self.target.platform, time),
-      peak_bytes_range=accuracy.PEAK[self.target.platform].around(trial.memory.peak),
+      peak_bytes_range=accuracy.peak_spread(self.target.platform, self.config.model.is_custom).around(
+        trial.memory.peak
+      ),
     )
 
   def _fits(self, memory: Footprint) -> bool:

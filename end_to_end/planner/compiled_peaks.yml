@@ -431,6 +431,10 @@ gpu_newest:
     keys: >-
       model_name=llama3.1-8b compile_topology=h100-8 per_device_batch_size=1 max_target_length=8192
       remat_policy=full
+  - gib: 23.3
+    keys: >-
+      model_name=llama3.1-8b compile_topology=h100-8 per_device_batch_size=1 max_target_length=8192
+      remat_policy=full gradient_accumulation_steps=4
   - gib: 19.37
     keys: >-
       model_name=llama3.1-8b compile_topology=h100-8 per_device_batch_size=1 max_target_length=8192
@@ -460,3 +464,7 @@ gpu_newest:
     keys: >-
       model_name=qwen3-30b-a3b compile_topology=h100-32 per_device_batch_size=1 max_target_length=8192
       dcn_data_parallelism=1 dcn_fsdp_parallelism=-1 remat_policy=full
+  - gib: 76.33
+    keys: >-
+      model_name=qwen3-30b-a3b compile_topology=h200-8 per_device_batch_size=2 max_target_length=4096
+      ici_expert_parallelism=8 gradient_accumulation_steps=4 remat_policy=minimal_with_context

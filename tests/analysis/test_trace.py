@@ -106,7 +106,7 @@ def test_a_second_forward_pass_of_a_users_objective_is_counted_and_keeps_nothing
   "keys",
   [
     f"{LAYERS} remat_policy=minimal",
-    f"{LAYERS} remat_policy=save_dot_except_mlpwi decoder_block=gemma2 sliding_window_size=32 base_num_decoder_layers=4",
+    f"{LAYERS} remat_policy=save_dot_except_mlpwi decoder_block=gemma2 sliding_window_size=32",
     f"{LAYERS} remat_policy=minimal decoder_block=mixtral num_experts=4 num_experts_per_tok=2",
     f"{SMALL} remat_policy=none decoder_block={HERE}:Convolving",
   ],

@@ -15,10 +15,17 @@ class Spread(NamedTuple):
     return self.least * estimate, self.most * estimate
 
 
-STEP_TIME = {"tpu": Spread(0.85, 1.2), "gpu": Spread(0.75, 1.3), "cpu": Spread(0.5, 2)}
+# Each holds at least nine in ten of the measured cases, each left out of the fit. A CPU's are round numbers.
+STEP_TIME = {"tpu": Spread(0.85, 1.25), "gpu": Spread(0.75, 1.65), "cpu": Spread(0.25, 4)}
 PEAK = {"tpu": Spread(0.9, 1.1), "gpu": Spread(0.85, 1.1), "cpu": Spread(0.5, 2)}
+_PEAK_OF_USERS_CODE = 1.25  # the most, where the built-in models' is less
 
 
 def step_seconds_range(platform: str, time: Timing) -> tuple[float, float]:
   least, most = STEP_TIME[platform].around(time.seconds)
   return least, most * time.with_plain_exchange
+
+
+def peak_spread(platform: str, has_users_code: bool) -> Spread:
+  spread = PEAK[platform]
+  return spread._replace(most=max(spread.most, _PEAK_OF_USERS_CODE)) if has_users_code else spread

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from MaxText.analysis.cost.trace.layer import LAYER_INPUT
 from MaxText.analysis.cost.workload import DeviceWorkload, compute_itemsize, for_each_mesh
 from MaxText.model.kernels.attention.choice import expected_form, workspace
 from MaxText.sharding.layout import QUERIES
@@ -107,7 +108,7 @@ def _kept(spec: RunSpec, workload: DeviceWorkload, sizes: _Sizes) -> tuple[float
   # The bubble's iterations keep as much as the others.
   tokens = _tokens_in_a_layer(spec, workload)
   on_device = pipeline.per_stage * _most(sizes.saved, tokens)
-  if spec.remat.recomputes("decoder_layer_input") and pipeline.remats_iterations:  # then only the stage's is kept
+  if spec.remat.recomputes(LAYER_INPUT) and pipeline.remats_iterations:  # then only the stage's is kept
     on_device -= (pipeline.per_stage - 1) * _most(sizes.saved_input, tokens)
 
   # Each iteration's result is kept too, and with repeats a mask of its size that says where new microbatches enter.

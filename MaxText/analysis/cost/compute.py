@@ -7,9 +7,9 @@ import numpy as np
 
 from MaxText.analysis.cost.efficiency import Efficiency
 from MaxText.analysis.cost.network import chip_for
-from MaxText.analysis.cost.trace.costs import Work
 from MaxText.analysis.cost.trace.fusion import Sizes
 from MaxText.analysis.cost.trace.graph import AttentionCall
+from MaxText.analysis.cost.trace.work import Work
 from MaxText.analysis.cost.workload import DeviceWorkload, WeightShard, compute_itemsize, for_each_mesh, has_experts
 from MaxText.sharding.layout import QUERIES
 from MaxText.training.objectives import NextToken

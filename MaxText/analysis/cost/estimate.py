@@ -21,7 +21,7 @@ def blind_spot(config: Config) -> str:
   part = "model" if model.model_class else "model_transform" if model.family else "block"
   return (
     f"The estimate traces your {part}, and takes each array to be split as the batch and the weight that made it are. "
-    "Its errors are known only for the built-in models, so compile the step before you rely on a close fit."
+    "It has been less exact there than for the built-in models, so compile the step before you rely on a close fit."
   )
 
 
@@ -38,9 +38,9 @@ def estimate(spec: RunSpec) -> Estimate:
   needs = footprint(spec, DeviceWorkload(spec))
   fits_host = needs.on_host <= target.chip.host_memory_bytes
 
-  spread = accuracy.PEAK[target.platform]
+  spread = accuracy.peak_spread(target.platform, spec.config.model.is_custom)
   caveat = (
-    f"This is an estimate: nothing was compiled. The {target.platform.upper()} compiler's peaks have been from "
+    f"This is an estimate: nothing was compiled. Most of the {target.platform.upper()} compiler's peaks have been "
     f"{spread.least:.2f} to {spread.most:.2f} times such estimates. With a margin for other models, a step is said to "
     f"fit only below {FITS_BELOW:.0%} of the capacity, and not to fit only above {FAILS_ABOVE:.0%}."
   )

@@ -5,9 +5,9 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import Literal, NamedTuple
 
+from MaxText.analysis.cost.trace.layer import LAYER_INPUT
 from MaxText.analysis.cost.workload import (
   FLOAT32_BYTES,
-  LAYER_INPUT,
   DeviceWorkload,
   StackWorkload,
   WeightShard,

@@ -10,6 +10,7 @@ import numpy as np
 
 from MaxText.analysis.cost.trace.costs import PartCosts, Trace, trace_of
 from MaxText.analysis.cost.trace.graph import Split
+from MaxText.analysis.cost.trace.layer import LAYER_INPUT
 from MaxText.model.kernels.exchange import SLACK
 from MaxText.model.layers.attention import Heads
 from MaxText.model.layers.pipeline import Pipeline
@@ -19,7 +20,6 @@ from MaxText.sharding.weights import WeightInfo
 from MaxText.training.setup.run_spec import RunSpec
 
 FLOAT32_BYTES = 4
-LAYER_INPUT = "decoder_layer_input"
 _LATENTS = ("mla_q", "mla_kv")
 _EXPERTS = "exp"  # the logical name of the dimension that counts them
 

@@ -3,27 +3,17 @@
 import itertools
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
 
 from MaxText.analysis.cost.trace.fusion import Fusion, Kernel, Sizes, live_arrays, sizes_of
-from MaxText.analysis.cost.trace.graph import Array, AttentionCall, Graph, Kind, Operation, needed
+from MaxText.analysis.cost.trace.graph import Array, Graph, Kind, Operation, needed
+from MaxText.analysis.cost.trace.layer import LAYER_INPUT, Layer, read_from
 from MaxText.analysis.cost.trace.recording import attention_to_trace, record
+from MaxText.analysis.cost.trace.work import Work, work_of
 from MaxText.model.layers.remat import Remat
 from MaxText.training.setup.run_spec import RunSpec
-
-_LAYER_INPUT = "decoder_layer_input"
-
-
-@dataclass
-class Work:
-  """Of one pass. FLOPs and bytes are for each token, where their split says so."""
-
-  weight_flops: Counter[str] = field(default_factory=Counter)  # by the path of the weight that is multiplied
-  other_flops: Sizes = field(default_factory=Counter)  # of matmuls between activations
-  attention: Counter[AttentionCall] = field(default_factory=Counter)
-  streamed: Sizes = field(default_factory=Counter)  # read and written by all other kernels
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,61 +30,7 @@ class PartCosts:
   working: np.ndarray  # [moments, splits]: held besides, at each moment of the backward pass that may be its peak
   in_attention: np.ndarray  # [moments, splits]: the same, during fused attention
   forward_only: np.ndarray  # [moments, splits]: the same in evaluation
-  around_stacks: np.ndarray  # [moments, splits]: of the part outside the stacks, held while they run
-
-
-def _work(kernels: Sequence[Kernel]) -> Work:
-  work = Work()
-  read: set[tuple[Array, bool]] = set()  # within a pass, kernels that read the same array are fused with each other
-  for kernel in kernels:
-    operation = kernel.operation
-    if operation.attention:
-      work.attention[operation.attention] += operation.times  # type: ignore[assignment]
-    elif operation.kind is Kind.MATMUL:
-      _add_matmul(work, kernel)
-    elif operation.kind is Kind.SHUFFLE:  # it reads no more than it writes, however large its table is
-      work.streamed.update(sizes_of(kernel.writes, 2 * operation.times))
-    elif operation.kind not in (Kind.LOOP_END, Kind.LAYER):
-      unread = [array for array in kernel.reads if (array, operation.is_backward) not in read]
-      read.update((array, operation.is_backward) for array in unread)
-      work.streamed.update(sizes_of([*unread, *kernel.writes], operation.times))
-  return work
-
-
-def _add_matmul(work: Work, kernel: Kernel) -> None:
-  operation = kernel.operation
-  arrays = [*operation.inputs[:2], *operation.outputs]
-  weight = next((array.weight for array in arrays if array.weight), None)
-  growing = [array for array in arrays if array.split.per_token]
-  flops = operation.flops * operation.times
-  if weight and growing:
-    work.weight_flops[weight.path] += flops  # type: ignore[assignment]
-  else:
-    largest = max(growing or arrays, key=lambda array: array.bytes)
-    work.other_flops[largest.split] += flops  # type: ignore[assignment]
-    work.streamed.update(sizes_of([*kernel.reads, *kernel.writes], operation.times))
-
-
-def _read_from(makers: Sequence[Operation], readers: Sequence[Operation]) -> list[Array]:
-  """The results of the first operations that the second ones read."""
-  read = {array for operation in readers for array in operation.inputs}
-  return [array for operation in makers for array in operation.outputs if array in read]
-
-
-def _alike_in_all_layers(forward: Sequence[Operation], backward: Sequence[Operation]) -> dict[Array, None]:
-  """What depends on neither the layer's input nor its weights, such as a mask. JAX stores it before the loop."""
-  varying: set[Array] = set()
-  alike: dict[Array, None] = {}
-  for operation in forward:
-    is_input = any(array.name == _LAYER_INPUT for array in operation.outputs)
-    if is_input or any(array.weight or array in varying for array in operation.inputs):
-      varying.update(operation.outputs)
-    else:
-      alike |= dict.fromkeys(operation.outputs)
-
-  readers = [operation for operation in forward if not varying.isdisjoint(operation.outputs)]
-  read = {array for operation in (*readers, *backward) for array in operation.inputs}
-  return {array: None for array in alike if array in read}
+  around_stacks: np.ndarray  # [moments, splits]: held once, all the while that the stacks run
 
 
 class Trace:
@@ -138,59 +74,35 @@ class Trace:
 
   def _forward_only(self, forward: Sequence[Operation], results: Sequence[Array], fuses: bool) -> np.ndarray:
     fusion = Fusion(fuses)
-    fusion.run(needed(forward, results))
-    for result in results:
-      fusion.store(result)
+    fusion.run(needed(forward, results), then_stores=results)
     return self._peaks([sizes for _, sizes in live_arrays(fusion.kernels, ())])
 
   def _layer(self, call: int, remat: Remat, recomputes_experts: bool, fuses: bool) -> PartCosts:
-    operations = self._graph.operations
-    others = [operation for operation in operations if operation.layer_call != call]
-    forward = [operation for operation in operations if operation.layer_call == call and not operation.is_backward]
-    backward = [operation for operation in operations if operation.layer_call == call and operation.is_backward]
-    results = _read_from(forward, others)
-    residuals = _read_from(forward, backward)
-    is_residual = set(residuals)
-
-    def is_kept(array: Array) -> bool:
-      if recomputes_experts and array.split.is_routed:
-        return False
-      if not remat.enabled:
-        return array.split.per_token and (array in is_residual or array.name == _LAYER_INPUT)
-      return array.name == _LAYER_INPUT or (bool(array.name) and not remat.recomputes(array.name))
-
-    shared = _alike_in_all_layers(forward, backward)
-    keepable = [array for operation in forward for array in operation.outputs if is_kept(array) and array not in shared]
-    again = needed(forward, residuals, {*keepable, *shared})
-    read = {array for operation in (*again, *backward) for array in operation.inputs}
-    kept = [array for array in keepable if array in read]
+    layer = Layer.of(self._graph.operations, call)
+    kept, again = layer.under(remat, recomputes_experts)
     on_device = [array for array in kept if array.name not in remat.on_host]
 
     first = Fusion(fuses)
-    first.run(needed(forward, [*results, *kept]))
-    for array in (*results, *kept):
-      first.store(array)
-
+    first.run(needed(layer.forward, [*layer.results, *kept]), then_stores=[*layer.results, *kept])
     second = Fusion(fuses)
     second.run(again)
     recomputing = len(second.kernels)
-    second.run(backward)
-    for array in _read_from(backward, others):
-      second.store(array)
-    moments = list(live_arrays(second.kernels, held_elsewhere={*on_device, *shared}))
+    second.run(layer.backward, then_stores=layer.gradients)
+    moments = list(live_arrays(second.kernels, held_elsewhere={*on_device, *layer.shared}))
 
+    read = {array for operation in (*again, *layer.backward) for array in operation.inputs}
     return PartCosts(
       stack=self._layer_calls[call],
-      work=_work([*first.kernels, *second.kernels[recomputing:]]),
-      recomputation=_work(second.kernels[:recomputing]),
+      work=work_of([*first.kernels, *second.kernels[recomputing:]]),
+      recomputation=work_of(second.kernels[:recomputing]),
       saved=self.vector(sizes_of(on_device)),
-      saved_input=self.vector(sizes_of([array for array in on_device if array.name == _LAYER_INPUT])),
+      saved_input=self.vector(sizes_of([array for array in on_device if array.name == LAYER_INPUT])),
       offloaded=self.vector(sizes_of([array for array in kept if array.name in remat.on_host])),
       recomputed=self.vector(moments[recomputing - 1][1] if recomputing else Counter()),
       working=self._peaks([sizes for _, sizes in moments]),
       in_attention=self._peaks([sizes for kernel, sizes in moments if kernel.operation.attention]),
-      forward_only=self._forward_only(forward, results, fuses),
-      around_stacks=self._peaks([sizes_of([array for array in shared if array in read])]),
+      forward_only=self._forward_only(layer.forward, layer.results, fuses),
+      around_stacks=self._peaks([sizes_of([array for array in layer.shared if array in read])]),
     )
 
   def _with_stacks_as_calls(self) -> list[Operation]:
@@ -203,7 +115,7 @@ class Trace:
       if call is None:
         collapsed += run
       else:
-        collapsed.append(Operation(Kind.LAYER, _read_from(outside, run), _read_from(run, outside), call, is_backward))
+        collapsed.append(Operation(Kind.LAYER, read_from(outside, run), read_from(run, outside), call, is_backward))
     return collapsed
 
   def _outside_stacks(self, fuses: bool) -> PartCosts:
@@ -217,7 +129,7 @@ class Trace:
     nothing = self.vector(Counter())
     return PartCosts(
       stack="",
-      work=_work(fusion.kernels),
+      work=work_of(fusion.kernels),
       recomputation=Work(),
       saved=nothing,
       saved_input=nothing,

@@ -45,7 +45,7 @@ class Fusion:
       sources |= self._unstored[array][1] if array in self._unstored else {array: None}
     return sources
 
-  def store(self, array: Array) -> Array:
+  def _store(self, array: Array) -> Array:
     """Gives the array whose memory holds this one."""
     array = self._viewed.get(array, array)
     if array in self._unstored:
@@ -53,7 +53,7 @@ class Fusion:
       self.kernels.append(Kernel(operation, sources, [array]))
     return array
 
-  def run(self, operations: Sequence[Operation]) -> None:
+  def run(self, operations: Sequence[Operation], then_stores: Sequence[Array] = ()) -> None:
     for operation in operations:
       if operation.kind is Kind.VIEW:
         for output, operand in zip(operation.outputs, operation.inputs):
@@ -63,8 +63,11 @@ class Fusion:
       elif operation.kind in self._fusing:
         self.kernels.append(Kernel(operation, self._sources(operation.inputs), operation.outputs))
       else:
-        reads = dict.fromkeys(map(self.store, operation.inputs))
+        reads = dict.fromkeys(map(self._store, operation.inputs))
         self.kernels.append(Kernel(operation, reads, [*operation.outputs, *self._filled_ahead(operation)]))
+
+    for array in then_stores:
+      self._store(array)
 
   def _filled_ahead(self, operation: Operation) -> list[Array]:
     """A GPU's scheduler makes room for the results of the next layer's loop while this layer's are in use."""
@@ -77,7 +80,7 @@ class Fusion:
       self._unstored[output] = (operation, sources)
       large = [one for one in sources if one.split.per_token and 2 * one.bytes >= output.bytes]
       if output.split.per_token and output.bytes and len(large) > _MOST_FUSED_OPERANDS:
-        self.store(output)
+        self._store(output)
 
 
 def _last_uses(kernels: Sequence[Kernel]) -> dict[Array, int]:
