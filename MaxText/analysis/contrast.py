@@ -1,11 +1,10 @@
-"""Says in one line why the first plan comes before the second, and when to doubt that."""
+"""Says in one line why the first plan comes before the second."""
 
 from MaxText.analysis.search import Candidate
 from MaxText.system.phrases import human_bytes, three_digits
 
 _TIES_WITHIN = 0.001  # of the step's time
 _LEAST_SHARE = 0.1  # of the largest difference: smaller ones explain nothing
-_WORTH_A_CAUTION = 1.05
 
 
 def _preference(first: Candidate, second: Candidate) -> str:
@@ -43,14 +42,3 @@ def why_first(first: Candidate, second: Candidate) -> str:
   line = f"Plan 1 beats plan 2 by {three_digits(gap)} s a step ({share:.1%}): {differences(first, second)}."
   ranges_overlap = second.step_seconds_range[0] <= first.step_seconds_range[1]
   return f"{line} That is within the estimates' error." if ranges_overlap else line
-
-
-def exchange_caution(first: Candidate) -> list[str]:
-  """The estimate is of the published trainers, whose exchange across nodes sends less than this one's."""
-  if first.with_plain_exchange < _WORTH_A_CAUTION:
-    return []
-  return [
-    f"Plan 1 has experts across nodes, and may take up to {first.with_plain_exchange - 1:.0%} longer than estimated: "
-    "this trainer sends a token once for each expert, where the published ones send it once for each node. Its range "
-    "includes that. dcn_expert_parallelism=1 lists the other plans."
-  ]

@@ -42,7 +42,6 @@ class Candidate:
   bound: str
   collective_bytes: int
   time_parts: dict[str, float]  # of `step_seconds`, by what the device does or waits for
-  with_plain_exchange: float  # times `step_seconds`: see `Timing`
   step_seconds_range: tuple[float, float]
   peak_bytes_range: tuple[float, float]
 
@@ -263,6 +262,7 @@ class Search:
 
   def _candidate(self, mesh: Mesh, workload: DeviceWorkload, trial: Trial) -> Candidate:
     time = self.calibration.factors.timing(timing(trial.spec, workload, trial.memory))
+    platform = self.target.platform
     tokens_per_device = self.choices.global_batch * self.config.data.max_target_length / self.target.devices
     flops = self.base.flops_per_token * tokens_per_device
     return Candidate(
@@ -276,11 +276,8 @@ class Search:
       bound=time.bound,
       collective_bytes=time.collective_bytes,
       time_parts=time.parts,
-      with_plain_exchange=time.with_plain_exchange,
-      step_seconds_range=accuracy.step_seconds_range(self.target.platform, time),
-      peak_bytes_range=accuracy.peak_spread(self.target.platform, self.config.model.is_custom).around(
-        trial.memory.peak
-      ),
+      step_seconds_range=accuracy.STEP_TIME[platform].around(time.seconds),
+      peak_bytes_range=accuracy.peak_spread(platform, self.config.model.is_custom).around(trial.memory.peak),
     )
 
   def _fits(self, memory: Footprint) -> bool:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from MaxText.analysis import offers
 from MaxText.analysis.budget import NOT_COUNTED
 from MaxText.analysis.compiled import collectives_of
-from MaxText.analysis.contrast import exchange_caution, why_first
+from MaxText.analysis.contrast import why_first
 from MaxText.analysis.deadline import Answer, Sizing
 from MaxText.analysis.report import terminal
 from MaxText.analysis.report.builder import ReportBuilder
@@ -112,7 +112,7 @@ def _list_plans(question: Question, rows: Sequence[TopologyRow] = (), answers: S
   best = leaders()[: max(keys.plan_count, keys.verify)]
   listed = [proposals[candidate] for candidate in best]
   contrast = [why_first(*best[:2])] if len(best) > 1 else []
-  conclusions = [*contrast, *exchange_caution(best[0]), *answers, *_terms(config)] if best else []
+  conclusions = [*contrast, *answers, *_terms(config)] if best else []
   _log_paragraph(list(terminal.proposals(listed, question.search.target.memory_bytes)))
   _log_paragraph(conclusions)
 

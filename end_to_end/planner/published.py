@@ -125,10 +125,10 @@ class Step(NamedTuple):
 # Where a fit starts, and what it keeps to where the runs say nothing. On GPUs, `attention` is a measured kernel's.
 _START = {
   "tpu": Efficiency(matmul=0.8, experts=0.5, attention=0.5, memory=0.7, exposed=0.2),
-  "gpu": Efficiency(matmul=0.8, experts=0.5, attention=0.48, memory=0.8, exposed=0.2, exchange=0.9),
+  "gpu": Efficiency(matmul=0.8, experts=0.5, attention=0.48, memory=0.8, exposed=0.2),
 }
 # The GPU runs are of four trainers, whose kernels differ too much to tell more constants apart.
-_FITTED = {"tpu": ("matmul", "experts", "attention", "memory", "exposed"), "gpu": ("matmul", "exchange")}
+_FITTED = {"tpu": Efficiency._fields, "gpu": ("matmul",)}
 _PULL = 0.1  # a constant that doubles costs as much as one run that is off by 7%
 
 

@@ -152,19 +152,6 @@ def test_the_whole_space_is_offered_on_gpus_and_train_accepts_each_kind(plan, tr
     train_compile(keys, *found["overrides"], "skip_compile=true log_config=false")
 
 
-def test_experts_across_nodes_come_with_a_caution_and_a_wider_range(plan):
-  def slow_end(*keys):
-    result = plan(
-      "model_name=qwen3-30b-a3b compile_topology=h100-32 per_device_batch_size=1", *keys, "plan_file=p.json"
-    )
-    first = read_json("p.json")[0]
-    return first["step_seconds_range"][1] / first["step_seconds"], "experts across nodes" in result.out
-
-  within, is_cautioned_within = slow_end("dcn_expert_parallelism=1")
-  across, is_cautioned_across = slow_end("dcn_expert_parallelism=4")
-  assert across > 1.05 * within and is_cautioned_across and not is_cautioned_within
-
-
 def test_a_host_that_is_too_small_is_named_with_the_shortfall(plan):
   keys = f"{LLAMA} per_device_batch_size=16 gradient_accumulation_steps=1 remat_policy=minimal_offloaded"
   plan.refuses(keys, "compile_topology=v5p-1024 per_device_batch_size=4", saying=["of its host", "GiB more than"])

@@ -2,8 +2,6 @@
 
 from typing import NamedTuple
 
-from MaxText.analysis.cost.timing import Timing
-
 
 class Spread(NamedTuple):
   """The true value over its estimate: the least and the most."""
@@ -19,11 +17,6 @@ class Spread(NamedTuple):
 STEP_TIME = {"tpu": Spread(0.85, 1.25), "gpu": Spread(0.75, 1.65), "cpu": Spread(0.25, 4)}
 PEAK = {"tpu": Spread(0.9, 1.1), "gpu": Spread(0.85, 1.1), "cpu": Spread(0.5, 2)}
 _PEAK_OF_USERS_CODE = 1.25  # the most, where the built-in models' is less
-
-
-def step_seconds_range(platform: str, time: Timing) -> tuple[float, float]:
-  least, most = STEP_TIME[platform].around(time.seconds)
-  return least, most * time.with_plain_exchange
 
 
 def peak_spread(platform: str, has_users_code: bool) -> Spread:

@@ -11,11 +11,10 @@ class Efficiency(NamedTuple):
   attention: float  # the same for fused attention, whose softmax keeps the matrix unit waiting
   memory: float  # of its memory's bandwidth, in elementwise work and gathers
   exposed: float  # the share of a transfer's time that it costs even beside compute, which it slows and waits for
-  exchange: float = 1  # what is left of the token exchange across nodes, where each token goes to a node only once
 
 
 EFFICIENCY = {
   "tpu": Efficiency(matmul=0.71, experts=0.39, attention=0.67, memory=0.64, exposed=0.18),
-  "gpu": Efficiency(matmul=0.61, experts=0.5, attention=0.48, memory=0.8, exposed=0.2, exchange=0.34),
+  "gpu": Efficiency(matmul=0.61, experts=0.5, attention=0.48, memory=0.8, exposed=0.2),
   "cpu": Efficiency(matmul=0.8, experts=0.5, attention=0.4, memory=1, exposed=1),  # its cores do the copying too
 }

@@ -23,7 +23,6 @@ class Timing(NamedTuple):
   collective_bytes: int
   parts: dict[str, float]  # of the seconds, by what the device does or waits for; they add up
   network_seconds: float  # the part in which it waits for other devices or for its host
-  with_plain_exchange: float  # times as long, at most, if a token crosses nodes once for each expert, as it does here
 
 
 def _update_seconds(spec: RunSpec, workload: DeviceWorkload, memory: Footprint, efficiency: Efficiency) -> float:
@@ -58,12 +57,8 @@ def _waits(
     seconds = network.seconds(spec, flow)
     if _overlaps_compute(spec, flow):
       beside = Seconds(beside.within_slices + seconds.within_slices, beside.across_slices + seconds.across_slices)
-      continue
-
-    if flow.purpose == "tokens":
-      seconds = seconds._replace(across_slices=efficiency.exchange * seconds.across_slices)
-    # An exchange uses both networks at once, and a gather or a sum one after the other.
-    waits[f"{flow.purpose} over {' x '.join(flow.axes)}"] += max(seconds) if flow.kind == ALL_TO_ALL else sum(seconds)
+    else:  # an exchange uses both networks at once, and a gather or a sum one after the other
+      waits[f"{flow.purpose} over {' x '.join(flow.axes)}"] += max(seconds) if flow.kind == ALL_TO_ALL else sum(seconds)
 
   where = "within" if beside.within_slices >= beside.across_slices else "across"
   offloading = 2 * spec.config.run.gradient_accumulation_steps * memory.offloaded / host_speed
@@ -84,7 +79,6 @@ def timing(spec: RunSpec, workload: DeviceWorkload, memory: Footprint, efficienc
 
   flows = traffic.flows(spec, workload)
   waits = _waits(spec, memory, flows, accumulation_steps * compute.seconds, efficiency)
-  exchanges = [network.seconds(spec, flow).across_slices for flow in flows if flow.purpose == "tokens"]
   idle = {_BUBBLE: accumulation_steps * compute.bubble, **waits}
   bounds = {"compute": sum(busy.values()), **idle}
   return Timing(
@@ -93,5 +87,4 @@ def timing(spec: RunSpec, workload: DeviceWorkload, memory: Footprint, efficienc
     collective_bytes=sum(traffic.compiled_bytes(spec, flow) for flow in flows),
     parts={name: seconds for name, seconds in (busy | idle).items() if seconds},
     network_seconds=sum(waits.values()),
-    with_plain_exchange=1 + (1 - efficiency.exchange) * sum(exchanges) / sum(bounds.values()),
   )
