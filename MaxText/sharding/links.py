@@ -82,6 +82,7 @@ def group_links(chip: Chip, sizes: AxisSizes, axes: Axes) -> GroupLinks:
   sides, wraps = torus
   speeds: list[float] = []
   lengths: list[int] = []
+  sharing = 1
   for side in range(len(sides)):
     own = [piece for piece in _pieces(sides, sizes) if piece.side == side and piece.axis in axes]
     if not own:
@@ -89,7 +90,8 @@ def group_links(chip: Chip, sizes: AxisSizes, axes: Axes) -> GroupLinks:
     if side == _WITHIN_A_CHIP:
       if not speeds:
         return GroupLinks(TPU7X_HALVES_BYTES_PER_SECOND, TPU7X_HALVES_BYTES_PER_SECOND, 1)
-      continue  # a group that also leaves the chip waits for the links between chips
+      sharing = 2  # what both halves gather crosses the links between chips only once
+      continue
 
     # Groups that are interleaved share their links. One that goes all the way round can use both directions.
     interleaved = min(piece.stride for piece in own)
@@ -98,7 +100,7 @@ def group_links(chip: Chip, sizes: AxisSizes, axes: Axes) -> GroupLinks:
     lengths.append(math.prod(piece.length for piece in own))
 
   narrowest_cut = min(4 * speed / length for speed, length in zip(speeds, lengths))
-  return GroupLinks(sum(speeds), narrowest_cut, sum(lengths) / 2)
+  return GroupLinks(sharing * sum(speeds), narrowest_cut, sum(lengths) / 2)
 
 
 def _share_that_crosses(kind: str, in_slice: int, slices: int) -> float:

@@ -140,7 +140,9 @@ def fit(steps: Sequence[Step]) -> Constants:
 
   def constants(values: np.ndarray) -> Constants:
     *shares, of_peak = values.tolist()
-    return Constants(_START[platform]._replace(**dict(zip(names, shares))), of_peak * CHIPS["H100"].peak_flops)
+    efficiency = _START[platform]._replace(**dict(zip(names, shares)))
+    attention = min(efficiency.attention, efficiency.matmul)  # it is made of matmuls, and cannot be faster than they
+    return Constants(efficiency._replace(attention=attention), of_peak * CHIPS["H100"].peak_flops)
 
   def residuals(values: np.ndarray) -> list[float]:
     return [*(step.log_error(constants(values)) for step in steps), *(_PULL * np.log(values / start))]

@@ -86,7 +86,8 @@ def test_a_tpu7x_has_half_of_its_chips_links_and_a_fast_one_to_the_other_half():
     return links.group_links(CHIPS["tpu7x"], tuple(sizes.items()), (axis,)).gather_speed
 
   whole_chip = 6 * 9e10
-  assert speed("fsdp", fsdp=128) == speed("fsdp", fsdp=64, tensor=2) == whole_chip / 2
+  assert speed("fsdp", fsdp=64, tensor=2) == whole_chip / 2
+  assert speed("fsdp", fsdp=128) == whole_chip  # both halves gather the same, which enters the chip once
   assert speed("tensor", fsdp=64, tensor=2) == whole_chip
 
 

@@ -14,7 +14,7 @@ class Efficiency(NamedTuple):
 
 
 EFFICIENCY = {
-  "tpu": Efficiency(matmul=0.71, experts=0.39, attention=0.67, memory=0.64, exposed=0.18),
+  "tpu": Efficiency(matmul=0.71, experts=0.36, attention=0.71, memory=0.69, exposed=0.23),
   "gpu": Efficiency(matmul=0.61, experts=0.5, attention=0.48, memory=0.8, exposed=0.2),
   "cpu": Efficiency(matmul=0.8, experts=0.5, attention=0.4, memory=1, exposed=1),  # its cores do the copying too
 }
