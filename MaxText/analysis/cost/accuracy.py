@@ -14,7 +14,7 @@ class Spread(NamedTuple):
 
 
 # Each holds at least nine in ten of the measured cases, each left out of the fit. A CPU's are round numbers.
-STEP_TIME = {"tpu": Spread(0.85, 1.25), "gpu": Spread(0.75, 1.65), "cpu": Spread(0.25, 4)}
+STEP_TIME = {"tpu": Spread(0.85, 1.25), "gpu": Spread(0.65, 1.65), "cpu": Spread(0.25, 4)}
 PEAK = {"tpu": Spread(0.9, 1.1), "gpu": Spread(0.85, 1.1), "cpu": Spread(0.5, 2)}
 _PEAK_OF_USERS_CODE = 1.25  # the most, where the built-in models' is less
 
