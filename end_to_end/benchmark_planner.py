@@ -10,6 +10,7 @@ The status is 1 if any figure is outside its bound.
 import argparse
 import functools
 import gc
+import math
 import statistics
 import sys
 import tempfile
@@ -52,6 +53,15 @@ def _left_out(platform: str) -> list[tuple[Run, Constants]]:
   return [(run, published.fit(others)) for run, others in folds]
 
 
+def _with_groups_left_out() -> list[float]:
+  """The TPU runs' errors, where all runs of one model on one chip leave the fit together."""
+  runs = [run for run in published.published_runs() if run.platform == "tpu"]
+  groups = [(run.spec.config["model_name"], run.spec.target.chip) for run in runs]
+  steps = [published.Step.of(run) for run in runs]
+  fitted = {own: published.fit([step for step, group in zip(steps, groups) if group != own]) for own in set(groups)}
+  return [math.expm1(step.log_error(fitted[group])) for step, group in zip(steps, groups)]
+
+
 def _name(run: Run) -> str:
   config = run.spec.config
   return f"{run.trainer}, {config['model_name']}, {config['compile_topology']} {config['quantization']}".strip()
@@ -75,6 +85,10 @@ def times(_: Path) -> Verdicts:
       is_near = _median(errors) <= 0.1 and max(map(abs, errors)) <= 0.25
       yield fitting == len(errors), f"TPU runs judged to fit: {fitting} of {len(errors)}"
     yield is_near, f"{platform.upper()} step time, each run left out of the fit: {_summary(errors)}"
+
+  errors = _with_groups_left_out()
+  is_near = _median(errors) <= 0.1 and max(map(abs, errors)) <= 0.25
+  yield is_near, f"TPU step time, each model and chip left out of the fit: {_summary(errors)}"
 
 
 def meshes(_: Path) -> Verdicts:

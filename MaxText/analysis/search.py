@@ -277,7 +277,7 @@ class Search:
       collective_bytes=time.collective_bytes,
       time_parts=time.parts,
       step_seconds_range=accuracy.STEP_TIME[platform].around(time.seconds),
-      peak_bytes_range=accuracy.peak_spread(platform, self.config.model.is_custom).around(trial.memory.peak),
+      peak_bytes_range=accuracy.peak_spread(platform, self.config.has_users_code).around(trial.memory.peak),
     )
 
   def _fits(self, memory: Footprint) -> bool:

@@ -105,7 +105,7 @@ class Performance:
   def _log(self, measured: Measured, predicted: Predicted) -> None:
     platform = self._spec.target.platform
     fastest, slowest = accuracy.STEP_TIME[platform].around(predicted.seconds)
-    least, most = accuracy.peak_spread(platform, self._spec.config.model.is_custom).around(predicted.peak_bytes)
+    least, most = accuracy.peak_spread(platform, self._spec.config.has_users_code).around(predicted.peak_bytes)
     lines = [
       f"Step time: {measured.seconds:.3g} s at the median of {measured.steps:,} step(s); "
       f"predicted {predicted.seconds:.3g} s ({fastest:.3g} to {slowest:.3g}).",

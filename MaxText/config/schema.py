@@ -15,6 +15,7 @@ from MaxText.config.sections.run import CheckpointKeys, FailureKeys, LoggingKeys
 from MaxText.config.sections.section import Section
 from MaxText.config.sources import SECRET_KEYS, Origin, Setting
 from MaxText.config.views import DataConfig, KeyView, ModelConfig
+from MaxText.system.parts import is_part_name
 
 _OUTPUT_KEYS = ("metrics_file", "compiled_trainstep_file", "plan_file", "completions_file", "jax_cache_dir")
 
@@ -98,6 +99,11 @@ class Config(KeyView):
   def trains(self) -> bool:
     """Whether the command runs the training step, or looks at it."""
     return self.command in ("train", "train_compile", "plan")
+
+  @property
+  def has_users_code(self) -> bool:
+    """In the forward pass: a block, a model, a transform, an objective or an attention kernel."""
+    return self.model.is_custom or is_part_name(self.optimizer.objective) or is_part_name(self.compute.attention)
 
   @property
   def is_planned(self) -> bool:

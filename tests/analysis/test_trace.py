@@ -6,8 +6,10 @@ import pytest
 from flax import nnx
 
 from end_to_end.planner import peaks, problems
-from MaxText import token_log_probs
+from MaxText import AttentionKernel, token_log_probs
 from MaxText.analysis.cost.activations import activations
+from MaxText.analysis.cost.compute import microbatch_compute
+from MaxText.analysis.cost.efficiency import EFFICIENCY
 from MaxText.analysis.cost.workload import DeviceWorkload
 from MaxText.training.setup.run_spec import make_context
 from MaxText.training.step import StepFunctions
@@ -19,6 +21,7 @@ SMALL = (
   f"base_emb_dim={WIDTH} base_num_decoder_layers=2"
 )
 LAYERS = f"{SMALL} base_mlp_dim=512 base_num_query_heads=4 base_num_kv_heads=2 head_dim=64 attention=dot_product"
+FIELDS = ("inputs", "positions", "segment_ids")
 HERE = "tests.analysis.test_trace"
 
 
@@ -44,6 +47,56 @@ class WithReference:
     reference = jax.lax.stop_gradient(model.hidden(fields[0][::-1], *fields[1:])[0])
     hidden, _ = model.hidden(*fields)
     return jnp.square(hidden - reference).sum() - token_log_probs(model, hidden, batch["targets"]).sum(), {}
+
+
+class Plain(nnx.Module):
+  def __init__(self, emb_dim, *, rngs):
+    self.up = nnx.Linear(emb_dim, 1024, rngs=rngs)
+    self.down = nnx.Linear(1024, emb_dim, rngs=rngs)
+
+  def mlp(self, x):
+    return self.down(jnp.tanh(self.up(x)))
+
+  def __call__(self, x, positions, segment_ids):
+    return self.mlp(x)
+
+
+class RowByRow(Plain):
+  def __call__(self, x, positions, segment_ids):
+    return jax.lax.map(self.mlp, x)
+
+
+class TokenByToken(Plain):
+  def __call__(self, x, positions, segment_ids):
+    return jax.lax.map(self.mlp, x.swapaxes(0, 1)).swapaxes(0, 1)
+
+
+class InABranch(Plain):
+  def __call__(self, x, positions, segment_ids):
+    return jax.lax.cond(positions.sum() > 0, jax.jit(self.mlp), lambda x: jnp.sin(x) * jnp.cos(x) + 1, x)
+
+
+class OfTheRealBatchOnly(Plain):
+  def __call__(self, x, positions, segment_ids):
+    return self.mlp(x.reshape(ROWS * LENGTH, -1)[:, :WIDTH].reshape(x.shape))
+
+
+class Penalties:
+  """Reads every layer's weights, and differentiates the model within the loss."""
+
+  def loss(self, model, batch):
+    def total(scale):
+      hidden, _ = jax.tree.map(lambda weight: scale * weight, model).hidden(*(batch[name] for name in FIELDS))
+      return hidden.sum()
+
+    return jax.grad(total)(1.0) ** 2 + sum(jnp.square(weight).sum() for weight in jax.tree.leaves(model)), {}
+
+
+def opaque_attention(q, k, v, queries, keys, options):
+  return q + jax.ffi.ffi_call("mine", jax.ShapeDtypeStruct(q.shape, q.dtype))(*jax.lax.stop_gradient((q, k, v)))
+
+
+OPAQUE = AttentionKernel(opaque_attention, lambda problem: None)
 
 
 def spec_of(*keys):
@@ -87,7 +140,48 @@ def test_flops_are_those_that_xla_counts(keys):
 def test_a_users_weight_counts_as_often_as_it_is_used():
   spec = spec_of(SMALL, f"remat_policy=full decoder_block={HERE}:Convolving")
   forward = 2 * (4 + 3) * WIDTH**2
-  assert traced_flops(spec) == 2 * 4 * forward * ROWS * LENGTH  # in two layers: forward, again, and twice backward
+  passes = 2 * 4  # in two layers: forward, again, and twice backward
+  assert traced_flops(spec) == pytest.approx(passes * forward * ROWS * LENGTH, rel=0.01)  # and the padding's gradient
+
+
+def compute(*keys):
+  spec = spec_of(*keys)
+  return microbatch_compute(spec, DeviceWorkload(spec), EFFICIENCY[spec.target.platform])
+
+
+@pytest.mark.parametrize("block", ["RowByRow", "TokenByToken", "InABranch", "OfTheRealBatchOnly"])
+def test_the_same_work_costs_the_same_however_a_user_writes_it(block):
+  plain, other = (f"{SMALL} remat_policy=none decoder_block={HERE}:{name}" for name in ("Plain", block))
+  assert traced_flops(spec_of(other)) == pytest.approx(traced_flops(spec_of(plain)))
+  assert compute(other).seconds == pytest.approx(compute(plain).seconds, rel=0.3)
+
+
+def test_an_objective_may_read_all_weights_and_take_a_gradient():
+  keys = f"{LAYERS} attention=autoselected scan_layers=false remat_policy=none"
+  assert compute(keys, f"objective={HERE}:Penalties").seconds > compute(keys).seconds
+
+
+def test_a_users_opaque_attention_kernel_is_priced_as_a_fused_one():
+  assert compute(LAYERS, f"attention={HERE}:OPAQUE").parts == compute(LAYERS, "attention=flash").parts
+
+
+def test_frozen_first_layers_have_no_backward_pass():
+  keys = f"{LAYERS} scan_layers=false base_num_decoder_layers=8 remat_policy=minimal trainable_parameters_mask="
+  none, last, every = (compute(f"{keys}[logits_dense{more}]").seconds for more in ("", ",layers_7/", ",layers_"))
+  assert last - none == pytest.approx((every - none) / 8, rel=0.1)
+
+
+def test_a_pipeline_reads_a_layers_weights_for_every_microbatch():
+  keys = "model_name=llama2-7b compile_topology=v5p-16 per_device_batch_size=1 ici_fsdp_parallelism=1"
+  # Either way a device takes one row at a time through 32 layers.
+  piped = compute(keys, "ici_pipeline_parallelism=8").parts["matmuls"]
+  assert piped == pytest.approx(compute(keys, "ici_data_parallelism=8").parts["matmuls"])
+
+
+def test_very_long_rows_can_be_traced():
+  keys = "model_name=qwen3-30b-a3b compile_topology=v5p-256 per_device_batch_size=1 max_target_length=524288"
+  parts = compute(keys).parts
+  assert parts["attention"] > 10 * parts["matmuls"]
 
 
 def test_a_second_forward_pass_of_a_users_objective_is_counted_and_keeps_nothing():

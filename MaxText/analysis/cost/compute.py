@@ -50,6 +50,7 @@ class PartTime(NamedTuple):
   stack: str
   work: Ideal
   recomputation: Ideal
+  layers: float = 1  # that take so long
 
 
 def _padded(length: float, tile: int) -> float:
@@ -124,7 +125,8 @@ def _ideal(spec: RunSpec, workload: DeviceWorkload, work: Work) -> Ideal:
 
     # Each matmul reads the weight or writes its gradient, which takes longer than multiplying a few rows.
     passes = flops / (2 * shard.weight.size * (shard.weight.uses or 1))
-    weights[1] += passes * shard.gathered * compute_itemsize(spec)
+    of_all_stages = shard.gathered * (workload.stages if shard.weight.stack else 1)
+    weights[1] += passes * of_all_stages * compute_itemsize(spec)
 
   attention = sum(count * _attention_seconds(spec, workload, call) for call, count in work.attention.items())
   speed = chip.memory_bytes_per_second
@@ -146,12 +148,22 @@ def _fused_loss(spec: RunSpec, workload: DeviceWorkload) -> Ideal:
 
 @for_each_mesh(lambda spec: spec.remat)
 def _part_times(spec: RunSpec, workload: DeviceWorkload) -> list[PartTime]:
-  times = [
-    PartTime(part.stack, _ideal(spec, workload, part.work), _ideal(spec, workload, part.recomputation))
-    for part in workload.parts(spec)
-  ]
+  nothing = Ideal(*[np.zeros(2)] * len(Ideal._fields))
+  times = []
+  for part in workload.parts(spec):
+    work = _ideal(spec, workload, part.work)
+    if not part.stack:
+      times.append(PartTime("", work, nothing))
+      continue
+    stack = workload.stack(part.stack)
+    times.append(
+      PartTime(stack.name, work, _ideal(spec, workload, part.recomputation), stack.depth - stack.frozen_first)
+    )
+    if stack.frozen_first:
+      times.append(PartTime(stack.name, _ideal(spec, workload, part.forward), nothing, stack.frozen_first))
+
   if isinstance(spec.objective, NextToken):
-    times.append(PartTime("", _fused_loss(spec, workload), _ideal(spec, workload, Work())))
+    times.append(PartTime("", _fused_loss(spec, workload), nothing))
   return times
 
 
@@ -170,7 +182,7 @@ def microbatch_compute(spec: RunSpec, workload: DeviceWorkload, efficiency: Effi
   parts = defaultdict[str, float](float)
   bubble = 0.0
   for part in _part_times(spec, workload):
-    calls = workload.stack(part.stack).depth if part.stack else 1.0
+    calls = part.layers
     tokens = workload.tokens(spec) / workload.stages  # outside the pipeline, the stages share out the tokens
     pipeline = workload.pipeline_of(spec, part.stack)
     if pipeline:

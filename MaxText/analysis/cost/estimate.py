@@ -5,6 +5,7 @@ from MaxText.analysis.cost.memory import footprint
 from MaxText.analysis.cost.workload import DeviceWorkload
 from MaxText.config import Config
 from MaxText.sharding.report_schema import Estimate, Verdict
+from MaxText.system.parts import is_part_name
 from MaxText.system.phrases import human_bytes
 from MaxText.training.setup.run_spec import RunSpec
 
@@ -15,10 +16,12 @@ FAILS_ABOVE = 1.25
 
 def blind_spot(config: Config) -> str:
   """Says what the estimates assume of a model with code of the user's. Empty for a built-in model."""
-  model = config.model
-  if not model.is_custom:
+  if not config.has_users_code:
     return ""
-  part = "model" if model.model_class else "model_transform" if model.family else "block"
+  model = config.model
+  part = "objective" if is_part_name(config.optimizer.objective) else "attention kernel"
+  if model.is_custom:
+    part = "model" if model.model_class else "model_transform" if model.family else "block"
   return (
     f"The estimate traces your {part}, and takes each array to be split as the batch and the weight that made it are. "
     "It has been less exact there than for the built-in models, so compile the step before you rely on a close fit."
@@ -38,7 +41,7 @@ def estimate(spec: RunSpec) -> Estimate:
   needs = footprint(spec, DeviceWorkload(spec))
   fits_host = needs.on_host <= target.chip.host_memory_bytes
 
-  spread = accuracy.peak_spread(target.platform, spec.config.model.is_custom)
+  spread = accuracy.peak_spread(target.platform, spec.config.has_users_code)
   caveat = (
     f"This is an estimate: nothing was compiled. Most of the {target.platform.upper()} compiler's peaks have been "
     f"{spread.least:.2f} to {spread.most:.2f} times such estimates. With a margin for other models, a step is said to "

@@ -14,7 +14,6 @@ class LiveBuffers(NamedTuple):
 
   # At the peak of a layer's backward pass:
   activations: float  # the traced working set
-  gathered_inputs: float  # a matmul's input or partial sums, where the residual stream is split
   weights: float  # a layer's gathered weights: those in use, those on their way, and their gradients
   expert_weights: float  # the same for experts
   # Throughout the layers' loops, in the type or the layout that the loops need:
@@ -22,6 +21,7 @@ class LiveBuffers(NamedTuple):
   expert_copies: float
 
   # The GPU's scheduler trades memory for overlap, and so holds these too:
+  gathered_inputs: float = 0  # a matmul's input or partial sums, where the residual stream is split
   exchanged_experts: float = 0  # a layer's gathered experts, whose gradients wait behind the token exchange's loop
   scattered_gradients: float = 0  # the gradients that are being accumulated, if their weights are gathered
   whole_gradients: float = 0  # the same, if they are not
@@ -31,16 +31,14 @@ class LiveBuffers(NamedTuple):
 
 # By least squares against each compiler's peaks: python -m end_to_end.fit_planner memory
 ALIVE = {
-  "tpu": LiveBuffers(
-    activations=1.04, gathered_inputs=2.05, weights=0.95, expert_weights=0.95, weight_copies=0.66, expert_copies=0.72
-  ),
+  "tpu": LiveBuffers(activations=1.04, weights=0.95, expert_weights=0.95, weight_copies=0.66, expert_copies=0.72),
   "gpu": LiveBuffers(
     activations=1.05,
-    gathered_inputs=15.4,
     weights=3.37,
     expert_weights=3.84,
     weight_copies=0.2,
     expert_copies=0.99,
+    gathered_inputs=13.4,
     exchanged_experts=4.9,
     scattered_gradients=0.33,
     whole_gradients=0.43,
@@ -112,7 +110,8 @@ def _backward_pass(
   spec: RunSpec, workload: DeviceWorkload, held: Activations, layer: Layer, alive: LiveBuffers
 ) -> float:
   arrays = max(alive.activations * layer.traced, alive.activations * layer.in_attention + held.workspace)
-  size = arrays + alive.gathered_inputs * layer.gathered_input + _layer_weights(spec, workload, layer.stack, alive)
+  gathered = (2 + alive.gathered_inputs) * layer.gathered_input  # one matmul's own input and partial sums, and more
+  size = arrays + gathered + _layer_weights(spec, workload, layer.stack, alive)
   stack = workload.stack(layer.stack)
   if spec.info.is_unrolled and stack.gathered and not spec.pipeline:
     size += alive.unrolled_layers * (stack.depth - 1) * layer.recomputed

@@ -73,6 +73,7 @@ class StackWorkload:
 
   name: str
   depth: int
+  frozen_first: int  # unscanned layers before the model's first weight that trains, which have no backward pass
   shards: list[WeightShard]
   heads: Sequence[Heads]  # of each attention block in a layer
   head_axes: Axes
@@ -239,6 +240,14 @@ class DeviceWorkload:
       "context": query_heads * heads.v_dim,
     }
 
+  def _frozen_first(self, shards: Sequence[WeightShard]) -> int:
+    trained = [shard.weight for shard in self.shards if shard.weight.trainable]
+    if any(weight.role == "embedding" for weight in trained):
+      return 0
+    first = min((weight.blocks.start for weight in trained if weight.stack), default=0)
+    layers = {shard.weight.layer_index for shard in shards}
+    return len(layers - {None, *(shard.weight.layer_index for shard in shards if shard.weight.blocks.start >= first)})
+
   def _stack(self, name: str, depth: int, heads: Sequence[Heads]) -> StackWorkload:
     emb_dim = self._spec.config.model.emb_dim
     shards = [shard for shard in self.shards if shard.weight.stack == name]
@@ -258,6 +267,7 @@ class DeviceWorkload:
     return StackWorkload(
       name=name,
       depth=depth,
+      frozen_first=self._frozen_first(shards),
       shards=shards,
       heads=heads,
       head_axes=self._head_axes(heads[-1]) if heads else (),

@@ -1,5 +1,6 @@
 """The work and the memory of each traced part of a model, under a remat policy."""
 
+import contextlib
 import itertools
 from collections import Counter
 from collections.abc import Sequence
@@ -8,11 +9,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from MaxText.analysis.cost.trace.fusion import Fusion, Kernel, Sizes, live_arrays, sizes_of
-from MaxText.analysis.cost.trace.graph import Array, Graph, Kind, Operation, needed
+from MaxText.analysis.cost.trace.graph import Array, Graph, Kind, Operation, Split, needed
 from MaxText.analysis.cost.trace.layer import LAYER_INPUT, Layer, read_from
-from MaxText.analysis.cost.trace.recording import attention_to_trace, record
+from MaxText.analysis.cost.trace.recording import FUSED, attention_to_trace, record, row_prime
 from MaxText.analysis.cost.trace.work import Work, work_of
 from MaxText.model.layers.remat import Remat
+from MaxText.system.parts import is_part_name
 from MaxText.training.setup.run_spec import RunSpec
 
 
@@ -22,6 +24,7 @@ class PartCosts:
 
   stack: str
   work: Work  # forward and backward
+  forward: Work
   recomputation: Work
   saved: np.ndarray  # [splits]: on the device, from the forward pass to the backward pass
   saved_input: np.ndarray  # [splits]: the layer's input, which is part of that unless it is offloaded
@@ -33,18 +36,41 @@ class PartCosts:
   around_stacks: np.ndarray  # [moments, splits]: held once, all the while that the stacks run
 
 
+def _graph_of(spec: RunSpec) -> Graph:
+  """By the first way of tracing that the model takes. The last asks no more of it than training does."""
+  config = spec.config
+  length = config.data.max_target_length
+  attention = attention_to_trace(config)
+
+  def traced(rows: int, row_factor: int, attention: str) -> Graph:
+    graph = Graph(record(spec, rows, row_factor, attention), length, config.model.emb_dim)
+    if graph.has_opaque_kernel and is_part_name(config.compute.attention) and attention != FUSED:
+      return traced(rows, row_factor, FUSED)  # a user's fused attention is taken to be like ours
+    return graph
+
+  prime = row_prime(spec.info, length)
+  if not config.has_users_code:
+    return traced(prime, prime, attention)
+
+  rows = max(round(config.run.per_device_batch_size * spec.target.devices), 1)
+  # A user's code may group rows, may insist on their real number, or may differentiate attention twice.
+  for attempt in ((24 * prime, prime, attention), (rows, rows * length, attention)):
+    with contextlib.suppress(TypeError, ValueError, AssertionError, ArithmeticError, IndexError, NotImplementedError):
+      return traced(*attempt)
+  return traced(rows, rows * length, "dot_product")
+
+
 class Trace:
   """One model at one sequence length."""
 
   def __init__(self, spec: RunSpec) -> None:
-    recording = record(spec.config, spec.info, spec.batch_fields)
-    self._graph = Graph(recording, spec.config.data.max_target_length, spec.config.model.emb_dim)
-    self._layer_calls = recording.layer_calls
+    self._graph = _graph_of(spec)
+    self._layer_calls = self._graph.recording.layer_calls
     self._costs: dict[tuple[Remat, bool, bool], list[PartCosts]] = {}
     self._outside: dict[bool, PartCosts] = {}
 
     arrays = (array for operation in self._graph.operations for array in (*operation.inputs, *operation.outputs))
-    self.splits = list(dict.fromkeys(array.split for array in arrays))
+    self.splits = list(dict.fromkeys([Split(), *(array.split for array in arrays)]))
     self._columns = {split: index for index, split in enumerate(self.splits)}
 
   def costs(self, remat: Remat, recomputes_experts: bool, fuses_into_matmuls: bool) -> list[PartCosts]:
@@ -94,6 +120,7 @@ class Trace:
     return PartCosts(
       stack=self._layer_calls[call],
       work=work_of([*first.kernels, *second.kernels[recomputing:]]),
+      forward=work_of(first.kernels),
       recomputation=work_of(second.kernels[:recomputing]),
       saved=self.vector(sizes_of(on_device)),
       saved_input=self.vector(sizes_of([array for array in on_device if array.name == LAYER_INPUT])),
@@ -130,6 +157,7 @@ class Trace:
     return PartCosts(
       stack="",
       work=work_of(fusion.kernels),
+      forward=Work(),
       recomputation=Work(),
       saved=nothing,
       saved_input=nothing,

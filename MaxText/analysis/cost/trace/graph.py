@@ -76,6 +76,7 @@ class Operation:
   layer_call: int | None  # None outside the stacks
   is_backward: bool
   times: float = 1  # the loops around it
+  in_token_loop: bool = False  # one of them works through the batch, so `times` is for each token
   flops: float = 0  # for each token, if it works on any
   attention: AttentionCall | None = None
 
@@ -84,6 +85,7 @@ class _Place(NamedTuple):
   layer_call: int | None = None
   is_backward: bool = False
   times: float = 1
+  in_token_loop: bool = False
 
 
 def _opened(jaxpr: Any) -> Any:
@@ -91,11 +93,24 @@ def _opened(jaxpr: Any) -> Any:
 
 
 def _body_of(equation: Any) -> Any:
-  """The function that an equation calls. Of several branches, the longest."""
+  """The function that an equation calls. Of several branches, the one that does most."""
   if equation.primitive.name == "pallas_call":
     return None
   bodies = equation.params.get("branches") or [equation.params[key] for key in _BODIES if equation.params.get(key)]
-  return max(map(_opened, bodies), key=lambda body: len(body.eqns), default=None)
+  if len(bodies) == 1:
+    return _opened(bodies[0])
+  return max(map(_opened, bodies), key=_extent, default=None)
+
+
+def _extent(jaxpr: Any) -> tuple[int, int]:
+  """Its matmuls and all of its equations, with those of the functions that it calls."""
+  matmuls = 0
+  equations = len(jaxpr.eqns)
+  for equation in jaxpr.eqns:
+    within = _extent(body) if (body := _body_of(equation)) else (0, 0)
+    matmuls += within[0] + (_KINDS.get(equation.primitive.name) is Kind.MATMUL)
+    equations += within[1]
+  return matmuls, equations
 
 
 def _contracted(equation: Any) -> float:
@@ -118,12 +133,14 @@ class Graph:
   emb_dim: int
   operations: list[Operation] = field(init=False, default_factory=list)
   results: list[Array] = field(init=False)
+  has_opaque_kernel: bool = field(init=False, default=False)
 
   def __post_init__(self) -> None:
     jaxpr = self.recording.jaxpr
     weights = self.recording.weights
     self._tokens = self.recording.rows * self.length
-    self._weight_sizes = {math.prod(var.aval.shape) for var in jaxpr.invars[: len(weights)]}
+    self._weight_shapes = {tuple(sorted(var.aval.shape)) for var in jaxpr.invars[: len(weights)]}
+    self._weight_sizes = set(map(math.prod, self._weight_shapes))
 
     arguments = [self._array(var.aval, Split()) for var in jaxpr.invars]
     for argument, weight in zip(arguments, weights):
@@ -136,7 +153,7 @@ class Graph:
     shape = tuple(getattr(aval, "shape", ()))
     elements = math.prod(shape)
     size = elements * getattr(getattr(aval, "dtype", None), "itemsize", 4)
-    if not elements or elements % self.recording.row_factor:
+    if not elements or elements % self.recording.row_factor or tuple(sorted(shape)) in self._weight_shapes:
       return Array(shape, 0 if elements in self._weight_sizes else size, Split(per_token=False))
 
     is_residual = elements == self._tokens * self.emb_dim
@@ -155,7 +172,7 @@ class Graph:
       scopes = str(equation.source_info.name_stack)
       layer = recording.LAYER_SCOPE.search(scopes)
       is_backward = around.is_backward or recording.BACKWARD_SCOPE in scopes
-      place = _Place(int(layer[1]) if layer else around.layer_call, is_backward, around.times)
+      place = around._replace(layer_call=int(layer[1]) if layer else around.layer_call, is_backward=is_backward)
       known.update(zip(equation.outvars, self._add(equation, list(map(read, equation.invars)), place)))
     return list(map(read, jaxpr.outvars))
 
@@ -178,6 +195,7 @@ class Graph:
     if equation.params.get("target_name") in (recording.FUSED_FORWARD, recording.FUSED_BACKWARD):
       return self._add_attention(equation, inputs, place)
 
+    self.has_opaque_kernel |= name in ("pallas_call", "ffi_call")
     like = _split_of_largest(inputs)
     if name == "gather" and len(avals[0].shape) > 1 and inputs[0].split.per_token:
       like = like._replace(is_routed=avals[0].shape[0] > self._tokens)
@@ -190,13 +208,17 @@ class Graph:
 
   def _add_loop(self, equation: Any, body: Any, inputs: list[Array], place: _Place) -> list[Array]:
     """One pass stands for all. A loop of unknown length counts once."""
+    operands = list(zip(inputs[len(inputs) - len(body.invars) :], body.invars))
     within = place._replace(times=place.times * equation.params.get("length", 1))
+    if any(whole.split.per_token and not self._array(var.aval, whole.split).split.per_token for whole, var in operands):
+      within = within._replace(times=within.times / self._tokens, in_token_loop=True)
+
     arguments = []
-    for whole, var in zip(inputs[len(inputs) - len(body.invars) :], body.invars):
+    for whole, var in operands:
       if tuple(var.aval.shape) == whole.shape:
         arguments.append(whole)
         continue
-      (piece,) = self._emit(Kind.OTHER, [whole], [var.aval], whole.split, within).outputs
+      (piece,) = self._emit(Kind.SHUFFLE, [whole], [var.aval], whole.split, within).outputs
       piece.weight = whole.weight
       arguments.append(piece)
 

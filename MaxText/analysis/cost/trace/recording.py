@@ -25,7 +25,7 @@ from MaxText.model.protocol import StepAux
 from MaxText.sharding.weights import WeightInfo
 from MaxText.system.parts import is_part_name
 from MaxText.training.objectives import OwnObjective
-from MaxText.training.setup.run_spec import plain_context
+from MaxText.training.setup.run_spec import RunSpec, plain_context
 from MaxText.training.setup.weights import ModelInfo
 
 # How the trace marks its parts: by the names of opaque calls, and by scopes.
@@ -39,7 +39,7 @@ class Recording(NamedTuple):
   jaxpr: Any  # from the weights and the batch, to the loss and the trainable weights' gradients
   weights: list[WeightInfo]  # its first arguments, each with the shape of one layer
   rows: int
-  row_factor: int  # a prime that divides the rows and no other size, and so tells which arrays grow with the batch
+  row_factor: int  # divides the size of each array that grows with the batch, and of no other
   layer_calls: list[str]  # for each number in `LAYER_SCOPE`, the stack
 
 
@@ -68,12 +68,13 @@ def _attend(
 
 
 FUSED_ATTENTION = AttentionKernel(_attend, no_obstacle)  # stands for every built-in kernel that holds no scores
+FUSED = f"{__name__}:FUSED_ATTENTION"
 
 
 def attention_to_trace(config: Config) -> str:
   name = config.compute.attention
   is_seen = is_part_name(name) or (name in KERNELS and KERNELS[name].holds_scores)
-  return name if is_seen else f"{__name__}:FUSED_ATTENTION"
+  return name if is_seen else FUSED
 
 
 @dataclasses.dataclass(frozen=True)
@@ -100,11 +101,13 @@ def _sampled_attributes(info: ModelInfo) -> dict[str, str]:
   return {name: max(sizes, key=sizes.__getitem__) for name, sizes in trained.items() if sizes}
 
 
-def _layer_shape(weight: WeightInfo) -> tuple[int, ...]:
-  return tuple(length for dim, length in enumerate(weight.shape) if dim != weight.stacked_on)
+def _one_layer(weight: WeightInfo) -> jax.ShapeDtypeStruct:
+  shape = [length for dim, length in enumerate(weight.shape) if dim != weight.stacked_on]
+  return jax.ShapeDtypeStruct(shape, weight.dtype)
 
 
-def _row_factor(info: ModelInfo, length: int) -> int:
+def row_prime(info: ModelInfo, length: int) -> int:
+  """One that divides no size of the model."""
   sizes = {length, *(size for weight in info.weights for size in weight.shape)}
   primes = (number for number in itertools.count(101, 2) if all(number % factor for factor in range(3, number, 2)))
   return next(prime for prime in primes if all(size % prime for size in sizes))
@@ -128,12 +131,12 @@ def _loss(config: Config, info: ModelInfo, model: Any, batch: Batch) -> jax.Arra
   return loss.astype(jnp.float32) + jnp.sum(aux.loss)
 
 
-def _prepared(config: Config, info: ModelInfo, values: dict[Any, Any], sampled: dict[str, str], enter: Any) -> Any:
+def _prepared(info: ModelInfo, values: dict[Any, Any], attention: str, sampled: dict[str, str], enter: Any) -> Any:
   """The model with these weights, with one layer for each stack and the attention kernel that is to be traced."""
   model = nnx.merge(nnx.graphdef(info.model), traverse_util.unflatten_dict(values))
   for _, module in nnx.iter_modules(model):
     if isinstance(module, SelfAttention):
-      backends = dataclasses.replace(module.ctx.backends, attention=attention_to_trace(config))
+      backends = dataclasses.replace(module.ctx.backends, attention=attention)
       module.ctx = dataclasses.replace(module.ctx, backends=backends)
   if info.stacks:
     stacks = model.decoder.stacks
@@ -143,13 +146,12 @@ def _prepared(config: Config, info: ModelInfo, values: dict[Any, Any], sampled: 
   return model
 
 
-def record(config: Config, info: ModelInfo, fields: Any) -> Recording:
-  """`fields` are the types of a batch's arrays, by name."""
-  length = config.data.max_target_length
-  row_factor = _row_factor(info, length)
-  rows = 8 * row_factor  # a user's code may pair or group rows
+def record(spec: RunSpec, rows: int, row_factor: int, attention: str) -> Recording:
+  config = spec.config
+  info = spec.info
   sampled = _sampled_attributes(info)
   weights = [weight for weight in info.weights if not weight.stack or weight.keys[1] == sampled[weight.stack]]
+  others = [weight for weight in info.weights if weight.stack and weight.keys[1] != sampled[weight.stack]]
   training_stacks = {weight.stack for weight in weights if weight.trainable}
   layer_calls: list[str] = []
 
@@ -158,21 +160,22 @@ def record(config: Config, info: ModelInfo, fields: Any) -> Recording:
     layer_calls.append(stack)
     return f"traced_layer_{len(layer_calls) - 1}_", x + probe.astype(x.dtype) if stack in training_stacks else x
 
-  def step(arrays: list[jax.Array], batch: Batch, probe: jax.Array) -> Any:
+  def step(arrays: list[jax.Array], batch: Batch, probe: jax.Array, of_other_layers: Any) -> Any:
     given = {weight.keys: array for weight, array in zip(weights, arrays)}
-    unused = {weight.keys: jax.ShapeDtypeStruct(weight.shape, weight.dtype) for weight in info.weights}
+    unused = {weight.keys: array for weight, array in zip(others, of_other_layers)}  # but by a user's objective
 
     def loss(trained: list[jax.Array], probe: jax.Array) -> jax.Array:
       keys = [weight.keys for weight in weights if weight.trainable]
       values = unused | given | dict(zip(keys, trained))
-      return _loss(config, info, _prepared(config, info, values, sampled, functools.partial(enter, probe)), batch)
+      return _loss(config, info, _prepared(info, values, attention, sampled, functools.partial(enter, probe)), batch)
 
     value, backward = jax.vjp(loss, [array for weight, array in zip(weights, arrays) if weight.trainable], probe)
     with jax.named_scope(BACKWARD_SCOPE):
       return *backward(jnp.ones_like(value)), value
 
-  arrays = [jax.ShapeDtypeStruct(_layer_shape(weight), weight.dtype) for weight in weights]
-  batch = Batch({name: jax.ShapeDtypeStruct((rows, length), dtype) for name, dtype in fields.items()})
+  shape = (rows, config.data.max_target_length)
+  batch = Batch({name: jax.ShapeDtypeStruct(shape, dtype) for name, dtype in spec.batch_fields.items()})
+  probe = jax.ShapeDtypeStruct((), jnp.float32)
   with _on_one_device(config):
-    jaxpr = jax.make_jaxpr(step)(arrays, batch, jax.ShapeDtypeStruct((), jnp.float32))
+    jaxpr = jax.make_jaxpr(step)(list(map(_one_layer, weights)), batch, probe, list(map(_one_layer, others)))
   return Recording(jaxpr.jaxpr, weights, rows, row_factor, layer_calls)
