@@ -32,6 +32,7 @@ class Answer(NamedTuple):
   name: str
   is_met: bool
   lines: list[str]
+  safe_name: str = ""  # the smallest whose whole range meets it
 
 
 class Sizing:
@@ -128,7 +129,7 @@ class Sizing:
       risk += f" does not. That of {safe.name} does, with {three_digits(slow_ends[safe])}."
     else:
       risk += f" does not, and nor does that of any size up to {max(self.tried).name}."
-    return Answer(smallest.name, True, [f"{found} {risk}"])
+    return Answer(smallest.name, True, [f"{found} {risk}"], safe.name if safe else "")
 
   def _why_not(self, fastest: Size | None) -> list[str]:
     opening = f"No {self._chip.name} topology meets {self.survey.config.cite('plan_deadline_days')}, by estimate."

@@ -61,21 +61,27 @@ def log_caveats(search: Search) -> None:
   search.calibration.log()
   if not (search.target.chip or search.calibration.runs):
     log("These devices have no known speeds, so the times serve only to rank the plans.")
-  if (kind := config.planning.quantization) and kind not in chip_for(search.base).fast_types:
-    log(f"{config.cite('quantization')} only adds work on {search.target.kind}, which multiplies {kind} no faster.")
+  if kind := config.planning.quantization:
+    log(f"train cannot run {kind} yet, so these times are a forecast. MFU is still a share of the bfloat16 peak.")
+    if kind not in chip_for(search.base).fast_types:
+      log(f"{config.cite('quantization')} only adds work on {search.target.kind}, which multiplies {kind} no faster.")
   if unseen := blind_spot(config):
     log(unseen)
 
 
+def _leanest(search: Search) -> Candidate:
+  """Of those that fit the devices, the one that needs least of the hosts; or else the one with the lowest peak."""
+  return min(search.candidates, key=lambda one: (max(one.peak_bytes, search.limit), one.host_bytes, one.rank))
+
+
 def shortfall(search: Search) -> str:
   """Says by how much no plan of this search fits."""
-  leanest = search.candidates[0]
-  capacity = search.target.memory_bytes
-  excess = leanest.peak_bytes - search.limit
-  if excess > 0:
+  leanest = _leanest(search)
+  if leanest.peak_bytes > search.limit:
     cause = (
-      f"the leanest needs {human_bytes(leanest.peak_bytes)} on each device. That is {human_bytes(excess)} more than "
-      f"the {human_bytes(search.limit)} that a plan may take of its {human_bytes(capacity)}"
+      f"the leanest needs {human_bytes(leanest.peak_bytes)} on each device. That is "
+      f"{human_bytes(leanest.peak_bytes - search.limit)} more than the {human_bytes(search.limit)} that a plan may "
+      f"take of its {human_bytes(search.target.memory_bytes)}, after a margin for the runtime"
     )
   else:
     cause = (
@@ -94,14 +100,18 @@ def nothing_fits(search: Search, larger: Overrides | None = None) -> UsageError:
   if larger is None:
     larger = smallest_that_fits(search)
 
-  lines = [shortfall(search), f"The leanest: {terminal.pasteable(to_arguments(search.candidates[0].overrides))}"]
+  leanest = _leanest(search)
+  lines = [shortfall(search), f"The leanest: {terminal.pasteable(to_arguments(leanest.overrides))}"]
   if larger:
     slices = larger.get("compile_topology_num_slices", search.config.compile.compile_topology_num_slices)
     name = f"{slices} slices of {larger['compile_topology']}" if slices > 1 else larger["compile_topology"]
     lines.append(f"The smallest topology that fits is {name}: {terminal.pasteable(to_arguments(larger))}")
   elif search.target.known_chip:
     lines.append(f"No larger {search.target.kind} topology fits with these keys either.")
-  return UsageError("\n".join([*lines, "Shorter sequences, mu_dtype=bfloat16 or fewer fixed keys need less memory."]))
+  lines.append("Shorter sequences, mu_dtype=bfloat16 or fewer fixed keys need less memory.")
+  if leanest.peak_bytes <= search.limit:
+    lines.append("A chip_file can give the hosts more. enable_checkpointing=false spares their copy of the state.")
+  return UsageError("\n".join(lines))
 
 
 def best_overrides(config: Config, target: DeviceSet) -> Overrides:

@@ -123,6 +123,8 @@ class Search:
     self.calibration = calibration_for(config, target)
     self.limit = limit or room(target)
     self.host_limit = USABLE * chip_for(self.base).host_memory_bytes
+    # Where no peak is known, a run tells how much faster the devices are than their stand-in.
+    self._peak_flops = chip_for(self.base).peak_flops / (1 if target.chip else self.calibration.factors.compute)
     self.choices = Choices(config, target, search_space.fixed_keys(config) if fixed is None else fixed)
     self.tried: dict[Mesh, list[Candidate]] = {}
 
@@ -217,8 +219,11 @@ class Search:
           yield at_best
           continue
 
+      # XLA's GPU compiler fails to offload from a stage that runs several layers at once.
+      pipeline = fastest.spec.pipeline if fastest else None
+      usable = self.choices.policies(spec, may_offload=False) if pipeline and pipeline.per_stage > 1 else policies
       for placement in self.choices.optimizer_placements(spec):
-        trials = self._trials(spec, workload, batches, [policy | placement for policy in policies])
+        trials = self._trials(spec, workload, batches, [policy | placement for policy in usable])
         yield from (self._candidate(mesh, workload, trial) for trial in trials)
         fitting = [trial for trial in trials if self._fits(trial.memory)]
         if fastest and any(trial.accumulation_steps == fastest.accumulation_steps for trial in fitting):
@@ -272,7 +277,7 @@ class Search:
       host_bytes=round(trial.memory.on_host),
       fits=self._fits(trial.memory),
       step_seconds=time.seconds,
-      mfu=flops / time.seconds / chip_for(trial.spec).peak_flops,
+      mfu=flops / time.seconds / self._peak_flops,
       bound=time.bound,
       collective_bytes=time.collective_bytes,
       time_parts=time.parts,

@@ -244,12 +244,12 @@ class Choices:
         policies.append(custom)
     return policies
 
-  def policies(self, spec: RunSpec) -> list[Overrides]:
+  def policies(self, spec: RunSpec, may_offload: bool = True) -> list[Overrides]:
     """The remat policies, from the one that recomputes least. They apply to the layers of stacks only."""
     if "remat_policy" in self.fixed or not spec.stacks:
       return [{}]
 
-    can_offload = self.target.platform != "cpu"
+    can_offload = may_offload and self.target.platform != "cpu"
     leaner = [policy for policy in _LEANER_POLICIES if can_offload or "offload" not in policy.values()]
     if any(key in self.fixed for key in _TENSOR_KEYS):
       return self._around_fixed_tensors(leaner)
@@ -274,7 +274,7 @@ class Choices:
     schedules: list[Overrides] = [{}]
     pipeline = self.config.pipeline
     is_laid_out = pipeline.num_pipeline_repeats > 0 or pipeline.pipeline_parallel_layers > 0
-    if "num_layers_per_pipeline_stage" not in self.fixed and not is_laid_out:
+    if "num_layers_per_pipeline_stage" not in self.fixed and not (is_laid_out or spec.remat.on_host):
       layers = spec.stacks[-1].depth // workload.stages
       some = max(count for count in divisors(layers) if count <= _SOME_LAYERS)
       schedules += [{"num_layers_per_pipeline_stage": count} for count in sorted({some, layers} - {1})]

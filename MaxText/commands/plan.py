@@ -212,8 +212,8 @@ def _compared(survey: Survey) -> tuple[list[TopologyRow], list[str]]:
 
   answers = _answers_by_chip(survey, names) if keys.plan_deadline_days else {}
   for first, answer in answers.items():
-    if answer.is_met and answer.name not in names:
-      rows.append(survey.row(answer.name, prices[names.index(first)]))
+    found = dict.fromkeys(filter(None, (answer.name, answer.safe_name))) if answer.is_met else {}
+    rows += [survey.row(name, prices[names.index(first)]) for name in found if name not in names]
   return rows, [line for answer in answers.values() for line in answer.lines]
 
 

@@ -215,6 +215,16 @@ gpu:
       model_name=llama3.1-70b compile_topology=h100-128 per_device_batch_size=1 max_target_length=4096
       ici_tensor_parallelism=8 dcn_data_parallelism=1 dcn_fsdp_parallelism=4 dcn_pipeline_parallelism=4
       num_pipeline_microbatches=8 num_layers_per_pipeline_stage=5 remat_policy=full
+  - gib: 78.33
+    keys: >-
+      model_name=llama3.1-70b compile_topology=h100-40 per_device_batch_size=4 max_target_length=4096
+      remat_policy=full ici_fsdp_parallelism=4 ici_tensor_parallelism=2 dcn_pipeline_parallelism=5
+      dcn_data_parallelism=1 num_pipeline_microbatches=40 num_layers_per_pipeline_stage=4
+  - gib: 86.8
+    keys: >-
+      model_name=llama3.1-70b compile_topology=h100-40 per_device_batch_size=4 max_target_length=4096
+      remat_policy=full ici_fsdp_parallelism=8 dcn_pipeline_parallelism=5 dcn_data_parallelism=1
+      num_pipeline_microbatches=20 num_layers_per_pipeline_stage=4
   - gib: 44.3
     keys: >-
       model_name=llama3.1-70b compile_topology=h100-64 per_device_batch_size=0.5 max_target_length=8192
@@ -269,6 +279,10 @@ gpu:
     keys: >-
       model_name=llama3.1-8b compile_topology=h100-8 per_device_batch_size=1 max_target_length=8192
       remat_policy=minimal_with_context
+  - gib: 24.21
+    keys: >-
+      model_name=llama3.1-8b compile_topology=h100-8 per_device_batch_size=2 max_target_length=2048
+      ici_pipeline_parallelism=2 remat_policy=custom decoder_layer_input=offload
   - gib: 18.97
     keys: >-
       model_name=llama3.1-8b compile_topology=h100-8 per_device_batch_size=2 max_target_length=8192

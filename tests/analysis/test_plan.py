@@ -162,3 +162,17 @@ def test_a_plan_that_was_kept_without_the_pipelines_schedule_stays(train):
   Path("maxtext_output/a").mkdir(parents=True)
   shutil.copy(ROOT / "tests/fixtures/plan_v1.json", "maxtext_output/a/plan.json")
   assert "keeps the plan" in train(keys).out
+
+
+def test_no_plan_offloads_from_a_stage_that_runs_several_layers(plan):
+  keys = "model_name=llama3.1-70b compile_topology=h100-40 max_target_length=4096 per_device_batch_size=4"
+  plan(keys, "sharding_report=r.json")
+  plans = [settings(one) for one in read_json("r.json")["plans"]]
+  several = [one for one in plans if "num_layers_per_pipeline_stage" in one]
+  assert several and any("offload" in one.values() for one in plans)
+  assert not any("offload" in one.values() for one in several)
+
+
+def test_a_count_that_splits_no_weight_is_answered_with_a_smaller_one(plan):
+  keys = "model_name=qwen3-32b compile_topology=h100-56 max_target_length=131072 per_device_batch_size=1"
+  plan.refuses(keys, saying=["The smallest topology that fits is h100-32"])

@@ -81,6 +81,17 @@ class OfTheRealBatchOnly(Plain):
     return self.mlp(x.reshape(ROWS * LENGTH, -1)[:, :WIDTH].reshape(x.shape))
 
 
+class Stacked(nnx.Module):
+  """`Plain`'s matmuls, by a loop over a stack of matrices."""
+
+  def __init__(self, emb_dim, *, rngs):
+    self.up = nnx.Param(jnp.zeros((2, emb_dim, 512)))
+    self.down = nnx.Param(jnp.zeros((2, 512, emb_dim)))
+
+  def __call__(self, x, positions, segment_ids):
+    return jax.lax.scan(lambda x, w: (jnp.tanh(x @ w[0]) @ w[1], None), x, (self.up[...], self.down[...]))[0]
+
+
 class Penalties:
   """Reads every layer's weights, and differentiates the model within the loss."""
 
@@ -149,7 +160,7 @@ def compute(*keys):
   return microbatch_compute(spec, DeviceWorkload(spec), EFFICIENCY[spec.target.platform])
 
 
-@pytest.mark.parametrize("block", ["RowByRow", "TokenByToken", "InABranch", "OfTheRealBatchOnly"])
+@pytest.mark.parametrize("block", ["RowByRow", "TokenByToken", "InABranch", "OfTheRealBatchOnly", "Stacked"])
 def test_the_same_work_costs_the_same_however_a_user_writes_it(block):
   plain, other = (f"{SMALL} remat_policy=none decoder_block={HERE}:{name}" for name in ("Plain", block))
   assert traced_flops(spec_of(other)) == pytest.approx(traced_flops(spec_of(plain)))

@@ -13,6 +13,8 @@ from MaxText.system.log import log, warn
 from MaxText.system.phrases import human_bytes
 from MaxText.training.setup.devices import DeviceSet
 
+_MOST_DISAGREEMENT = 2  # between two runs' times over their predictions, beyond which the user is told
+
 
 class OtherChip(UsageError):
   """A run was on another kind of chip than the one that is planned for."""
@@ -93,4 +95,13 @@ def calibration_for(config: Config, target: DeviceSet) -> Calibration:
         f"{first_line(error).rstrip('.')}. The factors may be off. To renew it, train that run for "
         f"{record.WARM_UP_STEPS + record.LEAST_STEPS} more steps."
       )
+
+  ratios = {folder: run.measured.seconds / run.predicted.seconds for folder, run in runs.items()}
+  fastest = min(ratios, key=ratios.__getitem__)
+  slowest = max(ratios, key=ratios.__getitem__)
+  if ratios[slowest] > _MOST_DISAGREEMENT * ratios[fastest]:
+    cautions.append(
+      f"the runs disagree: {fastest} took {ratios[fastest]:.2g} times its prediction, and {slowest} "
+      f"{ratios[slowest]:.2g} times. The factors lie between them, so name only runs like the one that you plan."
+    )
   return Calibration(factors.fit(list(runs.values())), runs, tuple(cautions))

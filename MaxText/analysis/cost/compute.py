@@ -1,6 +1,7 @@
 """The time in which a device computes, from the traced work. docs/planning.md gives the source of each constant."""
 
 from collections import defaultdict
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -61,6 +62,15 @@ def _is_quantized(spec: RunSpec, shard: WeightShard) -> bool:
   return bool(spec.config.planning.quantization) and shard.weight.role in ("matrix", "expert_matrix")
 
 
+def _multiplied(workload: DeviceWorkload, path: str) -> WeightShard:
+  """A user's weight need not say which of its dimensions are the matmul's, and may be a stack of matrices."""
+  shard = workload.by_path[path]
+  if shard.weight.input_dims or path not in workload.trace.sides:
+    return shard
+  inputs, outputs = workload.trace.sides[path]
+  return replace(shard, sides=(inputs, outputs / shard.work_shared_by))
+
+
 def _operand_elements(shard: WeightShard, flops: float) -> float:
   """Of the activations that a weight's matmuls read and write."""
   inputs, outputs = shard.sides
@@ -112,7 +122,7 @@ def _ideal(spec: RunSpec, workload: DeviceWorkload, work: Work) -> Ideal:
 
   capacity_factor = spec.config["capacity_factor"]
   for path, flops in work.weight_flops.items():
-    shard = workload.by_path[path]
+    shard = _multiplied(workload, path)
     seconds = _matmul_seconds(spec, shard, flops)
     if not has_experts(shard.weight):
       matmuls[0] += seconds
@@ -156,9 +166,8 @@ def _part_times(spec: RunSpec, workload: DeviceWorkload) -> list[PartTime]:
       times.append(PartTime("", work, nothing))
       continue
     stack = workload.stack(part.stack)
-    times.append(
-      PartTime(stack.name, work, _ideal(spec, workload, part.recomputation), stack.depth - stack.frozen_first)
-    )
+    recomputation = _ideal(spec, workload, part.recomputation)
+    times.append(PartTime(stack.name, work, recomputation, stack.depth - stack.frozen_first))
     if stack.frozen_first:
       times.append(PartTime(stack.name, _ideal(spec, workload, part.forward), nothing, stack.frozen_first))
 

@@ -75,7 +75,7 @@ def _weight_copies(spec: RunSpec, workload: DeviceWorkload, alive: LiveBuffers) 
   if pipeline := spec.pipeline:
     stack = workload.stacks[-1]
     gathered = (stack.gathered + stack.gathered_experts) * pipeline.per_stage * pipeline.repeats
-    restacked = totals.stacked + totals.stacked_experts if pipeline.repeats > 1 else 0
+    restacked = totals.restacked if pipeline.stages * pipeline.per_stage != stack.depth else 0
     return itemsize * (restacked + (2 * gathered if pipeline.gathers_once else 0))  # those with their gradients
 
   if spec.info.is_unrolled:

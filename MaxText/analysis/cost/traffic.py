@@ -48,8 +48,9 @@ def _flows_of_weight(spec: RunSpec, shard: WeightShard, layers: float, pipeline:
   if pipeline and not pipeline.gathers_once:
     uses = uses * pipeline.iterations / pipeline.repeats
   if pipeline and pipeline.repeats > 1:  # a stage's layers are not those that it stores
+    restacked_bytes = weight_itemsize(spec) * shard.restacked
     moves = 1 + accumulation_steps if weight.trainable else 1
-    yield Flow(ALL_TO_ALL, ("stage",), "weights", whole_bytes=2 * moves * stored_bytes, launches=4)
+    yield Flow(ALL_TO_ALL, ("stage",), "weights", whole_bytes=2 * moves * restacked_bytes, launches=4)
 
   # The embedding and the head are gathered once; a layer's weights again for the backward pass.
   gathers = 2 * uses if weight.stack else uses

@@ -58,6 +58,7 @@ class WeightShard:
   stored: float  # at rest
   gathered: float  # while it is used
   stored_with_zero1: float  # the elements whose optimizer state it holds, if that is split over `data` too
+  restacked: float  # while an interleaved pipeline takes its layers to their stages
   optimizer_bytes_per_element: float
   storage_axes: Axes  # split it at rest, and are gathered for its use
   matmul_axes: Axes  # split its matmul
@@ -98,6 +99,7 @@ class Totals(NamedTuple):
   gathered: float
   stacked: float  # stored of the stacks' weights, without the experts'
   stacked_experts: float
+  restacked: float
   optimizer_bytes: float
   optimizer_bytes_with_zero1: float
 
@@ -113,6 +115,7 @@ def _totals(shards: Sequence[WeightShard]) -> Totals:
     gathered=sum(shard.gathered for shard in shards),
     stacked=sum(shard.stored for shard in stacked if not has_experts(shard.weight)),
     stacked_experts=sum(shard.stored for shard in stacked if has_experts(shard.weight)),
+    restacked=sum(shard.restacked for shard in shards),
     optimizer_bytes=sum(shard.stored * shard.optimizer_bytes_per_element for shard in shards),
     optimizer_bytes_with_zero1=sum(shard.stored_with_zero1 * shard.optimizer_bytes_per_element for shard in shards),
   )
@@ -193,6 +196,15 @@ class DeviceWorkload:
     outputs = [dim for dim in own if dim not in inputs]
     return math.prod(lengths[dim] for dim in inputs), math.prod(lengths[dim] for dim in outputs)
 
+  def _restacked(self, weight: WeightInfo, dims: Sequence[Axes]) -> float:
+    """The layers change stage by way of another dimension. If the stages divide none, each of them gets all layers."""
+    if self.stages == 1 or not weight.stack:
+      return 0
+    layout = self._spec.layout
+    lengths = [length // layout.size(without(axes, ("stage",))) for length, axes in zip(weight.shape, dims)]
+    is_shared = any(length % self.stages == 0 for dim, length in enumerate(lengths) if dim != weight.stacked_on)
+    return math.prod(lengths) / (self.stages if is_shared else 1)
+
   def _shard(self, weight: WeightInfo) -> WeightShard:
     layout = self._spec.layout
     dims = weight.dividing_axes(layout)
@@ -216,6 +228,7 @@ class DeviceWorkload:
       stored=stored,
       gathered=stored * layout.size(storage_axes),
       stored_with_zero1=stored_with_zero1,
+      restacked=self._restacked(weight, dims),
       optimizer_bytes_per_element=self._spec.optimizer_bytes_per_element(weight),
       storage_axes=storage_axes,
       matmul_axes=without(parallel_axes, of_experts),

@@ -88,7 +88,7 @@ def policies_that_may_fit(spec: RunSpec) -> list[str]:
 
 
 def smallest_that_fits(search: Search) -> Overrides:
-  """A larger topology of the same chip with its best plan, at the same batch for each device. Empty if none fits."""
+  """Another topology of the same chip with its best plan, at the same batch for each device. Empty if none fits."""
   target = search.target
   if not target.known_chip:
     return {}
@@ -97,8 +97,11 @@ def smallest_that_fits(search: Search) -> Overrides:
   weights = search.base.weights
   least_bytes = sum(weight.bytes for weight in weights) + sum(2 * weight.size for weight in weights if weight.trainable)
   lengths = {length for weight in weights for length in weight.shape}
+  # A count with an odd factor may split the weights worse than a smaller one does.
+  counted = target.devices if target.platform == "gpu" else target.devices_per_slice
+  too_few = target.devices_per_slice if counted.bit_count() == 1 else 0
 
-  for topology in topologies.larger_topologies(target.known_chip, target.devices_per_slice, target.num_slices):
+  for topology in topologies.larger_topologies(target.known_chip, too_few, target.num_slices):
     devices = topology.devices * topology.slices
     odd_factor = devices // (devices & -devices)
     divides_weights = any(length % odd_factor == 0 for length in lengths)  # else the further devices only hold copies

@@ -25,6 +25,7 @@ from MaxText.system.hardware import host
 from MaxText.system.hardware.compiler_options import compiler_options
 from MaxText.system.hardware.gpu_options import WITHOUT_A_GPU
 from MaxText.system.log import log, log_progress
+from MaxText.system.phrases import abbreviate
 from MaxText.training.compile import memory
 from MaxText.training.setup.run_spec import RunSpec
 from MaxText.training.step import StepFunctions
@@ -99,6 +100,14 @@ def tuned_options(spec: RunSpec) -> dict[str, Any]:
   return compiler_options(spec.target.platform, chip.name if chip else "", has_experts, has_own_tiles, accumulates)
 
 
+def _explain_offloading_from_a_stage(spec: RunSpec) -> None:
+  if spec.remat.on_host and spec.pipeline and spec.pipeline.per_stage > 1:
+    raise UsageError(
+      f"The compiler cannot offload {abbreviate(spec.remat.on_host)} from a pipeline stage that runs "
+      f"{spec.pipeline.per_stage} layers at once. Set num_layers_per_pipeline_stage=1, or offload nothing."
+    )
+
+
 def compile_to_fit(lowered: jax.stages.Lowered, spec: RunSpec, options: dict[str, str] | None = None) -> Executable:
   """Compiles with the target's options. Raises OutOfMemory if the compiler finds that the program does not fit."""
   capture_warnings = capture_libtpu_warnings if spec.target.platform == "tpu" else capture_stderr
@@ -108,6 +117,7 @@ def compile_to_fit(lowered: jax.stages.Lowered, spec: RunSpec, options: dict[str
       compiled = lowered.compile({**tuned_options(spec), **for_absent_gpu, **(options or {})})
   except jax.errors.JaxRuntimeError as error:
     if "RESOURCE_EXHAUSTED" not in str(error):
+      _explain_offloading_from_a_stage(spec)
       raise
     raise memory.compilers_verdict(first_line(error), spec) from None
   return Executable(compiled, [line for line in lines if "Involuntary full rematerialization" in line])

@@ -65,6 +65,7 @@ class Trace:
 
   def __init__(self, spec: RunSpec) -> None:
     self._graph = _graph_of(spec)
+    self.sides = self._graph.sides
     self._layer_calls = self._graph.recording.layer_calls
     self._costs: dict[tuple[Remat, bool, bool], list[PartCosts]] = {}
     self._outside: dict[bool, PartCosts] = {}

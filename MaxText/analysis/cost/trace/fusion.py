@@ -70,9 +70,12 @@ class Fusion:
       self._store(array)
 
   def _filled_ahead(self, operation: Operation) -> list[Array]:
-    """A GPU's scheduler makes room for the results of the next layer's loop while this layer's are in use."""
+    """A GPU makes room for the next layer's loop while this one's results are in use, and copies the largest."""
     is_loop_in_layer = operation.kind is Kind.LOOP_END and operation.layer_call is not None
-    return list(map(replace, operation.outputs)) if is_loop_in_layer and Kind.MATMUL not in self._fusing else []
+    if not is_loop_in_layer or Kind.MATMUL in self._fusing:
+      return []
+    largest = sorted(operation.outputs, key=lambda array: array.bytes * array.split.per_token)[-1:]
+    return [replace(array) for array in (*operation.outputs, *largest)]
 
   def _defer(self, operation: Operation) -> None:
     sources = self._sources(operation.inputs)

@@ -133,6 +133,7 @@ class Graph:
   emb_dim: int
   operations: list[Operation] = field(init=False, default_factory=list)
   results: list[Array] = field(init=False)
+  sides: dict[str, tuple[float, float]] = field(init=False, default_factory=dict)  # of each weight's first matmul
   has_opaque_kernel: bool = field(init=False, default=False)
 
   def __post_init__(self) -> None:
@@ -230,9 +231,10 @@ class Graph:
   def _add_matmul(self, equation: Any, inputs: list[Array], place: _Place) -> list[Array]:
     aval = equation.outvars[0].aval
     contracted = _contracted(equation)
-    weight = next((one.weight for one in inputs[:2] if one.weight), None)
+    matrix = next((one for one in inputs[:2] if one.weight), None)
     like = _split_of_largest(inputs)
-    if weight:
+    if matrix and (weight := matrix.weight):
+      self.sides.setdefault(weight.path, (contracted, math.prod(matrix.shape) / contracted))
       # A recomputation in a user's code multiplies forward within the backward pass, which the sizes show.
       outputs = math.prod(weight.shape[dim] for dim in weight.output_dims)
       is_input = place.is_backward and (contracted == outputs or not weight.input_dims)
