@@ -129,6 +129,21 @@ gpu:
     keys: >-
       model_name=deepseek3-671b compile_topology=h200-512 per_device_batch_size=1 max_target_length=4096
       dcn_data_parallelism=1 dcn_fsdp_parallelism=-1 ici_expert_parallelism=8 remat_policy=full
+  - gib: 2.95
+    keys: >-
+      model_name=default compile_topology=h100-8 per_device_batch_size=4 max_target_length=2048
+      decoder_block=end_to_end.planner.own_parts:RecurrentBlock vocab_size=4096 base_emb_dim=1024
+      base_num_decoder_layers=12
+  - gib: 3.97
+    keys: >-
+      model_name=default compile_topology=h100-8 per_device_batch_size=4 max_target_length=2048
+      decoder_block=end_to_end.planner.own_parts:ScoresBlock vocab_size=4096 base_emb_dim=1024
+      base_num_decoder_layers=12
+  - gib: 6.63
+    keys: >-
+      model_name=default compile_topology=h100-8 per_device_batch_size=4 max_target_length=2048
+      decoder_block=end_to_end.planner.own_parts:WideBlock vocab_size=4096 base_emb_dim=1024
+      base_num_decoder_layers=12
   - gib: 17.32
     keys: >-
       model_name=default compile_topology=h200-1 per_device_batch_size=8 max_target_length=2048 remat_policy=full
@@ -141,6 +156,11 @@ gpu:
     keys: >-
       model_name=gemma-7b compile_topology=h100-8 per_device_batch_size=2 max_target_length=4096 remat_policy=custom
       context=device
+  - gib: 42.19
+    keys: >-
+      model_name=gemma2-27b compile_topology=h100-32 per_device_batch_size=0.25 max_target_length=2048
+      ici_tensor_parallelism=8 dcn_data_parallelism=2 dcn_pipeline_parallelism=2 ici_fsdp_parallelism=1
+      num_pipeline_microbatches=4 num_layers_per_pipeline_stage=11 remat_policy=minimal_with_context
   - gib: 41.76
     keys: >-
       model_name=gemma2-27b compile_topology=h200-32 per_device_batch_size=1 max_target_length=8192
@@ -191,6 +211,11 @@ gpu:
     keys: >-
       model_name=llama2-7b compile_topology=h100-8 per_device_batch_size=2 max_target_length=4096
       remat_policy=minimal_with_context scan_layers=false
+  - gib: 69.8
+    keys: >-
+      model_name=llama3-70b compile_topology=h100-120 per_device_batch_size=2 max_target_length=8192
+      ici_context_parallelism=2 ici_fsdp_parallelism=2 ici_tensor_parallelism=2 dcn_data_parallelism=3
+      dcn_pipeline_parallelism=5 num_pipeline_microbatches=40 num_layers_per_pipeline_stage=16 remat_policy=full
   - gib: 66.82
     keys: >-
       model_name=llama3-70b compile_topology=h100-64 per_device_batch_size=1 max_target_length=8192
@@ -316,6 +341,12 @@ gpu:
       model_name=mixtral-8x22b compile_topology=h100-128 per_device_batch_size=1 max_target_length=4096
       dcn_data_parallelism=1 dcn_fsdp_parallelism=-1 ici_expert_parallelism=4 ici_tensor_parallelism=2
       remat_policy=full
+  - gib: 49.11
+    keys: >-
+      model_name=mixtral-8x22b compile_topology=h100-48 per_device_batch_size=4 max_target_length=2048
+      ici_expert_parallelism=8 dcn_fsdp_parallelism=6 ici_fsdp_parallelism=1 dcn_data_parallelism=1
+      remat_policy=custom decoder_layer_input=offload out_proj=offload query_proj=offload key_proj=offload
+      value_proj=offload
   - gib: 93.95
     keys: >-
       model_name=mixtral-8x22b compile_topology=h200-64 per_device_batch_size=1 max_target_length=4096

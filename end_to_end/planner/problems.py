@@ -18,7 +18,7 @@ FOR_GPUS = [
   keys_of("llama3-405b", "b200-256", 1, 8192),
   keys_of("llama3-405b", "h100-256", 1, 4096),
   keys_of("llama3-70b", "h100-56", 4, 4096),
-  keys_of("llama3-70b", "h100-120", 2, 8192),
+  keys_of("llama2-70b", "h100-200", 4, 4096),
   keys_of("llama3-405b", "h100-192", 2, 4096),
   keys_of("llama2-13b", "a100-pcie-32", 4, 4096),
   keys_of("mixtral-8x7b", "a100-pcie-40gb-32", 4, 4096),

@@ -26,6 +26,7 @@ class LiveBuffers(NamedTuple):
   scattered_gradients: float = 0  # the gradients that are being accumulated, if their weights are gathered
   whole_gradients: float = 0  # the same, if they are not
   backward_during_loss: float = 0  # the gradients and the last layer's backward pass, begun before the loss ends
+  stage_gradients: float = 0  # those of a pipeline stage's other layers, before they are scattered and summed
   unrolled_layers: float = 0  # the other layers' recomputation, if they gather weights and are in no loop
 
 
@@ -33,17 +34,18 @@ class LiveBuffers(NamedTuple):
 ALIVE = {
   "tpu": LiveBuffers(activations=1.04, weights=0.95, expert_weights=0.95, weight_copies=0.66, expert_copies=0.72),
   "gpu": LiveBuffers(
-    activations=1.05,
-    weights=3.37,
-    expert_weights=3.84,
-    weight_copies=0.2,
-    expert_copies=0.99,
-    gathered_inputs=13.4,
-    exchanged_experts=4.9,
-    scattered_gradients=0.33,
-    whole_gradients=0.43,
-    backward_during_loss=0.4,
-    unrolled_layers=0.95,
+    activations=1.04,
+    weights=2.92,
+    expert_weights=4.02,
+    weight_copies=0.27,
+    expert_copies=0.91,
+    gathered_inputs=13.46,
+    exchanged_experts=4.88,
+    scattered_gradients=0.29,
+    whole_gradients=0.44,
+    backward_during_loss=0.39,
+    stage_gradients=0.80,
+    unrolled_layers=0.96,
   ),
 }
 ALIVE["cpu"] = ALIVE["gpu"]  # whose matmuls are library calls too
@@ -102,7 +104,7 @@ def _layer_weights(spec: RunSpec, workload: DeviceWorkload, name: str, alive: Li
   if stack.expert_axes:
     elements += alive.exchanged_experts * stack.gathered_experts
   if pipeline := workload.pipeline_of(spec, name):
-    elements += (pipeline.per_stage - 1) * (stack.gathered + stack.gathered_experts)
+    elements += (pipeline.per_stage - 1) * stack.in_use * (1 + alive.stage_gradients)
   return compute_itemsize(spec) * elements
 
 

@@ -82,6 +82,7 @@ class StackWorkload:
   expert_axes: Axes
   gathered: float  # the elements of one layer's weights that are gathered for their use, without the experts'
   gathered_experts: float
+  in_use: float  # all of a layer's weights, gathered or not
 
   def width(self, *names: str) -> float:
     """Of these tensors together. A layer may lack some."""
@@ -287,6 +288,7 @@ class DeviceWorkload:
       widths=widths,
       expert_axes=next((shard.expert_axes for shard in shards if shard.expert_axes), ()),
       gathered=sum(shard.gathered for shard in gathered if not has_experts(shard.weight)) / layers_here,
+      in_use=sum(shard.gathered for shard in shards) / layers_here,
       gathered_experts=sum(shard.gathered for shard in gathered if has_experts(shard.weight)) / layers_here,
     )
 
