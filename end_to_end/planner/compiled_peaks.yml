@@ -196,6 +196,12 @@ gpu:
     keys: >-
       model_name=llama2-70b compile_topology=b200-16 per_device_batch_size=2 max_target_length=4096
       dcn_data_parallelism=1 dcn_fsdp_parallelism=-1 remat_policy=full
+  - gib: 77.32
+    keys: >-
+      model_name=llama2-70b compile_topology=h100-200 per_device_batch_size=4 max_target_length=4096
+      ici_data_parallelism=2 ici_pipeline_parallelism=2 ici_tensor_parallelism=2 dcn_fsdp_parallelism=5
+      dcn_pipeline_parallelism=5 ici_fsdp_parallelism=1 dcn_data_parallelism=1 num_pipeline_microbatches=80
+      num_layers_per_pipeline_stage=8 remat_policy=full shard_optimizer_over_data=true
   - gib: 14.84
     keys: >-
       model_name=llama2-7b compile_topology=h100-8 per_device_batch_size=1 max_target_length=2048
@@ -216,6 +222,12 @@ gpu:
       model_name=llama3-70b compile_topology=h100-120 per_device_batch_size=2 max_target_length=8192
       ici_context_parallelism=2 ici_fsdp_parallelism=2 ici_tensor_parallelism=2 dcn_data_parallelism=3
       dcn_pipeline_parallelism=5 num_pipeline_microbatches=40 num_layers_per_pipeline_stage=16 remat_policy=full
+  - gib: 56.58
+    keys: >-
+      model_name=llama3-70b compile_topology=h100-56 per_device_batch_size=4 max_target_length=4096
+      ici_tensor_parallelism=8 dcn_pipeline_parallelism=7 ici_fsdp_parallelism=1 dcn_data_parallelism=1
+      per_device_batch_size=0.125 gradient_accumulation_steps=32 num_pipeline_microbatches=7 remat_policy=custom
+      decoder_layer_input=offload
   - gib: 66.82
     keys: >-
       model_name=llama3-70b compile_topology=h100-64 per_device_batch_size=1 max_target_length=8192

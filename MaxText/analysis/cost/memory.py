@@ -35,16 +35,16 @@ ALIVE = {
   "tpu": LiveBuffers(activations=1.04, weights=0.95, expert_weights=0.95, weight_copies=0.66, expert_copies=0.72),
   "gpu": LiveBuffers(
     activations=1.04,
-    weights=2.92,
-    expert_weights=4.02,
-    weight_copies=0.27,
-    expert_copies=0.91,
-    gathered_inputs=13.46,
-    exchanged_experts=4.88,
+    weights=2.88,
+    expert_weights=4.04,
+    weight_copies=0.26,
+    expert_copies=0.90,
+    gathered_inputs=13.54,
+    exchanged_experts=4.90,
     scattered_gradients=0.29,
-    whole_gradients=0.44,
-    backward_during_loss=0.39,
-    stage_gradients=0.80,
+    whole_gradients=0.37,
+    backward_during_loss=0.41,
+    stage_gradients=0.41,
     unrolled_layers=0.96,
   ),
 }
@@ -77,7 +77,8 @@ def _weight_copies(spec: RunSpec, workload: DeviceWorkload, alive: LiveBuffers) 
   if pipeline := spec.pipeline:
     stack = workload.stacks[-1]
     gathered = (stack.gathered + stack.gathered_experts) * pipeline.per_stage * pipeline.repeats
-    restacked = totals.restacked if pipeline.stages * pipeline.per_stage != stack.depth else 0
+    changes_stage = pipeline.stages * pipeline.per_stage != stack.depth
+    restacked = totals.restacked if changes_stage else totals.stacked + totals.stacked_experts  # with the layers first
     return itemsize * (restacked + (2 * gathered if pipeline.gathers_once else 0))  # those with their gradients
 
   if spec.info.is_unrolled:
