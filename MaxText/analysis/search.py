@@ -23,6 +23,7 @@ from MaxText.training.setup.devices import DeviceSet
 from MaxText.training.setup.run_spec import RunSpec, abstract_model, lay_out, refuse_unusable_axes
 
 BEAM = 4
+_LEAST_GAIN = 0.995  # times a leader's time, that a round must reach for the search to go on
 USABLE = 0.92  # of a chip's memory: the runtime reserves some, the program takes some, and the estimate may be low
 _MOST_FILLED_MESHES = 40  # each takes a run of the auto-sharder
 _MOST_REFUSED_MESHES = 300  # from which the search goes on, while it has found no acceptable one
@@ -140,15 +141,18 @@ class Search:
     return sorted((one for found in self.tried.values() for one in found), key=lambda candidate: candidate.rank)
 
   def run(self, beam: int = BEAM, is_enough: Callable[[Candidate], bool] = lambda _: False) -> list[Candidate]:
-    """Searches until the best `beam` meshes have no untried neighbour or a candidate `is_enough`; gives them all."""
+    """Searches until no neighbour improves on the best `beam` meshes or a candidate `is_enough`; gives them all."""
     frontier = self.choices.first_meshes()
     for mesh in frontier:
       self.try_mesh(mesh)
 
     expanded: set[Mesh] = set()
     while frontier and not any(map(is_enough, self.candidates)):
+      before = self._best_times[:beam]
       for mesh in frontier:
         self._try_neighbours(mesh)
+      if len(before) == beam and all(new > _LEAST_GAIN * old for new, old in zip(self._best_times, before)):
+        break  # on a plateau, such as that of the many ways to share `data` and `fsdp`
       expanded.update(frontier)
       leaders = [candidate.mesh for candidate in best_of_each_mesh(self.candidates)[:beam]]
       frontier = [mesh for mesh in leaders or list(self.tried)[:_MOST_REFUSED_MESHES] if mesh not in expanded]

@@ -224,7 +224,8 @@ class Choices:
     placements: list[Overrides] = [{}]
     if spec.layout.sizes.get("data", 1) > 1 and "shard_optimizer_over_data" not in self.fixed:
       placements.append({"shard_optimizer_over_data": True})
-    if self.target.platform != "cpu" and "optimizer_memory_host_offload" not in self.fixed:
+    lowers_peak = self.target.platform == "tpu"  # a GPU fetches the state at the start of the step
+    if lowers_peak and "optimizer_memory_host_offload" not in self.fixed:
       placements.append(placements[-1] | {"optimizer_memory_host_offload": True})
     return placements
 

@@ -75,7 +75,7 @@ class Layout:
     return math.prod(self.sizes.values())
 
   def size(self, axes: Axes) -> int:
-    return math.prod(self.sizes[axis] for axis in axes)
+    return math.prod(map(self.sizes.__getitem__, axes))
 
   @functools.cached_property
   def _requested(self) -> dict[tuple[str | None, ...], tuple[Axes, ...]]:
@@ -93,9 +93,19 @@ class Layout:
 
   def dividing_axes(self, names: Names, shape: Sequence[int]) -> tuple[Axes, ...]:
     """Each dimension's requested axes, without those that do not divide its length."""
-    return tuple(
-      dividing_axes(axes, length, self.sizes) for axes, length in zip(self.requested_axes(names), shape, strict=True)
-    )
+    return self.dividing(self.requested_axes(names), tuple(shape))
+
+  @functools.cached_property
+  def _dividing(self) -> dict[Any, tuple[Axes, ...]]:
+    """The results of `dividing` so far."""
+    return {}
+
+  def dividing(self, dims: tuple[Axes, ...], shape: tuple[int, ...]) -> tuple[Axes, ...]:
+    """These axes of each dimension, without those that do not divide its length."""
+    if (dims, shape) not in self._dividing:
+      each = [dividing_axes(axes, length, self.sizes) for axes, length in zip(dims, shape, strict=True)]
+      self._dividing[dims, shape] = tuple(each)
+    return self._dividing[dims, shape]
 
   def spread(self, dims: Sequence[Axes], shape: Sequence[int], axis: str) -> tuple[Axes, ...]:
     """These axes, with one more on the dimension that is longest on a device, of those that it divides."""

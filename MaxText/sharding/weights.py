@@ -11,7 +11,7 @@ import numpy as np
 from flax import nnx, traverse_util
 
 from MaxText.sharding.layout import Layout
-from MaxText.sharding.rules import Axes, dividing_axes
+from MaxText.sharding.rules import Axes
 
 Params = dict[str, Any]  # nested by the parts of each weight's path
 Role = Literal["embedding", "matrix", "expert_matrix", "norm", "bias", "router", "router_bias", "head", "other"]
@@ -63,7 +63,7 @@ class WeightInfo:
     """Of a weight in a stack: without the decoder and the stack's own attribute."""
     return self.keys[2:]
 
-  @property
+  @functools.cached_property
   def size(self) -> int:
     return math.prod(self.shape)
 
@@ -80,9 +80,7 @@ class WeightInfo:
     return self.filled or layout.requested_axes(self.logical_axes)
 
   def dividing_axes(self, layout: Layout) -> tuple[Axes, ...]:
-    return tuple(
-      dividing_axes(axes, length, layout.sizes) for axes, length in zip(self.requested_axes(layout), self.shape)
-    )
+    return layout.dividing(tuple(self.requested_axes(layout)), self.shape)
 
   def in_its_layer(self, layout: Layout) -> tuple[tuple[str | None, ...], tuple[Axes, ...]]:
     """The names and axes of one layer's slice."""

@@ -4,8 +4,6 @@ from collections import defaultdict
 from dataclasses import replace
 from typing import NamedTuple
 
-import numpy as np
-
 from MaxText.analysis.cost.efficiency import Efficiency
 from MaxText.analysis.cost.network import chip_for
 from MaxText.analysis.cost.trace.fusion import Sizes
@@ -29,14 +27,14 @@ _LOGIT_BYTES = 18  # in float32 written once and read twice; their gradient in b
 class Ideal(NamedTuple):
   """Seconds at the chip's peaks. Each is [2]: for each of a device's tokens, and for each call whatever its batch."""
 
-  matmuls: np.ndarray
-  experts: np.ndarray
-  attention: np.ndarray
-  weights: np.ndarray  # their way from memory to the matmuls
-  elementwise: np.ndarray
+  matmuls: list[float]
+  experts: list[float]
+  attention: list[float]
+  weights: list[float]  # their way from memory to the matmuls
+  elementwise: list[float]
 
   def seconds(self, efficiency: Efficiency, tokens: float) -> dict[str, float]:
-    matmuls, experts, attention, weights, elementwise = (tokens * each[0] + each[1] for each in self)
+    matmuls, experts, attention, weights, elementwise = [tokens * each[0] + each[1] for each in self]
     return {
       MATMULS: matmuls / efficiency.matmul + weights,
       EXPERTS: experts / efficiency.experts,
@@ -112,12 +110,12 @@ def _attention_seconds(spec: RunSpec, workload: DeviceWorkload, call: AttentionC
 def _ideal(spec: RunSpec, workload: DeviceWorkload, work: Work) -> Ideal:
   chip = chip_for(spec)
 
-  def on_a_device(sizes: Sizes) -> np.ndarray:
-    return workload.trace.vector(sizes) @ workload.shares
+  def on_a_device(sizes: Sizes) -> list[float]:
+    return (workload.trace.vector(sizes) @ workload.shares).tolist() if sizes else [0, 0]
 
-  matmuls = on_a_device(work.other_flops) / chip.peak_flops
-  experts = np.zeros(2)
-  weights = np.zeros(2)
+  matmuls = [flops / chip.peak_flops for flops in on_a_device(work.other_flops)]
+  experts = [0.0, 0.0]
+  weights = 0.0
   elementwise = on_a_device(work.streamed)
 
   capacity_factor = spec.config["capacity_factor"]
@@ -136,11 +134,11 @@ def _ideal(spec: RunSpec, workload: DeviceWorkload, work: Work) -> Ideal:
     # Each matmul reads the weight or writes its gradient, which takes longer than multiplying a few rows.
     passes = flops / (2 * shard.weight.size * (shard.weight.uses or 1))
     of_all_stages = shard.gathered * (workload.stages if shard.weight.stack else 1)
-    weights[1] += passes * of_all_stages * compute_itemsize(spec)
+    weights += passes * of_all_stages * compute_itemsize(spec)
 
   attention = sum(count * _attention_seconds(spec, workload, call) for call, count in work.attention.items())
   speed = chip.memory_bytes_per_second
-  return Ideal(matmuls, experts, np.array([attention, 0]), weights / speed, elementwise / speed)
+  return Ideal(matmuls, experts, [attention, 0], [0, weights / speed], [each / speed for each in elementwise])
 
 
 def _fused_loss(spec: RunSpec, workload: DeviceWorkload) -> Ideal:
@@ -150,15 +148,15 @@ def _fused_loss(spec: RunSpec, workload: DeviceWorkload) -> Ideal:
   speed = chip_for(spec).memory_bytes_per_second
   logits = head.weight.size / workload.emb_dim / head.work_shared_by
 
-  nothing = np.zeros(2)
-  matmuls = np.array([count * _matmul_seconds(spec, head, 2 * head.weight.size), 0])
-  weights = np.array([0, count * head.gathered * compute_itemsize(spec) / speed])
-  return Ideal(matmuls, nothing, nothing, weights, np.array([_LOGIT_BYTES * logits / speed, 0]))
+  nothing = [0.0, 0.0]
+  matmuls = [count * _matmul_seconds(spec, head, 2 * head.weight.size), 0]
+  weights = [0, count * head.gathered * compute_itemsize(spec) / speed]
+  return Ideal(matmuls, nothing, nothing, weights, [_LOGIT_BYTES * logits / speed, 0])
 
 
 @for_each_mesh(lambda spec: spec.remat)
 def _part_times(spec: RunSpec, workload: DeviceWorkload) -> list[PartTime]:
-  nothing = Ideal(*[np.zeros(2)] * len(Ideal._fields))
+  nothing = Ideal(*[[0.0, 0.0]] * len(Ideal._fields))
   times = []
   for part in workload.parts(spec):
     work = _ideal(spec, workload, part.work)

@@ -3,6 +3,7 @@
 import functools
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from typing import Literal, NamedTuple
 
 from MaxText.analysis.cost.trace.layer import LAYER_INPUT
@@ -188,16 +189,34 @@ def _merged(spec: RunSpec, each: Iterable[Flow]) -> list[Flow]:
   return [Flow(*key, whole_bytes=whole_bytes[key], launches=launches[key]) for key in whole_bytes]
 
 
+@for_each_mesh(lambda spec: None)
+def _travelling_together(spec: RunSpec, workload: DeviceWorkload) -> list[tuple[WeightShard, int]]:
+  """The shards that take the same ways at the same times as one, with their number."""
+  groups = defaultdict[object, list[WeightShard]](list)
+  for shard in workload.shards:
+    weight = shard.weight
+    is_split_by_zero1 = shard.stored_with_zero1 < shard.stored
+    groups[weight.stack, weight.trainable, shard.storage_axes, shard.replica_axes, is_split_by_zero1].append(shard)
+
+  def summed(shards: list[WeightShard]) -> WeightShard:
+    sizes = ("stored", "stored_with_zero1", "gathered", "restacked")
+    return replace(shards[0], **{size: sum(getattr(shard, size) for shard in shards) for size in sizes})
+
+  return [(summed(shards), len(shards)) for shards in groups.values()]
+
+
 @for_each_mesh(
   lambda spec: (spec.config.run.gradient_accumulation_steps, spec.config.mesh.shard_optimizer_over_data, spec.pipeline)
 )
 def _weight_flows(spec: RunSpec, workload: DeviceWorkload) -> list[Flow]:
   layers_here = {stack.name: stack.depth / workload.stages for stack in workload.stacks}
   each: list[Flow] = []
-  for shard in workload.shards:
+  for shard, count in _travelling_together(spec, workload):
     stack = shard.weight.stack
     layers = 1 if shard.weight.stacked_on is None else layers_here.get(stack, 1)
-    each += _flows_of_weight(spec, shard, layers, workload.pipeline_of(spec, stack))
+    for flow in _flows_of_weight(spec, shard, layers, workload.pipeline_of(spec, stack)):
+      if flow.axes:
+        each.append(flow._replace(launches=count * flow.launches))
   return _merged(spec, each)
 
 

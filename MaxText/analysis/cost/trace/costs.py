@@ -67,7 +67,9 @@ class Trace:
     self._graph = _graph_of(spec)
     self.sides = self._graph.sides
     self._layer_calls = self._graph.recording.layer_calls
+    self._layers = [Layer.of(self._graph.operations, call) for call in range(len(self._layer_calls))]
     self._costs: dict[tuple[Remat, bool, bool], list[PartCosts]] = {}
+    self._in_evaluation: dict[tuple[int, bool], np.ndarray] = {}
     self._outside: dict[bool, PartCosts] = {}
 
     arrays = (array for operation in self._graph.operations for array in (*operation.inputs, *operation.outputs))
@@ -93,10 +95,11 @@ class Trace:
   def _peaks(self, moments: Sequence[Sizes]) -> np.ndarray:
     """[moments, splits], without those that another exceeds in every split."""
     rows = np.array([self.vector(sizes) for sizes in moments] or [self.vector(Counter())])
-    kept: list[np.ndarray] = []
-    for row in rows[np.argsort(-rows.sum(1), kind="stable")]:
-      if not kept or not (np.array(kept) >= row).all(1).any():
-        kept.append(row)
+    rows = rows[np.argsort(-rows.sum(1), kind="stable")]
+    kept = []
+    while len(rows):
+      kept.append(rows[0])
+      rows = rows[(rows > rows[0]).any(1)]
     return np.array(kept)
 
   def _forward_only(self, forward: Sequence[Operation], results: Sequence[Array], fuses: bool) -> np.ndarray:
@@ -105,7 +108,7 @@ class Trace:
     return self._peaks([sizes for _, sizes in live_arrays(fusion.kernels, ())])
 
   def _layer(self, call: int, remat: Remat, recomputes_experts: bool, fuses: bool) -> PartCosts:
-    layer = Layer.of(self._graph.operations, call)
+    layer = self._layers[call]
     kept, again = layer.under(remat, recomputes_experts)
     on_device = [array for array in kept if array.name not in remat.on_host]
 
@@ -117,6 +120,8 @@ class Trace:
     second.run(layer.backward, then_stores=layer.gradients)
     moments = list(live_arrays(second.kernels, held_elsewhere={*on_device, *layer.shared}))
 
+    if (call, fuses) not in self._in_evaluation:
+      self._in_evaluation[call, fuses] = self._forward_only(layer.forward, layer.results, fuses)
     read = {array for operation in (*again, *layer.backward) for array in operation.inputs}
     return PartCosts(
       stack=self._layer_calls[call],
@@ -129,7 +134,7 @@ class Trace:
       recomputed=self.vector(moments[recomputing - 1][1] if recomputing else Counter()),
       working=self._peaks([sizes for _, sizes in moments]),
       in_attention=self._peaks([sizes for kernel, sizes in moments if kernel.operation.attention]),
-      forward_only=self._forward_only(layer.forward, layer.results, fuses),
+      forward_only=self._in_evaluation[call, fuses],
       around_stacks=self._peaks([sizes_of([array for array in layer.shared if array in read])]),
     )
 
