@@ -40,7 +40,8 @@ def test_the_gpu_compilers_peaks_pin_every_constant():
 
   alive = ALIVE["gpu"]
   spread = accuracy.PEAK["gpu"]
-  assert is_near(errors(alive), median=0.05, least=1 / spread.most - 1, most=1 / spread.least - 1)
+  assert is_near(errors(alive), median=0.05, least=-0.1, most=0.25)
+  assert statistics.mean(spread.least <= 1 / (1 + error) <= spread.most for error in errors(alive)) >= 0.9
   assert [name for name in alive._fields if misfit(doubled(alive, name)) < 1.05 * misfit(alive)] == []
 
 

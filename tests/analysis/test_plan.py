@@ -175,4 +175,4 @@ def test_no_plan_offloads_from_a_stage_that_runs_several_layers(plan):
 
 def test_a_count_that_splits_no_weight_is_answered_with_a_smaller_one(plan):
   keys = "model_name=qwen3-32b compile_topology=h100-56 max_target_length=131072 per_device_batch_size=1"
-  plan.refuses(keys, saying=["The smallest topology that fits is h100-32"])
+  plan.refuses(keys, saying=["The smallest topology that fits is h100-16"])

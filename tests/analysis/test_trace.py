@@ -240,7 +240,7 @@ def test_a_mesh_only_divides_the_trace():
 @needs_gpu_compiler
 @pytest.mark.parametrize("keys", [problems.OF_USERS[0], problems.OF_USERS[2]], ids=["scores", "wide"])
 def test_a_users_large_arrays_give_the_gpu_compilers_peak(keys, tmp_path):
-  assert -0.1 < peaks.compiled(keys, tmp_path).error() < 0.3
+  assert abs(peaks.compiled(keys, tmp_path).error()) < 0.2
 
 
 @needs_gpu_compiler

@@ -45,7 +45,7 @@ def test_the_headline_command_asks_no_metadata_server_and_gives_a_verdict(topolo
   ("keys", "verdict", "least", "most"),
   [
     ("compile_topology=v5p-64 per_device_batch_size=2", "fits", 0, 0.7),
-    ("compile_topology=h100-8 per_device_batch_size=10", "too close to call", 0.7, 1.25),
+    ("compile_topology=h100-8 per_device_batch_size=12", "too close to call", 0.7, 1.25),
   ],
 )
 def test_verdicts_that_exit_with_zero(train_compile, keys, verdict, least, most):

@@ -199,8 +199,13 @@ def _travelling_together(spec: RunSpec, workload: DeviceWorkload) -> list[tuple[
     groups[weight.stack, weight.trainable, shard.storage_axes, shard.replica_axes, is_split_by_zero1].append(shard)
 
   def summed(shards: list[WeightShard]) -> WeightShard:
-    sizes = ("stored", "stored_with_zero1", "gathered", "restacked")
-    return replace(shards[0], **{size: sum(getattr(shard, size) for shard in shards) for size in sizes})
+    return replace(
+      shards[0],
+      stored=sum(shard.stored for shard in shards),
+      stored_with_zero1=sum(shard.stored_with_zero1 for shard in shards),
+      gathered=sum(shard.gathered for shard in shards),
+      restacked=sum(shard.restacked for shard in shards),
+    )
 
   return [(summed(shards), len(shards)) for shards in groups.values()]
 

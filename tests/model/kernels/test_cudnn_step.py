@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 from MaxText.analysis import preflight
+from MaxText.analysis.cost.activations import activations
 from MaxText.analysis.cost.memory import footprint
 from MaxText.analysis.cost.workload import DeviceWorkload
 from MaxText.config import load_config
@@ -122,16 +123,20 @@ def test_the_estimate_counts_the_workspace_and_the_kept_statistics():
     config = load_config(words(DENSE, "dtype=bfloat16 compile_topology=h100-8 cpu_devices=0", *keys), "train_compile")
     return planning.make_run_spec(config, topology_devices(config))
 
-  def extra(*keys):
-    fused, plain = (
-      planned("max_target_length=1024 packing=false", *keys, f"attention={x}") for x in ("cudnn", "blockwise")
-    )
-    more = footprint(fused, DeviceWorkload(fused)).peak - footprint(plain, DeviceWorkload(plain)).peak
-    return more - workspace(Form("causal"), fused.attention_shape)
+  def held(*keys):
+    spec = planned("max_target_length=1024 attention=cudnn", *keys)
+    workload = DeviceWorkload(spec)
+    return activations(spec, workload), footprint(spec, workload), spec.attention_shape
 
-  assert extra("remat_policy=full") == pytest.approx(0, abs=1)
+  plain, _, shape = held("packing=false")
+  assert plain.workspace == workspace(Form("causal"), shape)
+  packed, memory, shape = held("max_segments_per_seq=7")  # a whole row's workspace for each document
+  assert packed.workspace == workspace(Form("packed", 7), shape) < memory.peak - memory.state - packed.saved
+
   layers, rows, heads = 2, 8, 4
-  assert extra("remat_policy=minimal_with_context") == pytest.approx(4 * layers * rows * 1024 * heads)
+  with_context, _, _ = held("packing=false remat_policy=custom context=device")
+  results = 2 * shape.head_dim  # in bfloat16, beside a statistic in float32
+  assert with_context.saved - plain.saved == pytest.approx((results + 4) * layers * rows * 1024 * heads)
 
 
 def test_a_step_for_this_machine_has_no_stand_in():
