@@ -3,7 +3,7 @@
 Usage: python -m end_to_end.benchmark_planner [PART ...] [--keep FOLDER]
 
 The parts are times, meshes, peaks, own_code, first_plans and speed; by default all. They need no accelerator.
-`own_code` and `first_plans` need XLA's GPU compiler, take about twenty minutes, and reuse what is in FOLDER.
+`own_code` and `first_plans` need XLA's GPU compiler, take about eight minutes, and reuse what is in FOLDER.
 The status is 1 if any figure is outside its bound.
 """
 
