@@ -69,6 +69,10 @@ def divisors(number: int) -> list[int]:
   return sorted({*small, *(number // size for size in small)})
 
 
+def odd_factor(number: int) -> int:
+  return number // (number & -number)
+
+
 def above_one(sizes: Mapping[str, int]) -> Sizes:
   return tuple(sorted((axis, size) for axis, size in sizes.items() if size > 1))
 

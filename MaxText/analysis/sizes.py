@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from MaxText.analysis.search_space import Overrides, divisors
+from MaxText.analysis.search_space import Overrides, divisors, odd_factor
 from MaxText.analysis.survey import Question, Survey, sliced
 from MaxText.system.hardware.topologies import slice_of
 from MaxText.training.setup.devices import DeviceSet
@@ -26,10 +26,6 @@ def comes_in_sizes(target: DeviceSet) -> bool:
   return target.chip is not None and target.platform != "cpu"
 
 
-def _odd_factor(number: int) -> int:
-  return number // (number & -number)
-
-
 def _device_counts(spec: RunSpec, most: int) -> list[int]:
   """With a fixed global batch, an odd factor of the devices has to split the rows, as a pipeline does, or the heads."""
   counts = set(_ROUND_COUNTS)
@@ -38,7 +34,7 @@ def _device_counts(spec: RunSpec, most: int) -> list[int]:
   if rows := spec.config.planning.plan_global_batch:
     heads = [block.count for stack in spec.stacks for block in stack.heads]
     splittable = math.prod([rows, *set(heads)])
-    counts = {count for count in counts if splittable % _odd_factor(count) == 0} | set(divisors(rows))
+    counts = {count for count in counts if splittable % odd_factor(count) == 0} | set(divisors(rows))
   return sorted(count for count in counts if count <= most)
 
 
@@ -50,7 +46,7 @@ def _existing(survey: Survey, spec: RunSpec, most: int) -> Iterator[Size]:
   whole = [Size(devices, 1, slice_of(chip, devices)) for devices in counts if survey.target(slice_of(chip, devices))]
   yield from whole
 
-  unit = max((size for size in whole if _odd_factor(size.devices) == 1), default=None)
+  unit = max((size for size in whole if odd_factor(size.devices) == 1), default=None)
   if unit and spec.target.platform == "tpu":
     for devices in counts:
       slices, rest = divmod(devices, unit.devices)
@@ -73,7 +69,7 @@ def doublings(sizes: Sequence[Size], rows: int) -> list[Size]:
 
   def awkwardness(size: Size) -> tuple[int, int, int]:
     model_ways = size.devices // math.gcd(size.devices, rows)  # what the rows cannot take; 1 if `rows` is 0
-    return _odd_factor(model_ways), model_ways, _odd_factor(size.devices)
+    return odd_factor(model_ways), model_ways, odd_factor(size.devices)
 
   octaves = itertools.groupby(sizes, lambda size: (size.devices - 1).bit_length())
   return [min(octave, key=awkwardness) for _, octave in octaves]

@@ -10,6 +10,7 @@ from MaxText.analysis.calibration import prediction, record
 from MaxText.analysis.calibration.record import Hardware, Measured, Predicted, Record
 from MaxText.analysis.cost import accuracy
 from MaxText.analysis.cost.estimate import blind_spot
+from MaxText.analysis.search_space import above_one
 from MaxText.config.paths import keeps_reports, run_folder
 from MaxText.system import storage
 from MaxText.system.errors import Interrupted
@@ -134,8 +135,8 @@ class Performance:
       global_batch=spec.global_batch,
       length=spec.config.data.max_target_length,
       hardware=hardware,
-      ici={axis: size for axis, size in spec.ici.items() if size > 1},
-      dcn={axis: size for axis, size in spec.dcn.items() if size > 1},
+      ici=dict(above_one(spec.ici)),
+      dcn=dict(above_one(spec.dcn)),
       measured=measured,
       predicted=predicted,
       keys=prediction.keys_to_keep(spec.config),

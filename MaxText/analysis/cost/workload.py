@@ -134,6 +134,7 @@ class DeviceWorkload:
 
     self.shards = [self._shard(weight) for weight in spec.weights]
     self.stacks = [self._stack(stack.name, stack.depth, stack.heads) for stack in spec.stacks]
+    self._exchanges_tokens = any(stack.expert_axes for stack in self.stacks)
     self.totals = _totals(self.shards)
     self.by_path = {shard.weight.path: shard for shard in self.shards}
     self.known: dict[Hashable, Any] = {}  # by `for_each_mesh`
@@ -158,8 +159,7 @@ class DeviceWorkload:
 
   def parts(self, spec: RunSpec) -> list[PartCosts]:
     """The trace's part outside the stacks, and then its layers. Experts that exchange tokens always recompute."""
-    exchanges_tokens = any(stack.expert_axes for stack in self.stacks)
-    return self.trace.costs(spec.remat, exchanges_tokens, fuses_into_matmuls=spec.target.platform == "tpu")
+    return self.trace.costs(spec.remat, self._exchanges_tokens, fuses_into_matmuls=spec.target.platform == "tpu")
 
   def stack(self, name: str) -> StackWorkload:
     return next(stack for stack in self.stacks if stack.name == name)
@@ -181,7 +181,7 @@ class DeviceWorkload:
     if split.is_residual and not axes:
       axes = self.residual_axes
 
-    is_exchanged = split.is_routed and any(stack.expert_axes for stack in self.stacks)
+    is_exchanged = split.is_routed and self._exchanges_tokens
     return (SLACK if is_exchanged else 1) / layout.size(axes)
 
   @functools.cached_property

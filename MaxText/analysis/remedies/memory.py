@@ -99,11 +99,11 @@ def smallest_that_fits(search: Search) -> Overrides:
   lengths = {length for weight in weights for length in weight.shape}
   # A count with an odd factor may split the weights worse than a smaller one does.
   counted = target.devices if target.platform == "gpu" else target.devices_per_slice
-  too_few = target.devices_per_slice if counted.bit_count() == 1 else 0
+  too_few = target.devices_per_slice if search_space.odd_factor(counted) == 1 else 0
 
   for topology in topologies.larger_topologies(target.known_chip, too_few, target.num_slices):
     devices = topology.devices * topology.slices
-    odd_factor = devices // (devices & -devices)
+    odd_factor = search_space.odd_factor(devices)
     divides_weights = any(length % odd_factor == 0 for length in lengths)  # else the further devices only hold copies
     if devices < least_bytes / search.limit or not divides_weights:
       continue
