@@ -1,51 +1,19 @@
-"""Tries the experts' kernels on the devices at hand, gradients included. An obstacle is why one cannot serve."""
+"""Tries the experts' kernels on the devices at hand, gradients included."""
 
 import itertools
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import PartitionSpec
 
-from MaxText.model.kernels import exchange
+from MaxText.model.kernels import exchange, trials
 from MaxText.sharding.layout import Layout, position
 from MaxText.sharding.rules import Axes
-from MaxText.system.errors import first_line
-from MaxText.system.hardware.compiler_options import compiler_options
 
-TOLERANCE = 0.01  # of a row's norm; rounding to bfloat16 changes it by at most 0.004
 _RESULT_ELEMENTS = 2**23  # enough for each core of a GPU to take a second tile
 _SENT_ROWS = 256
-
-
-def _obstacle(errors: Callable[[], dict[str, Any]], reference: str) -> str | None:
-  """Runs a comparison with `reference`, and says what went wrong."""
-  try:
-    found = {name: float(error) for name, error in errors().items()}
-  except Exception as error:  # Pallas and its compilers raise errors of many types
-    return f"it fails to build or run ({first_line(error).rstrip('.')[:300]})"
-
-  wrong = [name for name, error in found.items() if not error <= TOLERANCE]
-  return f"it disagrees with {reference} on {' and '.join(wrong)}" if wrong else None
-
-
-def _jit_as_the_step(function: Callable[..., Any]) -> Callable[..., Any]:
-  """Compiles with the step's options, which schedule the collectives and spare the matmuls Triton's slow tuning."""
-  return jax.jit(function, compiler_options=compiler_options("gpu", "", has_experts=True, has_own_tiles=False))
-
-
-def _worst_row(got: jax.Array, expected: jax.Array) -> jax.Array:
-  """The largest error of a row, over its norm. One wrong row among thousands would vanish in an average."""
-  expected = expected.astype(jnp.float32)
-  errors = jnp.linalg.norm(got.astype(jnp.float32) - expected, axis=-1) / (jnp.linalg.norm(expected, axis=-1) + 1e-30)
-  return jnp.where(jnp.isnan(errors), jnp.inf, errors).max()
-
-
-def _normal(seed: Any, shape: tuple[int, ...], dtype: str) -> jax.Array:
-  """Values that bfloat16 holds exactly, so that a matmul's precision does not matter."""
-  return jax.random.normal(jax.random.key(seed), shape, jnp.bfloat16).astype(dtype)
 
 
 def grouped_matmul_errors(
@@ -66,20 +34,20 @@ def grouped_matmul_errors(
     unused = 64 + (-used) % 64  # at least 64, and up to a multiple of it
     return jnp.pad(rows, ((0, unused), (0, 0)), constant_values=jnp.nan)
 
-  @_jit_as_the_step
+  @trials.jit_as_the_step
   def compare(seed: jax.Array, sizes: jax.Array) -> dict[str, jax.Array]:
-    x = _normal(seed, (used, inner), dtype)
-    w = _normal(seed + 1, (len(sizes), inner, outer), dtype)
-    d_out = _normal(seed + 2, (used, outer), dtype)
+    x = trials.normal(seed, (used, inner), dtype)
+    w = trials.normal(seed + 1, (len(sizes), inner, outer), dtype)
+    d_out = trials.normal(seed + 2, (used, outer), dtype)
 
     out, pull = jax.vjp(lambda x, w: multiply(x, w, sizes), with_unused_rows(x), w)
     dx, dw = pull(with_unused_rows(d_out))
     plain_out, plain_pull = jax.vjp(plain, x, w)
     plain_dx, plain_dw = plain_pull(d_out)
     return {
-      "the result": _worst_row(out[:used], plain_out),
-      "the input's gradient": _worst_row(dx[:used], plain_dx),
-      "the weights' gradient": _worst_row(dw, plain_dw),
+      "the result": trials.worst_row(out[:used], plain_out),
+      "the input's gradient": trials.worst_row(dx[:used], plain_dx),
+      "the weights' gradient": trials.worst_row(dw, plain_dw),
     }
 
   return compare(np.int32(0), np.array(sizes, np.int32))
@@ -89,7 +57,7 @@ def grouped_matmul_obstacle(
   multiply: Callable[..., jax.Array], inner: int, outer: int, dtype: str = "bfloat16", largest_group: int = 0
 ) -> str | None:
   """Why `multiply` cannot serve for matrices of [inner, outer], if it cannot."""
-  return _obstacle(lambda: grouped_matmul_errors(multiply, inner, outer, dtype, largest_group), "plain matmuls")
+  return trials.obstacle(lambda: grouped_matmul_errors(multiply, inner, outer, dtype, largest_group), "plain matmuls")
 
 
 def exchange_errors(
@@ -131,10 +99,10 @@ def exchange_errors(
       return out, *pull(d_out)
 
     names = ("the result", "the rows' gradient", "the gates' gradient")
-    errors = map(_worst_row, both_passes(send), both_passes(exchange.padded))
+    errors = map(trials.worst_row, both_passes(send), both_passes(exchange.padded))
     return jax.lax.pmax(dict(zip(names, errors)), everywhere)
 
-  compare = _jit_as_the_step(layout.per_device(on_device, PartitionSpec(), PartitionSpec()))
+  compare = trials.jit_as_the_step(layout.per_device(on_device, PartitionSpec(), PartitionSpec()))
   return compare(counts.astype(np.int32))
 
 
@@ -142,4 +110,4 @@ def exchange_obstacle(
   send: Callable[..., jax.Array], layout: Layout, owners: Axes, width: int, dtype: str = "bfloat16"
 ) -> str | None:
   """Why `send` cannot carry rows of this width over the axes `owners`, if it cannot."""
-  return _obstacle(lambda: exchange_errors(send, layout, owners, width, dtype), "the padded exchange")
+  return trials.obstacle(lambda: exchange_errors(send, layout, owners, width, dtype), "the padded exchange")
