@@ -84,6 +84,16 @@ def _attend_masked(queries: Queries, keys: Keys, options: AttentionOptions) -> j
   return _attend(queries, keys, None, dataclasses.replace(options, context=(), order=None))[:, :length]
 
 
+@jax.custom_jvp
+def _added_to_first(v: jax.Array, poison: jax.Array) -> jax.Array:
+  """Adds a scalar to each row's first token, in place. Without the barrier, XLA copies all of v."""
+  v, first = jax.lax.optimization_barrier((v, v[:, :1] + poison))
+  return jax.lax.dynamic_update_slice_in_dim(v, first, 0, 1)
+
+
+_added_to_first.defjvp(lambda primals, tangents: (_added_to_first(*primals), tangents[0]))
+
+
 def _attend_in_stretches(queries: Queries, keys: Keys, options: AttentionOptions) -> jax.Array:
   """Every form but the masked one."""
   ids = keys.tokens.segments
@@ -96,7 +106,9 @@ def _attend_in_stretches(queries: Queries, keys: Keys, options: AttentionOptions
 
   # The form is chosen to suit the data. Should other rows reach it, the values make its results NaN, and not wrong.
   poison = jnp.where(stretch.suits(ids, options.cudnn), 0, jnp.nan).astype(keys.v.dtype)
-  return _attend(queries, keys._replace(v=keys.v + poison), gathered, options)
+  all_see_the_first = options.cudnn.name == "causal" and not (options.window or options.context)
+  v = _added_to_first(keys.v, poison) if all_see_the_first else keys.v + poison
+  return _attend(queries, keys._replace(v=v), gathered, options)
 
 
 def _widened(x: jax.Array, dim: int) -> jax.Array:
