@@ -90,7 +90,7 @@ def _loss_errors(tokens: int, embed: int, vocab: int, piece_tokens: int) -> dict
   weights = (np.arange(tokens) % 7 != 0).astype(np.float32)  # padding weighs nothing
 
   def loss(x: jax.Array, w: jax.Array) -> jax.Array:
-    options = cross_entropy.LossOptions(piece_tokens)
+    options = cross_entropy.LossOptions(piece_tokens, sums_online=True)
     return cross_entropy.cross_entropy(
       x[None], w, jnp.array(targets[None]), jnp.array(weights[None]), (), options, Layout()
     )

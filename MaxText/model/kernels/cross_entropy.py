@@ -27,6 +27,33 @@ class LossOptions:
   soft_cap: float = 0.0
   precision: str | None = None
   gathers_as_table: bool = False  # w is the embedding's transpose. Gathered as that is, XLA does it once for both
+  sums_online: bool = False  # finds the largest logit and the total in one pass, where memory's bandwidth is the limit
+
+
+def _merged(one: tuple[jax.Array, jax.Array], other: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+  """Each is the largest of some logits, and the sum of their exponentials over that of the largest."""
+  ratio = jnp.exp(-jnp.abs(one[0] - other[0]))
+  total = jnp.where(one[0] > other[0], one[1] + ratio * other[1], other[1] + ratio * one[1])
+  return jnp.maximum(one[0], other[0]), total
+
+
+def _sums_online(logits: jax.Array, columns: jax.Array, vocab: Axes) -> tuple[jax.Array, jax.Array, jax.Array]:
+  """As `_sums`, in one pass over the logits. `columns` [tokens, 1] are the targets', which may be another device's."""
+  nothing = (jnp.float32(jnp.finfo(jnp.float32).min), jnp.float32(0))
+  largest, total = jax.lax.reduce((logits, jnp.ones_like(logits)), nothing, _merged, (1,))
+  overall = jax.lax.pmax(largest, vocab)
+  shifted = logits - overall[:, None]
+
+  is_here = (columns >= 0) & (columns < logits.shape[1])
+  at_target = jnp.where(is_here, jnp.take_along_axis(shifted, columns, 1, mode="clip"), 0)
+  return shifted, (total * jnp.exp(largest - overall))[:, None], at_target
+
+
+def _sums(logits: jax.Array, is_target: jax.Array, vocab: Axes) -> tuple[jax.Array, jax.Array, jax.Array]:
+  """The logits [tokens, vocab] less the largest, and this device's part of their total and of the target's one."""
+  shifted = logits - jax.lax.pmax(logits.max(-1, keepdims=True), vocab)
+  total = jnp.exp(shifted).sum(-1, keepdims=True)
+  return shifted, total, jnp.where(is_target, shifted, 0).sum(-1, keepdims=True)
 
 
 def _on_device(
@@ -45,10 +72,10 @@ def _on_device(
   def piece(dw: jax.Array, inputs: Any) -> tuple[jax.Array, Any]:
     x, targets, weights = inputs
     logits = soft_cap(einsum("te,ev->tv", x, w), options.soft_cap)
-    is_target = targets - position(vocab) * w.shape[1] == jnp.arange(w.shape[1])[None]
-    shifted = logits - jax.lax.pmax(logits.max(-1, keepdims=True), vocab)
-    total = jnp.exp(shifted).sum(-1, keepdims=True)
-    at_target = jnp.where(is_target, shifted, 0).sum(-1, keepdims=True)
+    columns = targets - position(vocab) * w.shape[1]
+    is_target = columns == jnp.arange(w.shape[1])[None]
+    sums = _sums_online(logits, columns, vocab) if options.sums_online else _sums(logits, is_target, vocab)
+    shifted, total, at_target = sums
     total, at_target = jax.lax.psum((total, at_target), vocab)
 
     d_logits = (jnp.exp(shifted) / total - is_target) * weights

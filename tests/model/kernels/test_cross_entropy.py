@@ -10,9 +10,9 @@ from MaxText.sharding.layout import Layout
 from tests.model.kernels.reference import assert_same_both_ways, normal
 
 
-@pytest.mark.parametrize("cap", [0.0, 2.0])
+@pytest.mark.parametrize(("cap", "sums_online"), [(0.0, False), (2.0, False), (0.0, True), (2.0, True)])
 @pytest.mark.parametrize("sharded", [False, True])
-def test_matches_optax(sharded, cap):
+def test_matches_optax(sharded, cap, sums_online):
   rules = (("activation_embed_and_logits_batch", ("a", "b")), ("activation_vocab", ("c",)))
   mesh = Mesh(np.reshape(jax.devices(), (2, 2, 2)), ("a", "b", "c"))
   layout = Layout(tuple(mesh.shape.items()), rules, mesh) if sharded else Layout()
@@ -23,8 +23,15 @@ def test_matches_optax(sharded, cap):
     logits = cap * jnp.tanh(x @ w / cap) if cap else x @ w
     return (optax.softmax_cross_entropy_with_integer_labels(logits, targets) * weights).sum()
 
-  options = LossOptions(piece_tokens=5, soft_cap=cap)
+  options = LossOptions(piece_tokens=5, soft_cap=cap, sums_online=sums_online)
   assert_same_both_ways(lambda x, w: cross_entropy(x, w, targets, weights, ("b",), options, layout), plain, x, w)
+
+
+@pytest.mark.parametrize("logits", [[1e4, -1e4, 3e4, 3e4], [-3e4, -1e4, -2e4, -1e4], [0, np.nan, 1, 2]])
+def test_online_sums_take_logits_whose_exponentials_overflow(logits):
+  x, w, targets = jnp.ones((1, 1, 1)), jnp.array([logits], jnp.float32), jnp.zeros((1, 1), jnp.int32)
+  loss = cross_entropy(x, w, targets, x[0], (), LossOptions(piece_tokens=1, sums_online=True), Layout())
+  np.testing.assert_allclose(loss, -jax.nn.log_softmax(w)[0, 0], rtol=1e-6)
 
 
 @pytest.mark.parametrize("options", [LossOptions(piece_tokens=128), LossOptions(piece_tokens=10**6, least_pieces=32)])
