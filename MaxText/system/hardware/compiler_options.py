@@ -39,11 +39,16 @@ def scatters(chip: str) -> bool:
 
 
 def compiler_options(
-  platform: str, chip: str, has_experts: bool, has_own_tiles: bool, accumulates: bool = False
+  platform: str,
+  chip: str,
+  has_experts: bool,
+  has_own_tiles: bool,
+  accumulates: bool = False,
+  has_one_device: bool = False,
 ) -> dict[str, Any]:
   """Without those that the user has set in the environment."""
   given = re.findall(r"--(?:no)?(\w+)", f"{os.environ.get('LIBTPU_INIT_ARGS', '')} {xla_flags()}")
-  options: dict[str, Any] = gpu_options(given, accumulates) if platform == "gpu" else {}
+  options: dict[str, Any] = gpu_options(given, accumulates, has_one_device) if platform == "gpu" else {}
   options |= dict.fromkeys(_BY_CHIP.get(chip, ()), "true")
   if chip == "tpu7x":
     options["xla_tpu_scoped_vmem_limit_kib"] = 65536

@@ -15,7 +15,7 @@ WITHOUT_A_GPU: dict[str, Any] = {
 _PIPELINING_RENAMED_IN = (0, 11, 2)
 
 
-def gpu_options(given: Collection[str], accumulates: bool) -> dict[str, Any]:
+def gpu_options(given: Collection[str], accumulates: bool, has_one_device: bool) -> dict[str, Any]:
   """`given` are the flags that the user has set. A pipelining flag counts under either of its names."""
   options: dict[str, Any] = {
     "xla_gpu_enable_latency_hiding_scheduler": True,
@@ -28,6 +28,10 @@ def gpu_options(given: Collection[str], accumulates: bool) -> dict[str, Any]:
     "xla_disable_hlo_passes": "rematerialization",
     "xla_gpu_memory_limit_slop_factor": 150,
   }
+  # To merge the matmuls of the keys and values, XLA copies their results apart and their gradients together.
+  # On several GPUs a step without that has a higher peak.
+  if has_one_device:
+    options["xla_gpu_dot_merger_threshold_mb"] = 0
   jax_version = tuple(map(int, re.findall(r"\d+", importlib.metadata.version("jaxlib"))[:3]))
 
   # Pipelining gathers a layer's weights, and scatters its gradients, during the matmuls of its neighbour in the loop.

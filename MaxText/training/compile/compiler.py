@@ -97,7 +97,8 @@ def tuned_options(spec: RunSpec) -> dict[str, Any]:
   has_experts = any("exp" in weight.logical_axes for weight in spec.weights)
   has_own_tiles = bool(spec.config.own_tiles)
   accumulates = spec.config.run.gradient_accumulation_steps > 1
-  return compiler_options(spec.target.platform, chip.name if chip else "", has_experts, has_own_tiles, accumulates)
+  name = chip.name if chip else ""
+  return compiler_options(spec.target.platform, name, has_experts, has_own_tiles, accumulates, spec.target.devices == 1)
 
 
 def _explain_offloading_from_a_stage(spec: RunSpec) -> None:
