@@ -11,7 +11,7 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from end_to_end.gpu_parts import attention, matmuls
+from end_to_end.gpu_parts import attention, matmuls, norms
 from end_to_end.gpu_parts.comparing import start
 from MaxText.config import load_config
 
@@ -45,5 +45,6 @@ def describe(folder: Path, tiny: bool, workloads: list[list[str]]) -> Iterator[d
     "memory_bytes": target.memory_bytes,
     "attention_groups": attention.groups(target.gpu),
     "matmul_groups": list(matmuls.cases(target.gpu)),
+    "has_head_norm": bool(norms.cases(target.gpu)),
   }
   jnp.arange(8).sum().block_until_ready()  # a compiler that does not suit the driver fails here

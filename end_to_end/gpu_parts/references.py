@@ -45,6 +45,31 @@ def attention(
   return {"out": out, "dq": dq, "dk": dk, "dv": dv}
 
 
+def head_norm(
+  x: np.ndarray,  # [rows, length, heads, dim]
+  scale: np.ndarray,  # [dim]
+  angles: np.ndarray,  # [rows, length, dim / 2]
+  d_out: np.ndarray,  # [rows, length, heads, dim]
+  epsilon: float,
+) -> Arrays:
+  """RMSNorm, and then RoPE as a product of complex numbers."""
+
+  def rotated(values: np.ndarray, by: np.ndarray) -> np.ndarray:
+    real, imaginary = np.split(values, 2, -1)
+    product = (real + 1j * imaginary) * np.exp(1j * by[:, :, None])
+    return np.concatenate([product.real, product.imag], -1)
+
+  size = np.sqrt(np.square(x).mean(-1, keepdims=True) + epsilon)
+  normed = x / size
+  d_scaled = rotated(d_out, -angles)
+  d_normed = d_scaled * scale
+  return {
+    "out": rotated(normed * scale, angles),
+    "dx": (d_normed - normed * (d_normed * normed).mean(-1, keepdims=True)) / size,
+    "d_scale": (d_scaled * normed).sum((0, 1, 2), np.float64),
+  }
+
+
 def grouped_matmul(
   x: np.ndarray,  # [rows, in]
   w: np.ndarray,  # [groups, in, out]

@@ -52,6 +52,8 @@ def _small_jobs(request: Request, device: Result) -> list[Job]:
       jobs.append(small(f"kernels/{group}_matmuls", ".matmuls.check", group=group))
     for group in device["attention_groups"]:
       jobs.append(small(f"kernels/{group}_attention", ".attention.check", group=group))
+    if device["has_head_norm"]:
+      jobs.append(small("kernels/head_norm", ".norms.check"))
   return jobs
 
 

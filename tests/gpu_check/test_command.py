@@ -72,7 +72,7 @@ def pretend(monkeypatch, outcome):
   """In place of each job's process, gives `outcome(name)` and the figures of an H200. Returns the jobs' names."""
   names = []
   device = {"versions": {"jax": "0"}, "kind": "NVIDIA H200", "chip": "H200"}
-  device |= {"attention_groups": ["causal"], "matmul_groups": ["mosaic"]}
+  device |= {"attention_groups": ["causal"], "matmul_groups": ["mosaic"], "has_head_norm": True}
 
   def run(runner, job, seconds):
     names.append(job.name)
@@ -88,7 +88,7 @@ def pretend(monkeypatch, outcome):
 @pytest.mark.parametrize(
   ("arguments", "jobs"),
   [
-    ("kernels", "kernels/mosaic_matmuls kernels/causal_attention"),
+    ("kernels", "kernels/mosaic_matmuls kernels/causal_attention kernels/head_norm"),
     ("train", "train/dense train/moe"),
     ("speed --workload qwen3", "speed/qwen3 pytorch/qwen3"),
     ("speed --workload qwen3 --no-pytorch", "speed/qwen3"),

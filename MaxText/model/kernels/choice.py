@@ -8,6 +8,7 @@ from MaxText.system.hardware.gpus import Gpu
 
 LOSS_PIECE_TOKENS = 2048  # on an accelerator
 _CPU_LOSS_PIECE_TOKENS = 512
+_UNROLLED_LAYERS = {"cpu": 8, "gpu": 48}  # compiling takes time for each
 
 
 @dataclass(frozen=True)
@@ -22,11 +23,17 @@ class Backends:
   transposes_by_copy: bool = False  # in `kernels.cpu_matmul`; on several devices that adds traffic
   unrolls_up_to: int = 0  # layers, if none is recomputed: a loop copies all that they keep, in and out
   rotates_by_matmul: bool = False  # only a GPU moves elements within the last dimension fast
+  fuses_head_norms: bool = False  # with RoPE, in `kernels.head_norm`
   scatters_gradients: bool = False  # by hand, in `kernels.projection`
   attention_blocks: tuple[tuple[str, int], ...] = ()
   expert_tiles: tuple[Tiles, Tiles] = (NO_TILES, NO_TILES)  # of the input projections, and of the output's
   gpu: Gpu | None = None
   cudnn: Form = field(default_factory=Form)  # counts only with that attention
+
+
+def most_unrolled_layers(platform: str, devices: int) -> int:
+  """For `Backends.unrolls_up_to`. On several devices, unrolled layers would keep all the weights that they gather."""
+  return _UNROLLED_LAYERS.get(platform, 0) if devices == 1 else 0
 
 
 def choose_backends(platform: str, attention: str, megablox: bool, sparse_matmul: bool) -> Backends:

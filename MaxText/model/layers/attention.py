@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.ad_checkpoint import checkpoint_name
 
+from MaxText.model.kernels import head_norm
 from MaxText.model.kernels.attention import AttentionOptions, Tokens, attend
 from MaxText.model.layers.context import Dims, LayerContext
 from MaxText.model.layers.kv_cache import KVArrays, KVCache, LayerCache, empty_array
@@ -161,9 +162,19 @@ class GroupedQueryAttention(SelfAttention):
     q = self.whole_heads(self.query(x))
     k = self.whole_heads(self.key(x))
     if self.query_norm and self.key_norm:
+      if self.ctx.backends.fuses_head_norms:
+        q = self._norm_and_rotate(q, self.query_norm, positions, self.heads.score_scale)
+        k = self._norm_and_rotate(k, self.key_norm, positions)
+        return q, k, self.value(x)
       q = self.query_norm(q)
       k = self.key_norm(k)
 
     q = self.heads.scaled(self.rotate(q, positions))
     k = self.rotate(k, positions)
     return q, k, self.value(x)
+
+  def _norm_and_rotate(self, x: jax.Array, norm: RMSNorm, positions: jax.Array, gain: float = 1) -> jax.Array:
+    """By one kernel, for a model on one device. x: [batch, length, heads, dim]."""
+    cos, sin = self.heads.rope.of_pairs(positions)
+    scale = gain * norm.scale[...].astype(jnp.float32)
+    return head_norm.norm_and_rotate(x, scale, cos, sin, self.ctx.norm_epsilon)

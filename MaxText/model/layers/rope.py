@@ -61,6 +61,11 @@ class Rope:
     first, second = numpy.split(x, 2, axis=-1)
     return numpy.concatenate([-second, first], -1)
 
+  def of_pairs(self, positions: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The cosine and the sine for each pair of elements, float32 [batch, length, dim / 2]."""
+    angles = positions[:, :, None] * np.array(self.frequencies, np.float32)[None, None]
+    return self.gain * jnp.cos(angles), self.gain * jnp.sin(angles)
+
   def __call__(self, x: jax.Array, positions: jax.Array, by_matmul: bool = False) -> jax.Array:
     """x [batch, length, heads, dim], positions [batch, length]"""
     of_pairs = np.array(self.frequencies, np.float32)

@@ -72,6 +72,7 @@ def _made_for(steps: StepFunctions) -> dict[str, Any]:
     "the kind of device": mesh.devices.flat[0].device_kind,
     "the order of the devices": _digest(str([device.id for device in mesh.devices.flat]).encode()),
     "the choice of kernels": [backends.attention, repr(backends.cudnn), backends.grouped_matmul, backends.exchange],
+    "the fused norm of heads": backends.fuses_head_norms,
     _CODE: _code_digest(config),
   }
 

@@ -1,22 +1,30 @@
-"""The choice of the attention kernel for a run, from its model, its mesh, its devices and its data."""
+"""The choice of attention's kernels for a run, from its model, its mesh, its devices and its data."""
 
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+import jax
+
 from MaxText.config import Config
 from MaxText.model import parts
+from MaxText.model.kernels import head_norm
 from MaxText.model.kernels.attention import table, verify
 from MaxText.model.kernels.attention.forms import Form
 from MaxText.model.kernels.attention.protocol import ANY_IDS, AttentionProblem, HeadSizes
+from MaxText.model.kernels.choice import Backends
+from MaxText.model.kernels.grouped_matmul import MOSAIC_KERNELS
+from MaxText.model.kernels.head_norm import check as head_norm_check
 from MaxText.model.layers.attention import Heads
 from MaxText.sharding.layout import QUERIES, Layout
 from MaxText.sharding.rules import dividing_axes, without
 from MaxText.system import job
 from MaxText.system.errors import UsageError
-from MaxText.system.log import warn
+from MaxText.system.hardware.gpus import Gpu
+from MaxText.system.log import log, warn
 from MaxText.system.parts import check_protocol, is_part_name
 from MaxText.training.setup.devices import DeviceSet, ending_if_hung
+from MaxText.training.setup.expert_kernels import OLDEST_JAX_FOR_MOSAIC
 
 _WITHOUT_GRADIENTS = ("load", "decode", "evaluate", "convert")
 
@@ -141,3 +149,32 @@ def attention_kernel(
     elif documents_in_data and _data_bounds_documents(config):
       problem = replace(problem, documents=documents_in_data())
   return _choose(config, requested, problem)
+
+
+def has_head_norm(gpu: Gpu | None) -> bool:
+  return gpu is not None and gpu.capability in MOSAIC_KERNELS and jax.__version_info__ >= OLDEST_JAX_FOR_MOSAIC
+
+
+def _suits_head_norm(config: Config, backends: Backends, heads: Sequence[Heads]) -> bool:
+  """The kernel goes with cuDNN's attention, so that one key avoids both. A user's code may have norms of its own."""
+  if backends.attention != "cudnn" or not config.attention.use_qk_norm or config.model.is_custom:
+    return False
+  suits = all(layer.qk_dim == layer.v_dim == head_norm.DIM and not layer.rope.interleaved for layer in heads)
+  return suits and config.attention.attention_type != "mla" and has_head_norm(backends.gpu)
+
+
+def with_head_norm(backends: Backends, config: Config, layout: Layout, heads: Sequence[Heads]) -> Backends:
+  """Takes the kernel for the norms of queries and keys where it serves.
+
+  That is on one GPU. On several, XLA's schedule with it can overlap fewer collectives, and have a higher peak.
+  """
+  if layout.devices > 1 or not _suits_head_norm(config, backends, heads):
+    return backends
+
+  if backends.gpu and backends.gpu.is_present:
+    with ending_if_hung(config, "The trial of the fused norm of heads", "Try attention=blockwise"):
+      obstacle = head_norm_check.obstacle()
+    if obstacle:
+      log(f"Not using the fused norm of heads: {obstacle}.")
+      return backends
+  return replace(backends, fuses_head_norms=True)
