@@ -74,5 +74,7 @@ def weighted_cross_entropy(
 
     # Taken to be stored as a built-in head is, so that its gradient is scattered and not summed whole.
     stored, _ = layout.dividing_axes(("embed", "vocab"), matrix.shape)
-    options = LossOptions(ctx.backends.loss_piece_tokens, precision=ctx.precision)
+    options = LossOptions(
+      ctx.backends.loss_piece_tokens, precision=ctx.precision, sums_online=ctx.backends.gpu is not None
+    )
     return cross_entropy(hidden, matrix, targets, weights, stored, options, layout), aux

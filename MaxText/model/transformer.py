@@ -87,6 +87,7 @@ class Transformer(nnx.Module):
       soft_cap=model.final_logits_soft_cap,
       precision=ctx.precision,
       gathers_as_table=self.is_tied and ctx.backends.gpu is not None,
+      sums_online=ctx.backends.gpu is not None,
     )
 
     self.token_embedder = Embedding(model.vocab_size, model.emb_dim, self.is_tied, ctx, rngs)

@@ -81,6 +81,9 @@ def _weight_copies(spec: RunSpec, workload: DeviceWorkload, alive: LiveBuffers) 
     restacked = totals.restacked if changes_stage else totals.stacked + totals.stacked_experts  # with the layers first
     return itemsize * (restacked + (2 * gathered if pipeline.gathers_once else 0))  # those with their gradients
 
+  if spec.unrolls_on_a_gpu and not spec.remat.enabled:  # each layer's are cast or sliced out once, for both passes
+    is_copied = itemsize != compute_itemsize(spec) or not spec.info.is_unrolled
+    return is_copied * compute_itemsize(spec) * (totals.stacked + totals.stacked_experts)
   if spec.info.is_unrolled:
     return 0
   dense = totals.stacked

@@ -159,7 +159,8 @@ class DeviceWorkload:
 
   def parts(self, spec: RunSpec) -> list[PartCosts]:
     """The trace's part outside the stacks, and then its layers. Experts that exchange tokens always recompute."""
-    return self.trace.costs(spec.remat, self._exchanges_tokens, fuses_into_matmuls=spec.target.platform == "tpu")
+    fuses_into_matmuls = spec.target.platform == "tpu"
+    return self.trace.costs(spec.remat, self._exchanges_tokens, fuses_into_matmuls, spec.unrolls_on_a_gpu)
 
   def stack(self, name: str) -> StackWorkload:
     return next(stack for stack in self.stacks if stack.name == name)

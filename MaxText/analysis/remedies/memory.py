@@ -78,8 +78,8 @@ def policies_that_may_fit(spec: RunSpec) -> list[str]:
     return ["full"]
 
   policies = list(search_space.NAMED_POLICIES)
-  # `none` also stores what norms and activations leave, in float32. A GPU's fusions recompute that as they read it.
-  if spec.target.platform != "gpu":
+  # In a loop, `none` also stores what norms and activations leave, in float32. A GPU's fusions recompute that instead.
+  if spec.target.platform != "gpu" or spec.unrolls_on_a_gpu:
     policies.insert(0, "none")
 
   workload = DeviceWorkload(spec)

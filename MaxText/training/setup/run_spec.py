@@ -15,7 +15,7 @@ from MaxText.config.sections.mesh import AUTO, parallelism_key
 from MaxText.model.abilities import StackInfo, has_only_our_layers
 from MaxText.model.build import build_model
 from MaxText.model.kernels.attention.protocol import AttentionProblem
-from MaxText.model.kernels.choice import Backends, choose_backends
+from MaxText.model.kernels.choice import Backends, choose_backends, most_unrolled_layers
 from MaxText.model.kernels.grouped_matmul import Tiles
 from MaxText.model.layers.context import LayerContext
 from MaxText.model.layers.pipeline import Pipeline
@@ -29,7 +29,7 @@ from MaxText.system.log import warn
 from MaxText.system.phrases import abbreviate
 from MaxText.training.objectives import NextToken, OwnObjective
 from MaxText.training.schedule import Phases, phases
-from MaxText.training.setup.attention_kernel import attention_kernel, attention_shape, balances_context
+from MaxText.training.setup.attention_kernel import attention_kernel, attention_shape, balances_context, with_head_norm
 from MaxText.training.setup.devices import DeviceSet, axis_sizes
 from MaxText.training.setup.expert_kernels import with_expert_kernels
 from MaxText.training.setup.pipelining import plan_pipeline, stored_over_stages
@@ -152,6 +152,12 @@ class RunSpec:
   @functools.cached_property
   def remat(self) -> Remat:
     return Remat.named(self.config.remat.remat_policy, vars(self.config.remat))
+
+  @property
+  def unrolls_on_a_gpu(self) -> bool:
+    """Whether remat_policy=none has no loop over the layers. XLA then keeps only what matmuls and attention touch."""
+    most = most_unrolled_layers(self.target.platform, self.target.devices)
+    return self.target.platform == "gpu" and bool(most) and all(stack.depth <= most for stack in self.stacks)
 
   @functools.cached_property
   def pipeline(self) -> Pipeline | None:
@@ -283,10 +289,11 @@ def _tuned(backends: Backends, spec: RunSpec) -> Backends:
   # Merging two dimensions that are both split would gather one of them.
   is_flat = backends.flat_matmuls and not any(spec.layout.requested_axes(names)[1] for names in ACTIVATIONS)
   if spec.target.platform == "cpu" and spec.target.devices == 1:
-    backends = replace(backends, unrolls_up_to=8, transposes_by_copy=True)
+    backends = replace(backends, transposes_by_copy=True)
   if spec.target.platform == "gpu" and spec.layout.sizes.get("fsdp_transpose", 1) > 1:
     backends = replace(backends, scatters_gradients=True)  # XLA would all-reduce those that are split in two dimensions
-  return replace(backends, attention_blocks=blocks, expert_tiles=(wi, wo), flat_matmuls=is_flat)
+  unrolled = most_unrolled_layers(spec.target.platform, spec.target.devices)
+  return replace(backends, attention_blocks=blocks, expert_tiles=(wi, wo), flat_matmuls=is_flat, unrolls_up_to=unrolled)
 
 
 def _mesh(spec: RunSpec) -> Mesh:
@@ -329,4 +336,5 @@ def make_context(
   attention, form = attention_kernel(config, platform, spec.attention_shape, documents_in_data)
   backends = choose_backends(platform, attention, config.compute.megablox, config.compute.sparse_matmul)
   backends = with_expert_kernels(replace(backends, gpu=spec.target.gpu, cudnn=form), config, spec.target, layout)
+  backends = with_head_norm(backends, config, layout, spec.info.distinct_attention_heads)
   return replace(plain_context(config), layout=layout, backends=_tuned(backends, spec), pipeline=spec.pipeline)

@@ -68,7 +68,7 @@ class Trace:
     self.sides = self._graph.sides
     self._layer_calls = self._graph.recording.layer_calls
     self._layers = [Layer.of(self._graph.operations, call) for call in range(len(self._layer_calls))]
-    self._costs: dict[tuple[Remat, bool, bool], list[PartCosts]] = {}
+    self._costs: dict[tuple[Remat, bool, bool, bool], list[PartCosts]] = {}
     self._in_evaluation: dict[tuple[int, bool], np.ndarray] = {}
     self._outside: dict[bool, PartCosts] = {}
 
@@ -76,9 +76,11 @@ class Trace:
     self.splits = list(dict.fromkeys([Split(), *(array.split for array in arrays)]))
     self._columns = {split: index for index, split in enumerate(self.splits)}
 
-  def costs(self, remat: Remat, recomputes_experts: bool, fuses_into_matmuls: bool) -> list[PartCosts]:
+  def costs(
+    self, remat: Remat, recomputes_experts: bool, fuses_into_matmuls: bool, is_unrolled: bool = False
+  ) -> list[PartCosts]:
     """The part outside the stacks, and then a layer for each time that a stack is run."""
-    key = (remat, recomputes_experts, fuses_into_matmuls)
+    key = (remat, recomputes_experts, fuses_into_matmuls, is_unrolled)
     if fuses_into_matmuls not in self._outside:
       self._outside[fuses_into_matmuls] = self._outside_stacks(fuses_into_matmuls)
     if key not in self._costs:
@@ -107,9 +109,9 @@ class Trace:
     fusion.run(needed(forward, results), then_stores=results)
     return self._peaks([sizes for _, sizes in live_arrays(fusion.kernels, ())])
 
-  def _layer(self, call: int, remat: Remat, recomputes_experts: bool, fuses: bool) -> PartCosts:
+  def _layer(self, call: int, remat: Remat, recomputes_experts: bool, fuses: bool, is_unrolled: bool) -> PartCosts:
     layer = self._layers[call]
-    kept, again = layer.under(remat, recomputes_experts)
+    kept, again = layer.under(remat, recomputes_experts, is_unrolled)
     on_device = [array for array in kept if array.name not in remat.on_host]
 
     first = Fusion(fuses)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from MaxText.analysis.cost.trace.graph import Array, Operation, needed
+from MaxText.analysis.cost.trace.graph import Array, Kind, Operation, needed
 from MaxText.model.layers.remat import Remat
 
 LAYER_INPUT = "decoder_layer_input"
@@ -46,12 +46,17 @@ class Layer(NamedTuple):
     shared = _alike_in_all_layers(forward, backward)
     return cls(forward, backward, read_from(forward, others), read_from(backward, others), shared)
 
-  def under(self, remat: Remat, recomputes_experts: bool) -> tuple[list[Array], list[Operation]]:
+  def under(
+    self, remat: Remat, recomputes_experts: bool, is_unrolled: bool = False
+  ) -> tuple[list[Array], list[Operation]]:
     """The arrays that are kept for the backward pass, and the operations that make the rest of what it reads.
 
-    As in JAX, an array that the policy names is kept only if a gradient needs it.
+    As in JAX, an array that the policy names is kept only if a gradient needs it. Where no policy and no loop
+    fix what is kept, the compiler keeps the operands and results of its library calls.
     """
     residuals = dict.fromkeys(read_from(self.forward, self.backward))
+    calls = [operation for operation in self.forward if operation.kind in (Kind.MATMUL, Kind.ATTENTION)]
+    in_memory = {array for operation in calls for array in (*operation.inputs, *operation.outputs)}
 
     def may_keep(array: Array) -> bool:
       if array in self.shared or (recomputes_experts and array.split.is_routed):
@@ -59,7 +64,7 @@ class Layer(NamedTuple):
       if array.name == LAYER_INPUT:
         return True
       if not remat.enabled:
-        return array.split.per_token and array in residuals
+        return array.split.per_token and array in (in_memory if is_unrolled else residuals)
       return bool(array.name) and not remat.recomputes(array.name)
 
     keepable = [array for operation in self.forward for array in operation.outputs if may_keep(array)]
