@@ -190,6 +190,7 @@ set_remat_policy_on_layers_per_stage: false
 
 # Optimizer
 opt_type: adamw
+optimizer_convention: auto
 objective: next_token
 trainable_parameters_mask: []
 learning_rate: 3.0e-05
@@ -206,6 +207,29 @@ adamw_mask: []
 grad_dtype: float32
 mu_dtype: ""
 
+# LoRA
+lora:
+  enable_lora: false
+  lora_rank: 0
+  lora_alpha: 0.0
+  lora_module_path: ""
+  lora_train_embeddings: false
+  lora_weight_qtype: ""
+  lora_tile_size: null
+  lora_restore_path: ""
+
+# Preferences
+dpo:
+  algo: dpo
+  dpo_beta: 0.1
+  dpo_label_smoothing: 0.0
+  orpo_lambda: 0.1
+  max_prompt_length: null
+
+# Distillation
+distill_alpha: 0.5
+distill_temperature: 1.0
+
 # Data
 dataset_type: ""
 dataset_path: ""
@@ -215,6 +239,7 @@ eval_data_columns: auto  # train_data_columns
 tokenize_train_data: true
 tokenize_eval_data: true
 use_sft: false
+use_dpo: false
 sft_train_on_completion_only: false
 chat_template: ""
 chat_template_path: ""
@@ -323,6 +348,9 @@ quantization: ""
 prompt: "I love to"
 prompts_file: ""
 completions_file: ""
+chat: false
+system_prompt: ""
+eval_prompts: []
 use_chat_template: false
 max_new_tokens: 0
 decode_sampling_strategy: auto  # greedy, unless a key below asks for sampling
@@ -333,6 +361,7 @@ decode_seed: 0
 
 # Conversion
 convert_output: ""
+convert_adapter: false
 convert_dtype: ""
 convert_shard_bytes: 5000000000
 

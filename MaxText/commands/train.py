@@ -28,7 +28,7 @@ from MaxText.system import job, storage, streams
 from MaxText.system.errors import Interrupted, RunError, UsageError, first_line
 from MaxText.system.hardware import host
 from MaxText.system.log import log
-from MaxText.training import compatibility, length, loading, resume
+from MaxText.training import compatibility, convention, length, loading, resume
 from MaxText.training.compile import compiler
 from MaxText.training.datasets import Datasets, open_run_data
 from MaxText.training.hooks.evaluation import Evaluator
@@ -78,7 +78,8 @@ def run(config: Config, signals: Signals, caller: Caller) -> Any:
 
     with _holding_run_folder(config) as lock:
       point = dataclasses.replace(resume.find_start(config), given_weights=caller.weights)
-      spec = dataclasses.replace(builder.spec, config=compatibility.inherit_data(config, point.source, point.metadata))
+      config = compatibility.inherit_data(config, point.source, point.metadata)
+      spec = dataclasses.replace(builder.spec, config=convention.settled(config, point))
 
       # The data is opened as late as may be, since tokenizing takes long.
       datasets = functools.cache(lambda: open_run_data(spec, point, caller.data))

@@ -12,5 +12,5 @@ __all__ = ["Effect", "keys_affecting"]
 def keys_affecting(effect: Effect) -> tuple[str, ...]:
   """The keys' names, in the order of the reference."""
   return tuple(
-    name for section in SECTIONS.values() for name in section.model_fields if effect in section.effects_of(name)
+    name for section in SECTIONS.values() for name in section.declared() if effect in section.effects_of(name)
   )

@@ -33,11 +33,16 @@ from MaxText.system.phrases import suggest
 
 __all__ = ["ALIASES", "default_rules", "load_config", "preset_names", "to_arguments", "with_settings"]
 
-ALIASES = {"learning_rate_final_fraction": "cosine_learning_rate_final_fraction"}
+ALIASES = {
+  "learning_rate_final_fraction": "cosine_learning_rate_final_fraction",
+  "hf_lora_adapter_path": "lora.lora_restore_path",
+  "dpo_beta": "dpo.dpo_beta",
+  "dpo_label_smoothing": "dpo.dpo_label_smoothing",
+}
 _RULES = "logical_axis_rules"
 _NAMES_MODEL_OR_DATA = re.compile(
   r"model_name|model_class|decoder_block|base_.*_dim|base_num_.*|global_parameter_scale|load_.*_path|hf_model_path"
-  r"|dataset_type|(eval_)?dataset_(path|name)|hf_(path|.*_files)|grain_.*_(files|path)"
+  r"|dataset_type|(eval_)?dataset_(path|name)|hf_(path|.*_files)|grain_.*_(files|path)|lora\.lora_restore_path"
 )
 
 

@@ -28,7 +28,7 @@ def _explain(setting: Setting, error: Mapping[str, Any]) -> str:
 
 def parse(setting: Setting) -> Any:
   """One setting's typed value, for the few decisions that come before the whole config exists."""
-  field = SECTIONS[SECTION_OF[setting.key]].model_fields[setting.key]
+  field = SECTIONS[SECTION_OF[setting.key]].declared()[setting.key]
   try:
     return TypeAdapter(field.rebuild_annotation()).validate_python(without_auto(setting).value)
   except ValidationError as error:
@@ -43,7 +43,7 @@ def parse_sections(settings: Layer, names: Collection[str] = SECTIONS) -> dict[s
     if name not in names:
       continue
     try:
-      sections[name] = section(**{key: settings[key].value for key in section.model_fields})
+      sections[name] = section(**{key: settings[key].value for key in section.declared()})
     except ValidationError as errors:
       for error in errors.errors():
         key = str(error["loc"][0])

@@ -48,7 +48,7 @@ their defaults stand for it. The log names those for which `auto` comes to anoth
 
 
 def _sections() -> list[type[Section]]:
-  return [section for section in SECTIONS.values() if section.model_fields]
+  return [section for section in SECTIONS.values() if section.declared()]
 
 
 def _default(name: str) -> str:
@@ -68,7 +68,7 @@ def _choices(name: str, field: FieldInfo) -> Collection[str]:
 
 
 def _description(name: str) -> str:
-  field = SECTIONS[SECTION_OF[name]].model_fields[name]
+  field = SECTIONS[SECTION_OF[name]].declared()[name]
   listed = ", ".join(f"`{choice}`" for choice in _choices(name, field) if choice)
   return f"{field.description} Values: {listed}." if listed else f"{field.description}"
 
@@ -100,7 +100,7 @@ def _markdown_lines() -> Iterator[str]:
   yield f"Presets: {', '.join(f'`{name}`' for name in preset_names())}."
   for section in _sections():
     yield f"\n## {section.__doc__}\n\n| Key | Status | Default | Meaning |\n|---|---|---|---|"
-    for name in section.model_fields:
+    for name in section.declared():
       yield f"| `{name}` | works | `{_default(name)}` | {_description(name)} |"
       for alias, target in ALIASES.items():
         if target == name:
@@ -119,7 +119,7 @@ def markdown() -> str:
 def help_text(topics: list[str]) -> str:
   """What the keys that contain any of these words mean; with no words, the names of all that work."""
   if not topics:
-    lists = [f"{section.__doc__}: {', '.join(section.model_fields)}" for section in _sections()]
+    lists = [f"{section.__doc__}: {', '.join(section.declared())}" for section in _sections()]
     lists.append(f"Presets for model_name: {', '.join(preset_names())}")
     return "\n\n".join(textwrap.fill(text, 110, subsequent_indent="  ", break_on_hyphens=False) for text in lists)
   entries = {name: f"{name}={_default(name)}\n  {_description(name)}" for name in SECTION_OF}

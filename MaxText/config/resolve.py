@@ -35,6 +35,7 @@ USUAL: dict[str, Any] = {
   "eval_dataset_name": "c4/en:3.0.1",
   "eval_split": "validation",
   "add_bos": "true",
+  "optimizer_convention": "maxtext",
   "steps": "150001",
   "abort_on_nan_loss": "true",
   "hf_model_path": "",

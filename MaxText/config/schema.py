@@ -8,11 +8,12 @@ from typing import Any, Literal
 from MaxText.config.families import section_of_own_keys
 from MaxText.config.sections.commands import CompileKeys, ConvertKeys, DecodeKeys, PlanningKeys
 from MaxText.config.sections.data import DataKeys
+from MaxText.config.sections.fine_tuning import DistillationKeys, DpoKeys, LoraKeys
 from MaxText.config.sections.mesh import MeshKeys, ParallelismKeys, PipelineKeys, parallelism_key
 from MaxText.config.sections.model import AttentionKeys, ComputeKeys, ExpertKeys, ModelKeys, RematKeys, TileKeys
 from MaxText.config.sections.optimizer import OptimizerKeys
 from MaxText.config.sections.run import CheckpointKeys, FailureKeys, LoggingKeys, RunKeys
-from MaxText.config.sections.section import Section
+from MaxText.config.sections.section import Section, attribute_of
 from MaxText.config.sources import SECRET_KEYS, Origin, Setting
 from MaxText.config.views import DataConfig, KeyView, ModelConfig
 from MaxText.system.parts import is_part_name
@@ -40,6 +41,9 @@ class Config(KeyView):
   parallelism: ParallelismKeys  # type: ignore[valid-type]
   pipeline: PipelineKeys
   optimizer: OptimizerKeys
+  lora: LoraKeys
+  dpo: DpoKeys
+  distillation: DistillationKeys
   data: DataKeys
   run: RunKeys
   failures: FailureKeys
@@ -55,7 +59,7 @@ class Config(KeyView):
   has_own_data: bool = False  # `fit` was given the training data as an object, so no key names it
 
   def __getitem__(self, name: str) -> Any:
-    return getattr(getattr(self, SECTION_OF[name]), name)
+    return getattr(getattr(self, SECTION_OF[name]), attribute_of(name))
 
   @functools.cached_property
   def for_model(self) -> ModelConfig:
@@ -65,6 +69,7 @@ class Config(KeyView):
       experts=self.experts,
       compute=self.compute,
       remat=self.remat,
+      lora=self.lora,
       family_keys=self.family_keys,
       init_weights_seed=self.run.init_weights_seed,
       constructor_keys={name: self[name] for name in SECTION_OF},
@@ -125,7 +130,7 @@ class Config(KeyView):
     """All keys as plain JSON values, without secrets."""
     values: dict[str, Any] = {}
     for name in SECTIONS:
-      values |= getattr(self, name).model_dump(mode="json", exclude=set(SECRET_KEYS))
+      values |= getattr(self, name).model_dump(mode="json", by_alias=True, exclude=set(SECRET_KEYS))
     if self.is_auto("steps"):
       values["steps"] = "auto"
     return values
@@ -160,7 +165,7 @@ class Config(KeyView):
 def _section_of_each_key(sections: Mapping[str, type[Section]]) -> dict[str, str]:
   section_of: dict[str, str] = {}
   for name, section in sections.items():
-    for key in section.model_fields:
+    for key in section.declared():
       if key in section_of:
         raise TypeError(f"The key {key} is declared in both {section_of[key]} and {name}. Rename one.")
       section_of[key] = name

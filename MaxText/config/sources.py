@@ -5,7 +5,7 @@ import functools
 import hashlib
 import itertools
 import os
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -19,6 +19,7 @@ from MaxText.system.parts import import_part
 
 SECRET_KEYS = ("hf_access_token",)
 MOST_FILES_IN_A_CHAIN = 100
+GROUPS = ("lora", "dpo", "teacher")  # of dotted keys, which YAML may nest
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 # A checkout made without symbolic links has the configs only beside the package.
@@ -29,6 +30,7 @@ _EARLIER_BASES = (
   "391b4e1b32f77699179bcf7599741e4f",
   "3b095ed2cd9781f34032b9055f1b9e5f",
   "67bf76e91fa05e6d4f6eeeda2d4657ee",
+  "113cbcb82871337af85f9837111a4bfa",
 )
 
 
@@ -132,6 +134,17 @@ def _compose(path: Path) -> tuple[yaml.Node | None, Origin]:
     raise UsageError(f"Cannot read {path} as UTF-8 YAML: {first_line(error)}.") from None
 
 
+def _entries(mapping: yaml.MappingNode, prefix: str = "") -> Iterator[tuple[str, yaml.Node, yaml.Node]]:
+  """Each key's dotted name, with the nodes of its name and its value."""
+  for name, value in mapping.value:
+    key = f"{prefix}{_plain(name)}"
+    is_group = key.rpartition(".")[2] in GROUPS
+    if is_group and isinstance(value, yaml.MappingNode):
+      yield from _entries(value, f"{key}.")
+    elif not is_group or _plain(value):  # an empty group sets nothing
+      yield key, name, value
+
+
 def read_yaml(path: Path) -> Layer:
   """The settings of one file, each with its line."""
   root, file = _compose(path)
@@ -142,9 +155,9 @@ def read_yaml(path: Path) -> Layer:
     return Origin(file.kind, f"{file.place}:{node.start_mark.line + 1}")
 
   layer: Layer = {}
-  for name, value in root.value if root else ():
+  for key, name, value in _entries(root) if root else ():
     items = value.value if isinstance(value, yaml.SequenceNode) else ()
-    setting = Setting(str(_plain(name)), _plain(value), origin(name), tuple(map(origin, items)))
+    setting = Setting(key, _plain(value), origin(name), tuple(map(origin, items)))
     if setting.key in layer:
       raise UsageError(f"{setting} is a duplicate of {layer[setting.key]}. Keep one of them.")
     layer[setting.key] = setting

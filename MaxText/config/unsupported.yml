@@ -318,20 +318,18 @@
     multi_tier_checkpointing_backup_interval_steps: null
 
 - status: refused
-  reason: LoRA, DPO, distillation and RL are not implemented.
+  reason: Reinforcement learning and serving several adapters are not implemented.
   defaults:
     debug: {rl: false}
     lora_input_adapters_path: ""
-    use_dpo: false
-    dpo_label_smoothing: 0.0
-    dpo_beta: 0.1
     vllm_hf_config_path: ""
     vllm_additional_config: {}
-    hf_lora_adapter_path: ""
     default_prompt: ""
     vllm_hf_overrides: {}
-    distill_alpha: 0.5
-    distill_temperature: 1.0
+
+- status: refused
+  reason: Distillation compares logits alone, with a constant weight and temperature.
+  defaults:
     distill_beta: 0.0
     distill_feature_loss_type: cosine
     distill_layer_indices: None

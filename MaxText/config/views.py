@@ -5,8 +5,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from MaxText.config.sections.data import DataKeys
+from MaxText.config.sections.fine_tuning import LoraKeys
 from MaxText.config.sections.model import AttentionKeys, ComputeKeys, ExpertKeys, ModelKeys, RematKeys
-from MaxText.config.sections.section import Section
+from MaxText.config.sections.section import Section, attribute_of
 from MaxText.config.sources import Setting
 
 
@@ -17,8 +18,8 @@ class KeyView:
 
   def __getitem__(self, name: str) -> Any:
     for section in vars(self).values():
-      if isinstance(section, Section) and name in type(section).model_fields:
-        return getattr(section, name)
+      if isinstance(section, Section) and name in section.declared():
+        return getattr(section, attribute_of(name))
     raise KeyError(name)
 
   @property
@@ -45,6 +46,7 @@ class ModelConfig(KeyView):
   experts: ExpertKeys
   compute: ComputeKeys
   remat: RematKeys
+  lora: LoraKeys
   family_keys: Section  # those that families add, read as config["name"]
   init_weights_seed: int
   constructor_keys: Mapping[str, Any]  # every key, only for a user's class, whose signature may name any

@@ -38,7 +38,10 @@ class WeightInfo:
   uses: float = 0.0  # multiplications by each element for each token, on average
   produces: str = ""  # the name that remat policies have for its matmul's result
   trainable: bool = True  # a frozen weight gets no gradient and no optimizer state
-  is_added: bool = False  # by `model_transform`, so that stored weights may lack it
+  is_added: bool = False  # by LoRA or `model_transform`, so that stored weights may lack it
+  is_base: bool = False  # frozen under LoRA's adapters, so that checkpoints leave it out
+  # A part that LoRA puts beside a matrix, under the matrix's name with this as its ending.
+  companion: Literal["", "lora_a", "lora_b", "scale"] = ""
 
   stack: str = ""  # the run of layers that it belongs to; empty outside them
   stacked_on: int | None = None  # the dimension that counts layers, if they are scanned
@@ -62,6 +65,11 @@ class WeightInfo:
   def keys_in_layer(self) -> tuple[Any, ...]:
     """Of a weight in a stack: without the decoder and the stack's own attribute."""
     return self.keys[2:]
+
+  @property
+  def matrix_keys(self) -> tuple[Any, ...]:
+    """Of a companion: those of the matrix that it belongs to."""
+    return (*self.keys[:-1], self.keys[-1].removesuffix(f"_{self.companion}"))
 
   @functools.cached_property
   def size(self) -> int:
@@ -91,7 +99,10 @@ class WeightInfo:
     return self.bytes // layout.size(sum(self.dividing_axes(layout), ()))
 
 
-_STATED_FIELDS = ("role", "produces", "trainable", "is_added", "rope_pairing", "score_scale", "logit_scale")
+_STATED_FIELDS = (
+  *("role", "produces", "trainable", "is_added", "is_base", "companion"),
+  *("rope_pairing", "score_scale", "logit_scale"),
+)
 
 
 def parameter(value: jax.Array, logical_axes: tuple[str, ...], used_as: str | None = None, **info: Any) -> nnx.Param:

@@ -8,29 +8,22 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 from flax import nnx
 
-from MaxText.checks import checked, error_if
+from MaxText.checks import checked
 from MaxText.data.batches import Batch
 from MaxText.model.build import build_model
-from MaxText.model.layers import balancing
 from MaxText.model.layers.context import LayerContext
-from MaxText.sharding.activations import scope
 from MaxText.sharding.host_memory import on_host
 from MaxText.sharding.layout import RESIDUAL
 from MaxText.sharding.rules import Axes, dividing_axes, within
-from MaxText.sharding.weights import Params, WeightInfo, abstract_params, as_params, map_with_weights, merged, subset
+from MaxText.sharding.weights import Params, WeightInfo, abstract_params, as_params, map_with_weights, subset
 from MaxText.training import guard
 from MaxText.training.gradients import Forward, Metrics, Totals, summed_by_replica, summed_gradients
-from MaxText.training.optimizers import follows_schedule, make_optimizer
-from MaxText.training.schedule import Phases, learning_rate_schedule
+from MaxText.training.optimizers import make_optimizer
 from MaxText.training.setup.run_spec import RunSpec
 from MaxText.training.state import TrainState
-
-
-def _cast(tree: Any, dtype: str) -> Any:
-  return jax.tree.map(lambda leaf: leaf.astype(dtype), tree)
+from MaxText.training.update import update
 
 
 def _shardings_of(tree: Any) -> Any:
@@ -52,7 +45,7 @@ class StepFunctions:
   def train_step(self, state: TrainState, batch: Batch) -> tuple[TrainState, Metrics]:
     """batch: [accumulation steps, rows, length]"""
     grads, metrics = self.gradients(state.params, batch, state.frozen)
-    return self._update(state, batch, grads, metrics)
+    return update(self.spec, state, batch, grads, metrics)
 
   def gradients(self, params: Params, batch: Batch, frozen: Params | None = None) -> tuple[Params, Metrics]:
     """The gradients of the step's mean loss for `params`, split as the optimizer's state is."""
@@ -85,56 +78,6 @@ class StepFunctions:
       shardings = self._shardings(lambda weight: weight.dividing_axes(layout))
       grads, metrics = summed_gradients(loss, params, batch, shardings)
     return grads, metrics | {"total_weights": totals.normalizer}
-
-  @scope("optimizer")
-  def _update(self, state: TrainState, batch: Batch, grads: Params, metrics: Metrics) -> tuple[TrainState, Metrics]:
-    """Clips the gradients and applies them, unless the step is bad: then only `step` moves on."""
-    config = self.config
-    grads = _cast(_cast(grads, config.optimizer.grad_dtype), "float32")
-    squared_norms = jax.tree.map(lambda grad: jnp.sum(grad**2), grads)
-    grad_norm = jnp.sqrt(optax.tree.sum(squared_norms))
-    is_good, recent = guard.check_step(
-      config.failures, config.model.vocab_size, batch, metrics["loss"], squared_norms, state.recent
-    )
-
-    threshold = config.optimizer.gradient_clipping_threshold
-    clip_factor = jnp.minimum(1, threshold / grad_norm) if threshold else 1.0
-    phases = self.spec.schedule if state.schedule is None else Phases(*state.schedule)
-    learning_rate = learning_rate_schedule(config, phases)(state.step)
-
-    opt_state = state.opt_state
-    if self.spec.offloads_optimizer:
-      opt_state = jax.device_put(opt_state, jax.memory.Space.Device)
-    old = {"params": state.params, "opt_state": opt_state}
-    new = self._optimize(old, optax.tree.scale(clip_factor, grads), learning_rate, metrics)
-    new = optax.tree.where(is_good, new, old)
-
-    metrics = balancing.summarize(metrics) | {
-      "raw_grad_norm": grad_norm,
-      "grad_norm": grad_norm * clip_factor,
-      "param_norm": optax.tree.norm(_cast(merged(new["params"], state.frozen), "float32")),
-      "skipped": ~is_good,
-    }
-    if follows_schedule(config):
-      metrics["current_learning_rate"] = learning_rate
-    error_if(None, ~jnp.isfinite(metrics["param_norm"]), "the weights' norm is not finite", on_error="raise")
-    return replace(state, **new, recent=recent, step=state.step + 1), metrics
-
-  def _optimize(self, old: dict[str, Any], grads: Params, learning_rate: jax.Array, metrics: Metrics) -> dict[str, Any]:
-    """The new `params` and `opt_state`. A router's bias follows its experts' load, and not the optimizer."""
-    trainable = self.spec.trainable_weights
-    optimizer = make_optimizer(self.config, trainable, learning_rate)
-    updates, opt_state = optimizer.update(grads, old["opt_state"], old["params"])
-    updated = optax.apply_updates(old["params"], updates)
-
-    def chosen(info: WeightInfo, new: jax.Array, before: jax.Array) -> jax.Array:
-      if info.role != "router_bias":
-        return new
-      return balancing.update_router_bias(self.config.experts.routed_bias_update_rate, info, before, metrics)
-
-    params = jax.tree.map(chosen, as_params(trainable, lambda info: info), updated, old["params"])
-    opt_state = jax.tree.map(lambda leaf, before: leaf.astype(before.dtype), opt_state, old["opt_state"])
-    return {"params": params, "opt_state": opt_state}
 
   def eval_step(self, weights: Params, batch: Batch) -> tuple[jax.Array, jax.Array]:
     """batch: [1, rows, length]. Returns the summed loss, without auxiliary ones, and its normalizer."""

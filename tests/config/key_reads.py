@@ -4,6 +4,7 @@ import ast
 
 from MaxText.config.schema import SECTION_OF, SECTIONS
 
+KEY_OF_ATTRIBUTE = {key.rpartition(".")[2]: key for key in SECTION_OF}
 SECTION_OF_CLASS = {section.__name__: name for name, section in SECTIONS.items()}
 
 
@@ -40,10 +41,10 @@ def keys_read(source):
 
   read = set()
   for node in ast.walk(tree):
-    if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Load) and node.attr in SECTION_OF:
-      section = SECTION_OF[node.attr]
+    if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Load) and node.attr in KEY_OF_ATTRIBUTE:
+      section = SECTION_OF[KEY_OF_ATTRIBUTE[node.attr]]
       if section_of(node.value) == section or (last_name(node.value), section) in aliases:
-        read.add(node.attr)
+        read.add(KEY_OF_ATTRIBUTE[node.attr])
     elif isinstance(node, ast.Subscript) and last_name(node.value) in ("config", "_config", "settings", "given"):
       read.add(getattr(node.slice, "value", None))
     elif isinstance(node, ast.Call) and last_name(node.func) == "part" and node.args:

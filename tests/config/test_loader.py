@@ -63,7 +63,7 @@ def test_values_are_parsed_by_their_keys_types(source, monkeypatch):
     ("nothing.yml", ["nothing.yml does not exist"]),
     ("model_name=llama3.1-8B", ["Did you mean llama3.1-8b?"]),
     ("model_name=llama2-7b base_emb_dim=1024", ["base_emb_dim=4096 (configs/models/", "override_model_config=true"]),
-    ("quantize_kvcache=true use_dpo=true", ["quantize_kvcache=true", "use_dpo=true"]),
+    ("quantize_kvcache=true distill_beta=1", ["quantize_kvcache=true", "distill_beta=1"]),
     ("quantization=int8", ["quantization=int8", "only `python -m MaxText.plan`"]),
     ("ici_expert_parallelism=-1", ["ici_fsdp_parallelism=1"]),
     ("logical_axis_rules=[[embedd,fsdp]]", ["command line", "Did you mean embed?"]),

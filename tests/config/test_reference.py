@@ -33,7 +33,7 @@ def maxtext_defaults():
 
 def statuses():
   rows = re.findall(r"^\| (`.*?`) \| (works|no effect|refused) \|", (ROOT / "docs/config.md").read_text(), re.MULTILINE)
-  return {key: status for keys, status in rows for key in re.findall(r"`(\w+)`", keys)}
+  return {key: status for keys, status in rows for key in re.findall(r"`([\w.]+)`", keys)}
 
 
 def test_the_page_is_current():
@@ -41,7 +41,9 @@ def test_the_page_is_current():
 
 
 def test_base_yml_holds_exactly_the_keys_that_work():
-  assert yaml.safe_load((CONFIGS / "base.yml").read_text()).keys() == SECTION_OF.keys()
+  written = yaml.safe_load((CONFIGS / "base.yml").read_text())
+  nested = {f"{group}.{key}" for group in ("lora", "dpo") for key in written.pop(group)}
+  assert written.keys() | nested == SECTION_OF.keys()
 
 
 def test_every_key_that_works_is_read():

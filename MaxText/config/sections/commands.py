@@ -78,6 +78,11 @@ class DecodeKeys(Section):
   prompt: str = key("The text to continue.")
   prompts_file: str = key("A file of prompts instead: one a line, or JSON lines with `prompt` or `messages`.")
   completions_file: str = key("Gets a JSON line for each prompt, with its `completion` and `tokens`.")
+  chat: bool = key("`decode`: holds a conversation, with a turn for each line of standard input.")
+  system_prompt: str = key("The system's turn before a conversation, or before each prompt that the template formats.")
+  eval_prompts: Annotated[tuple[str, ...], AsList] = key(
+    "`train`: each evaluation continues these prompts, and writes the samples to the log and TensorBoard."
+  )
   use_chat_template: bool = key("`decode`: makes each prompt a user's turn in the chat template.")
   max_new_tokens: Count = key("The most tokens to add to a prompt; 0 goes on to `max_target_length`.")
   decode_sampling_strategy: Literal["greedy", "weighted", "topk", "nucleus", "composite"] = key(
@@ -98,6 +103,7 @@ class ConvertKeys(Section):
   """Conversion"""
 
   convert_output: str = key("The new folder that `convert` writes.")
+  convert_adapter: bool = key("Exports a LoRA run's adapters alone, for peft, in place of the merged model.")
   convert_dtype: Annotated[Literal["", "float32", "bfloat16", "float16"], nothing_means("")] = key(
     "Type of an export's tensors; empty is the checkpoint's. An import gets `weight_dtype`."
   )

@@ -33,6 +33,11 @@ class DataKeys(Section):
   tokenize_train_data: bool = key("False insists that the column holds token ids. True takes text or ids.")
   tokenize_eval_data: bool = key("The same, for evaluation.")
   use_sft: bool = key("Records are conversations: `messages`, `prompt` and `completion`, ShareGPT or Alpaca.")
+  use_dpo: bool = key(
+    "Records are [preferences](preferences.md): a `chosen` and a `rejected` answer, to a `prompt` or a shared "
+    "beginning. `dpo.algo` is the loss.",
+    affects={Effect.DATA, Effect.COMPILED_STEP, Effect.PLAN_SIZE},
+  )
   sft_train_on_completion_only: bool = key("Counts the loss on the assistant's turns only.")
   chat_template: str = key("A Jinja template in place of the tokenizer's.", affects={Effect.TOKENIZER})
   chat_template_path: str = key("A file with one: Jinja, or JSON with `chat_template`.", affects={Effect.TOKENIZER})

@@ -25,6 +25,10 @@ class OptimizerKeys(Section):
     "`adamw`, `sgd`, `adam_pax` (AdamW that stores its moments bias-corrected), or yours as `package.module:function`.",
     affects={Effect.COMPILED_STEP, Effect.PLAN_SIZE},
   )
+  optimizer_convention: Literal["maxtext", "torch"] = key(
+    "Whose weights are clipped, decayed and moved: ours, into some of which factors are folded, or transformers'. "
+    "`auto` is `torch` for a Hugging Face model and its checkpoints, and a resumed run keeps its own."
+  )
   objective: Annotated[str, name_or_part("next_token")] = key(
     "The loss: `next_token`, or yours as `package.module:Objective`."
   )

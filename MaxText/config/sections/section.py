@@ -1,11 +1,13 @@
 """How a key is declared: in a section, with its description and with what it affects."""
 
 import enum
+import functools
 from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from pydantic import BaseModel, ConfigDict, Field
+from pydantic.fields import FieldInfo
 
 
 class Effect(enum.Enum):
@@ -14,6 +16,7 @@ class Effect(enum.Enum):
   MODEL = enum.auto()  # the function that a model's weights compute
   WEIGHT_NAMES = enum.auto()  # which weights the model has
   FOLDED_SCALE = enum.auto()  # a constant factor of the model, which a conversion can fold into a weight
+  ADAPTERS = enum.auto()  # which adapters lie on the model, and what they compute
   STACKING = enum.auto()  # how the layers' weights are stored
   COMPILED_STEP = enum.auto()  # the program of a training step
   PLAN_SIZE = enum.auto()  # the problem that the planner solves, besides the keys that it chooses
@@ -28,6 +31,7 @@ _IMPLIED = {
   Effect.MODEL: {Effect.COMPILED_STEP, Effect.PLAN_SIZE},
   Effect.WEIGHT_NAMES: {Effect.MODEL, Effect.COMPILED_STEP, Effect.PLAN_SIZE},
   Effect.FOLDED_SCALE: {Effect.MODEL, Effect.COMPILED_STEP, Effect.PLAN_SIZE},
+  Effect.ADAPTERS: {Effect.COMPILED_STEP, Effect.PLAN_SIZE},
   Effect.STACKING: {Effect.COMPILED_STEP},
   Effect.SYNTHETIC_ROWS: {Effect.ROW_ORDER},
 }
@@ -50,6 +54,16 @@ def key(description: str, affects: Collection[Effect] | None = None, per_family:
   return field
 
 
+def dotted(group: str) -> ConfigDict:
+  """The `model_config` of a section whose keys are written `group.field`, or nested under `group` in YAML."""
+  return ConfigDict(alias_generator=lambda name: f"{group}.{name}")
+
+
+def attribute_of(name: str) -> str:
+  """A key's name within its section."""
+  return name.rpartition(".")[2]
+
+
 class Section(BaseModel):
   """Keys that belong together. The docstring of a subclass is its heading in the reference."""
 
@@ -58,8 +72,14 @@ class Section(BaseModel):
   affects: ClassVar[Collection[Effect]] = ()
 
   @classmethod
+  @functools.cache
+  def declared(cls) -> dict[str, FieldInfo]:
+    """Each key, by its name as users write it."""
+    return {field.alias or name: field for name, field in cls.model_fields.items()}
+
+  @classmethod
   def _declaration(cls, name: str) -> _Declaration:
-    notes = cls.model_fields[name].metadata
+    notes = cls.declared()[name].metadata
     return next((note for note in notes if isinstance(note, _Declaration)), _Declaration())
 
   @classmethod
