@@ -13,6 +13,7 @@ from MaxText.sharding.weights import Params, WeightInfo, abstract_params, as_par
 from MaxText.system.errors import UsageError, first_line
 from MaxText.system.parts import call_problem, check_protocol, is_part_name
 from MaxText.system.phrases import suggest
+from MaxText.training.unfolding import Unfolding
 
 # `weights` has the structure of the trainable weights, with a WeightInfo for each.
 MakeOptimizer = Callable[[OptimizerKeys, optax.Schedule, Params], optax.GradientTransformation]
@@ -107,13 +108,14 @@ def make_optimizer(
 ) -> optax.GradientTransformation:
   """For one step's learning rate, which follows the run's steps: an optimizer does not count skipped ones."""
   arguments = (config.optimizer, lambda _: rate, as_params(trainable, lambda weight: weight))
+  unfolding = Unfolding(config, trainable)
   if config.optimizer.opt_type in OPTIMIZERS:
-    return OPTIMIZERS[config.optimizer.opt_type](*arguments)
+    return unfolding.around(OPTIMIZERS[config.optimizer.opt_type](*arguments))
 
   part = config.part("opt_type")
   optimizer = part(*arguments) if follows_schedule(config) else part
   check_protocol(optimizer, config.cite("opt_type"), "optimizer", _METHODS)
-  return _storable(optimizer)
+  return unfolding.around(_storable(optimizer))
 
 
 def _shapes(tree: Any) -> Any:

@@ -1,5 +1,6 @@
 """Whether the weights' type is too coarse for the optimizer's updates."""
 
+import functools
 import math
 
 import jax
@@ -9,6 +10,7 @@ from MaxText.sharding.weights import Params
 from MaxText.system.log import warn
 from MaxText.training.optimizers import OPTIMIZERS
 from MaxText.training.setup.run_spec import RunSpec
+from MaxText.training.unfolding import Unfolding
 
 _LARGEST_USUAL_WEIGHT = 8
 
@@ -30,9 +32,8 @@ def _least_unmoved(update: float, dtype: str) -> float:
   return 2.0 ** math.ceil(math.log2(2 * update / float(jnp.finfo(dtype).eps)))
 
 
-@jax.jit
-def _share_at_least(params: Params, size: float) -> jax.Array:
-  leaves = jax.tree.leaves(params)
+def _share_at_least(unfolding: Unfolding, params: Params, size: float) -> jax.Array:
+  leaves = jax.tree.leaves(unfolding.scaled(params))
   count = sum(jnp.sum(jnp.abs(leaf) >= size, dtype=jnp.float32) for leaf in leaves)
   return jnp.asarray(count / float(sum(leaf.size for leaf in leaves)))
 
@@ -40,7 +41,7 @@ def _share_at_least(params: Params, size: float) -> jax.Array:
 def warn_of_lost_updates(spec: RunSpec, params: Params) -> None:
   """Warns if most of these weights would round a typical update away. Every process must call it."""
   config = spec.config
-  dtype = config.compute.weight_dtype
+  dtype = max(spec.trainable_weights, key=lambda weight: weight.size).dtype.name  # adapters are float32 on any base
   update = _typical_update(spec)
   if not 0 < update < 1:
     return
@@ -48,7 +49,8 @@ def warn_of_lost_updates(spec: RunSpec, params: Params) -> None:
   size = _least_unmoved(update, dtype)
   if size > _LARGEST_USUAL_WEIGHT:
     return
-  share = float(_share_at_least(params, size))
+  unfolding = Unfolding(config, spec.trainable_weights)
+  share = float(jax.jit(functools.partial(_share_at_least, unfolding))(params, size))
   if share <= 0.5:
     return
 

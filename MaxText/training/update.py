@@ -18,6 +18,7 @@ from MaxText.training.optimizers import follows_schedule, make_optimizer
 from MaxText.training.schedule import Phases, learning_rate_schedule
 from MaxText.training.setup.run_spec import RunSpec
 from MaxText.training.state import TrainState
+from MaxText.training.unfolding import Unfolding
 
 
 def _cast(tree: Any, dtype: str) -> Any:
@@ -31,7 +32,7 @@ def update(
   """Clips the gradients and applies them, unless the step is bad: then only `step` moves on."""
   config = spec.config
   grads = _cast(_cast(grads, config.optimizer.grad_dtype), "float32")
-  squared_norms = jax.tree.map(lambda grad: jnp.sum(grad**2), grads)
+  squared_norms = Unfolding(config, spec.trainable_weights).squared_norms(grads)
   grad_norm = jnp.sqrt(optax.tree.sum(squared_norms))
   is_good, recent = guard.check_step(
     config.failures, config.model.vocab_size, batch, metrics["loss"], squared_norms, state.recent

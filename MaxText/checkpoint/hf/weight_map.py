@@ -26,6 +26,13 @@ class Piece(NamedTuple):
   in_tensor: Index  # along our dimensions, without those of layers and experts
 
 
+class Fold(NamedTuple):
+  """What one side keeps in a weight and the other applies as it computes. Theirs is ours * `scale` + `shift`."""
+
+  scale: np.ndarray  # for each element of one layer's last dimension
+  shift: float
+
+
 @dataclass(frozen=True)
 class WeightMap:
   """One of our weights, for which they keep a tensor for each layer and each expert.
@@ -112,6 +119,11 @@ class WeightMap:
     return bool(np.isfinite(stored).all())
 
 
+def _matrix_path(weight: WeightInfo) -> str:
+  """The weight's path in its block, or for an adapter that of its matrix."""
+  return weight.path_in_block.removesuffix(f"_{weight.companion}") if weight.companion else weight.path_in_block
+
+
 def _tensor_name(weight: WeightInfo, hf_model: HFModel) -> str | None:
   if not weight.blocks:
     return hf_model.outer_tensors.get(weight.role)
@@ -125,7 +137,7 @@ def _tensor_name(weight: WeightInfo, hf_model: HFModel) -> str | None:
 
 def _last_length(weight: WeightInfo) -> int:
   """The length of the last dimension of one layer's weight."""
-  return [length for dim, length in enumerate(weight.shape) if dim != weight.stacked_on][-1]
+  return [1, *(length for dim, length in enumerate(weight.shape) if dim != weight.stacked_on)][-1]
 
 
 def _rope_order(weight: WeightInfo, they_pair_neighbours: bool) -> np.ndarray | None:
@@ -141,9 +153,8 @@ def _rope_order(weight: WeightInfo, they_pair_neighbours: bool) -> np.ndarray | 
 
 
 def _scale(weight: WeightInfo, config: ModelConfig, hf_model: HFModel, hf_config: HFConfig) -> np.ndarray:
-  """The factors that one side keeps in this weight and the other applies as it computes."""
   embedding_scale = config.model.emb_dim**-0.5 if hf_model.scales_embedding else 1.0
-  scale = np.asarray(hf_model.weight_scales(config).get(weight.path_in_block, 1.0))
+  scale = np.asarray(hf_model.weight_scales(config).get(_matrix_path(weight), 1.0))
   if weight.role == "embedding":
     scale = scale * embedding_scale
   if weight.logit_scale is not None:  # their head is their embedding, so the last norm makes up for its scale too
@@ -151,6 +162,20 @@ def _scale(weight: WeightInfo, config: ModelConfig, hf_model: HFModel, hf_config
   if weight.score_scale is not None:
     scale = scale * weight.score_scale / hf_model.score_scale(hf_config)
   return np.broadcast_to(scale.astype(np.float32), _last_length(weight))
+
+
+def _fold(weight: WeightInfo, config: ModelConfig, hf_model: HFModel, hf_config: HFConfig) -> Fold:
+  """An adapter's B has its matrix's outputs, and so its fold. Any other added weight has none."""
+  if weight.is_added and weight.companion != "lora_b":
+    return Fold(np.ones(_last_length(weight), np.float32), 0.0)
+  return Fold(_scale(weight, config, hf_model, hf_config), -hf_model.norm_offset if weight.role == "norm" else 0.0)
+
+
+def folds(config: ModelConfig, weights: Iterable[WeightInfo], hf_config: HFConfig) -> list[Fold]:
+  """Each weight's, whether or not transformers has a name for it."""
+  _, hf_model = find_architecture(hf_config)
+  hf_config = hf_model.completed(hf_config)
+  return [_fold(weight, config, hf_model, hf_config) for weight in weights]
 
 
 def weight_maps(config: ModelConfig, weights: Iterable[WeightInfo], hf_config: HFConfig) -> list[WeightMap]:
@@ -166,12 +191,13 @@ def weight_maps(config: ModelConfig, weights: Iterable[WeightInfo], hf_config: H
         f"{weight.path} has no counterpart in transformers' {hf_model.architecture}, so it cannot be converted. "
         "A model_transform must keep the weights' paths, and a family must list each of its layers in `tensors`."
       )
+    fold = _fold(weight, config, hf_model, hf_config)
     weight_map = WeightMap(
       weight=weight,
       name=name,
       order=_rope_order(weight, hf_model.rope_pairs_neighbours(hf_config)),
-      scale=_scale(weight, config, hf_model, hf_config),
-      shift=-hf_model.norm_offset if weight.role == "norm" else 0.0,
+      scale=fold.scale,
+      shift=fold.shift,
     )
     maps.append(weight_map)
   return maps

@@ -6,6 +6,11 @@ from MaxText.system.errors import UsageError, first_line
 from MaxText.system.phrases import abbreviate
 
 
+def is_published(model_name: str, is_imported: bool) -> bool:
+  """Whether a model is Hugging Face's. A preset stays MaxText's, wherever its weights come from."""
+  return model_name.startswith("hf:") or (is_imported and model_name == "default")
+
+
 def find_architecture(hf_config: HFConfig) -> tuple[str, HFModel]:
   """The family's name, and its counterpart with this `model_type`."""
   known = {

@@ -6,7 +6,7 @@ from typing import Any
 from MaxText.config.effects import Effect, keys_affecting
 from MaxText.config.families import all_families
 from MaxText.config.hf import architecture, rope
-from MaxText.config.hf.model import HFConfig, Keys
+from MaxText.config.hf.model import HFConfig, HFModel, Keys
 from MaxText.config.schema import Config
 from MaxText.config.unused import unused_keys
 from MaxText.system.errors import UsageError
@@ -53,7 +53,8 @@ def _differences(config: Config, hf_config: HFConfig, cited: str) -> dict[str, s
   ours = _canonical_keys(config)
   theirs = architecture.to_keys(hf_config, cited)
   if theirs["decoder_block"] in _families_alike(ours["decoder_block"]):
-    ignored = {"decoder_block", *keys_affecting(Effect.FOLDED_SCALE), *unused_keys(config)}
+    ignored = {"decoder_block", *unused_keys(config)}
+    ignored |= {*keys_affecting(Effect.FOLDED_SCALE), *keys_affecting(Effect.STACKING)}
     differing = [key for key in theirs if key not in ignored and _differs(key, ours[key], theirs[key])]
   else:
     differing = ["decoder_block"]
@@ -82,26 +83,40 @@ def check_same_model(config: Config, hf_config: HFConfig, name: str) -> None:
   warn(f"these weights were trained as another model: {'; '.join(differences.values())}.")
 
 
-def hf_config_for(config: Config) -> HFConfig:
-  """The config.json of an export. Refuses a model that transformers cannot express."""
-  refuse_own_model(config)
+def _counterparts(config: Config) -> list[HFModel]:
   family_names = _families_alike(config.model.decoder_block) if config.model.family else []
-  hf_models = [hf_model for name in family_names for hf_model in all_families()[name].hf_models]
-  if not hf_models:
-    raise UsageError(f"{config.cite('decoder_block')} has no counterpart in transformers, so it cannot be exported.")
+  return [hf_model for name in family_names for hf_model in all_families()[name].hf_models]
 
+
+def has_counterpart(config: Config) -> bool:
+  """Whether transformers has an architecture with this model's layers."""
+  return bool(_counterparts(config))
+
+
+def nearest_hf_config(config: Config) -> tuple[HFConfig, list[str]]:
+  """Of a model that has a counterpart: the config.json that is most like it, and a line for each key that it loses."""
   keys = _canonical_keys(config)
   if keys["rope_type"] != "yarn" and keys["max_position_embeddings"] == _DEFAULT_YARN_LENGTH:
     is_llama3 = keys["rope_type"] == "llama3.1"
     keys["max_position_embeddings"] = 131072 if is_llama3 else max(keys["max_target_length"], 8192)
 
-  losses = []
-  for hf_model in hf_models:
+  candidates = []
+  for hf_model in _counterparts(config):
     hf_config = hf_model.from_keys(keys)
     lost = _differences(config, hf_config, f"transformers' {hf_config['model_type']}")
     if not lost:
-      return hf_config
-    losses.append(list(lost.values()))
+      return hf_config, []
+    candidates.append((hf_config, list(lost.values())))
+  return min(candidates, key=lambda candidate: len(candidate[1]))
 
-  lines = ["transformers has no such model, so an export would give other logits:", *min(losses, key=len)]
-  raise UsageError("\n".join(lines))
+
+def hf_config_for(config: Config) -> HFConfig:
+  """The config.json of an export. Refuses a model that transformers cannot express."""
+  refuse_own_model(config)
+  if not has_counterpart(config):
+    raise UsageError(f"{config.cite('decoder_block')} has no counterpart in transformers, so it cannot be exported.")
+
+  hf_config, lost = nearest_hf_config(config)
+  if lost:
+    raise UsageError("\n".join(["transformers has no such model, so an export would give other logits:", *lost]))
+  return hf_config
