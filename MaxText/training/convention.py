@@ -32,8 +32,8 @@ def _of_new_run(config: Config, recorded: Mapping[str, Any]) -> Config:
     return config
 
   name = config.model.model_name
-  names_preset = config.is_set("model_name") and name != "default" and not name.startswith("hf:")
-  is_inherited = bool(recorded) and _descends_from_published(recorded) and not names_preset
+  names_another_preset = name not in ("default", recorded.get("model_name")) and not name.startswith("hf:")
+  is_inherited = bool(recorded) and _descends_from_published(recorded) and not names_another_preset
   is_torchs = is_inherited or is_published(name, bool(config.checkpoints.hf_model_path))
   value = "torch" if is_torchs and matching.has_counterpart(config) else "maxtext"
   return with_settings(config, {_KEY: value}, "for this model")
