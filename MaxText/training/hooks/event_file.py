@@ -4,6 +4,7 @@ tensorboardX's own writer works in a thread whose queue blocks for ever once a w
 """
 
 import struct
+import textwrap
 import time
 from typing import Any
 
@@ -25,3 +26,16 @@ def opening(first_step: int) -> bytes:
 
 def scalars(step: int, metrics: dict[str, float]) -> bytes:
   return _record(step=step, summary={"value": [{"tag": tag, "simple_value": value} for tag, value in metrics.items()]})
+
+
+def texts(step: int, by_tag: dict[str, str]) -> bytes:
+  """TensorBoard reads text as Markdown, so each is indented as a block of code, which it shows as it stands."""
+  values = [
+    {
+      "tag": tag,
+      "metadata": {"plugin_data": {"plugin_name": "text"}},
+      "tensor": {"dtype": "DT_STRING", "string_val": [textwrap.indent(text, "    ").encode()]},
+    }
+    for tag, text in by_tag.items()
+  ]
+  return _record(step=step, summary={"value": values})
