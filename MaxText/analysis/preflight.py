@@ -4,6 +4,7 @@ from MaxText.analysis.cost.workload import expert_axes, has_experts
 from MaxText.analysis.hardware_notes import log_described_figures
 from MaxText.model.kernels.attention.choice import workspace
 from MaxText.model.layers.context import LayerContext
+from MaxText.model.lora import projection_name
 from MaxText.sharding import audit
 from MaxText.system.errors import UsageError
 from MaxText.system.log import log, warn
@@ -14,9 +15,13 @@ from MaxText.training.setup.run_spec import RunSpec
 
 def _log_sizes(spec: RunSpec) -> None:
   weights, optimizer = memory.state_bytes(spec)
-  total = sum(weight.size for weight in spec.weights)
-  frozen = sum(weight.size for weight in spec.weights if not weight.trainable)
+  parameters = [weight for weight in spec.weights if weight.companion != "scale"]
+  total = sum(weight.size for weight in parameters)
+  frozen = sum(weight.size for weight in parameters if not weight.trainable)
   log(f"The model has {total:,} parameters{f', of which {frozen:,} are frozen' if frozen else ''}.")
+  adapted = dict.fromkeys(projection_name(weight) for weight in spec.weights if weight.companion == "lora_a")
+  if adapted:
+    log(f"Adapters of rank {spec.config.lora.lora_rank} are on {', '.join(adapted)}.")
   log(f"Each device holds {human_bytes(weights)} of weights and {human_bytes(optimizer)} of optimizer state.")
 
 

@@ -31,7 +31,7 @@ _of_all = jax.jit(lambda arrays: jnp.stack([_checksum(jax.device_put(x, jax.memo
 _of_block = jax.jit(_checksum)
 
 
-def partial_checksum(block: np.ndarray, starts: Sequence[int]) -> int:
+def partial_checksum(block: np.ndarray | jax.Array, starts: Sequence[int]) -> int:
   """Those of an array's blocks add up to its own."""
   return int(_of_block(block, np.array(starts, np.uint32)))
 

@@ -48,6 +48,11 @@ def stored_dtype(items: epath.Path, path: str) -> str:
     return _open(items, path).dtype.name
 
 
+def read_part(items: epath.Path, path: str, index: Index) -> np.ndarray:
+  with reading(items):
+    return _open(items, path)[index].read().result()
+
+
 def read_chunks(items: epath.Path, path: str, checksums: Mapping[str, str]) -> Iterator[tuple[Index, np.ndarray]]:
   """After the last chunk, raises if they are not what was saved."""
   with reading(items):
@@ -98,4 +103,4 @@ def write_weights(
     for index in _grid(weight.shape, chunk):
       array[index].write(read(weight, index)).result()
   (step / "run").mkdir()
-  (step / "run" / "metadata").write_bytes(record.model_dump_json().encode())
+  (step / "run" / "metadata").write_text(json.dumps(record.stored()))

@@ -1,7 +1,7 @@
 """What this project keeps beside MaxText's `items` tree, in `<step>/run/metadata`."""
 
 import json
-from typing import Any
+from typing import Any, Literal
 
 from etils import epath
 from pydantic import BaseModel
@@ -9,7 +9,8 @@ from pydantic import BaseModel
 from MaxText.system import storage
 from MaxText.system.errors import UsageError, first_line
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3  # of a checkpoint with a `base`
+_WITHOUT_A_BASE = 2  # so that earlier releases read all others
 
 
 class Damaged(UsageError):
@@ -19,8 +20,17 @@ class Damaged(UsageError):
     super().__init__(f"Cannot read the checkpoint {items}: {str(cause)[:300].rstrip('.')}.")
 
 
+class BaseRecord(BaseModel, frozen=True, extra="forbid"):
+  """The frozen weights that a LoRA checkpoint leaves out."""
+
+  kind: Literal["hf", "checkpoint"]
+  source: str  # a name on the hub, or an absolute path
+  within_run: str = ""  # its path from the run's folder, if it lies there
+  fingerprint: dict[str, str]  # of each weight, over all layers
+
+
 class CheckpointMetadata(BaseModel, frozen=True, extra="forbid"):
-  format_version: int = FORMAT_VERSION
+  format_version: int = _WITHOUT_A_BASE
   config: dict[str, Any]
   rows_consumed: int
   global_batch: int | None = None
@@ -29,6 +39,12 @@ class CheckpointMetadata(BaseModel, frozen=True, extra="forbid"):
   skipped_steps: int = 0
   recent: list[list[float]] | None = None  # losses and gradient norms, by which spikes are told
   checksums: dict[str, str] = {}
+  base: BaseRecord | None = None
+
+  def stored(self) -> dict[str, Any]:
+    if self.base:
+      return self.model_dump() | {"format_version": FORMAT_VERSION}
+    return self.model_dump(exclude={"base"})
 
 
 def _from_version_1(stored: dict[str, Any]) -> dict[str, Any]:

@@ -94,7 +94,7 @@ class Saver:
 
   def save(self, step: int, state: Any, metadata: CheckpointMetadata) -> None:
     """Returns once the state is copied off the devices, so the next step may overwrite it."""
-    stored = metadata.model_dump() | {"checksums": checksums(state)}
+    stored = metadata.stored() | {"checksums": checksums(state)}
     # A chunk is the least that a reader can take, whether it is another mesh or an export.
     in_chunks = jax.tree.map(lambda _: ocp.SaveArgs(chunk_byte_size=2**27), state)
     parts = ocp.args.Composite(items=ocp.args.PyTreeSave(state, in_chunks), run=ocp.args.JsonSave(stored))

@@ -7,7 +7,7 @@ from MaxText.config.paths import run_folder
 from MaxText.sharding.table import sharding_table
 from MaxText.system.errors import UsageError
 from MaxText.system.log import log, warn
-from MaxText.training import compatibility, loading, resume
+from MaxText.training import adapters, compatibility, loading, resume
 from MaxText.training.compile import memory
 from MaxText.training.setup.devices import DeviceSet
 from MaxText.training.setup.run_spec import make_context, make_run_spec
@@ -17,7 +17,7 @@ from MaxText.training.step import StepFunctions
 def find_weights(config: Config) -> tuple[Config, resume.ResumePoint]:
   """The config gets what it leaves open from the checkpoint. `run_name` alone names that run's newest."""
   names_checkpoint = config.checkpoints.load_parameters_path or config.checkpoints.load_full_state_path
-  if not config.is_auto("run_name") and not names_checkpoint:
+  if not config.is_auto("run_name") and not (names_checkpoint or config.lora.lora_restore_path):
     folder = run_folder(config) / "checkpoints"
     if folder.exists():
       config = with_settings(config, {"load_parameters_path": str(folder)}, "from run_name")
@@ -31,6 +31,7 @@ def find_weights(config: Config) -> tuple[Config, resume.ResumePoint]:
     log(f"The weights come from {point.source}.")
   elif config.command in ("decode", "evaluate"):
     warn("no weights are named, so they are random. Add load_parameters_path=FOLDER or model_name=hf:ORG/NAME.")
+  config = adapters.inherit(config, point)
   return compatibility.inherit_model(config, point.source, point.metadata), point
 
 

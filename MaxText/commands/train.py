@@ -123,7 +123,7 @@ def _compile_and_train(
   log(f"{'Ready' if config.compile.compiled_trainstep_file else 'Compiled'} in {time.perf_counter() - began:.1f} s.")
   job.gather()
 
-  state, loaded_from = loading.load_state(unfitted, point)  # whose importer, if any, is open already
+  state, loaded_from, base = loading.load_state(unfitted, point)  # whose importer, if any, is open already
   state = steps.with_schedule(state)
   first_step = int(state.step)
   if loaded_from is not point:
@@ -150,6 +150,7 @@ def _compile_and_train(
       step_numbers=step_numbers,
       first_row=first_row,
       skipped_steps=point.metadata.skipped_steps if point.whole and point.metadata else 0,
+      base=base,
       lock=lock,
       signals=signals,
       own_hooks=caller.hooks,

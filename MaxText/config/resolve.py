@@ -11,6 +11,7 @@ from typing import Any
 
 from MaxText.config.families import all_families
 from MaxText.config.schema import Config
+from MaxText.config.sections.fine_tuning import RANK_AXIS
 from MaxText.config.sections.mesh import parallelism_key
 from MaxText.config.sections.model import TILE_SIZES
 from MaxText.config.sources import Layer, Origin, OriginKind, Setting
@@ -94,9 +95,23 @@ def filled_in(given: Layer, base: Layer) -> Layer:
   if names_tfds and not settings["dataset_type"].value:  # MaxText's default type
     settings["dataset_type"] = _derived("dataset_type", "tfds", "implied by dataset_name")
 
+  if settings["lora.lora_restore_path"].value and not settings["lora.enable_lora"].origin.is_users:
+    settings["lora.enable_lora"] = _derived("lora.enable_lora", "true", "implied by lora.lora_restore_path")
+
   _fill_in_expert_width(settings)
   _fill_in_hf_model(settings)
   return settings
+
+
+def _rule_for_adapters(config: Config) -> Layer:
+  """An adapter's rank stays whole unless a rule splits it. Without a rule, the auto-sharder would be asked."""
+  rules = config.mesh.logical_axis_rules
+  if not config.lora.enable_lora or RANK_AXIS in dict(rules):
+    return {}
+  setting = config.settings["logical_axis_rules"]
+  origins = setting.item_origins or (setting.origin,) * len(rules)
+  origin = Origin(OriginKind.DERIVED, "for lora.enable_lora")
+  return {setting.key: replace(setting, value=[*rules, (RANK_AXIS, ())], item_origins=(*origins, origin))}
 
 
 def following(config: Config) -> Layer:
@@ -118,7 +133,8 @@ def following(config: Config) -> Layer:
   if config.command == "train" and config.run.quickstart and decode.prompt == _DEFAULT_PROMPT:
     values["prompt"] = "def " if config.data.kind == "built-in" else "The "
   settings = config.settings
-  return {key: replace(settings[key], value=value) for key, value in values.items() if value != settings[key].value}
+  changed = {key: replace(settings[key], value=value) for key, value in values.items() if value != settings[key].value}
+  return changed | _rule_for_adapters(config)
 
 
 def for_decoding(asked: Config, trained_dtype: str, platform: str) -> dict[str, Any]:

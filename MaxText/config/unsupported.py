@@ -64,12 +64,17 @@ def _comparable(value: Any, is_item: bool = False) -> Any:
     return value
 
 
+def _hint(name: str) -> str:
+  group = [key for key in SECTION_OF if key.startswith(name.partition(".")[0] + ".")]
+  if group:
+    return f" Those of its group are {', '.join(group)}."
+  dotted = [key for key in SECTION_OF if key.endswith(f".{name}")]
+  return suggest(dotted[0] if dotted else name, [*SECTION_OF, *keys()]) or " See --help for the keys."
+
+
 def refuse_unknown(settings: Layer) -> None:
   unknown = [setting for name, setting in settings.items() if name not in SECTION_OF and name not in keys()]
-  lines = [
-    f"{setting} is not a known key.{suggest(setting.key, [*SECTION_OF, *keys()]) or ' See --help for the keys.'}"
-    for setting in unknown[:MOST_PROBLEMS]
-  ]
+  lines = [f"{setting} is not a known key.{_hint(setting.key)}" for setting in unknown[:MOST_PROBLEMS]]
   if lines:
     raise UsageError("\n".join(lines))
 

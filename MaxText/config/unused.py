@@ -4,7 +4,7 @@ Each function below yields the cases that apply to a config. Where several cover
 """
 
 import fnmatch
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 from MaxText.config.datasets import KEYS_OF_KIND, SOURCE_KEYS
@@ -100,6 +100,23 @@ def _in_the_step(config: Config) -> Iterator[Unused]:
     yield Unused(PipelineKeys.model_fields, "without a pipeline axis")
   if not config.uses_axis("context") and not _is_left_to_planner(config, "ici_context_parallelism"):
     yield Unused(["context_parallel_*"], "without a context axis")
+
+
+def _in_lora(config: Config) -> Iterator[Unused]:
+  keys = config.lora
+  checkpoints = config.checkpoints
+  # A checkpoint may yet turn it on. Once that is read, training/adapters.py warns.
+  names_run = not config.trains and not config.is_auto("run_name")
+  if keys.lora_restore_path or checkpoints.load_parameters_path or checkpoints.load_full_state_path or names_run:
+    return
+  yield from in_settled_lora(config)
+
+
+def in_settled_lora(config: Config) -> Iterator[Unused]:
+  if not config.lora.enable_lora:
+    yield Unused(["lora.lora_*"], "without lora.enable_lora")
+  if not config.lora.lora_weight_qtype:
+    yield Unused(["lora.lora_tile_size"], "without lora.lora_weight_qtype")
 
 
 def _in_training(config: Config) -> Iterator[Unused]:
@@ -216,6 +233,7 @@ def _by_command(config: Config) -> Iterator[Unused]:
 _TOPICS = (
   _in_the_model,
   _in_the_step,
+  _in_lora,
   _in_training,
   _in_the_data,
   _in_generation,
@@ -231,10 +249,10 @@ def _matching_keys(patterns: Iterable[str]) -> Iterator[str]:
     yield from fnmatch.filter(SECTION_OF, pattern) if "*" in pattern else [pattern]
 
 
-def unused_keys(config: Config) -> dict[str, str]:
+def unused_keys(config: Config, topics: Iterable[Callable[[Config], Iterator[Unused]]] = _TOPICS) -> dict[str, str]:
   """The keys that nothing reads under this config, each with its reason."""
   reasons: dict[str, str] = {}
-  for topic in _TOPICS:
+  for topic in topics:
     for case in topic(config):
       for key in _matching_keys(case.keys):
         reasons.setdefault(key, case.reason)

@@ -7,9 +7,11 @@ from pathlib import Path
 from MaxText.config import datasets, limits, model_checks
 from MaxText.config.chip_file import check_chip_file, described_chip
 from MaxText.config.schema import Config
+from MaxText.config.sections.fine_tuning import RANK_AXIS
 from MaxText.config.sections.mesh import AUTO, MESH_AXES, parallelism_key
 from MaxText.config.sources import Setting, base_layer
 from MaxText.config.unsupported import MOST_PROBLEMS
+from MaxText.config.views import KeyView
 from MaxText.system.errors import UsageError
 from MaxText.system.hardware.topologies import chip_named, find_topology
 from MaxText.system.phrases import suggest
@@ -53,7 +55,7 @@ def check_rule_names(config: Config, own_names: Collection[str] = ()) -> None:
   rules = config.settings["logical_axis_rules"]
   if not rules.origin.is_users:
     return
-  names = [name for name, _ in base_layer()[rules.key].value] + sorted(own_names)
+  names = [name for name, _ in base_layer()[rules.key].value] + [RANK_AXIS, *sorted(own_names)]
   _refuse(
     f"logical_axis_rules ({rules.origin}) has a rule for the unknown logical name {name!r}."
     f"{suggest(name, names) or ' The names are those of configs/base.yml.'}"
@@ -174,6 +176,26 @@ def _run_problems(config: Config) -> Iterator[str]:
       yield f"{cite(key)} and {cite('hf_model_path')} both name weights. Keep one."
 
 
+def _lora_problems(config: Config) -> Iterator[str]:
+  keys = config.lora
+  cite = config.cite
+  checkpoints = config.checkpoints
+  if keys.lora_restore_path and checkpoints.load_full_state_path:
+    yield f"{cite('lora.lora_restore_path')} and {cite('load_full_state_path')} both name adapters. Keep one."
+  if keys.lora_restore_path and not keys.enable_lora:
+    yield f"{cite('lora.lora_restore_path')} names adapters, but {cite('lora.enable_lora')}. Remove one of the two."
+  if keys.enable_lora and config.model.model_transform:
+    yield f"{cite('model_transform')} and LoRA both change the model's layers. Use one of the two."
+
+  may_inherit = keys.lora_restore_path or checkpoints.load_parameters_path or checkpoints.load_full_state_path
+  if keys.enable_lora and not keys.lora_rank and config.trains and not may_inherit:
+    yield no_rank(config)
+
+
+def no_rank(config: KeyView) -> str:
+  return f"{config.cite('lora.enable_lora')} needs the adapters' rank, such as lora.lora_rank=8 lora.lora_alpha=16."
+
+
 def _training_problems(config: Config) -> Iterator[str]:
   run = config.run
   cite = config.cite
@@ -221,7 +243,7 @@ def _sampling_problems(config: Config) -> Iterator[str]:
 def _remote_path_problems(config: Config, command: str) -> Iterator[str]:
   keys = []
   if command not in ("train_compile", "plan"):
-    keys += ["load_parameters_path", "load_full_state_path"]
+    keys += ["load_parameters_path", "load_full_state_path", "lora.lora_restore_path"]
   if command == "train":
     keys += ["base_output_directory", "metrics_file", "jax_cache_dir"]
   keys += ["sharding_report", "plan_file", "plan_calibration", "compiled_trainstep_file", "dump_hlo_gcs_dir"]
@@ -240,6 +262,7 @@ def check(config: Config, command: str, reads_text: bool) -> None:
     yield from _compile_problems(config, command)
     yield from model_checks.problems(config)
     yield from _run_problems(config)
+    yield from _lora_problems(config)
     yield from _command_problems(config, command)
     yield from _sampling_problems(config)
     yield from _remote_path_problems(config, command)

@@ -6,7 +6,7 @@ import importlib
 from flax import nnx
 
 from MaxText.config.views import ModelConfig
-from MaxText.model import own
+from MaxText.model import lora, own
 from MaxText.model.layers.context import LayerContext
 from MaxText.model.layers.stack import MakeLayer, StackSpec
 from MaxText.model.protocol import LanguageModel
@@ -25,15 +25,39 @@ def _transformed_layer(config: ModelConfig, ctx: LayerContext, make: MakeLayer, 
   return own.transformed(make(rngs), config, ctx, rngs)
 
 
+def _adapted_layer(config: ModelConfig, ctx: LayerContext, spec: StackSpec, rngs: nnx.Rngs) -> nnx.Module:
+  return lora.adapted(spec.make(rngs), config, ctx, rngs, spec.name)
+
+
+def _users_model(config: ModelConfig, ctx: LayerContext, rngs: nnx.Rngs) -> LanguageModel:
+  model = own.whole_model(config, ctx, rngs)
+  if config.model.model_transform:
+    model = own.transformed(model, config, ctx, rngs)
+  if config.lora.enable_lora:
+    model = lora.adapted(model, config, ctx, rngs)
+    lora.refuse_without_adapters([model], config)
+  return model
+
+
+def _transformer(config: ModelConfig, ctx: LayerContext, rngs: nnx.Rngs) -> Transformer:
+  """A transform and LoRA change each layer before it is stacked, so that new weights are scanned like the others."""
+  specs = _stacks(config, ctx)
+  if config.model.model_transform:
+    specs = [spec._replace(make=functools.partial(_transformed_layer, config, ctx, spec.make)) for spec in specs]
+  if not config.lora.enable_lora:
+    return Transformer(config, specs, ctx, rngs)
+
+  specs = [spec._replace(make=functools.partial(_adapted_layer, config, ctx, spec)) for spec in specs]
+  model = Transformer(config, specs, ctx, rngs)
+  layers = [getattr(model.decoder, stack.attributes[0]) for stack in model.decoder.stacks]
+  lora.refuse_without_adapters(layers, config)
+  return model
+
+
 def build_model(config: ModelConfig, ctx: LayerContext) -> LanguageModel:
   """A model with freshly drawn weights. Under `eval_shape` or `jit`, nothing is allocated or all is sharded."""
   rngs = nnx.Rngs(config.init_weights_seed)
-  has_transform = bool(config.model.model_transform)
-  if config.model.model_class:
-    model = own.whole_model(config, ctx, rngs)
-    return own.transformed(model, config, ctx, rngs) if has_transform else model
-
-  specs = _stacks(config, ctx)
-  if has_transform:  # on each layer before it is stacked, so that new weights are scanned like the others
-    specs = [spec._replace(make=functools.partial(_transformed_layer, config, ctx, spec.make)) for spec in specs]
-  return Transformer(config, specs, ctx, rngs)
+  model = _users_model(config, ctx, rngs) if config.model.model_class else _transformer(config, ctx, rngs)
+  if config.lora.enable_lora:
+    lora.freeze_base(model, config, ctx)
+  return model

@@ -73,6 +73,8 @@ def replication(weights: Sequence[WeightInfo], layout: Layout) -> Replication:
 
   excess: dict[tuple[str, Axes], float] = defaultdict(float)
   for weight in weights:
+    if weight.companion in ("lora_a", "lora_b"):  # each has only one side of its matrix, and so only that side's axes
+      continue
     requested = joined(weight.requested_axes(layout))
     possible = all_but_data if "stage" in requested else without(all_but_data, ("stage",))  # as for the embedding
     extra = weight.bytes / layout.size(requested) - weight.bytes / layout.size(possible)

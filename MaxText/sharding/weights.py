@@ -42,6 +42,7 @@ class WeightInfo:
   is_base: bool = False  # frozen under LoRA's adapters, so that checkpoints leave it out
   # A part that LoRA puts beside a matrix, under the matrix's name with this as its ending.
   companion: Literal["", "lora_a", "lora_b", "scale"] = ""
+  per_byte: int = 1  # elements of a 4-bit matrix that share a byte, along its last input dimension
 
   stack: str = ""  # the run of layers that it belongs to; empty outside them
   stacked_on: int | None = None  # the dimension that counts layers, if they are scanned
@@ -71,13 +72,19 @@ class WeightInfo:
     """Of a companion: those of the matrix that it belongs to."""
     return (*self.keys[:-1], self.keys[-1].removesuffix(f"_{self.companion}"))
 
+  @property
+  def unpacked_shape(self) -> tuple[int, ...]:
+    packed = self.input_dims[-1:]
+    return tuple(length * self.per_byte if dim in packed else length for dim, length in enumerate(self.shape))
+
   @functools.cached_property
   def size(self) -> int:
-    return math.prod(self.shape)
+    """The number of its values, however they are packed."""
+    return math.prod(self.shape) * self.per_byte
 
   @property
   def bytes(self) -> int:
-    return self.size * self.dtype.itemsize
+    return math.prod(self.shape) * self.dtype.itemsize
 
   def open_dims(self, layout: Layout) -> list[bool]:
     """Which dimensions have no name, or one that no rule mentions."""
@@ -100,7 +107,7 @@ class WeightInfo:
 
 
 _STATED_FIELDS = (
-  *("role", "produces", "trainable", "is_added", "is_base", "companion"),
+  *("role", "produces", "trainable", "is_added", "is_base", "companion", "per_byte"),
   *("rope_pairing", "score_scale", "logit_scale"),
 )
 
@@ -178,6 +185,11 @@ def abstract_params(weights: Iterable[WeightInfo]) -> Params:
 def subset(params: Params, weights: Iterable[WeightInfo]) -> Params:
   flat = traverse_util.flatten_dict(params["params"])
   return as_params(weights, lambda weight: flat[weight.keys])
+
+
+def without_base(items: dict[str, Any], weights: Iterable[WeightInfo]) -> dict[str, Any]:
+  """A checkpoint's tree without the weights that are frozen under LoRA."""
+  return items | {"params": subset(items["params"], [weight for weight in weights if not weight.is_base])}
 
 
 def merged(first: Params, second: Params) -> Params:

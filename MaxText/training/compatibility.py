@@ -10,7 +10,7 @@ from MaxText.config.datasets import HF_FORMATS
 from MaxText.config.effects import Effect, keys_affecting
 from MaxText.config.loader import with_settings
 from MaxText.config.mixtures import split_mixture
-from MaxText.config.sections.section import Section
+from MaxText.config.sections.section import Section, attribute_of
 from MaxText.config.sources import OriginKind
 from MaxText.config.unused import unused_keys
 from MaxText.data.corpus import ROWS_VERSION
@@ -90,7 +90,9 @@ def warn_of_changes(config: Config, metadata: CheckpointMetadata, is_resume: boo
 def warn_of_another_model(config: Config, sections: Iterable[Section]) -> None:
   """`sections` are those that a built-in model in memory was made from."""
   ignored = {*unused_keys(config), *_CODE_KEYS}
-  made_with = {key: value for section in sections for key, value in section if key in MODEL_KEYS and key not in ignored}
+  values = {key: getattr(section, attribute_of(key)) for section in sections for key in section.declared()}
+  compared = (*MODEL_KEYS, "lora.lora_alpha") if values.get("lora.enable_lora") else MODEL_KEYS
+  made_with = {key: value for key, value in values.items() if key in compared and key not in ignored}
   lines = [f"{config.cite(key)}, where it has {value!r}" for key, value in made_with.items() if config[key] != value]
   if lines:
     warn(f"the model that fit was given is rebuilt with other keys: {'; '.join(lines)}.")

@@ -2,38 +2,34 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from MaxText.checkpoint import restack, restore
 from MaxText.checkpoint.checksums import by_path
-from MaxText.checkpoint.metadata import Damaged
-from MaxText.config import Config
+from MaxText.checkpoint.metadata import BaseRecord, Damaged
 from MaxText.config.loader import with_settings
-from MaxText.sharding.weights import Params, WeightInfo, describe, merged, subset
+from MaxText.sharding.weights import Params, WeightInfo, merged, subset, without_base
 from MaxText.system.errors import UsageError
 from MaxText.system.log import log, warn
 from MaxText.system.phrases import abbreviate, shape_differences
-from MaxText.training import compatibility, resume
+from MaxText.training import adapters, compatibility, resume
+from MaxText.training.base.loading import Base, check_base, load_base
+from MaxText.training.base.sources import in_memory
 from MaxText.training.hf_import import import_params, open_importer
 from MaxText.training.resume import ResumePoint
 from MaxText.training.setup.run_spec import make_run_spec
+from MaxText.training.stacking import stacked_as_stored
 from MaxText.training.state import TrainState
 from MaxText.training.step import StepFunctions
 
 
-def stacked_as_stored(config: Config, model: Any, point: ResumePoint) -> Config:
-  """The config with the checkpoint's `scan_layers` and `param_scan_axis`."""
-  assert point.items
-  resume.mend(point.items)
-  recorded_axis = point.metadata.config.get("param_scan_axis") if point.metadata else None
-  stored = restore.stored_tree(point.items)
-  keys = restack.stacking_keys(stored, describe(model), config.model.param_scan_axis, recorded_axis)
-  if all(config[key] == value for key, value in keys.items()):
-    return config
-  return with_settings(config, keys, "as stored")
+class Loaded(NamedTuple):
+  state: TrainState
+  point: ResumePoint  # that it came from, which is an earlier one if the one asked for proved damaged
+  base: BaseRecord | None  # under LoRA
 
 
 def _as_stored(steps: StepFunctions, point: ResumePoint) -> StepFunctions:
@@ -55,7 +51,7 @@ def _as_stored(steps: StepFunctions, point: ResumePoint) -> StepFunctions:
 
 
 def _has_added_weights(stored: StepFunctions, items: Any) -> bool:
-  """Whether the checkpoint was saved with the weights that `model_transform` adds."""
+  """Whether the checkpoint was saved with the weights that LoRA or `model_transform` adds."""
   added = {weight.path for weight in stored.spec.weights if weight.is_added}
   return bool(added) and not added.isdisjoint(by_path(restore.stored_tree(items).get("params", {})))
 
@@ -63,13 +59,16 @@ def _has_added_weights(stored: StepFunctions, items: Any) -> bool:
 def _wanted(steps: StepFunctions, point: ResumePoint, with_added: bool) -> dict[str, Any]:
   """The abstract arrays to read."""
   if point.whole:
-    return steps.abstract_state.stored()
-  weights = [weight for weight in steps.spec.weights if with_added or not weight.is_added]
-  return {"params": subset(steps.abstract_weights, weights)}
+    return without_base(steps.abstract_state.stored(), steps.spec.weights)
+  weights = [weight for weight in steps.spec.weights if with_added or point.base or not weight.is_added]
+  return without_base({"params": subset(steps.abstract_weights, weights)}, weights)
 
 
-def _check_given(weights: Sequence[WeightInfo], given: Params) -> None:
+def _check_given(steps: StepFunctions, given: Params) -> None:
   shapes = {path: array.shape for path, array in by_path(given).items()}
+  weights = steps.spec.weights
+  if steps.config.lora.enable_lora:  # the base may have yet to be quantized
+    weights = [*in_memory(steps.config, given).weights, *(weight for weight in weights if weight.is_added)]
   needed = {weight.path: weight.shape for weight in weights if weight.path in shapes or not weight.is_added}
   differences = shape_differences(shapes, needed)
   if differences:
@@ -79,16 +78,20 @@ def _check_given(weights: Sequence[WeightInfo], given: Params) -> None:
 
 def check_start(steps: StepFunctions, point: ResumePoint) -> None:
   """Refuses weights that do not fit the model, before anything is compiled or read."""
+  adapters.check(steps.config, point)
   if point.metadata:  # first, since a change of keys may be why they do not
     compatibility.warn_of_changes(steps.config, point.metadata, point.whole)
 
+  has_lora = steps.config.lora.enable_lora
   if point.given_weights and not point.whole:
-    _check_given(steps.spec.weights, point.given_weights)
-  elif point.items:
+    _check_given(steps, point.given_weights)
+  elif point.items and (point.base or not has_lora):
     stored = _as_stored(steps, point)
     restore.check_fits(point.items, _wanted(stored, point, _has_added_weights(stored, point.items)))
-  elif point.hf_model:
+  elif point.hf_model and not has_lora:
     open_importer(steps)
+  if has_lora:
+    check_base(steps, point)
 
 
 def _restore(steps: StepFunctions, point: ResumePoint) -> dict[str, Any]:
@@ -105,39 +108,63 @@ def _restore(steps: StepFunctions, point: ResumePoint) -> dict[str, Any]:
   return restack.restacked(arrays, stored.spec.weights, steps.spec.weights, _wanted(steps, point, with_added))
 
 
-def _copied_to_devices(steps: StepFunctions, given: Params) -> Params:
-  """A copy, since the step overwrites its weights."""
+def _copied_to_devices(steps: StepFunctions, given: Params, wanted: Sequence[WeightInfo]) -> Params:
+  """Those of the wanted weights that were given. A copy, since the step overwrites its weights."""
 
   def copied(array: jax.Array, like: jax.ShapeDtypeStruct) -> jax.Array:
     return jax.device_put(array, like.sharding).astype(like.dtype).copy()
 
   paths = by_path(given)
-  weights = [weight for weight in steps.spec.weights if weight.path in paths]
+  weights = [weight for weight in wanted if weight.path in paths]
   return jax.tree.map(copied, subset(given, weights), subset(steps.abstract_weights, weights))
 
 
-def load_params(steps: StepFunctions, point: ResumePoint) -> Params:
-  """All weights. Those that `model_transform` adds are drawn, if the source lacks them."""
-  if point.given_weights:
-    loaded = _copied_to_devices(steps, point.given_weights)
-  elif point.items:
-    loaded = _restore(steps, dataclasses.replace(point, whole=False))["params"]
-  elif point.hf_model:
-    loaded = import_params(steps)
-  else:
-    return steps.initial_params()
-
+def _completed(steps: StepFunctions, loaded: Params) -> Params:
+  """Draws the weights that LoRA or `model_transform` adds, if the source lacks them."""
   paths = by_path(loaded)
   lacking = [weight for weight in steps.spec.weights if weight.path not in paths]
   if not lacking:
     return loaded
-  log(f"These weights are new, and start at their initial values: {abbreviate((one.path for one in lacking), 3)}.")
+  if not steps.config.lora.enable_lora:
+    log(f"These weights are new, and start at their initial values: {abbreviate((one.path for one in lacking), 3)}.")
   return merged(loaded, steps.initial_params(only=lacking))
 
 
-def _restore_state(steps: StepFunctions, point: ResumePoint) -> TrainState:
+def _trained_under_lora(steps: StepFunctions, point: ResumePoint) -> Params:
+  """The adapters, and any embedding that trained beside them. Nothing, if they are new."""
+  if point.given_weights:
+    return _copied_to_devices(steps, point.given_weights, [weight for weight in steps.spec.weights if weight.is_added])
+  if point.base:
+    return _restore(steps, point)["params"]
+  return {}
+
+
+def _load(steps: StepFunctions, point: ResumePoint) -> Base:
+  point = dataclasses.replace(point, whole=False)
+  if steps.config.lora.enable_lora:
+    trained = _trained_under_lora(steps, point)
+    base = load_base(steps, point, besides=by_path(trained))
+    return Base(_completed(steps, merged(base.weights, trained)), base.record)
+
+  if point.given_weights:
+    loaded = _copied_to_devices(steps, point.given_weights, steps.spec.weights)
+  elif point.items:
+    loaded = _restore(steps, point)["params"]
+  elif point.hf_model:
+    loaded = import_params(steps)
+  else:
+    loaded = steps.initial_params()
+  return Base(_completed(steps, loaded), None)
+
+
+def load_params(steps: StepFunctions, point: ResumePoint) -> Params:
+  """All weights."""
+  return _load(steps, point).weights
+
+
+def _restore_state(steps: StepFunctions, point: ResumePoint, base: Params) -> TrainState:
   arrays = _restore(steps, point)
-  params, frozen = steps.split(arrays["params"])
+  params, frozen = steps.split(merged(base, arrays["params"]))
   state = TrainState(step=arrays["step"], params=params, frozen=frozen, opt_state=arrays["opt_state"])
 
   like = steps.abstract_state.recent
@@ -148,21 +175,25 @@ def _restore_state(steps: StepFunctions, point: ResumePoint) -> TrainState:
   return dataclasses.replace(state, recent=steps.replicate(padded[:, -like.shape[1] :]))
 
 
-def load_state(steps: StepFunctions, point: ResumePoint) -> tuple[TrainState, ResumePoint]:
-  """The state, and the point that it came from, which is an earlier one if this one proves damaged."""
+def load_state(steps: StepFunctions, point: ResumePoint) -> Loaded:
   if not point.whole:
     if point.given_weights:
       log(f"Starting from the weights of the model that fit was given{point.source and f', not {point.source}'}.")
     elif point.source:
       log(f"Starting from the weights in {point.source}.")
-    return steps.initial_state(load_params(steps, point)), point
+    weights, record = _load(steps, point)
+    return Loaded(steps.initial_state(weights), point, record)
 
   if point.given_weights:
     warn(f"the weights of the model that fit was given are not used: the run resumes from {point.items}.")
+  base = Base({}, None)
+  if point.base:  # first, since trouble with it is no reason to go back to an earlier checkpoint
+    base = load_base(steps, point, besides={weight.path for weight in steps.spec.weights if not weight.is_base})
+
   fallbacks = resume.own_checkpoints(steps.config, point.earlier)
   while True:
     try:
-      return _restore_state(steps, point), point
+      return Loaded(_restore_state(steps, point, base.weights), point, base.record)
     except Damaged as damage:
       if point.step is None:
         raise

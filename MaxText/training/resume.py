@@ -11,14 +11,15 @@ import jax
 from etils import epath
 
 from MaxText.checkpoint import restore, save
-from MaxText.checkpoint.metadata import CheckpointMetadata, Damaged, has_lost_its_metadata, read_metadata
+from MaxText.checkpoint.metadata import BaseRecord, CheckpointMetadata, Damaged, has_lost_its_metadata, read_metadata
 from MaxText.config import Config
 from MaxText.config.paths import run_folder
 from MaxText.sharding.weights import Params
 from MaxText.system import job, storage
 from MaxText.system.errors import UsageError
+from MaxText.system.hub.repository import is_hub_name
 from MaxText.system.log import log, warn
-from MaxText.training import compatibility
+from MaxText.training import adapters, compatibility
 
 Result = TypeVar("Result")
 
@@ -32,12 +33,18 @@ class ResumePoint:
   earlier: Sequence[int] = ()  # the steps to fall back on, newest first
   superseded: Sequence[int] = ()  # later steps, which the user has chosen to leave
   hf_model: str = ""
+  peft_adapter: str = ""  # for the base that `items` or `hf_model` is
   given_weights: Params | None = None  # of a model that `fit` got. They take the place of any but a whole state's
 
   @property
   def source(self) -> str:
     """Empty if no stored weights are named."""
     return str(self.items or self.hf_model)
+
+  @property
+  def base(self) -> BaseRecord | None:
+    """What `items` leaves out, if it holds LoRA's adapters."""
+    return self.metadata.base if self.metadata else None
 
   @property
   def is_tuned(self) -> bool:
@@ -64,8 +71,7 @@ def mend(items: epath.Path) -> None:
   agreed(items, lambda: restore.add_missing_index(items) if jax.process_index() == 0 else None)
 
 
-def named_start(config: Config, whole: bool = True) -> ResumePoint:
-  """The checkpoint or the Hugging Face model that the keys name, if any."""
+def _named_model(config: Config, whole: bool) -> ResumePoint:
   for key in ("load_parameters_path", "load_full_state_path"):
     if config[key]:
       items = restore.find_items(config[key], config.cite(key))
@@ -73,12 +79,37 @@ def named_start(config: Config, whole: bool = True) -> ResumePoint:
   return ResumePoint(hf_model=config.checkpoints.hf_model_path)
 
 
+def named_start(config: Config, whole: bool = True) -> ResumePoint:
+  """The checkpoint or the Hugging Face model that the keys name, if any. A checkpoint of adapters comes first."""
+  model = _named_model(config, whole)
+  path = config.lora.lora_restore_path
+  if not path:
+    return model
+
+  cited = config.cite("lora.lora_restore_path")
+  if model.base:
+    raise UsageError(f"{cited} and {config.cite('load_parameters_path')} both name adapters. Keep one.")
+  if is_hub_name(path) or (storage.locate(path) / "adapter_config.json").exists():
+    return dataclasses.replace(model, peft_adapter=path)
+
+  items = restore.find_items(path, cited)
+  adapters = ResumePoint(items, read_metadata(items))
+  if not adapters.base:
+    raise UsageError(f"{cited} holds a whole model, and no adapters. Name it with load_parameters_path.")
+  return adapters
+
+
 def with_named_model(config: Config) -> Config:
-  """A config that names a checkpoint and no model gets the checkpoint's."""
-  if compatibility.names_no_model(config):
-    with contextlib.suppress(UsageError):  # only if the run really starts from it must it be readable
-      named = named_start(config)
-      return compatibility.inherit_model(config, named.source, named.metadata)
+  """A config that names a checkpoint gets the model and the adapters that it leaves open from there."""
+  keys = config.lora
+  may_name_adapters = keys.enable_lora and (config.command == "train" or not keys.lora_rank)
+  if not (compatibility.names_no_model(config) or may_name_adapters):  # so that compiling ahead needs no bucket
+    return config
+
+  with contextlib.suppress(UsageError):  # only if the run really starts from it must it be readable
+    named = named_start(config)
+    config = adapters.inherit(config, named)
+    return compatibility.inherit_model(config, named.source, named.metadata)
   return config
 
 

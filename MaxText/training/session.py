@@ -10,6 +10,7 @@ from typing import NamedTuple
 import jax
 
 from MaxText.checkpoint.lock import RunLock
+from MaxText.checkpoint.metadata import BaseRecord
 from MaxText.checkpoint.save import Saver
 from MaxText.config.paths import run_folder
 from MaxText.data.batches import Batch, batches
@@ -48,6 +49,7 @@ class Session:
   step_numbers: range
   first_row: int
   skipped_steps: int  # before this start
+  base: BaseRecord | None  # under LoRA
   lock: RunLock
   signals: Signals
   own_hooks: Sequence[OwnHook] = ()
@@ -116,6 +118,7 @@ class Session:
     checkpoints = Checkpoints(
       spec=spec,
       saver=saver,
+      base=self.base,
       dataset=self.dataset,
       first_step=numbers.start,
       first_row=self.first_row,

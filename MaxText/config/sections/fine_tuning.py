@@ -8,6 +8,8 @@ from pydantic import Field
 from MaxText.config.sections.section import Effect, Section, dotted, key
 from MaxText.config.sections.values import Count, Fraction, NonNegative, Positive, Size, nothing_means
 
+RANK_AXIS = "lora_rank"  # the logical name of an adapter's narrow dimension
+
 _SHAPES_THE_STEP = (Effect.COMPILED_STEP, Effect.PLAN_SIZE)
 
 

@@ -98,18 +98,21 @@ def cross_entropy(
     dw = scatter_sum(dw, embed, 0)
     return jax.lax.psum(loss, batch + length), jax.lax.psum(dx, vocab), jax.lax.psum(dw, without(batch + length, embed))
 
-  def forward(*operands: jax.Array) -> Any:
+  def with_gradients(*operands: jax.Array) -> Any:
     rows = partition_spec(batch, length)
     matrix = partition_spec(embed, vocab)
     sharded = layout.per_device(on_device, (rows, matrix, rows, rows), (partition_spec(), rows, matrix))
-    loss, dx, dw = sharded(*operands)
+    return sharded(*operands)
+
+  def forward(*operands: jax.custom_derivatives.CustomVJPPrimal) -> Any:
+    loss, dx, dw = with_gradients(*(operand.value for operand in operands))
     # Left to itself, the compiler keeps the whole unsummed gradient of w until the optimizer needs it.
-    return loss, jax.lax.optimization_barrier((dx, dw))
+    # That of a frozen w stays out of the barrier, and so is never computed.
+    return loss, jax.lax.optimization_barrier((dx, dw if operands[1].perturbed else None))
 
   def backward(gradients: Any, scale: jax.Array) -> Any:
-    dx, dw = gradients
-    return (dx * scale).astype(dx.dtype), (dw * scale).astype(dw.dtype), None, None
+    return *jax.tree.map(lambda gradient: (gradient * scale).astype(gradient.dtype), gradients), None, None
 
-  fused = jax.custom_vjp(lambda *operands: forward(*operands)[0])
-  fused.defvjp(forward, backward)
+  fused = jax.custom_vjp(lambda *operands: with_gradients(*operands)[0])
+  fused.defvjp(forward, backward, symbolic_zeros=True)
   return fused(x, w, targets, _constant(weights))

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from MaxText.model.layers.adapted import Matrix
 from MaxText.model.layers.context import Dims, Initializer, LayerContext, truncated_normal
 from MaxText.sharding.weights import Role
 
@@ -41,9 +42,13 @@ class Linear(nnx.Module):
     )
     self.bias = ctx.constant(outputs, 0, role="bias") if use_bias else None
 
+  @property
+  def matrix(self) -> Matrix:
+    return Matrix.of(self, "kernel", self.ctx)
+
   def __call__(self, x: jax.Array) -> jax.Array:
     """x: [batch, length, *inputs]. Returns [batch, length, *outputs]."""
-    y = self.ctx.matmul(x, self.kernel)
+    y = self.matrix.project(x)
     if self.bias is None:
       return y
     # Through float32, so that the gradient is not summed over the tokens in bfloat16.

@@ -79,7 +79,7 @@ class LatentAttention(SelfAttention):
     einsum = self.ctx.matmuls.einsum
     info = info_of(self.wkv_b.kernel)
     q_plain, q_rotated, compressed, k_rotated = self._parts(x, positions)
-    to_keys, to_values = jnp.split(self.ctx.cast(self.wkv_b.kernel), [self.unrotated], axis=-1)
+    to_keys, to_values = jnp.split(self.wkv_b.matrix.merged(), [self.unrotated], axis=-1)
 
     q_latent = einsum("bqhd,rhd->bqhr", q_plain, to_keys, info)
     q = self.heads.scaled(jnp.concatenate([q_latent, q_rotated], -1))

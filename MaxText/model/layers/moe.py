@@ -11,6 +11,7 @@ from jax.ad_checkpoint import checkpoint_name
 from MaxText.model.kernels import grouped_matmul
 from MaxText.model.kernels.projection import gather_weight
 from MaxText.model.layers import balancing
+from MaxText.model.layers.adapted import Matrix
 from MaxText.model.layers.context import LayerContext
 from MaxText.model.layers.dispatch import through_experts
 from MaxText.model.layers.mlp import activate
@@ -41,6 +42,8 @@ def _gather_embed(weight: jax.Array, embed: Axes, dim: int, major: int) -> jax.A
 class Experts(nnx.Module):
   """Gated MLPs, of which a router picks a few for each token."""
 
+  MATRICES = ("wi_0", "wi_1", "wo")
+
   def __init__(
     self, emb_dim: int, width: int, activations: tuple[str, ...], routing: Routing, ctx: LayerContext, rngs: nnx.Rngs
   ) -> None:
@@ -66,7 +69,7 @@ class Experts(nnx.Module):
     route = self.gate(x, segment_ids)
 
     chosen = route.experts
-    owners, _, _ = layout.dividing_axes(self.wi_0.logical_axes, self.wi_0.shape)
+    owners, _, _ = self._stored_axes()
     if owners:  # all padding picks the same experts, whose owners would need a further round for it
       chosen = jnp.where((segment_ids != 0)[..., None], chosen, self.gate.routing.experts)
 
@@ -77,12 +80,28 @@ class Experts(nnx.Module):
     loss = route.imbalance.sum()
     return y, StepAux(loss, balancing.layer_metrics(self.layer_path, route.picks.sum(0), route.dropped.sum()))
 
+  def _matrices(self) -> list[Matrix]:
+    return [Matrix.of(self, name, self.ctx) for name in self.MATRICES]
+
+  def _stored_axes(self) -> tuple[Axes, ...]:
+    """Those that split the experts, the embedding and an expert's width."""
+    return self.ctx.layout.dividing_axes(self.wi_0.logical_axes, self._matrices()[0].shape)
+
+  def _factors(self) -> list[tuple[jax.Array, int | None]]:
+    """A and B of each matrix that has an adapter, each with its dimension along an expert's width, if any."""
+    factors: list[tuple[jax.Array, int | None]] = []
+    for name, matrix in zip(self.MATRICES, self._matrices()):
+      if matrix.a is not None and matrix.b is not None:
+        factors.append((self.ctx.cast(matrix.a), 1 if name == "wo" else None))
+        factors.append((self.ctx.cast(matrix.b), None if name == "wo" else 2))
+    return factors
+
   def _on_each_device(self, x: jax.Array, chosen: jax.Array, gates: jax.Array) -> jax.Array:
     """chosen, gates: [batch, length, per_token]. Returns [shards of an expert's width, batch, length, embed]."""
     ctx = self.ctx
     layout = ctx.layout
     routing = self.gate.routing
-    owners, embed, mlp = layout.dividing_axes(self.wi_0.logical_axes, self.wi_0.shape)
+    owners, embed, mlp = self._stored_axes()
     batch, length, _ = layout.dividing_axes(HIDDEN, x.shape)
     # Devices that own different experts, or that only store a part of them, share out the tokens of their rows.
     length = dividing_axes(length + without(owners + embed, batch + length), x.shape[1], layout.sizes)
@@ -90,21 +109,29 @@ class Experts(nnx.Module):
     stored = within(mlp, batch + length)
     parallel = without(mlp, batch + length)
 
+    matrices = self._matrices()
+    factors = self._factors()
+    if matrices[0].scales is not None:  # codes are gathered as they are, before the devices' own work
+      embed = ()
+      stored = ()
+      mlp = parallel
+
     row_capacity = routing.capacity(x.shape[1])
     input_major, output_major = major_dims(ctx.backends.grouped_matmul, embed)
     mlps = functools.partial(self._mlps, input_major=input_major, output_major=output_major)
 
-    def on_device(
-      x: jax.Array, chosen: jax.Array, gates: jax.Array, wi_0: jax.Array, wi_1: jax.Array, wo: jax.Array
-    ) -> jax.Array:
+    def on_device(x: jax.Array, chosen: jax.Array, gates: jax.Array, *weights: jax.Array) -> jax.Array:
+      wi_0, wi_1, wo, *shards = weights
       wi_0 = gather_weight(_gather_embed(wi_0, embed, 1, input_major), stored, 2)
       wi_1 = gather_weight(_gather_embed(wi_1, embed, 1, input_major), stored, 2)
       wo = gather_weight(_gather_embed(wo, embed, 2, output_major), stored, 1)
+      # Gathered as their matrices are, so that both have an expert's width in the same order.
+      whole = [gather_weight(shard, stored, dim) if dim else shard for shard, (_, dim) in zip(shards, factors)]
       y = through_experts(
         x.reshape(-1, x.shape[-1]),
         chosen.reshape(-1, routing.per_token),
         gates.reshape(-1, routing.per_token),
-        [wi_0, wi_1, wo],
+        [wi_0, wi_1, wo, *whole],
         owners=owners,
         mlps=mlps,
         ctx=ctx,
@@ -115,24 +142,35 @@ class Experts(nnx.Module):
     tokens = partition_spec(batch, length)
     inputs = partition_spec(owners, embed, mlp)
     output = partition_spec(owners, mlp, embed)
-    in_specs = (tokens, tokens, tokens, inputs, inputs, output)
+    factor_specs = [partition_spec(owners, mlp if dim == 1 else (), mlp if dim == 2 else ()) for _, dim in factors]
+    in_specs = (tokens, tokens, tokens, inputs, inputs, output, *factor_specs)
     sharded = layout.per_device(on_device, in_specs, partition_spec(parallel, batch, length))
-    return sharded(x, chosen, gates, ctx.cast(self.wi_0), ctx.cast(self.wi_1), ctx.cast(self.wo))
+    bases = [matrix.base(gathered_over=without(tuple(layout.sizes), owners + parallel)) for matrix in matrices]
+    return sharded(x, chosen, gates, *bases, *(factor for factor, _ in factors))
 
   def _mlps(
     self,
     rows: jax.Array,  # [rows, embed], sorted by expert
     gates: jax.Array,  # [rows, 1]
     sizes: jax.Array,  # [this device's experts]
-    weights: Sequence[jax.Array],
+    weights: Sequence[jax.Array],  # the three matrices, and then any adapters' factors
     input_major: int,
     output_major: int,
   ) -> jax.Array:
-    multiply = self.ctx.grouped_matmul
-    wi_0, wi_1, wo = weights
-    activated = multiply(rows, wi_0, sizes, info_of(self.wi_0), input_major)
-    linear = multiply(rows, wi_1, sizes, info_of(self.wi_1), input_major)
+    grouped = self.ctx.grouped_matmul
+    wi_0, wi_1, wo = self._matrices()
+    factors = iter(weights[len(self.MATRICES) :])
+
+    def multiply(rows: jax.Array, matrix: Matrix, weight: jax.Array, major: int) -> jax.Array:
+      product = grouped(rows, weight, sizes, matrix.info, major)
+      if matrix.a is None or matrix.b is None:
+        return product
+      narrow = grouped(rows, next(factors), sizes, info_of(matrix.a))  # [rows, rank]
+      return product + grouped(matrix.scaled(narrow), next(factors), sizes, info_of(matrix.b))
+
+    activated = multiply(rows, wi_0, weights[0], input_major)
+    linear = multiply(rows, wi_1, weights[1], input_major)
 
     # With the gates applied here, the backward pass needs neither the last matmul's result nor the way back again.
     hidden = activate([activated, linear], self.activations) * gates  # [rows, mlp]
-    return multiply(hidden.astype(rows.dtype), wo, sizes, info_of(self.wo), output_major)
+    return multiply(hidden.astype(rows.dtype), wo, weights[2], output_major)

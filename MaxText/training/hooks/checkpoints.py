@@ -6,9 +6,10 @@ from dataclasses import dataclass
 
 import jax
 
-from MaxText.checkpoint.metadata import CheckpointMetadata
+from MaxText.checkpoint.metadata import BaseRecord, CheckpointMetadata
 from MaxText.checkpoint.save import Saver
 from MaxText.data.dataset import Dataset
+from MaxText.sharding.weights import without_base
 from MaxText.system.log import log
 from MaxText.training import compatibility
 from MaxText.training.hooks.protocol import Stop
@@ -20,6 +21,7 @@ from MaxText.training.state import TrainState
 class Checkpoints:
   spec: RunSpec
   saver: Saver | None  # None with enable_checkpointing=false
+  base: BaseRecord | None  # under LoRA
   dataset: Dataset
   first_step: int
   first_row: int
@@ -38,7 +40,7 @@ class Checkpoints:
     if self.saver and (self.is_due(step) or is_interrupted or is_complete):
       metadata = self._metadata(step, state)
       self.before_saving()
-      self.saver.save(step, state.stored(), metadata)
+      self.saver.save(step, without_base(state.stored(), self.spec.weights), metadata)
       log(f"Saving a checkpoint after step {step}.")
 
   def _metadata(self, step: int, state: TrainState) -> CheckpointMetadata:
@@ -60,4 +62,5 @@ class Checkpoints:
       rows_version=self.dataset.version,
       skipped_steps=self.skipped_steps(),
       recent=recent,
+      base=self.base,
     )

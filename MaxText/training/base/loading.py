@@ -1,0 +1,65 @@
+"""A LoRA run's base on its devices, and the record by which its checkpoints find that base again."""
+
+from collections.abc import Collection
+from typing import NamedTuple
+
+from MaxText.checkpoint.metadata import BaseRecord
+from MaxText.model.lora import quantization_of
+from MaxText.sharding.weights import Params, subset
+from MaxText.system.log import log, log_progress
+from MaxText.training.base import location, sources
+from MaxText.training.base.reading import BaseReader, onto_devices
+from MaxText.training.resume import ResumePoint
+from MaxText.training.step import StepFunctions
+
+
+class Base(NamedTuple):
+  weights: Params
+  record: BaseRecord | None  # None if it comes from no file, and no checkpoint will need it
+
+
+def _base_of(steps: StepFunctions, point: ResumePoint) -> ResumePoint:
+  if point.whole:
+    return location.find_base(steps.config, point)
+  return (
+    ResumePoint(given_weights=point.given_weights) if point.given_weights else location.find_base(steps.config, point)
+  )
+
+
+def check_base(steps: StepFunctions, point: ResumePoint) -> None:
+  """Refuses a base that is missing or does not fit the model, before anything is compiled."""
+  base = _base_of(steps, point)
+  if base.source:
+    sources.open_source(steps.config, base)
+
+
+def _kept(steps: StepFunctions, weights: Params) -> BaseRecord | None:
+  config = steps.config
+  if config.command != "train" or not config.checkpoints.enable_checkpointing:
+    return None
+  reader = BaseReader(sources.in_memory(config, weights), steps.ctx.layout)
+  for _ in reader.layers(weight for weight in steps.spec.weights if weight.is_base):
+    pass
+  return location.record_of(config, location.keep_with_run(config, weights), reader.fingerprint)
+
+
+def load_base(steps: StepFunctions, point: ResumePoint, besides: Collection[str] = ()) -> Base:
+  """All weights but the adapters, and but those whose paths are in `besides`, such as a trained embedding's."""
+  config = steps.config
+  base = _base_of(steps, point)
+  wanted = [weight for weight in steps.spec.weights if not weight.is_added and weight.path not in besides]
+  if not (base.source or base.given_weights):
+    weights = steps.initial_params(only=wanted)
+    return Base(weights, _kept(steps, weights))
+
+  if point.base and base.source:
+    log(f"Their base comes from {base.source}.")
+  reader = BaseReader(sources.open_source(config, base), steps.ctx.layout)
+  with log_progress("Still reading the weights"):
+    weights = onto_devices(reader, wanted, subset(steps.abstract_weights, wanted), quantization_of(config.lora))
+  if base.given_weights:
+    return Base(weights, _kept(steps, weights))
+
+  if point.base:
+    reader.verify(point.base.fingerprint, point.items, base.source)
+  return Base(weights, location.record_of(config, base, reader.fingerprint))
