@@ -21,6 +21,7 @@ normalization_layer_epsilon: 1.0e-05
 mlp_bias: false
 use_post_attn_norm: false
 use_post_ffw_norm: false
+query_pre_attn_scalar: 0
 logits_via_embedding: false
 normalize_embedding_logits: true
 final_logits_soft_cap: 0.0

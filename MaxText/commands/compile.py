@@ -13,6 +13,7 @@ from MaxText.config import Config
 from MaxText.sharding.stand_ins import COMPILERS, HOW_TO_INSTALL, has_compiler
 from MaxText.system.log import log
 from MaxText.system.phrases import abbreviate, human_bytes
+from MaxText.training import convention
 from MaxText.training.compile import compiler, lowering, memory, step_file
 from MaxText.training.setup.devices import DeviceSet, local_devices
 from MaxText.training.setup.run_spec import RunSpec, make_context, make_run_spec
@@ -123,7 +124,7 @@ def compile_ahead(config: Config) -> None:
   config, target = config_and_target(config)
   if config.planning.auto_parallelism:
     config = offers.configured(config, offers.best_overrides(config, target))
-  spec = make_run_spec(config, target)
+  spec = make_run_spec(convention.settled_ahead(config), target)
 
   warn_of_ignored_model_keys(config)
   builder = ReportBuilder(spec)

@@ -29,7 +29,7 @@ def find_weights(config: Config) -> tuple[Config, resume.ResumePoint]:
   point = resume.named_start(config, whole=False)
   if point.source:
     log(f"The weights come from {point.source}.")
-  elif config.command in ("decode", "evaluate"):
+  elif config.command in ("decode", "evaluate", "harness"):
     warn("no weights are named, so they are random. Add load_parameters_path=FOLDER or model_name=hf:ORG/NAME.")
   config = adapters.inherit(config, point)
   return compatibility.inherit_model(config, point.source, point.metadata), point

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from MaxText.config.schema import Config
-from MaxText.config.sections.data import DataKeys
+from MaxText.config.sections.data import HF_FORMATS, DataKeys
 
 # The keys that say where each kind of data is.
 KEYS_OF_KIND = {
@@ -23,7 +23,6 @@ KEYS_OF_KIND = {
   "grain": ("grain_train_files", "grain_eval_files", "grain_train_mixture_config_path", "grain_file_type"),
 }
 SOURCE_KEYS = [key for key in DataKeys.model_fields if any(key in keys for keys in KEYS_OF_KIND.values())]
-HF_FORMATS = {"parquet": "parquet", "json": "json", "text": "lines", "csv": "csv", "arrow": "arrow"}
 
 # Tokenizers that MaxText ships and this project does not, and their Hugging Face equivalents.
 _BUNDLED_TOKENIZERS = {
@@ -35,13 +34,6 @@ _BUNDLED_TOKENIZERS = {
   "tokenizer.gemma3": "google/gemma-3-4b-pt",
   "qwen3-tokenizer": "Qwen/Qwen3-0.6B",
 }
-
-
-def _has_evaluation_data(data: DataKeys) -> bool:
-  """Whether the keys say what to evaluate on. Splits have a default."""
-  if data.kind == "hf":
-    return bool(data.hf_eval_files or data.hf_path not in ("", *HF_FORMATS))
-  return bool({"text": data.eval_dataset_path, "grain": data.grain_eval_files}.get(data.kind, True))
 
 
 def _format_problems(config: Config) -> Iterator[str]:
@@ -67,7 +59,7 @@ def _source_problems(config: Config, command: str) -> Iterator[str]:
     yield "dataset_type=hf needs hf_path=ORG/NAME for a data set, or hf_train_files=GLOB for files."
   if kind == "grain" and bool(data.grain_train_files) == bool(data.grain_train_mixture_config_path):
     yield "dataset_type=grain needs either grain_train_files=GLOB or grain_train_mixture_config_path=FILE. Set one."
-  if config.run.eval_interval > 0 and not _has_evaluation_data(data):
+  if config.measures_eval_loss and not data.has_evaluation_data:
     key = {"hf": "hf_eval_files", "grain": "grain_eval_files"}.get(kind, "eval_dataset_path")
     yield f"{cite('eval_interval')} needs text to evaluate on. Add {key}=GLOB."
 
@@ -113,7 +105,7 @@ def problems_with_own_data(config: Config) -> Iterator[str]:
       yield f"{config.cite(key)} names training data, and so does the argument `data` of fit. Keep one."
 
   yield from _tokenizer_problems(config)
-  if config.run.eval_interval <= 0:
+  if not config.measures_eval_loss:
     return
   if not data.names_held_out:
     yield (

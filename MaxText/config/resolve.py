@@ -10,6 +10,7 @@ from dataclasses import replace
 from typing import Any
 
 from MaxText.config.families import all_families
+from MaxText.config.hf.architecture import is_published
 from MaxText.config.schema import Config
 from MaxText.config.sections.fine_tuning import RANK_AXIS
 from MaxText.config.sections.mesh import parallelism_key
@@ -119,7 +120,9 @@ def following(config: Config) -> Layer:
   decode = config.decode
   has_temperature = not config.is_auto("decode_sampling_temperature")
   samples = has_temperature or decode.decode_sampling_top_k > 0 or decode.decode_sampling_nucleus_p > 0
+  is_torchs = config.model.family and is_published(config.model.model_name, bool(config.checkpoints.hf_model_path))
   values = {
+    "optimizer_convention": "torch" if is_torchs else "maxtext",
     "steps": QUICKSTART_STEPS if config.run.quickstart else USUAL["steps"],
     "eval_data_columns": list(config.data.train_data_columns),
     "eval_dataset_name": config.data.dataset_name,

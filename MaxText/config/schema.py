@@ -20,7 +20,7 @@ from MaxText.system.parts import is_part_name
 
 _OUTPUT_KEYS = ("metrics_file", "compiled_trainstep_file", "plan_file", "completions_file", "jax_cache_dir")
 
-Command = Literal["train", "train_compile", "plan", "prepare_data", "decode", "evaluate", "convert", "load"]
+Command = Literal["train", "train_compile", "plan", "prepare_data", "decode", "evaluate", "harness", "convert", "load"]
 
 
 FamilyKeys = section_of_own_keys()
@@ -83,9 +83,10 @@ class Config(KeyView):
     return DataConfig(
       data=self.data,
       vocab_size=self.model.vocab_size,
-      evaluates=self.run.eval_interval > 0,
-      generates=self.command in ("decode", "convert"),
-      encodes_prompts=self.command == "decode",
+      max_prompt_length=self.dpo.max_prompt_length,
+      evaluates=self.measures_eval_loss,
+      generates=self.command in ("decode", "harness", "convert"),
+      encodes_prompts=self.command in ("decode", "harness"),
       leaves_bos_to_tokenizer=self.leaves_bos_to_tokenizer,
       output_directory=self.run.base_output_directory,
       output_paths=tuple(path for path in written if path),
@@ -104,6 +105,20 @@ class Config(KeyView):
   def trains(self) -> bool:
     """Whether the command runs the training step, or looks at it."""
     return self.command in ("train", "train_compile", "plan")
+
+  @property
+  def measures_eval_loss(self) -> bool:
+    """Whether a run's evaluations read held-out data. With `eval_prompts` they need none."""
+    if self.run.eval_interval <= 0 or not self.decode.eval_prompts:
+      return self.run.eval_interval > 0
+    if self.has_own_data:
+      return self.data.names_held_out
+    return self.run.eval_steps > 0 if self.data.kind == "synthetic" else self.data.has_evaluation_data
+
+  @property
+  def has_teacher(self) -> bool:
+    """Whether the run distils. `config/teacher.py` makes the teacher's own config of the `teacher.` settings."""
+    return "teacher.model_name" in self.settings
 
   @property
   def has_users_code(self) -> bool:
@@ -133,7 +148,8 @@ class Config(KeyView):
       values |= getattr(self, name).model_dump(mode="json", by_alias=True, exclude=set(SECRET_KEYS))
     if self.is_auto("steps"):
       values["steps"] = "auto"
-    return values
+    of_teacher = (key for key in self.settings if key.startswith("teacher."))
+    return values | {key: self.settings[key].value for key in of_teacher if self.is_set(key)}
 
   @property
   def leaves_bos_to_tokenizer(self) -> bool:

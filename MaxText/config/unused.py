@@ -22,7 +22,7 @@ _EXPERT_KEYS = ("num_experts*", "base_moe_mlp_dim", "load_balance_loss_weight", 
 _TPU_EXPERT_KERNEL_KEYS = ("megablox", "sparse_matmul", "wi_tile_*", "wo_tile_*")
 _LATENT_ATTENTION_KEYS = ("*_lora_rank", "qk_*_head_dim", "v_head_dim", "mscale", "mla_q", "mla_kv")
 _EVALUATION_KEYS = tuple(key for key in SECTION_OF if "eval" in key.split("_") and key != "eval_interval")
-_GENERATION_KEYS = ("decode_*", "max_new_tokens", "prompts_file", "completions_file", "use_chat_template")
+_SAMPLE_KEYS = ("decode_*", "max_new_tokens", "use_chat_template", "system_prompt")
 _MODEL_SECTIONS = ("model", "attention", "experts", "family_keys", "remat")
 _READ_FOR_ANY_MODEL = ("model_name", "override_model_config", "model_class", "model_transform", "vocab_size")
 
@@ -124,12 +124,26 @@ def _in_training(config: Config) -> Iterator[Unused]:
     return
   if config.run.eval_interval <= 0:
     yield Unused(_EVALUATION_KEYS, "without eval_interval")
+  elif not config.measures_eval_loss:
+    yield Unused([key for key in _EVALUATION_KEYS if key != "eval_prompts"], "without held-out data")
   if not config.logging.profiler:
     yield Unused(["profiler_steps", "skip_first_n_steps_for_profiler"], "without profiler=xplane")
   if not config.checkpoints.enable_checkpointing:
     yield Unused(["checkpoint_period", "max_num_checkpoints_to_keep"], "without checkpointing")
-  if not config.data.use_sft:
+  formats_prompts = config.decode.eval_prompts and config.decode.use_chat_template
+  if not (config.data.use_sft or config.data.use_dpo or formats_prompts):
     yield Unused(["chat_template*"], "without use_sft")
+
+
+def _in_the_objective(config: Config) -> Iterator[Unused]:
+  if not config.has_teacher:
+    yield Unused(["distill_*"], "without a teacher, such as teacher.model_name=hf:ORG/NAME")
+  if not config.data.use_dpo and config.command != "evaluate":  # where a checkpoint may yet turn it on
+    yield Unused(["dpo.*"], "without use_dpo")
+  if config.dpo.algo == "orpo":
+    yield Unused(["dpo.dpo_*"], "with dpo.algo=orpo")
+  else:
+    yield Unused(["dpo.orpo_lambda"], "without dpo.algo=orpo")
 
 
 def _in_the_data(config: Config) -> Iterator[Unused]:
@@ -158,13 +172,21 @@ def _in_the_data(config: Config) -> Iterator[Unused]:
 
 def _in_generation(config: Config) -> Iterator[Unused]:
   keys = config.decode
+  if config.command == "harness":
+    yield Unused(_SAMPLE_KEYS, "in harness, which has --gen_kwargs, --apply_chat_template and --system_instruction")
   if config.command != "decode":
-    yield Unused(_GENERATION_KEYS, "outside decode")
+    yield Unused(["prompts_file", "completions_file", "chat"], "outside decode")
+  if not config.trains:
+    yield Unused(["eval_prompts"], "outside train")
+  if config.command != "decode" and not (config.trains and keys.eval_prompts):
+    yield Unused(_SAMPLE_KEYS, "outside decode, without eval_prompts")
+  if keys.chat and config.command == "decode":
+    yield Unused(["prompt"], "with chat")
   if config.command != "decode" and not config.run.quickstart:
     yield Unused(["prompt"], "outside decode and the first run")
   if keys.prompts_file:
     yield Unused(["prompt"], "with prompts_file")
-  if config.command == "decode" and not (keys.use_chat_template or keys.prompts_file):
+  if config.command == "decode" and not (keys.use_chat_template or keys.prompts_file or keys.chat):
     yield Unused(["chat_template*"], "without use_chat_template")
 
   strategy = keys.decode_sampling_strategy
@@ -211,9 +233,9 @@ def _by_command(config: Config) -> Iterator[Unused]:
   command = config.command
   if command != "prepare_data":
     yield Unused(["prepare_*"], "outside prepare_data")
-  if command in ("decode", "convert"):
+  if command in ("decode", "harness", "convert"):
     yield Unused([*SOURCE_KEYS, "dataset_type", "metrics_file"], f"in {command}")
-  if command in ("decode", "convert", "evaluate"):
+  if command in ("decode", "harness", "convert", "evaluate"):
     yield Unused([*OptimizerKeys.model_fields, "steps"], f"in {command}")
   if command not in ("train", "train_compile"):
     yield Unused(["explain_sharding", "compiled_trainstep_file", "dump_hlo", "auto_parallelism"], "here")
@@ -235,6 +257,7 @@ _TOPICS = (
   _in_the_step,
   _in_lora,
   _in_training,
+  _in_the_objective,
   _in_the_data,
   _in_generation,
   _in_conversion,

@@ -204,7 +204,7 @@ def _training_problems(config: Config) -> Iterator[str]:
     yield f"{cite(key)} is for `python -m MaxText.train_compile`. Run that, or remove the key to train here."
   if Path(run.run_name).is_absolute() or ".." in Path(run.run_name).parts:
     yield f"{cite('run_name')} must be a name within base_output_directory. Put the folder in that key."
-  if run.eval_interval > 0 and config.data.dataset_type == "synthetic" and run.eval_steps <= 0:
+  if config.measures_eval_loss and config.data.dataset_type == "synthetic" and run.eval_steps <= 0:
     yield f"{cite('eval_interval')} on synthetic data, which never ends, needs eval_steps, such as eval_steps=4."
   if config.logging.profiler and config.logging.skip_first_n_steps_for_profiler >= config.steps:
     yield f"{cite('skip_first_n_steps_for_profiler')} leaves nothing of {cite('steps')} to profile. Lower it."
@@ -225,7 +225,7 @@ def _command_problems(config: Config, command: str) -> Iterator[str]:
     yield f"{cite('dataset_type')} never ends, so it needs eval_steps, such as eval_steps=4."
   if command == "convert" and (not config.convert.convert_output or "://" in config.convert.convert_output):
     yield f"{cite('convert_output')} must name a new local folder for the result."
-  if command in ("decode", "evaluate") and config.compile.compile_topology:
+  if command in ("decode", "evaluate", "harness") and config.compile.compile_topology:
     yield f"{cite('compile_topology')} is for `python -m MaxText.train_compile`. Remove it."
   if command == "prepare_data" and config.data.kind == "synthetic":
     yield f"{cite('dataset_type')} needs no preparing. Name files with dataset_path=GLOB."
@@ -233,6 +233,8 @@ def _command_problems(config: Config, command: str) -> Iterator[str]:
 
 def _sampling_problems(config: Config) -> Iterator[str]:
   keys = config.decode
+  if config.command == "decode" and keys.chat and keys.prompts_file:
+    yield f"{config.cite('chat')} reads standard input, and not {config.cite('prompts_file')}. Remove one of the two."
   if keys.decode_sampling_strategy == "topk" and not keys.decode_sampling_top_k:
     yield f"{config.cite('decode_sampling_strategy')} needs decode_sampling_top_k, such as 40."
   asks_for_nucleus = keys.decode_sampling_strategy == "nucleus" or keys.decode_sampling_nucleus_p != -1

@@ -69,6 +69,7 @@ class ModelConfig(KeyView):
 class DataConfig(KeyView):
   data: DataKeys
   vocab_size: int
+  max_prompt_length: int | None  # of a preference pair
   evaluates: bool
   generates: bool  # the tokenizer serves generation, now or in an export
   encodes_prompts: bool  # and no documents, so it needs no BOS or EOS

@@ -40,7 +40,7 @@ def _own(spec: RunSpec, point: ResumePoint, source: Any) -> Datasets:
   training = own_dataset(source, data_config, rows)
   if training.count is None and config.leaves_schedule_open and follows_schedule(config):
     raise UsageError("The length of this data is unknown, so the learning rate schedule cannot follow it. Set steps.")
-  evaluation = open_evaluation_rows(config.for_data, rows) if config.run.eval_interval > 0 else None
+  evaluation = open_evaluation_rows(config.for_data, rows) if config.measures_eval_loss else None
   return Datasets(training, evaluation)
 
 

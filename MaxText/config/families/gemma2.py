@@ -5,6 +5,16 @@ from typing import ClassVar
 from MaxText.config.families.gemma import Gemma
 from MaxText.config.family import Family
 from MaxText.config.hf.model import HFConfig, Keys
+from MaxText.config.sections.section import Effect, Section, key
+from MaxText.config.sections.values import NonNegative
+
+
+class Gemma2Keys(Section):
+  query_pre_attn_scalar: NonNegative = key(
+    "Gemma 2: transformers divides scores by its root, which is in our query kernel. So it changes no logits, but only "
+    "exports and `optimizer_convention=torch`. 0 is `head_dim`.",
+    affects={Effect.STACKING},  # recorded and inherited with the model, yet no part of what that computes
+  )
 
 
 class Gemma2(Gemma):
@@ -32,11 +42,17 @@ class Gemma2(Gemma):
   blocks_per_layer = 2
   activation_entry = "hidden_activation"
 
+  def to_keys(self, hf_config: HFConfig) -> Keys:
+    return super().to_keys(hf_config) | {"query_pre_attn_scalar": hf_config["query_pre_attn_scalar"]}
+
   def from_keys(self, keys: Keys) -> HFConfig:
-    return super().from_keys(keys) | {"query_pre_attn_scalar": keys["head_dim"]}
+    scalar = keys["query_pre_attn_scalar"] or keys["head_dim"]
+    return super().from_keys(keys) | {"query_pre_attn_scalar": int(scalar) if scalar == int(scalar) else scalar}
 
   def score_scale(self, hf_config: HFConfig) -> float:
     return hf_config["query_pre_attn_scalar"] ** -0.5
 
 
-FAMILY = Family(reads=("use_post_attn_norm", "use_post_ffw_norm", "sliding_window_size"), hf_models=(Gemma2(),))
+FAMILY = Family(
+  reads=("use_post_attn_norm", "use_post_ffw_norm", "sliding_window_size"), own_keys=Gemma2Keys, hf_models=(Gemma2(),)
+)

@@ -83,8 +83,10 @@ class DecodeKeys(Section):
   eval_prompts: Annotated[tuple[str, ...], AsList] = key(
     "`train`: each evaluation continues these prompts, and writes the samples to the log and TensorBoard."
   )
-  use_chat_template: bool = key("`decode`: makes each prompt a user's turn in the chat template.")
-  max_new_tokens: Count = key("The most tokens to add to a prompt; 0 goes on to `max_target_length`.")
+  use_chat_template: bool = key("Makes each prompt a user's turn in the chat template.")
+  max_new_tokens: Count = key(
+    "The most tokens to add to a prompt. 0 goes on to `max_target_length`, and is 64 for `eval_prompts`."
+  )
   decode_sampling_strategy: Literal["greedy", "weighted", "topk", "nucleus", "composite"] = key(
     "`weighted` uses the temperature alone, and `composite` all three keys below. "
     "`auto` is `composite` if any of them has a value, and otherwise `greedy`."

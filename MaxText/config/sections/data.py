@@ -11,6 +11,8 @@ from MaxText.config.sections.values import Count, Names, Seed, Size, SizeOrAuto
 Column = Annotated[Names, Field(min_length=1, max_length=3)]
 Date = Annotated[str, AfterValidator(lambda text: datetime.date.fromisoformat(text).isoformat())]
 
+HF_FORMATS = {"parquet": "parquet", "json": "json", "text": "lines", "csv": "csv", "arrow": "arrow"}
+
 
 class DataKeys(Section):
   """Data"""
@@ -27,7 +29,7 @@ class DataKeys(Section):
   eval_dataset_path: str = key("`text`: the same, for evaluation.")
   train_data_columns: Column = key(
     "The field that holds a record's text or token ids; with `use_sft`, its messages, or its prompt and completion, "
-    "and its tools if it has any."
+    "and its tools if it has any; with `use_dpo`, its prompt, if any, and its chosen and rejected answers."
   )
   eval_data_columns: Column = key("The same, for evaluation. `auto` is `train_data_columns`.")
   tokenize_train_data: bool = key("False insists that the column holds token ids. True takes text or ids.")
@@ -99,6 +101,13 @@ class DataKeys(Section):
   def names_held_out(self) -> bool:
     """Whether any key names data for evaluation alone."""
     return bool(self.eval_dataset_path or self.grain_eval_files or self.hf_eval_files or self.hf_eval_split)
+
+  @property
+  def has_evaluation_data(self) -> bool:
+    """Whether the keys say what to evaluate on. Splits have a default."""
+    if self.kind == "hf":
+      return bool(self.hf_eval_files or self.hf_path not in ("", *HF_FORMATS))
+    return bool({"text": self.eval_dataset_path, "grain": self.grain_eval_files}.get(self.kind, True))
 
   @property
   def kind(self) -> str:

@@ -120,6 +120,10 @@ class Stack:
     slices = [jnp.unstack(weight, axis=self._layer_axis(weight)) for weight in stacked]
     return [jax.tree.unflatten(structure, [each[index] for each in slices]) for index in range(self.depth)]
 
+  def layer_at(self, layers: nnx.Module, index: jax.Array) -> Any:
+    """One of the scanned `layers`, read in place."""
+    return jax.tree.map(lambda each: jax.lax.dynamic_index_in_dim(each, index, self._layer_axis(each), False), layers)
+
   def _layer_axis(self, stacked: Any) -> int:
     return min(self.scan_axis, stacked.ndim - 1)  # a scalar has no dimension to follow
 

@@ -111,6 +111,12 @@ class MetricsWriter:
     if step % self._config.logging.log_period == 0:
       self.flush(wait=False)
 
+  def write_texts(self, step: int, texts: dict[str, str]) -> None:
+    """By their tags. Only TensorBoard gets them."""
+    if self._board:
+      self._board.add(event_file.texts(step, texts))
+      self._board.flush()
+
   def flush(self, wait: bool = True) -> None:
     """With `wait`, all steps so far are stored when it returns, ahead of their checkpoint, unless a bucket is slow."""
     for journal in self._journals:

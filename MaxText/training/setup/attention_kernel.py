@@ -18,7 +18,7 @@ from MaxText.system.log import warn
 from MaxText.system.parts import check_protocol, is_part_name
 from MaxText.training.setup.devices import DeviceSet, ending_if_hung
 
-_WITHOUT_GRADIENTS = ("load", "decode", "evaluate", "convert")
+_WITHOUT_GRADIENTS = ("load", "decode", "evaluate", "harness", "convert")
 
 
 def balances_context(config: Config) -> bool:
@@ -36,6 +36,8 @@ def most_documents(config: Config) -> int:
   data = config.data
   if config.command in ("load", "decode"):
     return ANY_IDS
+  if config.command == "harness" and not config.model.is_custom:
+    return 1
   if not _data_bounds_documents(config):
     return data.max_target_length
   if config.has_own_data or is_part_name(config.optimizer.objective):  # whose rows the keys do not bound

@@ -36,7 +36,7 @@ def test_import_train_and_export(family, train, convert):
 @pytest.mark.parametrize(("family", "dtype"), [("gemma2", "bfloat16"), ("llama3", "float16"), ("mixtral", "float32")])
 def test_there_and_back_changes_no_tensor(family, dtype, convert, monkeypatch):
   monkeypatch.setattr("MaxText.checkpoint.chunks._CHUNK_BYTES", 3000)
-  published.save(family, dtype=dtype, **{"query_pre_attn_scalar": 16} if family == "gemma2" else {})
+  published.save(family, dtype=dtype)
   convert("model_name=hf:hf convert_output=ours log_config=false")
   np.testing.assert_allclose(ours("load_parameters_path=ours/0/items cpu_devices=2"), published.logits("hf"), atol=1e-4)
   convert(f"load_parameters_path=ours convert_output=back convert_dtype={dtype} log_config=false")
