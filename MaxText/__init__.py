@@ -6,17 +6,19 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
   from MaxText.commands.fit import fit
+  from MaxText.commands.harness import harness_model
   from MaxText.commands.load import load
   from MaxText.model.head import token_log_probs
   from MaxText.model.kernels.attention.protocol import AttentionKernel
   from MaxText.model.protocol import StepAux
   from MaxText.training.hooks.protocol import Stop
 
-__all__ = ["AttentionKernel", "StepAux", "Stop", "fit", "load", "token_log_probs"]
+__all__ = ["AttentionKernel", "StepAux", "Stop", "fit", "harness_model", "load", "token_log_probs"]
 
 # Imported on first use, so that commands can check their config before JAX loads.
 _MODULES = {
   "fit": "commands.fit",
+  "harness_model": "commands.harness",
   "load": "commands.load",
   "token_log_probs": "model.head",
   "AttentionKernel": "model.kernels.attention.protocol",

@@ -3,6 +3,7 @@
 Usage: python -m MaxText.decode [CONFIG.yml] [key=value ...]
 
   python -m MaxText.decode model_name=hf:HuggingFaceTB/SmolLM2-135M-Instruct use_chat_template=true prompt='Say hello.'
+  python -m MaxText.decode run_name=tuned chat=true system_prompt='Be brief.'
   python -m MaxText.decode run_name=first prompts_file=prompts.txt decode_sampling_nucleus_p=0.9 max_new_tokens=100
 """
 

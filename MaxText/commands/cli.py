@@ -20,7 +20,7 @@ from MaxText.system.log import print_error
 from MaxText.system.secrets import without_tokens
 
 # These check their outputs once they have joined their job, so that one process's refusal ends the others too.
-_RUN_AS_JOBS = ("train", "decode", "evaluate")
+_RUN_AS_JOBS = ("train", "decode", "evaluate", "harness")
 _HOLD_NO_ARRAYS = ("train_compile", "plan")
 
 

@@ -2,7 +2,6 @@
 
 import dataclasses
 import shlex
-import textwrap
 
 import jax
 
@@ -12,7 +11,7 @@ from MaxText.config.sources import SECRET_KEYS
 from MaxText.data.tokenizers.tokenizer import open_tokenizer
 from MaxText.model.generate.decoders import decoder_for
 from MaxText.model.generate.sampling import Sampler
-from MaxText.model.generate.text import Continuation, streamed
+from MaxText.model.generate.text import Continuation, quoted, streamed
 from MaxText.model.generate.tokens import Limits, generate
 from MaxText.sharding.layout import Layout
 from MaxText.sharding.weights import Params
@@ -53,8 +52,7 @@ def log_samples(steps: StepFunctions, weights: Params) -> None:
 
   rows = [Continuation(tokenizer.decode, prompt) for prompt in prompts]
   text = "".join(streamed(rows, [config.decode.prompt] * _SAMPLES, tokens))
-  shown = "".join(character if character.isprintable() or character == "\n" else "?" for character in text)
-  log(f"\nThree samples from the model:\n{textwrap.indent(shown, '  | ', lambda _: True)}")
+  log(f"\nThree samples from the model:\n{quoted(text)}")
 
 
 def suggest_next_steps(config: Config) -> None:

@@ -25,6 +25,7 @@ from MaxText.training.hooks.metrics import MetricsWriter
 from MaxText.training.hooks.own import OwnHook
 from MaxText.training.hooks.profile import Profile
 from MaxText.training.hooks.protocol import Hook
+from MaxText.training.hooks.samples import Samples, Sampling
 from MaxText.training.hooks.signals import Signals, StopOnSignal
 from MaxText.training.hooks.watchdog import Watchdog
 from MaxText.training.state import TrainState
@@ -52,12 +53,15 @@ class Session:
   base: BaseRecord | None  # under LoRA
   lock: RunLock
   signals: Signals
+  samples: Samples | None = None
   own_hooks: Sequence[OwnHook] = ()
   on_metrics: OnMetrics | None = None
 
   def run(self, state: TrainState) -> Outcome:
     """Returns once the last checkpoint is whole."""
     config = self.steps.config
+    if self.samples:
+      self.samples.compile(state.weights)
     with contextlib.ExitStack() as closing:
       watchdog = closing.enter_context(Watchdog(config))
       feed = Feed(self._batches(), looks_ahead=config.has_own_data)
@@ -108,8 +112,14 @@ class Session:
     on_signal = StopOnSignal(self.signals, self.steps.abstract_field().sharding.mesh, checks)
     profile = closing.enter_context(Profile(config.logging, numbers, tensorboard))
     hooks: list[Hook] = [on_signal, feed, profile]
+
+    def is_stopping() -> bool:
+      return on_signal.name is not None
+
     if self.evaluator:
-      hooks.append(Evaluation(config.run, self.evaluator, watchdog.beat, lambda: on_signal.name is not None))
+      hooks.append(Evaluation(config.run, self.evaluator, watchdog.beat, is_stopping))
+    if self.samples:
+      hooks.append(Sampling(config.run, self.samples, writer, watchdog.beat, is_stopping))
 
     def before_saving() -> None:
       watchdog.beat(slow_work_follows=True)

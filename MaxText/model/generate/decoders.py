@@ -2,7 +2,7 @@
 
 import copy
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -12,18 +12,23 @@ from flax import nnx
 
 from MaxText.model import abilities, head
 from MaxText.model.layers.attention import SelfAttention
+from MaxText.model.layers.context import LayerContext
 from MaxText.model.layers.kv_cache import SLOT_AXIS, KVArrays, KVCache
+from MaxText.model.layers.stack import Stack
 from MaxText.model.protocol import LanguageModel
 from MaxText.model.transformer import Transformer
+from MaxText.sharding.layout import RESIDUAL
 
 _LEAST_SLOTS = 128
-LayerArrays = dict[str, KVArrays]  # by the `layer_path` of each attention in a layer
+LayerArrays = dict[str, KVArrays]  # by the `layer_path` of each attention in a layer. Scanned layers come first
 
 
-def _with_leaves(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
+def _with_leaves(function: Callable[..., Any], static: tuple[int, ...] = (), **options: Any) -> Callable[..., Any]:
   """Compiles `function(module, ...)`, to be called with the module's structure and leaves: flattening one is slow."""
   return jax.jit(
-    lambda structure, leaves, *rest: function(structure.unflatten(leaves), *rest), static_argnums=0, **options
+    lambda structure, leaves, *rest: function(structure.unflatten(leaves), *rest),
+    static_argnums=(0, *static),
+    **options,
   )
 
 
@@ -35,13 +40,19 @@ def empty_cache(layer: nnx.Module, rows: int, slots: int) -> LayerArrays:
   return {attention.layer_path: attention.empty_cache(rows, slots) for attention in _attentions(layer)}
 
 
+@functools.partial(_with_leaves, static=(2, 3, 4))
+def _empty_caches(layers: Any, stack: Stack | None, rows: int, slots: int) -> LayerArrays:
+  if stack is None:
+    return empty_cache(layers, rows, slots)
+  return jax.vmap(lambda index: empty_cache(stack.layer_at(layers, index), rows, slots))(jnp.arange(stack.depth))
+
+
 @_with_leaves
 def _embed(embedder: Any, tokens: jax.Array, start: jax.Array, pads: jax.Array) -> tuple[jax.Array, jax.Array]:
   """tokens: [rows, count]. Returns their embeddings, and their positions, which are negative for padding."""
   return embedder(tokens), start + jnp.arange(tokens.shape[1])[None] - pads[:, None]
 
 
-@functools.partial(_with_leaves, donate_argnums=3)
 def _layer(
   layer: Any, x: jax.Array, arrays: LayerArrays, positions: jax.Array, start: jax.Array, pads: jax.Array
 ) -> tuple[jax.Array, LayerArrays]:
@@ -55,6 +66,22 @@ def _layer(
   return x, {path: each.arrays for path, each in cache.items()}
 
 
+@functools.partial(_with_leaves, static=(2,), donate_argnums=4)
+def _layers(
+  layers: Any, stack: Stack | None, x: jax.Array, arrays: LayerArrays, *context: jax.Array
+) -> tuple[jax.Array, LayerArrays]:
+  """One layer, or all that a stack scans. Taking those apart would hold their weights twice."""
+  if stack is None:
+    return _layer(layers, x, arrays, *context)
+
+  def step(index: jax.Array, carry: tuple[jax.Array, LayerArrays]) -> tuple[jax.Array, LayerArrays]:
+    x, stacked = carry
+    x, own = _layer(stack.layer_at(layers, index), x, jax.tree.map(lambda array: array[index], stacked), *context)
+    return x, jax.tree.map(lambda array, new: jax.lax.dynamic_update_index_in_dim(array, new, index, 0), stacked, own)
+
+  return jax.lax.fori_loop(0, stack.depth, step, (x, arrays))
+
+
 @_with_leaves
 def _last_logits(ends: Transformer, x: jax.Array) -> jax.Array:
   return ends.logits(ends.decoder.decoder_norm(x[:, -1:]))[:, 0]
@@ -64,10 +91,10 @@ def _last_logits(ends: Transformer, x: jax.Array) -> jax.Array:
 def _longer(arrays: LayerArrays, extra: int) -> LayerArrays:
   padding = [(0, 0)] * 4
   padding[SLOT_AXIS] = (0, extra)
-  return jax.tree.map(lambda array: jnp.pad(array, padding), arrays)
+  return jax.tree.map(lambda array: jnp.pad(array, [(0, 0)] * (array.ndim - 4) + padding), arrays)
 
 
-def _slots_for(tokens: int) -> int:
+def slots_for(tokens: int) -> int:
   return max(_LEAST_SLOTS, 1 << (tokens - 1).bit_length())
 
 
@@ -80,34 +107,45 @@ def _without_layers(model: Transformer) -> Transformer:
   return ends
 
 
+def _parts(model: Transformer) -> Iterator[tuple[nnx.Module, Stack | None]]:
+  """The modules that a token passes. A stack's scanned layers are one, and come with their Stack."""
+  yield model.token_embedder, None
+  for stack in model.decoder.stacks:
+    for attribute in stack.attributes:
+      yield getattr(model.decoder, attribute), stack if stack.scan else None
+  yield _without_layers(model), None
+
+
 class CachedDecoder:
   """The cache doubles as it fills, so its memory and the work of attending follow the tokens so far.
 
   With `layer_by_layer`, each layer is a program of its own: like layers then compile once, but each costs a dispatch.
+  Each size of the cache compiles anew, unless it is within `reserved` tokens.
   """
 
-  def __init__(self, model: Transformer, layer_by_layer: bool) -> None:
-    layers = [layer for stack in model.decoder.stacks for layer in stack.layers(model.decoder)]
-    self._leaves = []
+  def __init__(self, model: Transformer, layer_by_layer: bool, reserved: int = 0) -> None:
+    self._reserved = reserved
     self._structures = []
+    self._stacks = []
     shared: dict[Any, Any] = {}  # equal structures as one object, which JAX then need not compare
-    for module in (model.token_embedder, *layers, _without_layers(model)):
-      leaves, structure = jax.tree.flatten(module)
-      self._leaves.append(leaves)
+    for module, stack in _parts(model):
+      structure = jax.tree.structure(module)
       self._structures.append(shared.setdefault(structure, structure))
+      self._stacks.append(stack)
 
-    self._make_empty = {
-      structure: jax.jit(functools.partial(empty_cache, layer), static_argnums=(0, 1))
-      for structure, layer in zip(self._structures[1:-1], layers)
-    }
     self._step = self._through if layer_by_layer else jax.jit(self._through, donate_argnums=1)
+    self.use(model)
+
+  def use(self, model: Transformer) -> None:
+    """Takes other weights of the same model, and keeps what is compiled."""
+    self._leaves = [jax.tree.leaves(module) for module, _ in _parts(model)]
 
   def _through(self, leaves: Any, cache: list[LayerArrays], tokens: Any, start: Any, pads: Any) -> Any:
     embedder, *layers, ends = zip(self._structures, leaves)
     x, positions = _embed(*embedder, tokens, start, pads)
     extended = []
-    for layer, arrays in zip(layers, cache):
-      x, arrays = _layer(*layer, x, arrays, positions, start, pads)
+    for layer, stack, arrays in zip(layers, self._stacks[1:], cache):
+      x, arrays = _layers(*layer, stack, x, arrays, positions, start, pads)
       extended.append(arrays)
     return _last_logits(*ends, x), extended
 
@@ -115,14 +153,19 @@ class CachedDecoder:
     """`pads` says how many of each row's first tokens are padding; at least `tokens` will follow."""
     self._pads = pads
     self._used = 0
-    self._slots = _slots_for(tokens)
-    self._cache = [self._make_empty[structure](len(pads), self._slots) for structure in self._structures[1:-1]]
+    self._slots = slots_for(max(tokens, self._reserved))
+    layers = list(zip(self._structures, self._leaves, self._stacks))[1:-1]
+    self._cache = [_empty_caches(*layer, len(pads), self._slots) for layer in layers]
+
+  def end(self) -> None:
+    """Frees the cache."""
+    self._cache = []
 
   def __call__(self, tokens: Any) -> jax.Array:
     """[rows, count] to the logits after the last, [rows, vocab]."""
     start = np.int32(self._used)
     self._used += tokens.shape[1]
-    extra = _slots_for(self._used) - self._slots
+    extra = slots_for(self._used) - self._slots
     if extra > 0:
       self._cache = [_longer(arrays, extra) for arrays in self._cache]
       self._slots += extra
@@ -133,30 +176,38 @@ class CachedDecoder:
 
 @jax.jit
 def _logits_at(model: LanguageModel, rows: jax.Array, last: jax.Array) -> jax.Array:
-  """rows: [rows, slots], each with padding after its place `last`. Returns [rows, vocab]."""
+  """rows: [rows, slots], each with padding after its place `last`. Returns [rows, vocab], of the rows in `last`."""
   positions = jnp.broadcast_to(jnp.arange(rows.shape[1]), rows.shape)
   hidden, _ = model.hidden(rows, positions, jnp.ones_like(rows))
-  return head.logits(model, jnp.take_along_axis(hidden, last[:, None, None], 1))[:, 0]
+  return head.logits(model, jnp.take_along_axis(hidden[: len(last)], last[:, None, None], 1))[:, 0]
 
 
 class UncachedDecoder:
   """Reads the whole row each time. A user's code may mix tokens in ways that no cache of ours knows."""
 
-  def __init__(self, model: LanguageModel, most_tokens: int) -> None:
+  def __init__(self, model: LanguageModel, most_tokens: int, reserved: int = 0, rows_multiple: int = 1) -> None:
     self._model = model
     self._most_tokens = most_tokens  # a model with learned positions knows no more
+    self._reserved = reserved
+    self._rows_multiple = rows_multiple
+
+  def use(self, model: LanguageModel) -> None:
+    self._model = model
 
   def begin(self, pads: np.ndarray, tokens: int) -> None:
     self._pads = pads
     self._tokens = np.zeros((len(pads), 0), np.int32)
 
+  def end(self) -> None:
+    """Nothing stays on the devices."""
+
   def __call__(self, tokens: Any) -> jax.Array:
     """[rows, count] to the logits after the last, [rows, vocab]."""
     self._tokens = np.concatenate([self._tokens, np.asarray(tokens)], 1)
-    slots = min(_slots_for(self._tokens.shape[1]), self._most_tokens)
+    slots = min(slots_for(max(self._tokens.shape[1], self._reserved)), self._most_tokens)
     lengths = np.clip(self._tokens.shape[1] - self._pads, 0, slots)  # a row that has ended may run beyond them
 
-    rows = np.zeros((len(self._pads), slots), np.int32)
+    rows = np.zeros((len(lengths) + -len(lengths) % self._rows_multiple, slots), np.int32)
     for row, own, pad, length in zip(rows, self._tokens, self._pads, lengths):
       row[:length] = own[pad : pad + length]
     return _logits_at(self._model, rows, np.maximum(lengths - 1, 0))
@@ -165,7 +216,16 @@ class UncachedDecoder:
 TokenDecoder = CachedDecoder | UncachedDecoder
 
 
-def decoder_for(model: Any, most_tokens: int, platform: str) -> TokenDecoder:
+def rows_multiple(ctx: LayerContext) -> int:
+  """The fewest rows that the devices, and a pipeline's microbatches, share evenly."""
+  ways = ctx.layout.size(ctx.layout.requested_axes(RESIDUAL)[0])
+  return ways * (ctx.pipeline.microbatches if ctx.pipeline else 1)
+
+
+def decoder_for(model: Any, most_tokens: int, platform: str, reserved: int = 0) -> TokenDecoder:
+  """Rows of up to `reserved` tokens all run the same programs."""
+  if isinstance(model, Transformer) and model.ctx.pipeline:  # a cache would bring every layer to every stage
+    return UncachedDecoder(model, most_tokens, reserved, rows_multiple(model.ctx))
   if abilities.has_only_our_layers(model):
-    return CachedDecoder(model, layer_by_layer=platform == "cpu")
-  return UncachedDecoder(model, most_tokens)
+    return CachedDecoder(model, platform == "cpu", reserved)
+  return UncachedDecoder(model, most_tokens, reserved)

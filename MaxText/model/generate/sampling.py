@@ -12,6 +12,12 @@ class Sampler:
   top_k: int = 0
   nucleus_p: float = 1.0
   known_ids: int | None = None  # the tokenizer's; a padded vocabulary has more
+  repetition_penalty: float = 1.0
+
+  def penalized(self, logits: jax.Array, is_seen: jax.Array) -> jax.Array:
+    """Lowers the logits of the tokens that a row holds already. Both: [rows, vocab]."""
+    lowered = jnp.where(logits < 0, logits * self.repetition_penalty, logits / self.repetition_penalty)
+    return jnp.where(is_seen, lowered, logits)
 
   def __call__(self, logits: jax.Array, keys: jax.Array) -> jax.Array:
     """logits [rows, vocab], and a random key for each row."""

@@ -1,0 +1,25 @@
+"""A tiny published model that has a tokenizer and a chat template."""
+
+import json
+from pathlib import Path
+
+import tokenizers
+
+from tests.checkpoint.hf import published
+from tests.data import chats
+
+WORDS = ["red", "fox", "runs", "blue", "whale", "swims", "far", "away", "user", "assistant", "system"]
+TEMPLATE = "{{ bos_token }}" + chats.PLAIN
+
+
+def publish(name="llama3", adds_bos=True, length=96, template=TEMPLATE, **generation):
+  """In the folder `tok`. Its vocabulary is the tokenizer's, and `<end>` closes a turn."""
+  chats.write_tokenizer(template, texts=[" ".join(WORDS)])
+  tokenizer = tokenizers.Tokenizer.from_file("tok/tokenizer.json")
+  if adds_bos:
+    tokenizer.post_processor = tokenizers.processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 0)])
+    tokenizer.save("tok/tokenizer.json")
+
+  sizes = {"vocab_size": tokenizer.get_vocab_size(), "max_position_embeddings": length}
+  published.save(name, "tok", **sizes, bos_token_id=0, eos_token_id=1, pad_token_id=None)
+  Path("tok/generation_config.json").write_text(json.dumps({"eos_token_id": [1, 3]} | generation))
