@@ -189,6 +189,9 @@ def _in_generation(config: Config) -> Iterator[Unused]:
   if config.command == "decode" and not (keys.use_chat_template or keys.prompts_file or keys.chat):
     yield Unused(["chat_template*"], "without use_chat_template")
 
+
+def _in_sampling(config: Config) -> Iterator[Unused]:
+  keys = config.decode
   strategy = keys.decode_sampling_strategy
   if strategy not in ("topk", "composite"):
     yield Unused(["decode_sampling_top_k"], f"with {strategy} sampling")
@@ -260,6 +263,7 @@ _TOPICS = (
   _in_the_objective,
   _in_the_data,
   _in_generation,
+  _in_sampling,
   _in_conversion,
   _in_planning,
   _in_compilation,

@@ -73,6 +73,10 @@ class WeightInfo:
     return (*self.keys[:-1], self.keys[-1].removesuffix(f"_{self.companion}"))
 
   @property
+  def is_quantized(self) -> bool:
+    return bool(np.issubdtype(self.dtype, np.integer))
+
+  @property
   def unpacked_shape(self) -> tuple[int, ...]:
     packed = self.input_dims[-1:]
     return tuple(length * self.per_byte if dim in packed else length for dim, length in enumerate(self.shape))

@@ -4,7 +4,6 @@ from typing import Any
 
 from MaxText.checkpoint import restack, restore
 from MaxText.config import Config
-from MaxText.config.effects import Effect, keys_affecting
 from MaxText.config.loader import with_settings
 from MaxText.sharding.weights import describe
 from MaxText.training import resume
@@ -17,7 +16,7 @@ def stacked_as_stored(config: Config, model: Any, point: ResumePoint) -> Config:
   resume.mend(point.items)
   recorded = point.metadata.config if point.metadata else {}
   if point.base:  # adapters need not lie in the stack that would tell
-    keys = {key: recorded[key] for key in keys_affecting(Effect.STACKING)}
+    keys = {key: recorded[key] for key in ("scan_layers", "param_scan_axis")}
   else:
     stored = restore.stored_tree(point.items)
     keys = restack.stacking_keys(stored, describe(model), config.model.param_scan_axis, recorded.get("param_scan_axis"))

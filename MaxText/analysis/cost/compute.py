@@ -135,6 +135,8 @@ def _ideal(spec: RunSpec, workload: DeviceWorkload, work: Work) -> Ideal:
     passes = flops / (2 * shard.weight.size * (shard.weight.uses or 1))
     of_all_stages = shard.gathered * (workload.stages if shard.weight.stack else 1)
     weights += passes * of_all_stages * compute_itemsize(spec)
+    if shard.weight.is_quantized:  # widened once for the forward pass, and once more where that is recomputed
+      weights += of_all_stages * (shard.itemsize + compute_itemsize(spec))
 
   attention = sum(count * _attention_seconds(spec, workload, call) for call, count in work.attention.items())
   speed = chip.memory_bytes_per_second

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from MaxText.analysis.cost.activations import Activations, Layer, activations, evaluation_activations
-from MaxText.analysis.cost.workload import FLOAT32_BYTES, DeviceWorkload, compute_itemsize, weight_itemsize
+from MaxText.analysis.cost.workload import FLOAT32_BYTES, DeviceWorkload, compute_itemsize
 from MaxText.model.kernels.choice import LOSS_PIECE_TOKENS
 from MaxText.training.objectives import NextToken
 from MaxText.training.setup.run_spec import RunSpec
@@ -67,28 +67,28 @@ def _gradients(spec: RunSpec, workload: DeviceWorkload) -> float:
   totals = workload.totals
   if not spec.pipeline:
     return compute_itemsize(spec) * totals.trained
-  return weight_itemsize(spec) * totals.trained
+  return totals.trained_bytes
 
 
 def _weight_copies(spec: RunSpec, workload: DeviceWorkload, alive: LiveBuffers) -> float:
   """Made of all layers' weights before their loop."""
   totals = workload.totals
-  itemsize = weight_itemsize(spec)
   if pipeline := spec.pipeline:
     stack = workload.stacks[-1]
-    gathered = (stack.gathered + stack.gathered_experts) * pipeline.per_stage * pipeline.repeats
+    gathered = stack.gathered_bytes * pipeline.per_stage * pipeline.repeats
     changes_stage = pipeline.stages * pipeline.per_stage != stack.depth
-    restacked = totals.restacked if changes_stage else totals.stacked + totals.stacked_experts  # with the layers first
-    return itemsize * (restacked + (2 * gathered if pipeline.gathers_once else 0))  # those with their gradients
+    layers_first = totals.stacked_bytes + totals.stacked_expert_bytes
+    restacked = totals.restacked_bytes if changes_stage else layers_first
+    return restacked + (2 * gathered if pipeline.gathers_once else 0)  # those with their gradients
 
   if spec.info.is_unrolled:
     return 0
-  dense = totals.stacked
-  experts = totals.stacked_experts
+  dense = totals.stacked_bytes
+  experts = totals.stacked_expert_bytes
   if spec.target.platform != "tpu":  # a TPU casts them all, and a GPU lays out anew those that it gathers
     dense *= any(stack.gathered for stack in workload.stacks)
     experts *= any(stack.gathered_experts for stack in workload.stacks)
-  return itemsize * (alive.weight_copies * dense + alive.expert_copies * experts)
+  return alive.weight_copies * dense + alive.expert_copies * experts
 
 
 def _accumulated(workload: DeviceWorkload, alive: LiveBuffers) -> float:
@@ -102,6 +102,7 @@ def _accumulated(workload: DeviceWorkload, alive: LiveBuffers) -> float:
 def _layer_weights(spec: RunSpec, workload: DeviceWorkload, name: str, alive: LiveBuffers) -> float:
   stack = workload.stack(name)
   elements = alive.weights * stack.gathered + alive.expert_weights * stack.gathered_experts
+  elements = max(elements, stack.dequantized)
   if stack.expert_axes:
     elements += alive.exchanged_experts * stack.gathered_experts
   if pipeline := workload.pipeline_of(spec, name):
@@ -168,11 +169,13 @@ def _phases(spec: RunSpec, workload: DeviceWorkload, held: Activations, alive: L
   ]
 
 
-def _saved_to_host(spec: RunSpec, workload: DeviceWorkload, state: float) -> float:
+def _saved_to_host(spec: RunSpec, workload: DeviceWorkload) -> float:
   """A checkpoint is written from a copy on the hosts, to which replicas each give a part."""
   if not spec.config.checkpoints.enable_checkpointing:
     return 0
-  return state * workload.totals.whole / (workload.totals.stored * spec.target.devices)
+  totals = workload.totals
+  replicas = totals.saved_bytes * spec.target.devices / totals.saved_whole_bytes
+  return (totals.saved_bytes + totals.optimizer_bytes) / replicas
 
 
 def _training_phases(
@@ -196,7 +199,7 @@ def _training_phases(
 def footprint(spec: RunSpec, workload: DeviceWorkload, alive: LiveBuffers | None = None) -> Footprint:
   """The peak is the state, and the most that any phase of training or evaluation holds beside it."""
   totals = workload.totals
-  weights = weight_itemsize(spec) * totals.stored
+  weights = totals.stored_bytes
   is_zero1 = spec.config.mesh.shard_optimizer_over_data
   optimizer = totals.optimizer_bytes_with_zero1 if is_zero1 else totals.optimizer_bytes
   offloaded_state = optimizer if spec.offloads_optimizer else 0
@@ -212,6 +215,6 @@ def footprint(spec: RunSpec, workload: DeviceWorkload, alive: LiveBuffers | None
     peak=sum(parts.values()),
     offloaded=held.offloaded,
     offloaded_state=offloaded_state,
-    on_host=held.offloaded + offloaded_state + _saved_to_host(spec, workload, weights + totals.optimizer_bytes),
+    on_host=held.offloaded + offloaded_state + _saved_to_host(spec, workload),
     parts=parts,
   )

@@ -7,7 +7,7 @@ from MaxText.analysis.cost import network, traffic
 from MaxText.analysis.cost.compute import microbatch_compute
 from MaxText.analysis.cost.efficiency import EFFICIENCY, Efficiency
 from MaxText.analysis.cost.memory import Footprint
-from MaxText.analysis.cost.workload import DeviceWorkload, weight_itemsize
+from MaxText.analysis.cost.workload import DeviceWorkload
 from MaxText.sharding.links import ALL_REDUCE, ALL_TO_ALL, Seconds
 from MaxText.training.setup.run_spec import RunSpec
 
@@ -29,7 +29,7 @@ def _update_seconds(spec: RunSpec, workload: DeviceWorkload, memory: Footprint, 
   """The update reads and writes the trained weights and their optimizer state."""
   totals = workload.totals
   accumulation_steps = spec.config.run.gradient_accumulation_steps
-  frozen_bytes = (totals.stored - totals.trained) * weight_itemsize(spec)
+  frozen_bytes = totals.stored_bytes - totals.trained_bytes
 
   moved = 2 * (memory.state - frozen_bytes) + totals.trained * _GRADIENT_BYTES
   if accumulation_steps > 1:

@@ -14,7 +14,6 @@ from MaxText.analysis.cost.workload import (
   WeightShard,
   compute_itemsize,
   for_each_mesh,
-  weight_itemsize,
 )
 from MaxText.model.layers.pipeline import Pipeline
 from MaxText.sharding.layout import QUERIES
@@ -42,14 +41,14 @@ def _flows_of_weight(spec: RunSpec, shard: WeightShard, layers: float, pipeline:
   """The traffic of one weight and its gradient. It travels in `layers` pieces."""
   weight = shard.weight
   accumulation_steps = spec.config.run.gradient_accumulation_steps
-  stored_bytes = weight_itemsize(spec) * shard.stored
-  gathered_bytes = compute_itemsize(spec) * shard.gathered
+  stored_bytes = shard.itemsize * shard.stored
+  gathered_bytes = shard.travelling_itemsize * shard.gathered
 
   uses = float(accumulation_steps)
   if pipeline and not pipeline.gathers_once:
     uses = uses * pipeline.iterations / pipeline.repeats
   if pipeline and pipeline.repeats > 1:  # a stage's layers are not those that it stores
-    restacked_bytes = weight_itemsize(spec) * shard.restacked
+    restacked_bytes = shard.itemsize * shard.restacked
     moves = 1 + accumulation_steps if weight.trainable else 1
     yield Flow(ALL_TO_ALL, ("stage",), "weights", whole_bytes=2 * moves * restacked_bytes, launches=4)
 
@@ -196,7 +195,8 @@ def _travelling_together(spec: RunSpec, workload: DeviceWorkload) -> list[tuple[
   for shard in workload.shards:
     weight = shard.weight
     is_split_by_zero1 = shard.stored_with_zero1 < shard.stored
-    groups[weight.stack, weight.trainable, shard.storage_axes, shard.replica_axes, is_split_by_zero1].append(shard)
+    ways = (shard.storage_axes, shard.replica_axes, is_split_by_zero1)
+    groups[weight.stack, weight.trainable, shard.itemsize, *ways].append(shard)
 
   def summed(shards: list[WeightShard]) -> WeightShard:
     return replace(

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
@@ -33,10 +33,6 @@ def compute_itemsize(spec: RunSpec) -> int:
   return _itemsize(spec.config.compute.dtype)
 
 
-def weight_itemsize(spec: RunSpec) -> int:
-  return _itemsize(spec.config.compute.weight_dtype)
-
-
 def has_experts(weight: WeightInfo) -> bool:
   return _EXPERTS in weight.logical_axes
 
@@ -59,6 +55,8 @@ class WeightShard:
   gathered: float  # while it is used
   stored_with_zero1: float  # the elements whose optimizer state it holds, if that is split over `data` too
   restacked: float  # while an interleaved pipeline takes its layers to their stages
+  itemsize: float  # bytes of an element at rest
+  travelling_itemsize: float  # as it is gathered: in the type of the matmuls, or still quantized
   optimizer_bytes_per_element: float
   storage_axes: Axes  # split it at rest, and are gathered for its use
   matmul_axes: Axes  # split its matmul
@@ -83,6 +81,8 @@ class StackWorkload:
   gathered: float  # the elements of one layer's weights that are gathered for their use, without the experts'
   gathered_experts: float
   in_use: float  # all of a layer's weights, gathered or not
+  dequantized: float  # those of them that are quantized, and have to be widened for their use
+  gathered_bytes: float  # of both kinds that are gathered, in their types at rest
 
   def width(self, *names: str) -> float:
     """Of these tensors together. A layer may lack some."""
@@ -92,31 +92,40 @@ class StackWorkload:
 class Totals(NamedTuple):
   """Sums over a device's shards, in elements unless they say bytes."""
 
-  whole: float  # of the model, on all devices
-  stored: float
+  stored_bytes: float
+  saved_bytes: float  # those that a checkpoint holds
+  saved_whole_bytes: float  # the same, of the model on all devices
   trained: float
+  trained_bytes: float
   trained_whole: float  # of weights that are used as they are stored
   largest_trained: float  # of one weight
   gathered: float
-  stacked: float  # stored of the stacks' weights, without the experts'
-  stacked_experts: float
-  restacked: float
+  stacked_bytes: float  # stored of the stacks' weights, without the experts'
+  stacked_expert_bytes: float
+  restacked_bytes: float
   optimizer_bytes: float
   optimizer_bytes_with_zero1: float
 
 
+def _stored_bytes(shards: Iterable[WeightShard]) -> float:
+  return sum(shard.stored * shard.itemsize for shard in shards)
+
+
 def _totals(shards: Sequence[WeightShard]) -> Totals:
   stacked = [shard for shard in shards if shard.weight.stack]
+  saved = [shard for shard in shards if not shard.weight.is_base]
   return Totals(
-    whole=sum(shard.weight.size for shard in shards),
-    stored=sum(shard.stored for shard in shards),
+    stored_bytes=_stored_bytes(shards),
+    saved_bytes=_stored_bytes(saved),
+    saved_whole_bytes=sum(shard.weight.bytes for shard in saved),
     trained=sum(shard.stored for shard in shards if shard.weight.trainable),
+    trained_bytes=_stored_bytes(shard for shard in shards if shard.weight.trainable),
     trained_whole=sum(shard.stored for shard in shards if shard.weight.trainable and not shard.storage_axes),
     largest_trained=max((shard.stored for shard in shards if shard.weight.trainable), default=0),
     gathered=sum(shard.gathered for shard in shards),
-    stacked=sum(shard.stored for shard in stacked if not has_experts(shard.weight)),
-    stacked_experts=sum(shard.stored for shard in stacked if has_experts(shard.weight)),
-    restacked=sum(shard.restacked for shard in shards),
+    stacked_bytes=_stored_bytes(shard for shard in stacked if not has_experts(shard.weight)),
+    stacked_expert_bytes=_stored_bytes(shard for shard in stacked if has_experts(shard.weight)),
+    restacked_bytes=sum(shard.restacked * shard.itemsize for shard in shards),
     optimizer_bytes=sum(shard.stored * shard.optimizer_bytes_per_element for shard in shards),
     optimizer_bytes_with_zero1=sum(shard.stored_with_zero1 * shard.optimizer_bytes_per_element for shard in shards),
   )
@@ -193,7 +202,8 @@ class DeviceWorkload:
     """The inputs and outputs of one layer's and one expert's matrix. Where it does not say, its first dimension is."""
     own = [dim for dim, name in enumerate(weight.logical_axes) if dim != weight.stacked_on and name != _EXPERTS]
     inputs = weight.input_dims or own[:1]
-    lengths = {dim: weight.shape[dim] / self._spec.layout.size(within(dims[dim], parallel_axes)) for dim in own}
+    shape = weight.unpacked_shape
+    lengths = {dim: shape[dim] / self._spec.layout.size(within(dims[dim], parallel_axes)) for dim in own}
     outputs = [dim for dim in own if dim not in inputs]
     return math.prod(lengths[dim] for dim in inputs), math.prod(lengths[dim] for dim in outputs)
 
@@ -204,7 +214,7 @@ class DeviceWorkload:
     layout = self._spec.layout
     lengths = [length // layout.size(without(axes, ("stage",))) for length, axes in zip(weight.shape, dims)]
     is_shared = any(length % self.stages == 0 for dim, length in enumerate(lengths) if dim != weight.stacked_on)
-    return math.prod(lengths) / (self.stages if is_shared else 1)
+    return math.prod(lengths) * weight.per_byte / (self.stages if is_shared else 1)
 
   def _shard(self, weight: WeightInfo) -> WeightShard:
     layout = self._spec.layout
@@ -223,6 +233,7 @@ class DeviceWorkload:
     splitting_tokens = (*self.token_axes, "stage") if self.stages > 1 else self.token_axes
     # A matrix that no axis splits still shares its work, as the residual stream is split.
     work_shared_by = layout.size(parallel_axes or self.residual_axes)
+    itemsize = weight.dtype.itemsize / weight.per_byte
 
     return WeightShard(
       weight=weight,
@@ -230,6 +241,8 @@ class DeviceWorkload:
       gathered=stored * layout.size(storage_axes),
       stored_with_zero1=stored_with_zero1,
       restacked=self._restacked(weight, dims),
+      itemsize=itemsize,
+      travelling_itemsize=itemsize if weight.is_quantized else compute_itemsize(self._spec),
       optimizer_bytes_per_element=self._spec.optimizer_bytes_per_element(weight),
       storage_axes=storage_axes,
       matmul_axes=without(parallel_axes, of_experts),
@@ -289,6 +302,8 @@ class DeviceWorkload:
       expert_axes=next((shard.expert_axes for shard in shards if shard.expert_axes), ()),
       gathered=sum(shard.gathered for shard in gathered if not has_experts(shard.weight)) / layers_here,
       in_use=sum(shard.gathered for shard in shards) / layers_here,
+      dequantized=sum(shard.gathered for shard in shards if shard.weight.is_quantized) / layers_here,
+      gathered_bytes=sum(shard.gathered * shard.itemsize for shard in gathered) / layers_here,
       gathered_experts=sum(shard.gathered for shard in gathered if has_experts(shard.weight)) / layers_here,
     )
 

@@ -47,6 +47,9 @@ def _smaller_activations(spec: RunSpec) -> Iterator[str]:
 
 def advice(spec: RunSpec, oversized: Oversized) -> str:
   """The keys that would need less memory, in words."""
+  lora = spec.config.lora
+  if oversized in (Oversized.WEIGHTS, Oversized.STATE) and lora.enable_lora:
+    return "Use more devices" + ("." if lora.lora_weight_qtype == "nf4" else ", or lora.lora_weight_qtype=nf4.")
   if oversized is not Oversized.STEP:
     return _FIXED_ADVICE[oversized]
 
@@ -54,7 +57,9 @@ def advice(spec: RunSpec, oversized: Oversized) -> str:
   options: list[str] = []
   if weights + optimizer < 0.75 * spec.target.memory_bytes:  # else the gradients alone take the rest
     options += _smaller_activations(spec)
-  if optimizer and spec.config.optimizer.mu_dtype != "bfloat16":
+  if lora.enable_lora and lora.lora_weight_qtype != "nf4":
+    options.append("lora.lora_weight_qtype=nf4")
+  elif optimizer and spec.config.optimizer.mu_dtype != "bfloat16":
     options.append("mu_dtype=bfloat16")
   options.append("more devices on the fsdp or tensor axis")
   return (

@@ -101,9 +101,16 @@ def _sampled_attributes(info: ModelInfo) -> dict[str, str]:
   return {name: max(sizes, key=sizes.__getitem__) for name, sizes in trained.items() if sizes}
 
 
-def _one_layer(weight: WeightInfo) -> jax.ShapeDtypeStruct:
-  shape = [length for dim, length in enumerate(weight.shape) if dim != weight.stacked_on]
-  return jax.ShapeDtypeStruct(shape, weight.dtype)
+def _one_layer(config: Config, weight: WeightInfo) -> jax.ShapeDtypeStruct:
+  """A quantized matrix is traced as its matmul sees it. Widening it is priced by itself."""
+  shape = [length for dim, length in enumerate(weight.unpacked_shape) if dim != weight.stacked_on]
+  return jax.ShapeDtypeStruct(shape, config.compute.dtype if weight.is_quantized else weight.dtype)
+
+
+def _drop_scales(module: nnx.Module) -> None:
+  for name, weight in list(vars(module).items()):
+    if isinstance(weight, nnx.Param) and weight.get_metadata().get("companion") == "scale":
+      delattr(module, name)
 
 
 def row_prime(info: ModelInfo, length: int) -> int:
@@ -134,7 +141,8 @@ def _loss(config: Config, info: ModelInfo, model: Any, batch: Batch) -> jax.Arra
 def _prepared(info: ModelInfo, values: dict[Any, Any], attention: str, sampled: dict[str, str], enter: Any) -> Any:
   """The model with these weights, with one layer for each stack and the attention kernel that is to be traced."""
   model = nnx.merge(nnx.graphdef(info.model), traverse_util.unflatten_dict(values))
-  for _, module in nnx.iter_modules(model):
+  for _, module in list(nnx.iter_modules(model)):
+    _drop_scales(module)
     if isinstance(module, SelfAttention):
       backends = dataclasses.replace(module.ctx.backends, attention=attention)
       module.ctx = dataclasses.replace(module.ctx, backends=backends)
@@ -177,5 +185,6 @@ def record(spec: RunSpec, rows: int, row_factor: int, attention: str) -> Recordi
   batch = Batch({name: jax.ShapeDtypeStruct(shape, dtype) for name, dtype in spec.batch_fields.items()})
   probe = jax.ShapeDtypeStruct((), jnp.float32)
   with _on_one_device(config):
-    jaxpr = jax.make_jaxpr(step)(list(map(_one_layer, weights)), batch, probe, list(map(_one_layer, others)))
+    one_layer = functools.partial(_one_layer, config)
+    jaxpr = jax.make_jaxpr(step)(list(map(one_layer, weights)), batch, probe, list(map(one_layer, others)))
   return Recording(jaxpr.jaxpr, weights, rows, row_factor, layer_calls)
