@@ -33,6 +33,7 @@ from MaxText.training.compile import compiler
 from MaxText.training.datasets import Datasets, open_run_data
 from MaxText.training.hooks.evaluation import Evaluator
 from MaxText.training.hooks.own import OwnHook
+from MaxText.training.hooks.samples import samples_of
 from MaxText.training.hooks.signals import Signals
 from MaxText.training.resume import ResumePoint
 from MaxText.training.rounding import warn_of_lost_updates
@@ -115,6 +116,7 @@ def _compile_and_train(
   steps = StepFunctions(spec, unfitted.ctx)
   config = spec.config
   first_row = length.first_row(spec, dataset, point)
+  samples = samples_of(steps)
 
   began = time.perf_counter()
   executable = compile_and_report(steps, builder)
@@ -146,6 +148,7 @@ def _compile_and_train(
       steps=steps,
       train_step=executable.compiled,
       evaluator=evaluator,
+      samples=samples,
       dataset=dataset,
       step_numbers=step_numbers,
       first_row=first_row,

@@ -157,6 +157,11 @@ class Config(KeyView):
     return self.model.model_name.startswith("hf:") and self.is_auto("add_bos")
 
   @property
+  def leaves_length_to_model(self) -> bool:
+    """Whether `harness` gives a published model as many tokens as its config.json allows."""
+    return not self.is_set("max_target_length")
+
+  @property
   def own_tiles(self) -> dict[str, int]:
     """The keys of the TPU kernels' tiles that are not left to the kernels."""
     return {key: int(self[key]) for key in TileKeys.model_fields if self[key] and not self.is_auto(key)}
