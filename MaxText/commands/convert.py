@@ -8,27 +8,31 @@ import shlex
 import shutil
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import jax
 
 from MaxText.checkpoint import chunks, restore
-from MaxText.checkpoint.hf.exporting import export_weights
+from MaxText.checkpoint.hf.exporting import Chunks, export_weights
 from MaxText.checkpoint.hf.weight_map import weight_maps
 from MaxText.checkpoint.metadata import CheckpointMetadata
 from MaxText.commands import opening
 from MaxText.config import Config
 from MaxText.config.effects import Effect, keys_affecting
 from MaxText.config.hf import matching
+from MaxText.config.hf.architecture import is_published
 from MaxText.data.tokenizers.export import write_tokenizer
 from MaxText.sharding.weights import WeightInfo, as_tree, describe
 from MaxText.system import storage
 from MaxText.system.errors import RunError, UsageError
 from MaxText.system.log import log, log_progress, warn
 from MaxText.system.phrases import abbreviate
-from MaxText.training import compatibility, loading, resume
+from MaxText.training import adapters, compatibility, resume
 from MaxText.training.hf_import import make_importer
+from MaxText.training.lora_export import LoraExport
 from MaxText.training.setup.devices import use_platform
 from MaxText.training.setup.run_spec import abstract_model
+from MaxText.training.stacking import stacked_as_stored
 
 
 @contextlib.contextmanager
@@ -55,6 +59,7 @@ def _import(config: Config, folder: Path) -> None:
   recorded = {"model_name": values["model_name"]}
   for effect in (Effect.MODEL, Effect.STACKING, Effect.TOKENIZER):
     recorded |= {key: values[key] for key in keys_affecting(effect)}
+  recorded["optimizer_convention"] = "torch" if is_published(config.model.model_name, is_imported=True) else "maxtext"
   recorded["model_transform"] = ""  # its weights are not among the imported ones
 
   metadata = CheckpointMetadata(config=recorded, rows_consumed=0)
@@ -72,42 +77,79 @@ def _check_transform(config: Config, weights: Sequence[WeightInfo]) -> None:
     warn(f"the export has the weights, but nothing else that {config.cite('model_transform')} changes.")
 
 
-def _stored_weights(config: Config, start: resume.ResumePoint) -> list[WeightInfo]:
-  """The model's weights, stacked as the checkpoint's are. Refuses a checkpoint of another model."""
-  assert start.items
-  model = abstract_model(config)
-  _check_transform(config, describe(model))
-
+def _refuse_other_model(config: Config, start: resume.ResumePoint) -> None:
   changes = compatibility.model_changes(config, start.metadata) if start.metadata else []
   if changes:
     lines = ["These weights were trained as another model:", *changes, "Leave out the model's keys."]
     raise UsageError("\n".join(lines))
 
-  config = loading.stacked_as_stored(config, model, start)
+
+def _stored_weights(config: Config, start: resume.ResumePoint) -> list[WeightInfo]:
+  """The model's weights, stacked as the checkpoint's are. Refuses a checkpoint of another model."""
+  assert start.items
+  model = abstract_model(config)
+  _check_transform(config, describe(model))
+  _refuse_other_model(config, start)
+
+  config = stacked_as_stored(config, model, start)
   weights = describe(abstract_model(config))
   shapes = as_tree(weights, lambda weight: jax.ShapeDtypeStruct(weight.shape, weight.dtype))
   restore.check_fits(start.items, {"params": {"params": shapes}})
   return weights
 
 
-def _export(config: Config, start: resume.ResumePoint, folder: Path) -> None:
-  """Writes the checkpoint's tokenizer, its weights and a config.json."""
+def _stored_chunks(start: resume.ResumePoint, weights: Sequence[WeightInfo]) -> Chunks:
   assert start.items
-  hf_config = matching.hf_config_for(config)
-  weights = _stored_weights(config, start)
-  maps = weight_maps(config.for_model, weights, hf_config)
-
-  config = compatibility.inherit_tokenizer(config, start.source, start.metadata)
-  special_ids = write_tokenizer(config.for_data, folder, start.is_tuned)
-
-  dtype = config.convert.convert_dtype or chunks.stored_dtype(start.items, f"params/{weights[0].path}")
   checksums = start.metadata.checksums if start.metadata else {}
-  export_weights(maps, start.items, checksums, folder, dtype, config.convert.convert_shard_bytes)
+  for weight in weights:
+    for index, chunk in chunks.read_chunks(start.items, f"params/{weight.path}", checksums):
+      yield weight, index, chunk
+
+
+def _write_tokenizer(config: Config, start: resume.ResumePoint, folder: Path) -> dict[str, Any]:
+  config = compatibility.inherit_tokenizer(config, start.source, start.metadata)
+  return write_tokenizer(config.for_data, folder, start.is_tuned)
+
+
+def _export_model(config: Config, start: resume.ResumePoint, folder: Path) -> None:
+  """Writes the tokenizer, the weights with any adapters merged into them, and a config.json."""
+  hf_config = matching.hf_config_for(config)
+  if config.lora.enable_lora:
+    _refuse_other_model(config, start)
+    export = LoraExport(config, start)
+    weights = export.weights
+    values: Chunks = export.merged_chunks()
+    dtype: str = config.convert.convert_dtype or "float32"  # bfloat16 would round much of the adapters away
+  else:
+    assert start.items
+    weights = _stored_weights(config, start)
+    values = _stored_chunks(start, weights)
+    dtype = config.convert.convert_dtype or chunks.stored_dtype(start.items, f"params/{weights[0].path}")
+
+  maps = weight_maps(config.for_model, weights, hf_config)
+  special_ids = _write_tokenizer(config, start, folder)
+  export_weights(maps, values, folder, dtype, config.convert.convert_shard_bytes)
   (folder / "config.json").write_text(json.dumps(hf_config | special_ids | {"torch_dtype": dtype}, indent=2) + "\n")
 
 
+def _export_adapter(config: Config, start: resume.ResumePoint, folder: Path) -> None:
+  _refuse_other_model(config, start)
+  LoraExport(config, start).write_adapter(folder, config.convert.convert_dtype or "float32")
+  _write_tokenizer(config, start, folder)
+
+
+def _check_adapters(config: Config, start: resume.ResumePoint) -> None:
+  adapters.check(config, start)
+  asking = "convert_adapter" if config.convert.convert_adapter else "lora.enable_lora"
+  if config[asking] and not (start.base or start.peft_adapter):
+    raise UsageError(
+      f"{config.cite(asking)} is for LoRA's adapters, and {start.source} is a whole model. "
+      "Name a LoRA run with run_name or lora.lora_restore_path, or leave the key out."
+    )
+
+
 def convert(config: Config) -> None:
-  """Exports the weights that the config names if they are a checkpoint, and otherwise imports them."""
+  """Exports the weights that the config names if they are a checkpoint or have adapters, and otherwise imports them."""
   matching.refuse_own_model(config)
   use_platform("cpu")
   config, start = opening.find_weights(config)
@@ -115,13 +157,18 @@ def convert(config: Config) -> None:
     raise UsageError(
       "No weights are named. model_name=hf:ORG/NAME imports a model, and load_parameters_path=FOLDER exports one."
     )
+  _check_adapters(config, start)
 
   output = config.convert.convert_output
   with _new_folder(config) as folder:
-    if start.items:
-      _export(config, start, folder)
+    if config.convert.convert_adapter:
+      _export_adapter(config, start, folder)
+      use = "peft loads it onto its base"
+    elif start.items or start.peft_adapter:
+      _export_model(config, start, folder)
       use = "transformers loads it as it is"
     else:
       _import(config, folder)
       use = shlex.quote(f"load_parameters_path={output}/0/items") + " loads it"
-  log(f"Converted {start.source} into {output}; {use}.")
+  source = f"{start.source} with {start.peft_adapter}" if start.peft_adapter else start.source
+  log(f"Converted {source} into {output}; {use}.")

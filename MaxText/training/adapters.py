@@ -8,26 +8,34 @@ from MaxText.config.loader import with_settings
 from MaxText.config.sources import OriginKind
 from MaxText.system.errors import UsageError
 from MaxText.system.log import warn
-from MaxText.training import compatibility
+from MaxText.training import compatibility, peft_import
 
 if TYPE_CHECKING:
   from MaxText.training.resume import ResumePoint
 
 _OF_THE_BASE = ("lora.lora_weight_qtype", "lora.lora_tile_size")
 _KEYS = (*keys_affecting(Effect.ADAPTERS), *_OF_THE_BASE)
-_NAMING_WEIGHTS = ("lora.lora_rank", "lora.lora_train_embeddings")  # a pattern can be spelt in many ways
+_NAMING_WEIGHTS = (
+  "lora.lora_rank",
+  "lora.lora_train_embeddings",
+  "lora.lora_fuse_gate_up",
+)  # a pattern can be spelt in many ways
 
 
 def _recorded(point: "ResumePoint") -> dict[str, Any]:
   """Nothing, if the point holds no adapters."""
   if point.metadata and point.base:
-    return {key: point.metadata.config[key] for key in _KEYS}
+    return {key: point.metadata.config[key] for key in _KEYS if key in point.metadata.config}
   return {}
 
 
 def inherit(config: Config, point: "ResumePoint") -> Config:
-  """The config with the adapters' keys, where it leaves them open."""
-  inherited = {key: value for key, value in _recorded(point).items() if not config.is_set(key)}
+  """The config with the adapters' keys, where it leaves them open. For peft's, it must have its model already."""
+  given = [key for key in _KEYS if config.is_set(key)]
+  if point.peft_adapter:
+    return peft_import.with_adapters_keys(config, point, given)
+
+  inherited = {key: value for key, value in _recorded(point).items() if key not in given}
   if not inherited:
     return config
   return with_settings(config, inherited, f"recorded in {point.source}", OriginKind.CHECKPOINT)

@@ -20,9 +20,14 @@ if TYPE_CHECKING:  # it loads Orbax, which train_compile seldom needs
 _KEY = "optimizer_convention"
 
 
+def is_import(recorded: Mapping[str, Any]) -> bool:
+  """Whether `convert` wrote a checkpoint with this config. It records no optimizer."""
+  return "opt_type" not in recorded
+
+
 def _descends_from_published(recorded: Mapping[str, Any]) -> bool:
-  """Earlier releases record no convention. What `convert` imported has none of the optimizer's keys either."""
-  is_imported = bool(recorded.get("hf_model_path")) or "opt_type" not in recorded
+  """Earlier releases record no convention."""
+  is_imported = bool(recorded.get("hf_model_path")) or is_import(recorded)
   return recorded.get(_KEY) == "torch" or is_published(recorded.get("model_name", ""), is_imported)
 
 
@@ -69,7 +74,9 @@ def _expected_start(config: Config) -> "ResumePoint | None":
 
   folder = run_folder(config) / "checkpoints"
   may_resume = keys.enable_checkpointing and not config.is_auto("run_name") and is_in_reach(folder) and folder.exists()
-  names_checkpoint = is_in_reach(keys.load_parameters_path or keys.load_full_state_path)
+  names_checkpoint = is_in_reach(
+    keys.load_parameters_path or keys.load_full_state_path or config.lora.lora_restore_path
+  )
   if not (may_resume or names_checkpoint):
     return None
 

@@ -1,31 +1,40 @@
-"""Writes a checkpoint's weights as Hugging Face's tensors, one stored chunk at a time."""
+"""Writes weights as Hugging Face's tensors, one chunk at a time."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
-from etils import epath
+import numpy as np
 
-from MaxText.checkpoint.chunks import read_chunks
 from MaxText.checkpoint.hf import safetensors
-from MaxText.checkpoint.hf.weight_map import WeightMap
+from MaxText.checkpoint.hf.safetensors import StoredTensor, TensorSpec
+from MaxText.checkpoint.hf.weight_map import Index, WeightMap
+from MaxText.sharding.weights import WeightInfo
 from MaxText.system.errors import UsageError
 
+Chunks = Iterable[tuple[WeightInfo, Index, np.ndarray]]  # each is weight[index]
 
-def export_weights(
-  maps: Sequence[WeightMap], items: epath.Path, checksums: Mapping[str, str], folder: Path, dtype: str, shard_bytes: int
-) -> None:
-  """Fills `folder` with safetensors files. The maps' weights must be stacked as those in `items` are."""
-  specs: dict[str, safetensors.TensorSpec] = {}
+
+def tensor_specs(maps: Iterable[WeightMap], dtype: str) -> dict[str, TensorSpec]:
+  specs: dict[str, TensorSpec] = {}
   for weight_map in maps:
     # Rounding a router's bias would change which experts are picked.
     tensor_dtype = "float32" if weight_map.weight.role == "router_bias" else dtype
-    specs |= dict.fromkeys(weight_map.tensor_names, safetensors.TensorSpec(weight_map.shape, tensor_dtype))
-  tensors = safetensors.create(folder, specs, shard_bytes)
+    specs |= dict.fromkeys(weight_map.tensor_names, TensorSpec(weight_map.shape, tensor_dtype))
+  return specs
 
-  for weight_map in maps:
-    path = weight_map.weight.path
-    for index, chunk in read_chunks(items, f"params/{path}", checksums):
-      for piece in weight_map.pieces(index):
-        is_finite = weight_map.write(tensors[piece.name].mapped("r+"), piece.in_tensor, chunk[piece.in_chunk])
-        if not is_finite:
-          raise UsageError(f"{path} has values that are not finite in {dtype}. Try convert_dtype=bfloat16.")
+
+def write_chunk(weight_map: WeightMap, index: Index, chunk: np.ndarray, tensors: Mapping[str, StoredTensor]) -> None:
+  for piece in weight_map.pieces(index):
+    tensor = tensors[piece.name].mapped("r+")
+    if not weight_map.write(tensor, piece.in_tensor, chunk[piece.in_chunk]):
+      raise UsageError(
+        f"{weight_map.weight.path} has values that are not finite in {tensor.dtype.name}. Try convert_dtype=bfloat16."
+      )
+
+
+def export_weights(maps: Sequence[WeightMap], chunks: Chunks, folder: Path, dtype: str, shard_bytes: int) -> None:
+  """Fills `folder` with safetensors files. The chunks, in any order, must cover the maps' weights."""
+  tensors = safetensors.create(folder, tensor_specs(maps, dtype), shard_bytes)
+  map_of = {weight_map.weight.keys: weight_map for weight_map in maps}
+  for weight, index, chunk in chunks:
+    write_chunk(map_of[weight.keys], index, chunk, tensors)

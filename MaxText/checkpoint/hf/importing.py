@@ -43,11 +43,7 @@ class Importer:
   def read(self, weight: WeightInfo, index: Index) -> np.ndarray:
     """The chunk `weight[index]`."""
     weight_map = self._maps[weight.keys]
-    chunk = np.empty([len(range(length)[part]) for length, part in zip(weight.shape, index)], weight.dtype)
-    for piece in weight_map.pieces(index):
-      tensor = self._reader.read(piece.name, weight_map.shape[0])
-      chunk[piece.in_chunk] = weight_map.read(tensor, piece.in_tensor)
-    return chunk
+    return weight_map.read(index, lambda name: self._reader.read(name, weight_map.shape[0]))
 
   def _needed_shapes(self) -> Shapes:
     needed: Shapes = {}

@@ -71,7 +71,12 @@ def _stored_tensor(path: Path, name: str, entry: Mapping[str, Any], data: range)
   return StoredTensor(path=path, offset=data.start + start, code=code, shape=shape)
 
 
-def _read_header(path: Path) -> dict[str, StoredTensor]:
+class Header(NamedTuple):
+  tensors: dict[str, StoredTensor]
+  metadata: dict[str, str]
+
+
+def read_header(path: Path) -> Header:
   try:
     size = path.stat().st_size
     with path.open("rb") as file:
@@ -81,7 +86,8 @@ def _read_header(path: Path) -> dict[str, StoredTensor]:
       header = json.loads(file.read(length))
 
     data = range(_LENGTH_BYTES + length, size)
-    return {name: _stored_tensor(path, name, entry, data) for name, entry in header.items() if name != "__metadata__"}
+    metadata = dict(header.pop("__metadata__", None) or {})
+    return Header({name: _stored_tensor(path, name, entry, data) for name, entry in header.items()}, metadata)
   except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
     remedy = "Fetch it again, or save the model in bfloat16."
     raise UsageError(f"Cannot read {path}: {first_line(error)}. {remedy}") from None
@@ -115,7 +121,7 @@ class TensorReader:
   def __init__(self, repository: Repository, fp8_block: Sequence[int]) -> None:
     self._tensors: dict[str, StoredTensor] = {}
     for path in _find_files(repository):
-      self._tensors |= _read_header(path)
+      self._tensors |= read_header(path).tensors
     self._fp8_block = fp8_block
     self._check_scales(repository.cited)
 
@@ -144,7 +150,8 @@ class TensorReader:
     return np.concatenate([values, np.broadcast_to(mean, (rows - len(values), *mean.shape))])
 
 
-def _create_file(path: Path, specs: Mapping[str, TensorSpec]) -> dict[str, StoredTensor]:
+def create_file(path: Path, specs: Mapping[str, TensorSpec], **metadata: str) -> dict[str, StoredTensor]:
+  """Makes one file, whose tensors are zero."""
   entries: dict[str, Any] = {}
   data_bytes = 0
   for name, spec in specs.items():
@@ -152,14 +159,14 @@ def _create_file(path: Path, specs: Mapping[str, TensorSpec]) -> dict[str, Store
     entries[name] = {"dtype": _CODE_OF_DTYPE[spec.dtype], "shape": spec.shape, "data_offsets": offsets}
     data_bytes += spec.bytes
 
-  header = json.dumps({"__metadata__": {"format": "pt"}} | entries).encode()
+  header = json.dumps({"__metadata__": {"format": "pt", **metadata}} | entries).encode()
   header += b" " * (-len(header) % 8)  # aligns the data
   with path.open("wb") as file:
     file.write(len(header).to_bytes(_LENGTH_BYTES, "little") + header)
     # Real zeros, since a memory map would meet a full disk as a crash.
     for left in range(data_bytes, 0, -_ZEROS_WRITTEN_AT_ONCE):
       file.write(bytes(min(left, _ZEROS_WRITTEN_AT_ONCE)))
-  return _read_header(path)
+  return read_header(path).tensors
 
 
 def create(folder: Path, specs: Mapping[str, TensorSpec], shard_bytes: int) -> dict[str, StoredTensor]:
@@ -176,7 +183,7 @@ def create(folder: Path, specs: Mapping[str, TensorSpec], shard_bytes: int) -> d
 
   tensors: dict[str, StoredTensor] = {}
   for file_name, names in shards.filename_to_tensors.items():
-    tensors |= _create_file(folder / file_name, {name: specs[name] for name in names})
+    tensors |= create_file(folder / file_name, {name: specs[name] for name in names})
   if shards.is_sharded:
     index = {"metadata": shards.metadata, "weight_map": shards.tensor_to_filename}
     (folder / _INDEX).write_text(json.dumps(index, indent=2))

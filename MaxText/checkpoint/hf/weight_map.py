@@ -3,7 +3,7 @@
 import functools
 import itertools
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -24,6 +24,8 @@ class Piece(NamedTuple):
   name: str  # the tensor's
   in_chunk: tuple[int | slice, ...]
   in_tensor: Index  # along our dimensions, without those of layers and experts
+  block: int  # 0 outside the blocks
+  expert: int  # 0 outside the experts
 
 
 class Fold(NamedTuple):
@@ -41,7 +43,7 @@ class WeightMap:
   """
 
   weight: WeightInfo
-  name: str  # of the tensors, with {layer} and {expert}
+  name: str  # of the tensors, with {layer} and {expert}; for an adapter, of its matrix's
   order: np.ndarray | None
   scale: np.ndarray
   shift: float
@@ -77,9 +79,12 @@ class WeightMap:
     return (math.prod(self._outputs),)
 
   @property
+  def whole(self) -> Index:
+    return tuple(slice(None) for _ in self.weight.shape)
+
+  @property
   def tensor_names(self) -> list[str]:
-    whole = tuple(slice(None) for _ in self.weight.shape)
-    return [piece.name for piece in self.pieces(whole)]
+    return [piece.name for piece in self.pieces(self.whole)]
 
   def pieces(self, index: Index) -> Iterator[Piece]:
     """A piece for each layer and expert in the chunk `weight[index]`."""
@@ -92,8 +97,8 @@ class WeightMap:
     for layer, expert in itertools.product(layers, experts):
       offsets = {weight.stacked_on: layer - layers.start, self._expert_dim: expert - experts.start}
       in_chunk = tuple(offsets.get(dim, slice(None)) for dim in range(len(spans)))
-      name = self.name.format(layer=weight.blocks[layer], expert=expert) if weight.blocks else self.name
-      yield Piece(name, in_chunk, in_tensor)
+      block = weight.blocks[layer] if weight.blocks else 0
+      yield Piece(self.name.format(layer=block, expert=expert), in_chunk, in_tensor, block, expert)
 
   def _view(self, tensor: np.ndarray) -> np.ndarray:
     """Their tensor with our dimensions, [*inputs, *outputs]. It is no copy, so it can be written to."""
@@ -104,12 +109,16 @@ class WeightMap:
   def _ordered(self, index: Index) -> tuple[slice | np.ndarray, ...]:
     return index if self.order is None else (*index[:-1], self.order[index[-1]])
 
-  def read(self, tensor: np.ndarray, index: Index) -> np.ndarray:
-    """Our values for a piece's `in_tensor`, in float32."""
-    values = self._view(tensor)[self._ordered(index)].astype(np.float32)
-    values -= self.shift
-    values /= self.scale[index[-1]]
-    return values
+  def read(self, index: Index, tensor_named: Callable[[str], np.ndarray]) -> np.ndarray:
+    """The chunk `weight[index]`."""
+    weight = self.weight
+    chunk = np.empty([len(range(length)[part]) for length, part in zip(weight.shape, index)], weight.dtype)
+    for piece in self.pieces(index):
+      values = self._view(tensor_named(piece.name))[self._ordered(piece.in_tensor)].astype(np.float32)
+      values -= self.shift
+      values /= self.scale[piece.in_tensor[-1]]
+      chunk[piece.in_chunk] = values
+    return chunk
 
   def write(self, tensor: np.ndarray, index: Index, values: np.ndarray) -> bool:
     """Stores our values for a piece's `in_tensor`, and says whether all are finite in the tensor's type."""
@@ -129,8 +138,8 @@ def _tensor_name(weight: WeightInfo, hf_model: HFModel) -> str | None:
     return hf_model.outer_tensors.get(weight.role)
 
   # An expert's matrix is named by its whole path, and any other weight by its layer's.
-  layer_path = weight.path_in_block.rpartition("/")[0]
-  module = hf_model.tensors.get(weight.path_in_block) or hf_model.tensors.get(layer_path)
+  path = _matrix_path(weight)
+  module = hf_model.tensors.get(path) or hf_model.tensors.get(path.rpartition("/")[0])
   attribute = {"bias": "bias", "router_bias": hf_model.router_bias_name}.get(weight.role, "weight")
   return f"{hf_model.blocks_name}.{{layer}}.{module}.{attribute}" if module else None
 

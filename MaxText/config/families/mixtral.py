@@ -19,6 +19,7 @@ class Mixtral(Mistral):
     "MoeBlock_0/gate": "block_sparse_moe.gate",
     **mlp_tensors("MoeBlock_0", "block_sparse_moe.experts.{expert}", ("w1", "w3", "w2")),
   }
+  renamed_in_memory = Mistral.renamed_in_memory | {"block_sparse_moe": "mlp"}
 
 
 FAMILY = Family(has_experts=True, has_dense_mlp=False, hf_models=(Mixtral(),))

@@ -91,6 +91,8 @@ class HFModel:
     "norm": "model.norm.weight",
     "head": "lm_head.weight",
   }
+  # Parts of those names that transformers 5 changes as it loads them, and so in the adapters that peft saves.
+  renamed_in_memory: ClassVar[dict[str, str]] = {}
   blocks_name: ClassVar[str] = "model.layers"
   router_bias_name: ClassVar[str] = "bias"
   has_prediction_layers: ClassVar[bool] = False  # for multi-token prediction, stored after the last block
