@@ -106,7 +106,11 @@ def _can_only_estimate(spec: RunSpec) -> bool:
 
 
 def with_checkpoints_model(config: Config) -> Config:
-  """The config with the model of the checkpoint that it names, if any."""
+  """The config with the model of the checkpoint that it names, if any, and likewise with its teacher's."""
+  if config.has_teacher:
+    from MaxText.training.teacher import with_named_teacher  # loads Orbax
+
+    config = with_named_teacher(config)
   if not (config.checkpoints.load_parameters_path or config.checkpoints.load_full_state_path):
     return config
   from MaxText.training.resume import with_named_model  # loads Orbax

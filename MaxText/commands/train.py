@@ -28,7 +28,7 @@ from MaxText.system import job, storage, streams
 from MaxText.system.errors import Interrupted, RunError, UsageError, first_line
 from MaxText.system.hardware import host
 from MaxText.system.log import log
-from MaxText.training import compatibility, convention, length, loading, resume
+from MaxText.training import compatibility, convention, length, loading, reference, resume
 from MaxText.training.compile import compiler
 from MaxText.training.datasets import Datasets, open_run_data
 from MaxText.training.hooks.evaluation import Evaluator
@@ -42,6 +42,7 @@ from MaxText.training.setup.devices import DeviceSet, local_devices
 from MaxText.training.setup.run_spec import make_context, make_run_spec
 from MaxText.training.step import StepFunctions
 from MaxText.training.step_log import OnMetrics
+from MaxText.training.teacher import Teacher, open_teacher, with_named_teacher
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,7 +72,7 @@ def run(config: Config, signals: Signals, caller: Caller) -> Any:
 
   with job.ending_together():
     check_outputs(config, writes=jax.process_index() == 0)
-    config = resume.with_named_model(config)
+    config = with_named_teacher(resume.with_named_model(config))
     compatibility.warn_of_another_model(config, caller.model_sections)
     kept_plan = KeptPlan(config, target) if config.planning.auto_parallelism else None
     config = kept_plan.config if kept_plan else config
@@ -79,7 +80,9 @@ def run(config: Config, signals: Signals, caller: Caller) -> Any:
 
     with _holding_run_folder(config) as lock:
       point = dataclasses.replace(resume.find_start(config), given_weights=caller.weights)
+      reference.refuse_another_objective(config, point)
       config = compatibility.inherit_data(config, point.source, point.metadata)
+      reference.refuse_inherited_pairs(builder.spec.config, config)
       spec = dataclasses.replace(builder.spec, config=convention.settled(config, point))
 
       # The data is opened as late as may be, since tokenizing takes long.
@@ -87,10 +90,11 @@ def run(config: Config, signals: Signals, caller: Caller) -> Any:
       steps = StepFunctions(spec, make_context(spec, lambda: datasets().most_documents()))
       preflight.log_backends(spec, steps.ctx)
       loading.check_start(steps, point)
+      teacher = open_teacher(steps)
       if kept_plan and config.checkpoints.enable_checkpointing and jax.process_index() == 0:
         kept_plan.write()
 
-      return steps.model(_compile_and_train(steps, point, datasets(), builder, lock, signals, caller))
+      return steps.model(_compile_and_train(steps, point, teacher, datasets(), builder, lock, signals, caller))
 
 
 def _review(config: Config, target: DeviceSet) -> ReportBuilder:
@@ -104,6 +108,7 @@ def _review(config: Config, target: DeviceSet) -> ReportBuilder:
 def _compile_and_train(
   unfitted: StepFunctions,
   point: ResumePoint,
+  teacher: Teacher | None,
   datasets: Datasets,
   builder: ReportBuilder,
   lock: RunLock,
@@ -126,7 +131,7 @@ def _compile_and_train(
   job.gather()
 
   state, loaded_from, base = loading.load_state(unfitted, point)  # whose importer, if any, is open already
-  state = steps.with_schedule(state)
+  state = steps.with_schedule(teacher.join(state, point.whole) if teacher else state)
   first_step = int(state.step)
   if loaded_from is not point:
     point = loaded_from

@@ -5,6 +5,8 @@ from pathlib import Path
 
 from MaxText.config.schema import Config
 from MaxText.config.sections.data import HF_FORMATS, DataKeys
+from MaxText.config.teacher import cite_teacher
+from MaxText.system.parts import is_part_name
 
 # The keys that say where each kind of data is.
 KEYS_OF_KIND = {
@@ -42,8 +44,10 @@ def _format_problems(config: Config) -> Iterator[str]:
   if data.kind == "c4_mlperf":
     yield f"{cite('dataset_type')} is not supported. dataset_type=tfds reads the same files."
   for key in ("train_data_columns", "eval_data_columns"):
-    if len(config[key]) > 1 and not data.use_sft:
-      yield f"{cite(key)} names several fields, which only use_sft=true reads, as a conversation. Name one."
+    if len(config[key]) > 1 and not (data.use_sft or data.use_dpo):
+      yield f"{cite(key)} names several fields, which only use_sft=true or use_dpo=true reads. Name one."
+    if len(config[key]) == 1 and data.use_dpo and not data.use_sft and list(config[key]) != ["text"]:
+      yield f"{cite(key)} names one field, but {cite('use_dpo')} reads [prompt,chosen,rejected] or [chosen,rejected]."
   if data.chat_template and data.chat_template_path:
     yield f"{cite('chat_template_path')} and chat_template are both set. Keep one."
 
@@ -85,8 +89,22 @@ def _tokenizer_problems(config: Config) -> Iterator[str]:
     yield f"{cite('tokenizer_type')} reads no file, but {cite('tokenizer_path')} names one. Remove one of the two."
 
 
+def objective_problems(config: Config) -> Iterator[str]:
+  """Keys that each choose the loss, or how records are read, and exclude each other."""
+  chosen = [config.cite("use_dpo")] if config.data.use_dpo else []
+  if chosen and config.data.use_sft:
+    yield f"{chosen[0]} reads pairs, and {config.cite('use_sft')} conversations. Keep one, and run the other next."
+  if config.has_teacher:
+    chosen.append(cite_teacher(config))
+  if is_part_name(config.optimizer.objective):
+    chosen.append(config.cite("objective"))
+  if len(chosen) > 1:
+    yield f"{' and '.join(chosen)} each choose the loss. Keep one."
+
+
 def problems(config: Config, command: str) -> Iterator[str]:
   """The checks for a command that reads the text that the keys name."""
+  yield from objective_problems(config)
   yield from _format_problems(config)
   if not (command == "evaluate" and config.data.names_held_out):  # then it needs no training data
     yield from _source_problems(config, command)

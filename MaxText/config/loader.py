@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from MaxText.config import resolve, unsupported, unused, validation
+from MaxText.config import datasets, resolve, teacher, unsupported, unused, validation
 from MaxText.config.copies import warn_of_values_read_as_auto, without_copied_defaults
 from MaxText.config.parsing import parse, parse_sections
 from MaxText.config.presets import preset_layer, preset_names
@@ -189,6 +189,36 @@ def _check(config: Config, users_layers: Sequence[Layer], reads_text: bool) -> N
   validation.check(config, config.command, reads_text)
 
 
+def _teacher_layer(in_files: Layer, overrides: Layer, token: Setting) -> Layer:
+  """The teacher's settings, from those that are given for it by their plain names. They are layered as the run's."""
+  base = base_layer()
+  below_preset = [base, {token.key: token}, in_files]
+  preset = preset_layer(_flatten([*below_preset, overrides]), in_files, overrides)
+  settings = _flatten([*below_preset, preset, overrides])
+  settings[_RULES] = _merge_rules(below_preset, preset, overrides, parse(settings["override_logical_axis_rules"]))
+  return teacher.with_prefix(resolve.filled_in(settings, base), in_files | preset | overrides)
+
+
+def _with_teacher(config: Config, files: Sequence[Layer], overrides: Layer) -> Config:
+  """Adds the `teacher.` settings, if there are any, and checks them."""
+  in_files = teacher.without_prefix(_flatten(files))
+  typed = teacher.without_prefix(overrides)
+  if not any(setting.value for setting in (in_files | typed).values()):
+    return config
+
+  with teacher.naming_the_teacher():
+    layer = _teacher_layer(in_files, typed, config.settings["hf_access_token"])
+    config = replace(config, settings={**config.settings, **layer})
+    own = teacher.teacher_config(config)
+    _check(replace(own, command=config.command, has_own_data=False), [in_files, typed], reads_text=False)
+
+  if config.command in ("decode", "evaluate", "convert"):
+    warn(f"no effect in {config.command}: {teacher.cite_teacher(config)}.")
+  reasons = unused.unused_keys(own)
+  unused.warn_of_unused_keys(own, {key: reasons[key] for key in reasons if key in in_files or key in typed})
+  return config
+
+
 def load_config(
   arguments: Sequence[str],
   command: Command = "train",
@@ -208,13 +238,13 @@ def load_config(
 
   given = _flatten([*files.packaged, *files.own, overrides])
   quickstart = _quickstart_layer(given, is_default=command == "train" and not files.own and not has_own_data)
-  unsupported.refuse_unknown(given)
+  unsupported.refuse_unknown(teacher.of_the_run(given))
 
   # If quickstart.yml is among the files, its own key has layered it already.
   packaged = [layer for layer in files.packaged if "quickstart" not in layer]
   below_preset = [base, quickstart, *packaged, *files.own]
   preset = preset_layer(_flatten([*below_preset, overrides]), _flatten(files.own), overrides)
-  settings = _flatten([*below_preset, preset, overrides])
+  settings = teacher.of_the_run(_flatten([*below_preset, preset, overrides]))
   settings[_RULES] = _merge_rules(below_preset, preset, overrides, parse(settings["override_logical_axis_rules"]))
   settings = resolve.filled_in(settings, base)
 
@@ -224,6 +254,9 @@ def load_config(
   config = Config(**sections, settings=settings, arguments=tuple(arguments), command=command, has_own_data=has_own_data)
   config = _changed(config, resolve.following(config))
   _check(config, [*files.own, overrides], reads_text)
+  config = _with_teacher(config, [*files.packaged, *files.own], overrides)
+  if conflicts := list(datasets.objective_problems(config)):
+    raise UsageError("\n".join(conflicts))
 
   dropped = {key: setting for key, setting in files.as_written.items() if key not in given and key not in preset}
   warn_of_values_read_as_auto(config, dropped)

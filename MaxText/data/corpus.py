@@ -13,10 +13,11 @@ import numpy as np
 from MaxText.config.views import DataConfig
 from MaxText.data import description, order
 from MaxText.data.chat.encoding import Chat
-from MaxText.data.dataset import Dataset, most_segments, row_of, synthetic_dataset
+from MaxText.data.dataset import Dataset, most_segments, row_of, row_of_pairs, synthetic_dataset
 from MaxText.data.examples import RowsMethod
 from MaxText.data.formats.readers import Reading, side_tables
 from MaxText.data.objective_rows import objective_dataset
+from MaxText.data.preferences import Preferences
 from MaxText.data.sources.files import File
 from MaxText.data.sources.keys import Source, cache_folder, find_sources
 from MaxText.data.token_cache import cache
@@ -37,6 +38,8 @@ def _shape(config: DataConfig, version: int) -> RowShape:
   data = config.data
   length = data.max_target_length
   most = most_segments(config) if data.packing else 1
+  if data.use_dpo:
+    return RowShape(length, most, if_long="truncate", in_pairs=True)
   if version == 1:
     return RowShape(length, most, window=2**62, tightly=False)
   if not data.use_sft:
@@ -50,7 +53,12 @@ def _cache(config: DataConfig, tokenizer: Tokenizer, for_evaluation: bool, versi
   needs_ids = not (data.tokenize_eval_data if for_evaluation else data.tokenize_train_data)
   chat = Chat(config, tokenizer, columns) if data.use_sft else None
   reading = Reading(
-    column=columns[0], needs_ids=needs_ids, trims=version > 1, chat=chat, flat_dtype=data.token_file_dtype
+    column=columns[0],
+    needs_ids=needs_ids,
+    trims=version > 1,
+    chat=chat,
+    flat_dtype=data.token_file_dtype,
+    preferences=Preferences(config, tokenizer, columns, needs_ids) if data.use_dpo else None,
   )
   return cache.TokenCache(
     folder=cache_folder(config),
@@ -71,6 +79,9 @@ def _files_to_read(source: Source, reading: Reading) -> list[File]:
 def _check_has_text(source: Source, shards: Sequence[Shard], config: DataConfig) -> None:
   if sum(map(len, shards)):
     return
+  if config.data.use_dpo:
+    reasons = description.doubts_of_pairs(shards, source.cited, config)
+    raise UsageError("\n".join([f"There is no pair to learn from in {source.cited}.", *reasons]))
   if any(shard.rows.footer.get("cut_trained") for shard in shards):
     raise UsageError(f"No answer in {source.cited} starts within {config.cite('max_target_length')}. Raise that.")
   if any(shard.rows.footer.get("idle_pieces") for shard in shards):
@@ -100,12 +111,13 @@ def _crc_of_tokens(shard: Shard) -> int:
 
 def _shuffled(shards: Sequence[Shard], config: DataConfig, for_evaluation: bool) -> order.MapDataset:
   first_rows = np.cumsum([0, *map(len, shards)])
+  lay_out = row_of_pairs if config.data.use_dpo else row_of
 
   def read(number: int) -> np.ndarray:
     index = int(np.searchsorted(first_rows, number, side="right")) - 1
     shard = shards[index]
     try:
-      return row_of(shard[number - int(first_rows[index])], config.data.max_target_length)
+      return lay_out(shard[number - int(first_rows[index])], config.data.max_target_length)
     except RunError:
       raise
     except (OSError, RuntimeError, ValueError) as error:

@@ -1,4 +1,4 @@
-"""What a data set is to the trainer: numbered rows of `max_target_length` tokens. Also the synthetic one."""
+"""What a data set is to the trainer: numbered rows of `max_target_length` tokens, or twice that for preferences."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -56,12 +56,23 @@ def row_of(pieces: Sequence[np.ndarray], length: int) -> np.ndarray:
   return row
 
 
+def row_of_pairs(pieces: Sequence[np.ndarray], length: int) -> np.ndarray:
+  """`pieces` are chosen and rejected in turn. Gives [5, 2 * length]: a sequence of each kind, with like segments."""
+  return np.concatenate([row_of(pieces[0::2], length), row_of(pieces[1::2], length)], 1)
+
+
 def synthetic_dataset(config: DataConfig, for_evaluation: bool) -> Dataset:
-  """Endless rows of random tokens."""
+  """Endless rows of random tokens. Of a pair, the first half is the prompt."""
   length = config.data.max_target_length
 
   def read(index: int) -> np.ndarray:
     generator = np.random.default_rng([config.data.data_shuffle_seed, for_evaluation, index])
-    return row_of([generator.integers(config.vocab_size, size=length + 1)], length)
+    if not config.data.use_dpo:
+      return row_of([generator.integers(config.vocab_size, size=length + 1)], length)
+
+    pair = generator.integers(config.vocab_size, size=(2, length + 1), dtype=np.int32)
+    prompt = slice(length // 2 + 1)
+    pair[:, prompt] = pair[0, prompt] | UNTRAINED
+    return row_of_pairs(list(pair), length)
 
   return Dataset(None, lambda numbers: map(read, numbers))

@@ -1,6 +1,5 @@
 """Tells the user what a source's rows hold: the counts, what was left out, and examples as the model will see them."""
 
-import itertools
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
@@ -8,6 +7,7 @@ import numpy as np
 
 from MaxText.config.views import DataConfig
 from MaxText.data.dataset import UNTRAINED
+from MaxText.data.notes import MOST_PLACES
 from MaxText.data.token_cache.shards import RowShape, Shard
 from MaxText.data.tokenizers.tokenizer import Tokenizer
 from MaxText.system.log import log, warn
@@ -33,11 +33,12 @@ def summary(shards: Sequence[Shard], length: int) -> str:
   counts = _counts(shards)
   targets = counts["targets"]
   rows = counts["items"]
-  padding = 1 - targets / max(rows * length, 1)
+  in_pairs = any(shard.reading.preferences for shard in shards)
+  padding = 1 - targets / max(rows * length * (2 if in_pairs else 1), 1)
   trained = counts["trained"] / max(targets, 1)
   return (
-    f"{counts['documents']:,} document(s) in {counts['files']:,} file(s), {targets:,} tokens in {rows:,} rows, "
-    f"{padding:.1%} padding; {trained:.1%} of the tokens get a loss"
+    f"{counts['documents']:,} {'pair' if in_pairs else 'document'}(s) in {counts['files']:,} file(s), "
+    f"{targets:,} tokens in {rows:,} rows, {padding:.1%} padding; {trained:.1%} of the tokens get a loss"
   )
 
 
@@ -59,18 +60,39 @@ def _report_lengths(counts: Counter[str], shape: RowShape, cited: str, config: D
     log(f"  {empty:,} record(s) are empty or of one token, and are passed over.")
 
 
+def _doubts_of_records(shards: Sequence[Shard], cited: str) -> Iterator[str]:
+  footers = [shard.tokens.footer for shard in shards]
+  warnings = sum((Counter(footer.get("warnings", {})) for footer in footers), Counter[str]())
+  for text, count in warnings.most_common():
+    places = [place for footer in footers for place in footer.get("places", {}).get(text, ())][:MOST_PLACES]
+    named = f": {'; '.join(places)}{'; and others' if count > len(places) else ''}" if places else ""
+    yield f"{count:,} record(s) of {cited} {text}{named}."
+
+
+def doubts_of_pairs(shards: Sequence[Shard], cited: str, config: DataConfig) -> Iterator[str]:
+  """A sentence for each kind of pair that was cut or left out."""
+  counts = _counts(shards)
+  limit = config.cite("max_target_length")
+  longest = max((shard.rows.footer.get("longest", 0) for shard in shards), default=0)
+  remedy = f"max_target_length={longest} holds them all, and dpo.max_prompt_length shortens prompts."
+  if counts["long"]:
+    yield (
+      f"in {counts['long']:,} of the {counts['documents']:,} pair(s) of {cited}, the prompt and an answer are longer "
+      f"than {limit} and are cut there. That drops {counts['cut']:,} tokens. {remedy}"
+    )
+  if counts["alike_when_cut"]:
+    yield f"{counts['alike_when_cut']:,} pair(s) of {cited} do not differ within {limit}, and are left out. {remedy}"
+  yield from _doubts_of_records(shards, cited)
+
+
 def report_losses(shards: Sequence[Shard], shape: RowShape, cited: str, config: DataConfig) -> None:
   """Names all that the files hold and the rows do not."""
-  _report_lengths(_counts(shards), shape, cited, config)
+  if not shape.in_pairs:
+    _report_lengths(_counts(shards), shape, cited, config)
+  for doubt in doubts_of_pairs(shards, cited, config) if shape.in_pairs else _doubts_of_records(shards, cited):
+    warn(doubt)
 
-  warnings: Counter[str] = Counter()
-  unread: set[str] = set()
-  for shard in shards:
-    warnings.update(shard.tokens.footer.get("warnings", {}))
-    unread.update(shard.tokens.footer.get("unread", ()))
-  for text, count in warnings.most_common():
-    warn(f"{count:,} record(s) of {cited} {text}.")
-  if unread:
+  if unread := {name for shard in shards for name in shard.tokens.footer.get("unread", ())}:
     log(f"  Fields that are not used: {abbreviate(sorted(unread), 12)}.")
 
 
@@ -110,9 +132,11 @@ def _shown(piece: np.ndarray, spell: Tokenizer | None, is_brief: bool) -> str:
 def show_examples(shards: Sequence[Shard], tokenizer: Tokenizer, count: int) -> None:
   """The first pieces of the first rows. A single one is shortened."""
   pieces = ((shard, piece) for shard in shards for row in range(len(shard)) for piece in shard[row])
-  for number, (shard, piece) in enumerate(itertools.islice(pieces, count), 1):
+  kinds = (", chosen", ", rejected") if any(shard.reading.preferences for shard in shards) else ("",)
+  names = (f"Example {number}{kind}" for number in range(1, count + 1) for kind in kinds)
+  for name, (shard, piece) in zip(names, pieces):
     footer = shard.tokens.footer
-    came_as_ids = footer["dtype"] == "<u4" and not shard.reading.chat
+    came_as_ids = footer["dtype"] == "<u4" and not (shard.reading.chat or shard.reading.preferences)
     is_readable = footer["largest"] < tokenizer.size and not (came_as_ids and tokenizer.kind == "bytes")
     text = _shown(piece, tokenizer if is_readable else None, is_brief=count == 1)
-    log(f"  Example {number}, {len(piece):,} tokens, with a loss on those in {_OPENS} {_CLOSES}: {text}")
+    log(f"  {name}, {len(piece):,} tokens, with a loss on those in {_OPENS} {_CLOSES}: {text}")

@@ -22,6 +22,23 @@ _FORMS = "Give a str, a 1-D array of token ids, or a dict with the 1-D arrays `i
 _NARROWER = {"int64": "int32", "uint64": "uint32", "float64": "float32", "complex128": "complex64"}
 
 
+def refuse_unknown_tokenizer(config: DataConfig) -> None:
+  if config.is_tokenizer_unknown:
+    raise UsageError(
+      "The data has text, and nothing records the tokenizer that these weights were trained with. "
+      "Name it with tokenizer_path=NAME, or tokenizer_type=bytes."
+    )
+
+
+def check_vocabulary(arrays: Arrays, config: DataConfig, where: str) -> None:
+  largest = max(arrays["inputs"].max(initial=0), arrays["targets"].max(initial=0))
+  if largest >= config.vocab_size:
+    raise UsageError(
+      f"{where} has a token with the id {largest}, but {config.cite('vocab_size')}. "
+      "Raise vocab_size to the tokenizer's size, or use the model's own tokenizer."
+    )
+
+
 class TextEncoder:
   """The run's tokenizer, as an objective's `rows` gets it. It is loaded when it is first used."""
 
@@ -30,11 +47,7 @@ class TextEncoder:
 
   @functools.cached_property
   def _tokenizer(self) -> Tokenizer:
-    if self._config.is_tokenizer_unknown:
-      raise UsageError(
-        "The data has text, and nothing records the tokenizer that these weights were trained with. "
-        "Name it with tokenizer_path=NAME, or tokenizer_type=bytes."
-      )
+    refuse_unknown_tokenizer(self._config)
     return open_tokenizer(self._config)
 
   @property
@@ -195,13 +208,7 @@ class ExampleReader:
 
   def read(self, example: Any, where: str) -> Arrays:
     arrays = _from_fields(example, where) if isinstance(example, Mapping) else _from_ids(self._ids(example, where))
-
-    largest = max(arrays["inputs"].max(initial=0), arrays["targets"].max(initial=0))
-    if largest >= self._config.vocab_size:
-      raise UsageError(
-        f"{where} has a token with the id {largest}, but {self._config.cite('vocab_size')}. "
-        "Raise vocab_size to the tokenizer's size, or use the model's own tokenizer."
-      )
+    check_vocabulary(arrays, self._config, where)
     return arrays
 
   def read_record(self, record: Any, rows: RowsMethod, where: str) -> Arrays:

@@ -3,6 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass, field
 
+MOST_PLACES = 3
 _MOST = 40  # of each kind: records whose fields all differ must not fill the memory
 
 # Fields by which other trainers change what is learned.
@@ -26,10 +27,14 @@ class Notes:
   warnings: Counter[str] = field(default_factory=Counter)  # records, by the end of a sentence that starts "N records"
   unread: set[str] = field(default_factory=set)  # fields that only describe a record, it seems
   settled: set[object] = field(default_factory=set)  # what need not be looked into again
+  places: dict[str, list[str]] = field(default_factory=dict)  # of the first records that a warning is about
 
-  def warn(self, text: str) -> None:
-    if text in self.warnings or len(self.warnings) < _MOST:
-      self.warnings[text] += 1
+  def warn(self, text: str, where: str = "") -> None:
+    if text not in self.warnings and len(self.warnings) >= _MOST:
+      return
+    self.warnings[text] += 1
+    if where and self.warnings[text] <= MOST_PLACES:
+      self.places.setdefault(text, []).append(where)
 
   def pass_over(self, name: str) -> None:
     if len(self.unread) < _MOST:

@@ -12,6 +12,7 @@ from MaxText.config.views import DataConfig
 from MaxText.data import examples
 from MaxText.data.dataset import Dataset, Row, most_segments
 from MaxText.data.examples import Arrays, ExampleReader, RowsMethod, segments_in, size_of
+from MaxText.data.own_pairs import PairReader
 from MaxText.system.errors import UsageError
 from MaxText.system.log import log, log_progress
 
@@ -31,9 +32,10 @@ class _Elements:
 
   def __init__(self, config: DataConfig, rows: RowsMethod | None) -> None:
     self.config = config
-    self.length = config.data.max_target_length
+    self.length = config.data.max_target_length * (2 if config.data.use_dpo else 1)
     self._rows = rows
     self._reader = ExampleReader(config)
+    self._pairs = PairReader(config) if config.data.use_dpo else None
 
   def too_long(self, index: int, size: int, remedy: str) -> UsageError:
     limit = self.config.cite("max_target_length")
@@ -41,6 +43,8 @@ class _Elements:
 
   def pieces(self, element: Any, index: int) -> list[Arrays]:
     """One for each row that the element fills. Only text and bare ids are split, as a document in a file is."""
+    if self._pairs:
+      return self._pairs.rows(element, _where(index))
     if self._rows:
       arrays = self._reader.read_record(element, self._rows, _where(index))
     else:
@@ -88,7 +92,7 @@ def _from_list(source: Sequence[Any], elements: _Elements) -> Dataset:
   fields = examples.fields_of([piece for _, piece in numbered])
   pieces = [examples.with_dtypes(piece, fields, _where(index)) for index, piece in numbered]
 
-  tokens = sum(map(size_of, pieces))
+  tokens = sum(np.count_nonzero(piece["segment_ids"]) for piece in pieces)
   padding = 1 - tokens / (len(pieces) * elements.length)
   log(f"Training data: {len(source):,} element(s), {tokens:,} tokens in {len(pieces):,} rows, {padding:.1%} padding.")
 
@@ -226,7 +230,7 @@ def _check_is_data(source: Any) -> None:
 def own_dataset(source: Any, config: DataConfig, rows: RowsMethod | None = None) -> Dataset:
   """The user's elements in their own order, `num_epoch` times, neither shuffled nor packed.
 
-  An element is an `Example`, or with an objective's `rows` a record from which that makes examples.
+  An element is an `Example`; or a record, of preferences or for an objective's `rows`.
   """
   _check_is_data(source)
   elements = _Elements(config, rows)

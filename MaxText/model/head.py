@@ -1,9 +1,13 @@
 """From any model's hidden states to logits and losses."""
 
+import functools
+from collections.abc import Mapping
+
 import jax
 import jax.numpy as jnp
 
 from MaxText.model.kernels.cross_entropy import LossOptions, cross_entropy
+from MaxText.model.kernels.head_losses import Head
 from MaxText.model.layers.context import LayerContext
 from MaxText.model.protocol import LanguageModel, StepAux
 from MaxText.model.transformer import Transformer
@@ -52,6 +56,36 @@ def token_log_probs(model: LanguageModel, hidden: jax.Array, targets: jax.Array)
     return by_piece.swapaxes(0, 1).reshape(batch, -1)[:, :length]
 
 
+def _plain_head(model: LanguageModel, ctx: LayerContext, hidden: jax.Array) -> Head:
+  """Of a model that has only the protocol's methods."""
+  layout = ctx.layout
+  hidden = layout.constrain(hidden, RESIDUAL).astype(ctx.dtype)
+  matrix = model.output_matrix().astype(ctx.dtype)
+  note((*hidden.shape[:2], matrix.shape[1]), jnp.dtype("float32"), LOGITS)
+
+  # Taken to be stored as a built-in head is, so that its gradient is scattered and not summed whole.
+  stored, _ = layout.dividing_axes(("embed", "vocab"), matrix.shape)
+  options = LossOptions(ctx.backends.loss_piece_tokens, precision=ctx.precision)
+  return Head(hidden, matrix, stored, options, functools.partial(jnp.einsum, precision=ctx.precision))
+
+
+def up_to_head(
+  model: LanguageModel, ctx: LayerContext, fields: Mapping[str, jax.Array], keeps_order: bool = False
+) -> tuple[Head, Mapping[str, jax.Array], StepAux]:
+  """Runs all but the last product on a batch's fields, each [batch, length].
+
+  Under context parallelism the tokens stay in their stored order, unless it `keeps_order`. The fields that it returns
+  are in the head's order.
+  """
+  if isinstance(model, Transformer) and not keeps_order:
+    fields = dict(zip(fields, model.in_stored_order(*fields.values())))
+    hidden, aux = model.decoder(model.token_embedder(fields["inputs"]), fields["positions"], fields["segment_ids"])
+  else:
+    hidden, aux = model.hidden(fields["inputs"], fields["positions"], fields["segment_ids"])
+  with scope("loss"):
+    return model.head(hidden) if isinstance(model, Transformer) else _plain_head(model, ctx, hidden), fields, aux
+
+
 def weighted_cross_entropy(
   model: LanguageModel,
   ctx: LayerContext,
@@ -65,14 +99,7 @@ def weighted_cross_entropy(
   if isinstance(model, Transformer):
     return model.cross_entropy(tokens, positions, segment_ids, targets, weights)
 
-  layout = ctx.layout
   hidden, aux = model.hidden(tokens, positions, segment_ids)
   with scope("loss"):
-    hidden = layout.constrain(hidden, RESIDUAL).astype(ctx.dtype)
-    matrix = model.output_matrix().astype(ctx.dtype)
-    note((*tokens.shape, matrix.shape[1]), jnp.dtype("float32"), LOGITS)
-
-    # Taken to be stored as a built-in head is, so that its gradient is scattered and not summed whole.
-    stored, _ = layout.dividing_axes(("embed", "vocab"), matrix.shape)
-    options = LossOptions(ctx.backends.loss_piece_tokens, precision=ctx.precision)
-    return cross_entropy(hidden, matrix, targets, weights, stored, options, layout), aux
+    last = _plain_head(model, ctx, hidden)
+    return cross_entropy(last.x, last.w, targets, weights, last.stored, last.options, ctx.layout), aux

@@ -17,7 +17,7 @@ from MaxText.model.own import with_mesh
 from MaxText.sharding.layout import over_axis
 from MaxText.sharding.weights import Params, merged
 from MaxText.system.errors import UsageError
-from MaxText.training.objectives import MicrobatchLoss, OwnObjective
+from MaxText.training.objectives import MicrobatchLoss, OwnObjective, Reference
 from MaxText.training.setup.run_spec import RunSpec
 
 Metrics = dict[str, jax.Array]
@@ -43,18 +43,34 @@ class Forward:
   spec: RunSpec
   ctx: LayerContext
   graph: Any
+  teacher: "Forward | None" = None
 
-  def share(self, weights: Params, microbatch: Batch, divisor: jax.Array | None) -> MicrobatchLoss:
-    model = nnx.merge(self.graph, weights["params"])
-    runs_users_code = self.spec.config.model.model_class or isinstance(self.spec.objective, OwnObjective)
+  def model(self, weights: Params) -> Any:
+    return nnx.merge(self.graph, weights["params"])
+
+  def _reference(self, weights: Params, reference: Params) -> Reference:
+    """DPO's shares the model's frozen weights."""
+    if self.teacher:
+      return Reference(self.teacher.model(reference), self.teacher.ctx)
+    return Reference(self.model(merged(weights, reference)), self.ctx)
+
+  def share(
+    self, weights: Params, reference: Params | None, microbatch: Batch, divisor: jax.Array | None
+  ) -> MicrobatchLoss:
+    spec = self.spec
+    second = self._reference(weights, reference) if reference else None
+    has_users_class = any(one and one.config.model.model_class for one in (spec, spec.teacher))
+    runs_users_code = has_users_class or isinstance(spec.objective, OwnObjective)
     with with_mesh(self.ctx) if runs_users_code else contextlib.nullcontext():
-      return self.spec.objective.share(model, self.ctx, microbatch, divisor)
+      return spec.objective.share(self.model(weights), self.ctx, microbatch, divisor, second)
 
-  def loss(self, totals: Totals, frozen: Params, params: Params, microbatch: Batch) -> tuple[jax.Array, Metrics]:
+  def loss(
+    self, totals: Totals, frozen: Params, reference: Params | None, params: Params, microbatch: Batch
+  ) -> tuple[jax.Array, Metrics]:
     """microbatch: [rows, length]. Divides by the step's totals, so that the microbatches' results add up."""
     divisor = self.spec.objective.divisor(totals.normalizer)
     real_tokens = jnp.maximum(totals.real_tokens, 1)
-    loss, metrics, aux = self.share(merged(params, frozen), microbatch, divisor)
+    loss, metrics, aux = self.share(merged(params, frozen), reference, microbatch, divisor)
 
     for name in (*metrics, *aux.metrics):
       if name in _RESERVED_METRICS or (name in metrics and name in aux.metrics):

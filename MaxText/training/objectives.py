@@ -1,8 +1,8 @@
-"""What a step minimizes: the next-token loss, or a user's Objective."""
+"""What a step minimizes: the next-token loss, or a user's Objective. `preferences` and `distillation` are others."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -36,10 +36,18 @@ class MicrobatchLoss(NamedTuple):
   aux: StepAux
 
 
+class Reference(NamedTuple):
+  """A frozen model that the objective runs beside the one that trains."""
+
+  model: LanguageModel
+  ctx: LayerContext
+
+
 class NextToken:
   """The mean cross-entropy of the targets that `loss_mask` marks."""
 
   rows = None
+  logged: ClassVar[tuple[str, ...]] = ()  # the metrics that the log shows
 
   @property
   def fields(self) -> Mapping[str, np.dtype]:
@@ -52,7 +60,9 @@ class NextToken:
   def divisor(self, normalizer: jax.Array) -> jax.Array:
     return jnp.maximum(normalizer, 1)
 
-  def share(self, model: LanguageModel, ctx: LayerContext, batch: Batch, divisor: jax.Array | None) -> MicrobatchLoss:
+  def share(
+    self, model: LanguageModel, ctx: LayerContext, batch: Batch, divisor: jax.Array | None, reference: Reference | None
+  ) -> MicrobatchLoss:
     """batch: [rows, length]. The fused kernel makes its gradients as it goes, so its weights hold the divisor."""
     weights = batch["loss_mask"].astype(jnp.float32) if divisor is None else batch["loss_mask"] / divisor
     loss, aux = head.weighted_cross_entropy(
@@ -68,6 +78,7 @@ class OwnObjective:
   part: Objective
   cited: str
   needs_aux: bool  # the model has an auxiliary loss or metrics
+  logged = ()
 
   @property
   def rows(self) -> Any:
@@ -92,7 +103,9 @@ class OwnObjective:
   def divisor(self, normalizer: jax.Array) -> jax.Array:
     return jnp.where(normalizer == 0, 1, normalizer)
 
-  def share(self, model: LanguageModel, ctx: LayerContext, batch: Batch, divisor: jax.Array | None) -> MicrobatchLoss:
+  def share(
+    self, model: LanguageModel, ctx: LayerContext, batch: Batch, divisor: jax.Array | None, reference: object = None
+  ) -> MicrobatchLoss:
     loss, metrics, aux = self._checked(self.part.loss(model, Batch(batch)))
     sums = jax.tree.map(lambda value: jnp.asarray(value, jnp.float32), (loss, metrics))
     loss, metrics = sums if divisor is None else jax.tree.map(lambda value: value / divisor, sums)

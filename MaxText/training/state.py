@@ -17,8 +17,11 @@ class TrainState:
   opt_state: Any
   params: Params
   recent: jax.Array | None = None  # [2, steps]: losses and gradient norms, if spikes are skipped
+  # Frozen weights that the objective runs too: the `params` that DPO began with, or all of a teacher's.
+  reference: Params | None = None
   schedule: jax.Array | None = None  # [2]: the lengths of its phases, if the step was compiled without them
   step: jax.Array  # the number of steps done
+  teacher_digest: jax.Array | None = None  # uint32 [8]: stands for a teacher in checkpoints
 
   @property
   def weights(self) -> Params:
@@ -27,4 +30,7 @@ class TrainState:
 
   def stored(self) -> dict[str, Any]:
     """The tree of a checkpoint's `items`."""
-    return {"step": self.step, "params": self.weights, "opt_state": self.opt_state}
+    items = {"step": self.step, "params": self.weights, "opt_state": self.opt_state}
+    if self.teacher_digest is not None:
+      return items | {"teacher": self.teacher_digest}
+    return items if self.reference is None else items | {"reference": self.reference}

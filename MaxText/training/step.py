@@ -20,10 +20,13 @@ from MaxText.sharding.rules import Axes, dividing_axes, within
 from MaxText.sharding.weights import Params, WeightInfo, abstract_params, as_params, map_with_weights, subset
 from MaxText.training import guard
 from MaxText.training.gradients import Forward, Metrics, Totals, summed_by_replica, summed_gradients
+from MaxText.training.objectives import OwnObjective
 from MaxText.training.optimizers import make_optimizer
-from MaxText.training.setup.run_spec import RunSpec
+from MaxText.training.setup.run_spec import RunSpec, StudentContext
 from MaxText.training.state import TrainState
 from MaxText.training.update import update
+
+Sums = tuple[jax.Array, jax.Array, Metrics]  # the loss without auxiliary ones, its normalizer, and built-in metrics
 
 
 def _shardings_of(tree: Any) -> Any:
@@ -37,24 +40,29 @@ class StepFunctions:
     self.spec = spec
     self.ctx = ctx
     self.config = spec.config
-    self._forward = self._forward_in(ctx)
+    self.teacher: StepFunctions | None = None
+    if spec.teacher and isinstance(ctx, StudentContext):
+      self.teacher = StepFunctions(spec.teacher, ctx.teacher)
+    self._forward: Forward = replace(self._forward_in(ctx), teacher=self.teacher._forward if self.teacher else None)
     self._replicated = ctx.layout.sharding()
 
   # The steps
 
   def train_step(self, state: TrainState, batch: Batch) -> tuple[TrainState, Metrics]:
     """batch: [accumulation steps, rows, length]"""
-    grads, metrics = self.gradients(state.params, batch, state.frozen)
+    grads, metrics = self.gradients(state.params, batch, state.frozen, state.reference)
     return update(self.spec, state, batch, grads, metrics)
 
-  def gradients(self, params: Params, batch: Batch, frozen: Params | None = None) -> tuple[Params, Metrics]:
+  def gradients(
+    self, params: Params, batch: Batch, frozen: Params | None = None, reference: Params | None = None
+  ) -> tuple[Params, Metrics]:
     """The gradients of the step's mean loss for `params`, split as the optimizer's state is."""
     like_params, like_frozen = self.split(self.abstract_weights)
-    weights = (params, frozen or {})
-    grads, metrics = self._constrained(self._summed_gradients, weights, (like_params, frozen and like_frozen), batch)
+    like = (like_params, frozen and like_frozen, self.abstract_reference)
+    grads, metrics = self._constrained(self._summed_gradients, (params, frozen or {}, reference), like, batch)
     return jax.lax.with_sharding_constraint(grads, self._shardings(self.spec.moment_axes)), metrics
 
-  def _constrained(self, fn: Callable[..., Any], weights: Sequence[Params], like: Any, batch: Batch) -> Any:
+  def _constrained(self, fn: Callable[..., Any], weights: Sequence[Params | None], like: Any, batch: Batch) -> Any:
     """`fn(*weights, batch)`. The built-in layers constrain their own values, and the auto-sharder a user's."""
     if not self.spec.constrains_users_code:
       return fn(*weights, batch)
@@ -63,30 +71,33 @@ class StepFunctions:
     fields = jax.tree.map(lambda field: self._abstract_rows(field.shape), batch)
     return call_constrained(self.spec, self.ctx.layout, fn, [*weights, batch], [like, fields])
 
-  def _summed_gradients(self, params: Params, frozen: Params, batch: Batch) -> tuple[Params, Metrics]:
+  def _summed_gradients(
+    self, params: Params, frozen: Params, reference: Params | None, batch: Batch
+  ) -> tuple[Params, Metrics]:
     spec = self.spec
     layout = self.ctx.layout
     totals = Totals(spec.objective.normalizer(batch), (batch["segment_ids"] != 0).sum())
 
     if len(batch["inputs"]) > 1 and spec.has_replicas:
-      forward = self._forward_in(replace(self.ctx, layout=layout.without_axis("data")))
-      loss = functools.partial(forward.loss, totals, frozen)
+      loss = functools.partial(self._forward_of_a_replica().loss, totals, frozen, reference)
       shardings = self._shardings(lambda weight: (("data",), *weight.dividing_axes(layout)))
       grads, metrics = summed_by_replica(loss, params, batch, self.ctx, shardings)
     else:
-      loss = functools.partial(self._forward.loss, totals, frozen)
+      loss = functools.partial(self._forward.loss, totals, frozen, reference)
       shardings = self._shardings(lambda weight: weight.dividing_axes(layout))
       grads, metrics = summed_gradients(loss, params, batch, shardings)
     return grads, metrics | {"total_weights": totals.normalizer}
 
-  def eval_step(self, weights: Params, batch: Batch) -> tuple[jax.Array, jax.Array]:
-    """batch: [1, rows, length]. Returns the summed loss, without auxiliary ones, and its normalizer."""
-    return self._constrained(self._summed_loss, [weights], self.abstract_weights, batch)
+  def eval_step(self, weights: Params, batch: Batch, reference: Params | None = None) -> Sums:
+    """batch: [1, rows, length]"""
+    like = (self.abstract_weights, self.abstract_reference)
+    return self._constrained(self._summed_loss, (weights, reference), like, batch)
 
-  def _summed_loss(self, weights: Params, batch: Batch) -> tuple[jax.Array, jax.Array]:
+  def _summed_loss(self, weights: Params, reference: Params | None, batch: Batch) -> Sums:
+    objective = self.spec.objective
     microbatch = jax.tree.map(lambda field: field[0], batch)
-    loss = self._forward.share(weights, microbatch, None).loss
-    return loss, self.spec.objective.normalizer(microbatch)
+    loss, metrics, _ = self._forward.share(weights, reference, microbatch, None)
+    return loss, objective.normalizer(microbatch), {} if isinstance(objective, OwnObjective) else metrics
 
   # Lowering them
 
@@ -101,19 +112,27 @@ class StepFunctions:
 
   def lower_eval_step(self, fields: Mapping[str, np.dtype] | None = None) -> jax.stages.Lowered:
     step = jax.jit(self.eval_step, out_shardings=self._replicated)
-    return step.lower(self.abstract_weights, self._abstract_batch(fields or self.spec.batch_fields, True))
+    batch = self._abstract_batch(fields or self.spec.batch_fields, for_evaluation=True)
+    return step.lower(self.abstract_weights, batch, self.abstract_reference)
 
   # What they take: shapes, types and shardings
 
   @functools.cached_property
   def abstract_weights(self) -> Params:
     """Trainable and frozen ones together."""
+    return self._abstract(self.spec.weights)
+
+  @functools.cached_property
+  def abstract_reference(self) -> Params | None:
+    return self._abstract(self.spec.reference_weights) if self.spec.reference_weights else None
+
+  def _abstract(self, weights: Sequence[WeightInfo]) -> Params:
     layout = self.ctx.layout
 
     def abstract(weight: WeightInfo) -> jax.ShapeDtypeStruct:
       return jax.ShapeDtypeStruct(weight.shape, weight.dtype, sharding=layout.sharding(*weight.dividing_axes(layout)))
 
-    return as_params(self.spec.weights, abstract)
+    return as_params(weights, abstract)
 
   @functools.cached_property
   def abstract_state(self) -> TrainState:
@@ -129,7 +148,8 @@ class StepFunctions:
     state = jax.eval_shape(self._first_state, abstract_params(self.spec.weights))
     params, frozen = self.split(self.abstract_weights)
     opt_state = map_with_weights(placed, state.opt_state, self.spec.weights)
-    return replace(jax.tree.map(placed, state), params=params, frozen=frozen, opt_state=opt_state)
+    state = jax.tree.map(placed, state)
+    return replace(state, params=params, frozen=frozen, opt_state=opt_state, reference=self.abstract_reference)
 
   def abstract_field(self, for_evaluation: bool = False) -> jax.ShapeDtypeStruct:
     """One field of a Batch: [accumulation steps, rows, length]."""
@@ -137,7 +157,7 @@ class StepFunctions:
     has_own_size = for_evaluation and config.run.eval_per_device_batch_size
     rows = self.spec.microbatch_size("eval_per_device_batch_size" if has_own_size else "per_device_batch_size")
     accumulation_steps = 1 if for_evaluation else config.run.gradient_accumulation_steps
-    return self._abstract_rows((accumulation_steps, rows, config.data.max_target_length))
+    return self._abstract_rows((accumulation_steps, rows, self.spec.sequences_per_row * config.data.max_target_length))
 
   def _abstract_rows(self, shape: tuple[int, ...]) -> jax.ShapeDtypeStruct:
     layout = self.ctx.layout
@@ -158,10 +178,14 @@ class StepFunctions:
     model = jax.eval_shape(lambda: build_model(self.config.for_model, ctx))
     return Forward(self.spec, ctx, nnx.graphdef(model))
 
+  def _forward_of_a_replica(self) -> Forward:
+    forward = self._forward_in(replace(self.ctx, layout=self.ctx.layout.without_axis("data")))
+    return replace(forward, teacher=self.teacher._forward_of_a_replica() if self.teacher else None)
+
   def model(self, weights: Params, ctx: LayerContext | None = None) -> Any:
     """The model with these weights, on this mesh or in another context."""
     forward = self._forward_in(ctx) if ctx else self._forward
-    return nnx.merge(forward.graph, weights["params"])
+    return forward.model(weights)
 
   def split(self, weights: Params) -> tuple[Params, Params]:
     """The trainable weights, and the frozen ones."""
@@ -181,7 +205,15 @@ class StepFunctions:
     shardings = _shardings_of(subset(self.abstract_weights, wanted))
     return jax.jit(draw, out_shardings=shardings, compiler_options=options)()
 
+  def copy_as_reference(self, weights: Params) -> Params | None:
+    """DPO's reference for a run that starts from these weights."""
+    if self.teacher or not self.abstract_reference:
+      return None
+    trainable = subset(weights, self.spec.reference_weights)
+    return jax.tree.map(lambda weight, like: weight.astype(like.dtype).copy(), trainable, self.abstract_reference)
+
   def _first_state(self, weights: Params) -> TrainState:
+    """Without a teacher's weights, which `Teacher.join` adds."""
     params, frozen = self.split(weights)
     failures = self.config.failures
     return TrainState(
@@ -191,10 +223,13 @@ class StepFunctions:
       opt_state=make_optimizer(self.config, self.spec.trainable_weights).init(params),
       recent=guard.no_recent_steps(failures) if failures.skip_step_on_spikes else None,
       schedule=jnp.array(self.spec.schedule, jnp.int32) if self.spec.takes_schedule_as_input else None,
+      reference=self.copy_as_reference(weights),
+      teacher_digest=jnp.zeros(8, jnp.uint32) if self.teacher else None,
     )
 
   def initial_state(self, weights: Params) -> TrainState:
-    return jax.jit(self._first_state, out_shardings=_shardings_of(self.abstract_state), donate_argnums=0)(weights)
+    like = replace(self.abstract_state, reference=None) if self.teacher else self.abstract_state
+    return jax.jit(self._first_state, out_shardings=_shardings_of(like), donate_argnums=0)(weights)
 
   def replicate(self, values: np.ndarray) -> jax.Array:
     return jax.make_array_from_callback(values.shape, self._replicated, values.__getitem__)

@@ -198,6 +198,11 @@ def _holds_turns(value: Any) -> bool:
   )
 
 
+def parsed_if_turns(value: Any) -> Any:
+  """A CSV file holds turns as JSON text. Any other text stays text."""
+  return _parsed(value) if _holds_turns(value) else value
+
+
 def _question_and_answer(record: Record, columns: tuple[str, ...], where: str) -> tuple[Messages, Messages]:
   values = [record.get(name) for name in columns]
   values = [str(value) if type(value) in (int, float) else value for value in values]  # as CSV gives them
@@ -212,7 +217,7 @@ def _question_and_answer(record: Record, columns: tuple[str, ...], where: str) -
   question = asked[0]
   if _holds_turns(question):  # perhaps as JSON text, as in a CSV file
     question = _parsed(question)
-    answer = _parsed(answer) if _holds_turns(answer) else answer
+    answer = parsed_if_turns(answer)
   before = turns_of(question, "user", where)
   if before[-1]["role"] == "assistant" and isinstance(answer, str) and isinstance(_parsed(answer), list):
     raise UsageError(

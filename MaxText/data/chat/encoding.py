@@ -107,10 +107,22 @@ class Chat:
     """The ids that ask for an answer. `record` may hold tools and a system text."""
     turns = conversations.turns_of(value, "user", where)
     turns = conversations.system_turns(record or {}, turns, where) + turns
-    variables = conversations.variables_of(record or {}, where)
+    return self.asking(turns, conversations.variables_of(record or {}, where), where)
+
+  def asking(self, turns: Messages, variables: dict[str, Any], where: str) -> list[int]:
+    """The ids of these turns, and of the opening of an answer."""
     with _refusing(where):
       _, text = fitting.fit(self._template(variables, where), turns, variables, opens_answer=True)
       text.encode()
+    return self._tokenizer.encode_chat(text)[0]
+
+  def whole(self, turns: Messages, variables: dict[str, Any], where: str, notes: Notes) -> list[int]:
+    """The ids of a finished conversation, with none marked."""
+    template = self._template(variables, where)
+    with _refusing(where):
+      turns, text = fitting.fit(template, turns, variables, opens_answer=False)
+      text.encode()
+    Rendering(template, turns, variables, text).note_omissions(notes)
     return self._tokenizer.encode_chat(text)[0]
 
   def _sample_answer(self, count: int) -> tuple[str, Layout]:

@@ -14,6 +14,7 @@ from MaxText.data.chat.encoding import Chat
 from MaxText.data.formats import containers, text_files, token_files, tokenized
 from MaxText.data.formats.padding import without_padding
 from MaxText.data.notes import Notes, is_weighty
+from MaxText.data.preferences import Pair, Preferences
 from MaxText.data.sources import files as data_files
 from MaxText.data.sources.files import TOKEN_FORMATS, File
 from MaxText.system.errors import UsageError
@@ -42,16 +43,18 @@ class Reading:
   trims: bool = True  # blank lines at the ends of a .txt file
   chat: Chat | None = None  # if records are conversations
   flat_dtype: str = "uint16"
+  preferences: Preferences | None = None  # if records are pairs, each of which is then two documents
 
   def facts(self, files: Iterable[File]) -> tuple[object, ...]:
     """All that decides these files' tokens, for the cache's key."""
-    of_chat = [self.chat.digest] if self.chat else []
+    of_chat = [reader.digest for reader in (self.chat, self.preferences) if reader]
     of_flat = [self.flat_dtype] if any(file.format == "flat" for file in files) else []
     return self.column, self.needs_ids, self.trims, *of_chat, *of_flat
 
   def is_wanted(self, name: str) -> bool:
     """Whether a column is read, or would be warned of."""
-    of_chat = self.chat is not None and (name in self.chat.columns or name in conversations.FIELDS)
+    reader = self.chat or self.preferences
+    of_chat = reader is not None and (name in reader.columns or name in conversations.FIELDS)
     return name == self.column or of_chat or (is_weighty(name) and not name.startswith(("image", "audio", "video")))
 
 
@@ -132,6 +135,7 @@ def _read(record: dict[str, Any], reading: Reading, where: str, notes: Notes) ->
       f"{where}: there is no field {reading.column!r}, only: {abbreviate(record, 20)}. "
       "Name one with train_data_columns or eval_data_columns."
       + (" Conversations need use_sft=true." if conversations.find_columns(record, ()) else "")
+      + (" Preferences need use_dpo=true." if {"chosen", "rejected"} <= record.keys() else "")
     )
   value = record[reading.column]
   return _text_of("" if value is None else value, reading, where), {reading.column}
@@ -143,15 +147,29 @@ def content_of(record: Any, reading: Reading, where: str, notes: Notes) -> str |
     raise UsageError(f'{where}: each record must be an object, such as {{"{reading.column}": "..."}}.')
   record = without_padding(record) if reading.chat else record
   content, read = _read(record, reading, where, notes)
-  if len(record) == 1:
-    return content
+  if len(record) > 1:
+    _note_unread(record, read, reading, notes)
+  return content
 
+
+def pair_of(record: Any, reading: Reading, where: str, notes: Notes) -> Pair:
+  """The same for a record of preferences."""
+  assert reading.preferences
+  if not isinstance(record, dict):
+    example = dict.fromkeys(reading.preferences.columns, "...")
+    raise UsageError(f"{where}: with use_dpo, each record must be an object, such as {json.dumps(example)}.")
+  record = without_padding(record)
+  pair, read = reading.preferences.encode(record, where, notes)
+  _note_unread(record, read, reading, notes)
+  return pair
+
+
+def _note_unread(record: dict[str, Any], read: set[str], reading: Reading, notes: Notes) -> None:
   for name in sorted(record.keys() - read):
     if not is_weighty(name):
       notes.pass_over(repr(name))
     elif record[name] not in (None, "", []) or not reading.is_wanted(name):
       notes.warn(f"have the field {name!r}, which is not read")
-  return content
 
 
 def _from_cells(row: dict[str, Any], reading: Reading) -> dict[str, Any]:
@@ -172,6 +190,8 @@ def _records(file: File, raw: IO[bytes], reading: Reading) -> Iterator[tuple[Any
 def _lacks_fields(file: File, reading: Reading) -> bool:
   with data_files.reading(file), file.open() as raw:
     first, _ = next(_records(file, raw, reading), (None, ""))
+  if first is not None and reading.preferences:
+    return reading.preferences.columns[-1] not in first
   if first is None or reading.column in first or _IDS in first:
     return False
   return not (reading.chat and conversations.find_columns(first, reading.chat.columns))
@@ -190,11 +210,16 @@ def _parts_of_token_file(file: File, raw: IO[bytes], reading: Reading) -> Iterat
     starts = ends
 
 
+def _refuse_bare_file(file: File, reading: Reading) -> None:
+  if (reading.chat or reading.preferences) and file.format in ("txt", *TOKEN_FORMATS):
+    what = "is plain text" if file.format == "txt" else "holds bare tokens"
+    need = "use_sft=true needs conversations" if reading.chat else "use_dpo=true needs pairs of answers"
+    raise UsageError(f"{file} {what}, but {need}. Name JSON lines with dataset_path.")
+
+
 def read_parts(file: File, raw: IO[bytes], reading: Reading, notes: Notes) -> Iterator[DocumentPart]:
   """A .txt file is one document, and a file of records has one in each, which may be empty."""
-  if reading.chat and file.format in ("txt", *TOKEN_FORMATS):
-    what = "is plain text" if file.format == "txt" else "holds bare tokens"
-    raise UsageError(f"{file} {what}, but use_sft=true needs conversations. Name JSON lines with dataset_path.")
+  _refuse_bare_file(file, reading)
   if file.format in TOKEN_FORMATS:
     yield from _parts_of_token_file(file, raw, reading)
     return
@@ -206,6 +231,9 @@ def read_parts(file: File, raw: IO[bytes], reading: Reading, notes: Notes) -> It
     return
 
   for record, where in _records(file, raw, reading):
+    if reading.preferences:
+      yield from map(DocumentPart, pair_of(record, reading, where, notes))
+      continue
     content = content_of(record, reading, where, notes)
     if isinstance(content, str) and len(content) > PART_CHARACTERS:
       yield from _in_parts([content])

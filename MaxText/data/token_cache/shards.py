@@ -13,6 +13,7 @@ import numpy as np
 from MaxText.data.formats import record_files
 from MaxText.data.formats.readers import Reading, content_of
 from MaxText.data.notes import Notes
+from MaxText.data.preferences import are_apart
 from MaxText.data.sources.files import File
 from MaxText.data.token_cache.entries import CacheFile, writing_entry
 from MaxText.data.token_cache.packing import WINDOW, Pieces, pack
@@ -26,6 +27,7 @@ class RowShape:
   tightly: bool = True
   # What becomes of a document that is longer than a row. Only `split_all` keeps pieces that have no target.
   if_long: Literal["split", "truncate", "split_all"] = "split"
+  in_pairs: bool = False  # documents 2i and 2i + 1 share a row, in which each has `length` of its own
 
   @property
   def facts(self) -> tuple[object, ...]:
@@ -64,11 +66,51 @@ def _is_kept(
   return is_kept
 
 
+def _lengths_of_pairs(tokens: CacheFile, offsets: np.ndarray, length: int, counts: Counter[str]) -> np.ndarray:
+  """The targets of each sequence once it is cut, [pairs, 2]. A pair that is left out has none."""
+  starts = offsets[:-1].reshape(-1, 2)
+  sizes = np.diff(offsets).reshape(-1, 2)
+  lengths = np.clip(sizes - 1, 0, length)
+  counts["longest"] = max(counts["longest"], int(sizes.max()) - 1)
+
+  for pair in np.flatnonzero(sizes.max(1) > length + 1):
+    chosen, rejected = tokens.values(list(zip(starts[pair].tolist(), (lengths[pair] + 1).tolist())))
+    if are_apart((chosen, rejected), length):
+      counts["long"] += 1
+      counts["cut"] += int((sizes[pair] - 1 - lengths[pair]).sum())
+    else:
+      counts["alike_when_cut"] += 1
+      lengths[pair] = 0
+  return lengths
+
+
+def _packed_pairs(
+  tokens: CacheFile, offsets: np.ndarray, shape: RowShape, counts: Counter[str]
+) -> Iterator[tuple[bytes, np.ndarray]]:
+  """A pair takes the room of its longer sequence. A row's pieces are chosen and rejected ones in turn."""
+  starts = offsets[:-1].reshape(-1, 2)
+  lengths = _lengths_of_pairs(tokens, offsets, shape.length, counts)
+  is_kept = lengths > 0
+  if not is_kept.any():
+    return
+  counts["documents"] += int(is_kept[:, 0].sum())
+  counts["targets"] += int(lengths.sum())
+  counts["trained"] += int(_trained_counts(tokens, starts[is_kept], lengths[is_kept]).sum())
+
+  for packing in pack(lengths.max(1) + 1, shape.length, shape.most_pieces, shape.window, shape.tightly):
+    counts["most_pieces"] = max(counts["most_pieces"], int(packing.row_sizes.max()))
+    pieces = np.stack([starts[packing.documents], lengths[packing.documents]], 2)  # [pairs, 2, 2]
+    yield pieces.astype("<i8").tobytes(), 2 * packing.row_sizes
+
+
 def packed_rows(tokens: CacheFile, shape: RowShape, counts: Counter[str]) -> Iterator[tuple[bytes, np.ndarray]]:
   """Some rows at a time: their values, and each row's number of pieces. Fills in `counts` as it goes."""
   items = tokens.footer["items"]
   for first in range(0, items, shape.window):
     offsets = tokens.offsets(first, min(shape.window, items - first) + 1)
+    if shape.in_pairs:
+      yield from _packed_pairs(tokens, offsets, shape, counts)
+      continue
     sizes = np.diff(offsets)
     counts["documents"] += int(np.count_nonzero(sizes))
     counts["long"] += int((sizes > shape.length + 1).sum())

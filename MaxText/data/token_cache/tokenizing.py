@@ -113,7 +113,7 @@ def tokenize(
 
   ArrayRecord files of ids are read in place later, so only their records' lengths are kept.
   """
-  may_stay_in_place = not reading.chat and all(file.format == "arrayrecord" for file in files)
+  may_stay_in_place = not (reading.chat or reading.preferences) and all(file.format == "arrayrecord" for file in files)
   # The first batch with any content settles these three.
   has_ids: bool | None = None
   dtype = np.dtype("<u4")
@@ -149,4 +149,5 @@ def tokenize(
       "in_place": file_ends if in_place else None,
       "warnings": dict(sorted(notes.warnings.items())),
       "unread": sorted(notes.unread),
+      **({"places": notes.places} if notes.places else {}),
     }

@@ -44,7 +44,7 @@ def _load(config: DataConfig) -> Tokenizer:
   if config.generates:
     stops = folder.json("generation_config.json").get("eos_token_id")
     tokenizer = replace(tokenizer, stops=() if stops is None else tuple(np.ravel(stops).tolist()))
-  if config.generates or config.data.use_sft:
+  if config.generates or config.data.use_sft or config.data.use_dpo:
     tokenizer = replace(tokenizer, templates=folder.templates(), chat_digest=json.dumps(class_facts(folder)))
   return tokenizer
 

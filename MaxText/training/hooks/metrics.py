@@ -8,7 +8,7 @@ import socket
 import statistics
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 
 import jax
@@ -48,6 +48,11 @@ def peak_flops(spec: RunSpec) -> float:
   return peak
 
 
+def as_logged(metrics: Mapping[str, float], names: Iterable[str], sign: str, digits: int = 3) -> str:
+  """The end of a line of the log."""
+  return "".join(f", {name}{sign}{metrics[name]:.{digits}f}" for name in names)
+
+
 def _open_journal(url: str, cited: str, prepare: Callable[[Path], None] = lambda _: None) -> Journal | None:
   try:
     return Journal(url, cited, prepare)
@@ -64,6 +69,7 @@ class MetricsWriter:
   def __init__(self, spec: RunSpec, tensorboard_folder: str, first_step: int, end_step: int) -> None:
     self._config = spec.config
     self._end_step = end_step
+    self._logged = spec.objective.logged
     self._flops = spec.flops
     self._tokens = spec.tokens_per_device
     self._peak = peak_flops(spec)
@@ -94,6 +100,7 @@ class MetricsWriter:
     log(
       f"completed step: {step}, seconds: {seconds:.3f}, TFLOP/s/device: {tflops:.3f}, Tokens/s/device: {tokens:.3f}, "
       f"total_weights: {learning['total_weights']}, loss: {learning['loss']:.3f}, MFU: {mfu:.1%}, time left: {left}"
+      + as_logged(learning, self._logged, ": ")
     )
     return {f"learning/{name}": value for name, value in learning.items()} | {
       "perf/step_time_seconds": seconds,

@@ -3,7 +3,7 @@
 import functools
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 import jax
@@ -12,6 +12,7 @@ from jax.sharding import Mesh
 
 from MaxText.config import Config, validation
 from MaxText.config.sections.mesh import AUTO, parallelism_key
+from MaxText.config.teacher import naming_the_teacher, teacher_config
 from MaxText.model.abilities import StackInfo, has_only_our_layers
 from MaxText.model.build import build_model
 from MaxText.model.kernels.attention.protocol import AttentionProblem
@@ -23,17 +24,20 @@ from MaxText.model.layers.remat import Remat
 from MaxText.sharding.layout import ACTIVATIONS, LOGITS, RESIDUAL, Layout
 from MaxText.sharding.mesh import build_mesh, outermost_first, straddling_axes
 from MaxText.sharding.rules import Axes, Rule
+from MaxText.sharding.table import sharding_table
 from MaxText.sharding.weights import WeightInfo
 from MaxText.system.errors import UsageError
 from MaxText.system.log import warn
 from MaxText.system.phrases import abbreviate
-from MaxText.training.objectives import NextToken, OwnObjective
+from MaxText.training.distillation import Distillation, check_vocabulary_sizes
+from MaxText.training.objectives import OwnObjective
+from MaxText.training.preferences import Preference
 from MaxText.training.schedule import Phases, phases
 from MaxText.training.setup.attention_kernel import attention_kernel, attention_shape, balances_context
 from MaxText.training.setup.devices import DeviceSet, axis_sizes
 from MaxText.training.setup.expert_kernels import with_expert_kernels
 from MaxText.training.setup.pipelining import plan_pipeline, stored_over_stages
-from MaxText.training.setup.weights import ModelInfo, describe_model
+from MaxText.training.setup.weights import AnyObjective, ModelInfo, describe_model
 
 BATCH_AXES = ("data", "fsdp", "fsdp_transpose", "expert")  # under the default rules
 DECODING_AXES = ("autoregressive", "context_autoregressive")
@@ -63,7 +67,7 @@ class RunSpec:
     return self.info.stacks
 
   @property
-  def objective(self) -> NextToken | OwnObjective:
+  def objective(self) -> AnyObjective:
     return self.info.objective
 
   @property
@@ -73,6 +77,33 @@ class RunSpec:
   @functools.cached_property
   def trainable_weights(self) -> list[WeightInfo]:
     return [weight for weight in self.weights if weight.trainable]
+
+  @functools.cached_property
+  def teacher(self) -> "RunSpec | None":
+    """On the same mesh and batch, with its own rules."""
+    if not self.info.teacher:
+      return None
+    return lay_out(teacher_config(self.config), self.target, self.ici, self.dcn, self.info.teacher)
+
+  @functools.cached_property
+  def reference_weights(self) -> list[WeightInfo]:
+    """What is held besides the model's own: a teacher's weights, or DPO's copy of the trainable ones.
+
+    The run's `layout` gives their axes too.
+    """
+    if teacher := self.teacher:
+      return [replace(weight, filled=weight.requested_axes(teacher.layout)) for weight in teacher.weights]
+    copied = self.info.copied
+    return [replace(one, dtype=copied[one.path], trainable=False) for one in self.weights if one.path in copied]
+
+  @property
+  def table(self) -> str:
+    return sharding_table(self.weights, self.layout, self.reference_weights, "teacher" if self.teacher else "reference")
+
+  @property
+  def sequences_per_row(self) -> int:
+    """Each of `max_target_length`. A row of preferences has a chosen and a rejected one."""
+    return 2 if isinstance(self.objective, Preference) else 1
 
   def cite_axis(self, axis: str) -> str:
     """The keys that make an axis larger than 1."""
@@ -144,6 +175,8 @@ class RunSpec:
     """Whether the `data` axis splits the batch, and nothing else. A user's code may name it, or compare rows."""
     if not has_only_our_layers(self.model) or isinstance(self.objective, OwnObjective):
       return False
+    if self.teacher and not self.teacher.has_replicas:
+      return False
     of_weights = [weight.dividing_axes(self.layout) for weight in self.weights]
     of_activations = [self.layout.requested_axes(names)[1:] for names in ACTIVATIONS]
     splits_rows = self.layout.requested_axes(RESIDUAL)[0][:1] == ("data",)
@@ -169,6 +202,7 @@ class RunSpec:
   @functools.cached_property
   def attention_shape(self) -> AttentionProblem:
     problem = attention_shape(self.config, self.target, self.layout, self.info.distinct_attention_heads)
+    problem = replace(problem, rows=problem.rows * self.sequences_per_row)
     return replace(problem, rows=max(problem.rows // self.pipeline.microbatches, 1)) if self.pipeline else problem
 
   @property
@@ -178,17 +212,26 @@ class RunSpec:
   @property
   def tokens_per_device(self) -> float:
     """In one step, padding included."""
-    return self.global_batch * self.config.data.max_target_length / self.target.devices
+    return self.global_batch * self.sequences_per_row * self.config.data.max_target_length / self.target.devices
+
+  @functools.cached_property
+  def _second_model(self) -> ModelInfo | None:
+    """The one that runs forward only, if any."""
+    return self.info.teacher or (self.info if self.info.copied else None)
 
   @functools.cached_property
   def _attention_flops_per_token(self) -> float:
     length = self.config.data.max_target_length
-    return 3 * sum(heads.flops_per_token(length) for heads in self.info.attention_heads)
+    of_second = self._second_model.attention_heads if self._second_model else []
+    own = 3 * sum(heads.flops_per_token(length) for heads in self.info.attention_heads)
+    return own + sum(heads.flops_per_token(length) for heads in of_second)
 
   @functools.cached_property
   def flops_per_token(self) -> float:
     """The backward pass counts double, or once for a frozen weight; recomputation does not count."""
     of_weights = sum((6 if weight.trainable else 4) * weight.size * weight.uses for weight in self.weights)
+    if self._second_model:
+      of_weights += sum(2 * weight.size * weight.uses for weight in self._second_model.weights)
     return of_weights + self._attention_flops_per_token
 
   @property
@@ -227,10 +270,23 @@ def abstract_model(config: Config) -> Any:
   return jax.eval_shape(lambda: build_model(config.for_model, plain_context(config)))
 
 
+def _described(config: Config, model: Any, axis_sizes: dict[str, int]) -> ModelInfo:
+  info = describe_model(config, model, axis_sizes)
+  if not isinstance(info.objective, Distillation):
+    return info
+
+  keys = teacher_config(config)
+  check_vocabulary_sizes(config, keys)
+  with naming_the_teacher():
+    teacher = describe_model(keys, abstract_model(keys), axis_sizes)
+  return replace(info, teacher=replace(teacher, weights=[replace(one, trainable=False) for one in teacher.weights]))
+
+
 def lay_out(config: Config, target: DeviceSet, ici: dict[str, int], dcn: dict[str, int], of: Any) -> RunSpec:
-  """Gives every weight its axes on this mesh. `of` is the abstract model, or a RunSpec of the same model and keys."""
+  """Gives every weight its axes on this mesh. `of` is the abstract model, or its ModelInfo or RunSpec for like keys."""
   layout = Layout(tuple((axis, ici[axis] * dcn[axis]) for axis in ici), _rules(config))
-  info = of.info if isinstance(of, RunSpec) else describe_model(config, of, layout.sizes)
+  of = of.info if isinstance(of, RunSpec) else of
+  info = of if isinstance(of, ModelInfo) else _described(config, of, layout.sizes)
   spec = RunSpec(config=config, target=target, ici=ici, dcn=dcn, layout=layout, info=info, weights=info.weights)
   if config.model.is_custom:
     validation.check_rule_names(config, {name for weight in spec.weights for name in weight.logical_axes if name})
@@ -305,6 +361,13 @@ def _mesh(spec: RunSpec) -> Mesh:
   return build_mesh(target.slices(), {axis: spec.ici[axis] for axis in axes}, {axis: spec.dcn[axis] for axis in axes})
 
 
+@dataclass(frozen=True, kw_only=True)
+class StudentContext(LayerContext):
+  """Brings along the teacher's context, on the same mesh."""
+
+  teacher: LayerContext
+
+
 def make_context(
   spec: RunSpec, documents_in_data: Callable[[], int] | None = None, mesh: Mesh | None = None
 ) -> LayerContext:
@@ -329,4 +392,9 @@ def make_context(
   attention, form = attention_kernel(config, platform, spec.attention_shape, documents_in_data)
   backends = choose_backends(platform, attention, config.compute.megablox, config.compute.sparse_matmul)
   backends = with_expert_kernels(replace(backends, gpu=spec.target.gpu, cudnn=form), config, spec.target, layout)
-  return replace(plain_context(config), layout=layout, backends=_tuned(backends, spec), pipeline=spec.pipeline)
+  ctx = replace(plain_context(config), layout=layout, backends=_tuned(backends, spec), pipeline=spec.pipeline)
+  if not spec.teacher:
+    return ctx
+  with naming_the_teacher():
+    teachers = make_context(spec.teacher, documents_in_data, mesh)
+  return StudentContext(**{field.name: getattr(ctx, field.name) for field in fields(ctx)}, teacher=teachers)

@@ -2,19 +2,25 @@
 
 import functools
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
+import numpy as np
+from flax import nnx
 
 from MaxText.config import Config
 from MaxText.model import abilities, own
 from MaxText.model.layers.attention import Heads
 from MaxText.sharding.weights import WeightInfo, abstract_params, describe, leaves_with_weights
 from MaxText.system.errors import UsageError
+from MaxText.training.distillation import Distillation
 from MaxText.training.objectives import NextToken, OwnObjective, make_objective
 from MaxText.training.optimizers import check_optimizer, make_optimizer
+from MaxText.training.preferences import Preference
+
+AnyObjective = NextToken | OwnObjective | Preference
 
 
 @dataclass(frozen=True)
@@ -24,8 +30,10 @@ class ModelInfo:
   model: Any  # abstract, and without a layout
   weights: list[WeightInfo]
   stacks: tuple[abilities.StackInfo, ...]
-  objective: NextToken | OwnObjective
+  objective: AnyObjective
   is_unrolled: bool  # the step has no loop over the layers, even if the planner has stacked these records
+  copied: Mapping[str, np.dtype] = field(default_factory=dict)  # the types of DPO's reference, by the weights' paths
+  teacher: "ModelInfo | None" = None
   traces: dict[Any, Any] = field(default_factory=dict)  # the cost model's, by the keys that they depend on
   _optimizer_bytes: dict[Any, Counter[str]] = field(default_factory=dict)
 
@@ -69,6 +77,27 @@ def _with_frozen(config: Config, weights: Sequence[WeightInfo]) -> list[WeightIn
   return marked
 
 
+def _objective(config: Config, has_aux: bool) -> AnyObjective:
+  if config.data.use_dpo and (config.trains or config.command == "evaluate"):
+    return Preference(config.dpo)
+  if config.has_teacher and config.trains:
+    return Distillation(config.distillation)
+  return make_objective(config, has_aux)
+
+
+def _types_of_copies(config: Config, model: Any, weights: Sequence[WeightInfo]) -> dict[str, np.dtype]:
+  """A copy that never trains is held in the type that every use casts it to, where that is the narrower."""
+  variables = dict(nnx.to_flat_state(nnx.state(model, nnx.Param)))
+  casts_head = not config.model.is_custom and model.logit_dtype == model.ctx.dtype and model.logit_scale == 1
+
+  def held_as(weight: WeightInfo) -> np.dtype:
+    is_always_cast = not config.model.is_custom and (casts_head or weight.role not in ("embedding", "head"))
+    used_as = np.dtype(variables[weight.keys].get_metadata().get("used_as") or weight.dtype)
+    return used_as if is_always_cast and used_as.itemsize < weight.dtype.itemsize else weight.dtype
+
+  return {weight.path: held_as(weight) for weight in weights if weight.trainable}
+
+
 def describe_model(config: Config, model: Any, axis_sizes: dict[str, int]) -> ModelInfo:
   """Also refuses a model, an objective or an optimizer of the user's that does not meet its protocol."""
   if config.model.model_class:
@@ -80,4 +109,7 @@ def describe_model(config: Config, model: Any, axis_sizes: dict[str, int]) -> Mo
   if config.trains:
     check_optimizer(config, [weight for weight in weights if weight.trainable])
   is_unrolled = not config.model.scan_layers
-  return ModelInfo(model, weights, abilities.stacks_of(model), make_objective(config, has_aux), is_unrolled)
+  objective = _objective(config, has_aux)
+  has_copy = isinstance(objective, Preference) and objective.has_reference
+  copied = _types_of_copies(config, model, weights) if has_copy else {}
+  return ModelInfo(model, weights, abilities.stacks_of(model), objective, is_unrolled, copied)
