@@ -49,9 +49,12 @@ def _to_nf4(unit: jax.Array, dim: int) -> jax.Array:
 def _from_nf4(packed: jax.Array, dim: int) -> jax.Array:
   shifts = jnp.array([0, 4], jnp.uint8).reshape(*[1] * (dim + 1), 2, *[1] * (packed.ndim - dim - 1))
   codes = _ungrouped((jnp.expand_dims(packed, dim + 1) >> shifts) & 15, dim)
-  # A tree of selects fuses on every device. A TPU is slow to index a table.
-  levels = [jnp.full(codes.shape, level) for level in nf4_levels()]
-  return jax.lax.select_n(codes.astype(jnp.int32), *levels)
+
+  # Selects fuse on every device, where a TPU is slow to index a table. Each choice depends on the codes, since JAX
+  # would store a constant of the matrix's size outside a loop.
+  is_odd = (codes & 1).astype(jnp.float32)
+  choices = [even + is_odd * (odd - even) for even, odd in nf4_levels().reshape(-1, 2)]
+  return jax.lax.select_n((codes >> 1).astype(jnp.int32), *choices)
 
 
 @dataclass(frozen=True)

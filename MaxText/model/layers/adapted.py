@@ -7,8 +7,8 @@ import jax.numpy as jnp
 from flax import nnx
 
 from MaxText.model.layers.context import LayerContext
-from MaxText.sharding.layout import HIDDEN
-from MaxText.sharding.rules import Axes, without
+from MaxText.sharding.layout import HIDDEN, RESIDUAL
+from MaxText.sharding.rules import Axes, dividing_axes, without
 from MaxText.sharding.weights import WeightInfo, info_of
 
 
@@ -67,17 +67,42 @@ class Matrix:
 
   def project(self, x: jax.Array) -> jax.Array:
     """x: [batch, length, *inputs]. Returns [batch, length, *outputs]."""
+    if self.a is None or self.b is None:
+      return self._times_base(x)
+
+    # The adapter meets the residual stream as that is split. Otherwise the base's partial sums would be all-reduced
+    # for the addition, where alone they are scattered.
+    ctx = self.ctx
+    names = self.info.logical_axes
+    is_pinned = ctx.layout.needs_operand_constraints
+    y = self._times_base(x)
+    if is_pinned and names[0] == "embed" and x.ndim == len(RESIDUAL):
+      narrow = self._along_residual(x, self.a, embed_dim=0)
+    else:
+      narrow = ctx.matmul(x, self.a)
+
+    narrow = self.scaled(ctx.layout.by_tokens(narrow))  # [batch, length, rank]
+    if is_pinned and names[-1] == "embed" and y.ndim == len(RESIDUAL):
+      y = ctx.layout.constrain_to(y, *ctx.layout.dividing_axes(RESIDUAL, y.shape))
+      return y + self._along_residual(narrow, self.b, embed_dim=1)
+    return y + ctx.matmul(narrow, self.b)
+
+  def _along_residual(self, x: jax.Array, factor: nnx.Param, embed_dim: int) -> jax.Array:
+    """x @ factor, with the tokens and the factor's side of the embedding split as the residual stream's are."""
+    layout = self.ctx.layout
+    embed = dividing_axes(layout.requested_axes(RESIDUAL)[2], factor.shape[embed_dim], layout.sizes)
+    dims = ((), embed) if embed_dim else (embed, ())
+    matrix = layout.constrain_to(self.ctx.cast(factor), *dims)
+    tokens = layout.dividing_axes(RESIDUAL[:2], x.shape[:2])
+    product = self.ctx.matmuls.einsum("bli,io->blo", layout.constrain_to(x, *tokens, dims[0]), matrix, info_of(factor))
+    return layout.constrain_to(product, *tokens, dims[1])
+
+  def _times_base(self, x: jax.Array) -> jax.Array:
     ctx = self.ctx
     if self.scales is None:
-      y = ctx.matmul(x, self.weight)
-    else:
-      token_axes = sum(ctx.layout.dividing_axes(HIDDEN[:2], x.shape[:2]), ())
-      y = ctx.matmuls.dense(x, self.base(gathered_over=token_axes), self.info)
-    if self.a is None or self.b is None:
-      return y
-
-    narrow = ctx.matmul(x, self.a)  # [batch, length, rank]
-    return y + ctx.matmul(self.scaled(narrow), self.b)
+      return ctx.matmul(x, self.weight)
+    token_axes = sum(ctx.layout.dividing_axes(HIDDEN[:2], x.shape[:2]), ())
+    return ctx.matmuls.dense(x, self.base(gathered_over=token_axes), self.info)
 
   def scaled(self, narrow: jax.Array) -> jax.Array:
     """Multiplies by `lora_scale` in float32, since bfloat16 would round that factor."""
