@@ -214,6 +214,7 @@ lora:
   lora_rank: 0
   lora_alpha: 0.0
   lora_module_path: ""
+  lora_fuse_gate_up: false
   lora_train_embeddings: false
   lora_weight_qtype: ""
   lora_tile_size: null

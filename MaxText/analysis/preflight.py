@@ -23,6 +23,10 @@ def _log_sizes(spec: RunSpec) -> None:
   if adapted:
     log(f"Adapters of rank {spec.config.lora.lora_rank} are on {', '.join(adapted)}.")
   log(f"Each device holds {human_bytes(weights)} of weights and {human_bytes(optimizer)} of optimizer state.")
+  if others := spec.reference_weights:
+    held = human_bytes(sum(weight.bytes_per_device(spec.layout) for weight in others))
+    whose = "teacher's" if spec.teacher else "reference's"
+    log(f"{held} of those weights are the {whose}, which has {sum(weight.size for weight in others):,} parameters.")
 
 
 def _log_open_dimensions(spec: RunSpec, in_full: bool) -> None:
@@ -75,8 +79,9 @@ def _log_mesh_and_batch(spec: RunSpec) -> None:
   slices = f" in {target.num_slices} slices" if target.num_slices > 1 else ""
   log(f"The mesh is {mesh}, on {target.devices} x {target.kind}{slices}.")
   log_described_figures(spec.config, target)
+  rows = "pairs of sequences" if spec.sequences_per_row == 2 else "rows"
   log(
-    f"The global batch is {spec.global_batch:,} rows of {spec.config.data.max_target_length:,} tokens: "
+    f"The global batch is {spec.global_batch:,} {rows} of {spec.config.data.max_target_length:,} tokens: "
     f"{spec.flops / 1e12:.6g} TFLOP for each device and step, {spec.attention_flops / 1e12:.6g} of it in attention."
   )
 

@@ -31,8 +31,8 @@ def find_weights(config: Config) -> tuple[Config, resume.ResumePoint]:
     log(f"The weights come from {point.source}.")
   elif config.command in ("decode", "evaluate", "harness"):
     warn("no weights are named, so they are random. Add load_parameters_path=FOLDER or model_name=hf:ORG/NAME.")
-  config = adapters.inherit(config, point)
-  return compatibility.inherit_model(config, point.source, point.metadata), point
+  config = compatibility.inherit_model(config, point.source, point.metadata)
+  return adapters.inherit(config, point), point
 
 
 def prepared(config: Config, target: DeviceSet, point: resume.ResumePoint) -> StepFunctions:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from MaxText.config import datasets, resolve, teacher, unsupported, unused, validation
 from MaxText.config.copies import warn_of_values_read_as_auto, without_copied_defaults
+from MaxText.config.hf.adapter import adapter_layer
 from MaxText.config.parsing import parse, parse_sections
 from MaxText.config.presets import preset_layer, preset_names
 from MaxText.config.schema import SECTION_OF, Command, Config
@@ -243,6 +244,7 @@ def load_config(
   # If quickstart.yml is among the files, its own key has layered it already.
   packaged = [layer for layer in files.packaged if "quickstart" not in layer]
   below_preset = [base, quickstart, *packaged, *files.own]
+  below_preset.append(adapter_layer(_flatten([*below_preset, overrides])))
   preset = preset_layer(_flatten([*below_preset, overrides]), _flatten(files.own), overrides)
   settings = teacher.of_the_run(_flatten([*below_preset, preset, overrides]))
   settings[_RULES] = _merge_rules(below_preset, preset, overrides, parse(settings["override_logical_axis_rules"]))

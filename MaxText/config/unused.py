@@ -115,6 +115,8 @@ def _in_lora(config: Config) -> Iterator[Unused]:
 def in_settled_lora(config: Config) -> Iterator[Unused]:
   if not config.lora.enable_lora:
     yield Unused(["lora.lora_*"], "without lora.enable_lora")
+  if not config.has_experts:
+    yield Unused(["lora.lora_fuse_gate_up"], "without experts")
   if not config.lora.lora_weight_qtype:
     yield Unused(["lora.lora_tile_size"], "without lora.lora_weight_qtype")
 
@@ -203,9 +205,12 @@ def _in_sampling(config: Config) -> Iterator[Unused]:
 
 def _in_conversion(config: Config) -> Iterator[Unused]:
   checkpoints = config.checkpoints
+  names_checkpoint = checkpoints.load_parameters_path or checkpoints.load_full_state_path
   if config.command != "convert":
     yield Unused(["convert_*"], "outside convert")
-  elif checkpoints.load_parameters_path or checkpoints.load_full_state_path or not config.is_auto("run_name"):
+  elif config.convert.convert_adapter:
+    yield Unused(["weight_dtype", "convert_shard_bytes"], "in an adapter, which is one file of convert_dtype")
+  elif names_checkpoint or config.lora.lora_restore_path or not config.is_auto("run_name"):
     yield Unused(["weight_dtype"], "in an export, whose type is convert_dtype")
   else:
     yield Unused(["convert_dtype", "convert_shard_bytes"], "in an import, whose type is weight_dtype")

@@ -18,6 +18,7 @@ from MaxText.model.kernels.quantized import USUAL_TILE, Quantization
 from MaxText.model.layers.context import LayerContext
 from MaxText.model.layers.linear import Linear
 from MaxText.model.layers.moe import Experts
+from MaxText.model.layers.router import Router
 from MaxText.sharding.weights import WeightInfo, info_of, parameter
 from MaxText.system.errors import UsageError
 
@@ -40,18 +41,18 @@ def projection_name(weight: WeightInfo) -> str:
 
 
 def _projections(module: Any) -> list[_Projection]:
-  """Those of our attention, MLPs and experts. A router and the head have other roles."""
+  """Those of our attention, MLPs and experts. The head has another role."""
 
   def within(path: tuple[Any, ...], layer: nnx.Module) -> Iterator[_Projection]:
     if path and hasattr(module, "place_in_block"):
       path = module.place_in_block(path)[1]
     name = "/".join(map(str, path))
-    if isinstance(layer, Linear) and layer.kernel.get_metadata("role") == "matrix":
+    if isinstance(layer, Linear | Router) and layer.kernel.get_metadata("role") in ("matrix", "router"):
       yield _Projection(name, layer, "kernel")
     if isinstance(layer, Experts):
       yield from (_Projection(f"{name}/{attribute}", layer, attribute) for attribute in Experts.MATRICES)
 
-  found = [(path, layer) for path, layer in nnx.iter_modules(module) if isinstance(layer, Linear | Experts)]
+  found = [(path, layer) for path, layer in nnx.iter_modules(module) if isinstance(layer, Linear | Router | Experts)]
   return [projection for path, layer in found for projection in within(path, layer)]
 
 
@@ -82,7 +83,8 @@ def _add_adapter(projection: _Projection, keys: LoraKeys, ctx: LayerContext, rng
     lora_scale=keys.scale,
     **shared,
   )
-  setattr(projection.layer, f"{projection.attribute}_lora_a", a)
+  if not (keys.lora_fuse_gate_up and projection.attribute == "wi_1" and hasattr(projection.layer, "wi_0_lora_a")):
+    setattr(projection.layer, f"{projection.attribute}_lora_a", a)
   setattr(projection.layer, f"{projection.attribute}_lora_b", b)
 
 
@@ -109,10 +111,16 @@ def adapted(module: nnx.Module, config: ModelConfig, ctx: LayerContext, rngs: nn
     raise UsageError(no_rank(config))
   pattern = config.lora.lora_module_path
   quantization = quantization_of(config.lora)
+
+  def is_named(name: str) -> bool:
+    return bool(pattern.search(name) or (stack and pattern.search(f"decoder/{stack}/{name}")))
+
   for projection in _projections(module):
-    if pattern.search(projection.name) or (stack and pattern.search(f"decoder/{stack}/{projection.name}")):
+    # A router is adapted only if the pattern singles it out, and is never quantized.
+    is_router = isinstance(projection.layer, Router)
+    if is_named(projection.name) and not (is_router and is_named(projection.name.removesuffix("gate"))):
       _add_adapter(projection, config.lora, ctx, rngs)
-    if quantization:
+    if quantization and not is_router:
       _quantize(projection, quantization, config)
   return module
 

@@ -14,6 +14,7 @@ from MaxText.model import placement
 from MaxText.model.kernels.attention.context import balanced_order
 from MaxText.model.kernels.attention.masks import soft_cap
 from MaxText.model.kernels.cross_entropy import LossOptions, cross_entropy
+from MaxText.model.kernels.head_losses import Head
 from MaxText.model.layers.context import LayerContext
 from MaxText.model.layers.embedding import Embedding
 from MaxText.model.layers.linear import Linear
@@ -96,7 +97,7 @@ class Transformer(nnx.Module):
 
   def hidden(self, tokens: jax.Array, positions: jax.Array, segment_ids: jax.Array) -> tuple[jax.Array, StepAux]:
     """Each argument: [batch, length]. Returns [batch, length, embed]."""
-    tokens, positions, segment_ids = self._in_stored_order(tokens, positions, segment_ids)
+    tokens, positions, segment_ids = self.in_stored_order(tokens, positions, segment_ids)
     x, aux = self.decoder(self.token_embedder(tokens), positions, segment_ids)
     order = balanced_order(self.ctx.layout, tokens.shape[1])
     return (x if order is None else x[:, np.argsort(order)]), aux
@@ -119,21 +120,25 @@ class Transformer(nnx.Module):
     self, tokens: jax.Array, positions: jax.Array, segment_ids: jax.Array, targets: jax.Array, weights: jax.Array
   ) -> tuple[jax.Array, StepAux]:
     """The weighted sum of the tokens' losses. Each argument: [batch, length]. The tokens stay in their stored order."""
-    layout = self.ctx.layout
-    tokens, positions, segment_ids, targets, weights = self._in_stored_order(
+    tokens, positions, segment_ids, targets, weights = self.in_stored_order(
       tokens, positions, segment_ids, targets, weights
     )
     x, aux = self.decoder(self.token_embedder(tokens), positions, segment_ids)
 
     with scope("loss"):
-      matrix = self.output_matrix()
-      embed_dim = 1 if self.is_tied else 0
-      stored = layout.dividing_axes(self._head.logical_axes, self._head.shape)[embed_dim]
-      note((*tokens.shape, matrix.shape[1]), jnp.dtype("float32"), LOGITS)  # split so, though never all held at once
+      x, matrix, stored, options, einsum = self.head(x)
+      return cross_entropy(x, matrix, targets, weights, stored, options, self.ctx.layout, einsum), aux
 
-      x = layout.by_tokens(x.astype(matrix.dtype))
-      einsum = functools.partial(self.ctx.matmuls.einsum, info=info_of(self._head))
-      return cross_entropy(x, matrix, targets, weights, stored, self.loss_options, layout, einsum), aux
+  def head(self, x: jax.Array) -> Head:
+    """The operands of the last product, for a loss that works in pieces. x: [batch, length, embed]"""
+    layout = self.ctx.layout
+    matrix = self.output_matrix()
+    embed_dim = 1 if self.is_tied else 0
+    stored = layout.dividing_axes(self._head.logical_axes, self._head.shape)[embed_dim]
+    note((*x.shape[:2], matrix.shape[1]), jnp.dtype("float32"), LOGITS)  # split so, though never all held at once
+
+    einsum = functools.partial(self.ctx.matmuls.einsum, info=info_of(self._head))
+    return Head(layout.by_tokens(x.astype(matrix.dtype)), matrix, stored, self.loss_options, einsum)
 
   def __call__(
     self, tokens: ArrayLike, positions: ArrayLike | None = None, segment_ids: ArrayLike | None = None
@@ -159,7 +164,7 @@ class Transformer(nnx.Module):
   def _head(self) -> nnx.Param:
     return self.token_embedder.embedding if self.is_tied else self.decoder.logits_dense.kernel
 
-  def _in_stored_order(self, *fields: jax.Array) -> list[jax.Array]:
+  def in_stored_order(self, *fields: jax.Array) -> list[jax.Array]:
     """Reorders arrays [batch, length] so that context parallelism gives every device the same causal work."""
     layout = self.ctx.layout
     order = balanced_order(layout, fields[0].shape[1])

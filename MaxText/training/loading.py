@@ -15,7 +15,7 @@ from MaxText.sharding.weights import Params, WeightInfo, merged, subset, without
 from MaxText.system.errors import UsageError
 from MaxText.system.log import log, warn
 from MaxText.system.phrases import abbreviate, shape_differences
-from MaxText.training import adapters, compatibility, resume
+from MaxText.training import adapters, compatibility, peft_import, resume
 from MaxText.training.base.loading import Base, check_base, load_base
 from MaxText.training.base.sources import in_memory
 from MaxText.training.hf_import import import_params, open_importer
@@ -139,8 +139,18 @@ def _trained_under_lora(steps: StepFunctions, point: ResumePoint) -> Params:
   return {}
 
 
+def _with_peft_adapter(steps: StepFunctions, point: ResumePoint) -> Base:
+  adapter = peft_import.open_adapter(steps.config, point)
+  trained = peft_import.import_adapter(steps, adapter)
+  base = load_base(steps, point, besides=by_path(trained))
+  peft_import.check_base(adapter, point, base.record.fingerprint if base.record else {})
+  return Base(merged(base.weights, trained), base.record)
+
+
 def _load(steps: StepFunctions, point: ResumePoint) -> Base:
   point = dataclasses.replace(point, whole=False)
+  if point.peft_adapter and not point.given_weights:
+    return _with_peft_adapter(steps, point)
   if steps.config.lora.enable_lora:
     trained = _trained_under_lora(steps, point)
     base = load_base(steps, point, besides=by_path(trained))
@@ -166,6 +176,7 @@ def _restore_state(steps: StepFunctions, point: ResumePoint, base: Params) -> Tr
   arrays = _restore(steps, point)
   params, frozen = steps.split(merged(base, arrays["params"]))
   state = TrainState(step=arrays["step"], params=params, frozen=frozen, opt_state=arrays["opt_state"])
+  state = dataclasses.replace(state, reference=arrays.get("reference"), teacher_digest=arrays.get("teacher"))
 
   like = steps.abstract_state.recent
   if like is None:

@@ -1,6 +1,5 @@
 """Where a run starts: from its own newest whole checkpoint, from a named one, or from scratch."""
 
-import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Sequence
@@ -48,8 +47,8 @@ class ResumePoint:
 
   @property
   def is_tuned(self) -> bool:
-    """Whether the weights were last trained here, on conversations."""
-    return bool(self.metadata and self.metadata.config.get("use_sft"))
+    """Whether the weights were last trained here, on conversations or on preferences between answers."""
+    return bool(self.metadata and (self.metadata.config.get("use_sft") or self.metadata.config.get("use_dpo")))
 
 
 def agreed(items: epath.Path, read: Callable[[], Result]) -> Result:
@@ -102,15 +101,17 @@ def named_start(config: Config, whole: bool = True) -> ResumePoint:
 def with_named_model(config: Config) -> Config:
   """A config that names a checkpoint gets the model and the adapters that it leaves open from there."""
   keys = config.lora
-  may_name_adapters = keys.enable_lora and (config.command == "train" or not keys.lora_rank)
+  is_at_hand = keys.lora_restore_path and not storage.is_remote(keys.lora_restore_path)
+  may_name_adapters = keys.enable_lora and (config.command == "train" or not keys.lora_rank or is_at_hand)
   if not (compatibility.names_no_model(config) or may_name_adapters):  # so that compiling ahead needs no bucket
     return config
 
-  with contextlib.suppress(UsageError):  # only if the run really starts from it must it be readable
+  try:
     named = named_start(config)
-    config = adapters.inherit(config, named)
-    return compatibility.inherit_model(config, named.source, named.metadata)
-  return config
+    config = compatibility.inherit_model(config, named.source, named.metadata)
+  except UsageError:  # only if the run really starts from it must it be readable
+    return config
+  return adapters.inherit(config, named)
 
 
 def _own_metadata(items: epath.Path) -> CheckpointMetadata | None:

@@ -26,7 +26,6 @@ from MaxText.sharding.report_schema import (
   TopologyRow,
   Traffic,
 )
-from MaxText.sharding.table import sharding_table
 from MaxText.system.errors import UsageError
 from MaxText.system.log import log
 from MaxText.system.phrases import suggest
@@ -125,7 +124,7 @@ class ReportBuilder:
     """Logs the table, the reasons and the findings. They come before any refusal, so that they show why."""
     spec = self.spec
     if show_table:
-      log(sharding_table(spec.weights, spec.layout) + "\n")
+      log(spec.table + "\n")
     if spec.config.mesh.explain_sharding:
       self._explain(spec.config.mesh.explain_sharding)
     try:

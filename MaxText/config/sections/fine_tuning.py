@@ -26,6 +26,9 @@ class LoraKeys(Section):
     "A regular expression, searched for in names such as `self_attention/query`: the projections that get adapters. "
     "Empty is all of attention, MLPs and experts."
   )
+  lora_fuse_gate_up: bool = key(
+    "An expert's `wi_0` and `wi_1` share one A, as in [peft's fused experts](peft.md#experts)."
+  )
   lora_train_embeddings: bool = key("The embedding and the head train too, as new tokens need.")
   lora_weight_qtype: Annotated[Literal["", "int8", "nf4"], nothing_means("")] = key(
     "Holds the layers' frozen matrices in 8 or 4 bits.", affects=_SHAPES_THE_STEP

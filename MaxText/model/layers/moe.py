@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Sequence
+from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
@@ -81,7 +82,9 @@ class Experts(nnx.Module):
     return y, StepAux(loss, balancing.layer_metrics(self.layer_path, route.picks.sum(0), route.dropped.sum()))
 
   def _matrices(self) -> list[Matrix]:
-    return [Matrix.of(self, name, self.ctx) for name in self.MATRICES]
+    wi_0, wi_1, wo = (Matrix.of(self, name, self.ctx) for name in self.MATRICES)
+    shares_a = wi_1.a is None and wi_1.b is not None  # with lora_fuse_gate_up
+    return [wi_0, replace(wi_1, a=wi_0.a) if shares_a else wi_1, wo]
 
   def _stored_axes(self) -> tuple[Axes, ...]:
     """Those that split the experts, the embedding and an expert's width."""

@@ -10,6 +10,7 @@ import numpy as np
 from flax import nnx
 
 from MaxText.model.kernels.attention.context import balanced_order
+from MaxText.model.layers.adapted import Matrix
 from MaxText.model.layers.context import LayerContext
 from MaxText.sharding.layout import RESIDUAL, gather, partition_spec, position
 from MaxText.sharding.rules import Axes
@@ -119,7 +120,7 @@ class Router(nnx.Module):
   def __call__(self, x: jax.Array, segment_ids: jax.Array) -> Route:
     """x: [batch, length, embed]. segment_ids: [batch, length]."""
     layout = self.ctx.layout
-    logits = self.ctx.matmul(x, self.kernel)  # float32 [batch, length, experts]
+    logits = Matrix.of(self, "kernel", self.ctx).project(x)  # float32 [batch, length, experts]
     bias = self.bias[...] if self.routing.bias else jnp.zeros(self.routing.experts)
 
     # Left to the partitioner, top_k gathers every device's tokens.

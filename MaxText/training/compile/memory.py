@@ -49,8 +49,8 @@ class OutOfMemory(UsageError):
 
 
 def state_bytes(spec: RunSpec) -> tuple[int, int]:
-  """The bytes of weights and of optimizer state on one device."""
-  weights = sum(weight.bytes_per_device(spec.layout) for weight in spec.weights)
+  """The bytes of weights and of optimizer state on one device. A reference's or a teacher's weights count."""
+  weights = sum(weight.bytes_per_device(spec.layout) for weight in (*spec.weights, *spec.reference_weights))
   if spec.offloads_optimizer:
     return weights, 0
 
@@ -88,11 +88,12 @@ def state_shortfall(spec: RunSpec) -> str | None:
   needed = weights + gradients + optimizer
   if needed <= spec.target.memory_bytes:
     return None
-  return f"Weights, gradients and optimizer state need {_against_capacity(spec, needed)}."
+  other = " (with the teacher's)" if spec.teacher else " (with the reference's)" if spec.reference_weights else ""
+  return f"Weights{other}, gradients and optimizer state need {_against_capacity(spec, needed)}."
 
 
 def refuse_oversized_weights(spec: RunSpec) -> None:
-  needed = sum(weight.bytes_per_device(spec.layout) for weight in spec.weights)
+  needed = sum(weight.bytes_per_device(spec.layout) for weight in (*spec.weights, *spec.reference_weights))
   if needed > spec.target.memory_bytes:
     raise OutOfMemory(f"The weights need {_against_capacity(spec, needed)}.", spec, Oversized.WEIGHTS)
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from jax.experimental import serialize_executable
 
-from MaxText.config import Config
+from MaxText.config import Config, teacher
 from MaxText.config.effects import Effect, keys_affecting
 from MaxText.system import storage
 from MaxText.system.errors import UsageError
@@ -59,6 +59,10 @@ def _made_for(steps: StepFunctions) -> dict[str, Any]:
 
   values = config.to_dict()
   facts = {key: values[key] for key in keys_affecting(Effect.COMPILED_STEP)}
+  if spec.teacher:
+    of_teacher = spec.teacher.config.to_dict()
+    facts |= {f"teacher.{key}": of_teacher[key] for key in keys_affecting(Effect.COMPILED_STEP) if key in teacher.KEYS}
+  facts["a teacher"] = bool(spec.teacher)
   facts["the batch's fields"] = {name: str(dtype) for name, dtype in spec.batch_fields.items()}
   facts["learning_rate_schedule_steps"] = "auto" if spec.takes_schedule_as_input else spec.schedule_steps
   facts["the tiles that are not auto"] = list(config.own_tiles)
