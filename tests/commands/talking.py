@@ -21,5 +21,10 @@ def publish(name="llama3", adds_bos=True, length=96, template=TEMPLATE, **genera
     tokenizer.save("tok/tokenizer.json")
 
   sizes = {"vocab_size": tokenizer.get_vocab_size(), "max_position_embeddings": length}
-  published.save(name, "tok", **sizes, bos_token_id=0, eos_token_id=1, pad_token_id=None)
+  published.save(name, "drawn", **sizes, bos_token_id=0, eos_token_id=1, pad_token_id=None, tie_word_embeddings=False)
+
+  # It writes only ASCII, since parts of characters would all decode alike.
+  model = published.load("drawn").requires_grad_(False)
+  model.lm_head.weight[[not tokenizer.decode([token]).isascii() for token in range(sizes["vocab_size"])]] = 0
+  model.save_pretrained("tok")
   Path("tok/generation_config.json").write_text(json.dumps({"eos_token_id": [1, 3]} | generation))

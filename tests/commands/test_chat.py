@@ -100,3 +100,17 @@ def test_refusals(decode, typing):
   decode.refuses(BYTES, saying=["Line 2 of standard input has 105 tokens"])
   typing(b"\xff\n")
   decode.refuses(BYTES, saying=["Line 1 of standard input"])
+
+
+def test_an_adapter_of_peft_answers_as_it_does_there(decode, typing):
+  peft = pytest.importorskip("peft", reason="peft is not installed")
+  publish()
+  base_answer = answer_of_transformers(published.load("tok"), [user("red fox")])
+  settings = peft.LoraConfig(r=4, target_modules="all-linear", init_lora_weights=False)
+  model = peft.get_peft_model(published.load("tok"), settings)
+  model.save_pretrained("adapter")
+  expected = answer_of_transformers(model, [user("red fox")])
+
+  typing(b"red fox\n")
+  result = decode("model_name=hf:tok lora.lora_restore_path=adapter cpu_devices=1 max_new_tokens=12", CHAT)
+  assert result.out == printable(expected) + "\n" and expected != base_answer

@@ -24,7 +24,7 @@ TASKS = {
     "output_type": "generate_until",
     "doc_to_text": "{{question}}",
     "doc_to_target": "{{choices[0]}}",
-    "generation_kwargs": {"until": ["a", "<turn>", "ue"], "max_gen_toks": 24},
+    "generation_kwargs": {"until": ["a", "<turn>", "ue", "ed", "?", "7"], "max_gen_toks": 24},
   },
 }
 
@@ -107,7 +107,6 @@ def test_every_request_gets_what_transformers_gives(lm_eval, model, mesh, option
   assert responses(ours, "writing") == responses(theirs, "writing")
   assert len(set(map(len, responses(ours, "writing")))) > 2  # so they did not all end at once
   for task in TASKS.keys() - {"writing"}:
-    print("DIFF", task, np.abs(np.array(responses(ours, task), float) - responses(theirs, task)).max())
     np.testing.assert_allclose(responses(ours, task), responses(theirs, task), rtol=1e-5, atol=1e-4)
   assert_same_scores(ours, theirs)
 

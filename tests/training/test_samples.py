@@ -47,11 +47,11 @@ def texts_on_the_board():
 @pytest.mark.parametrize(
   "keys",
   [
-    f"{DENSE} cpu_devices=4 ici_tensor_parallelism=2",
+    f"{DENSE} cpu_devices=4 ici_tensor_parallelism=2 lora.enable_lora=true lora.lora_rank=4 lora.lora_weight_qtype=int8",
     f"{MIXTRAL} cpu_devices=4 ici_expert_parallelism=2 ici_context_parallelism=2 scan_layers=false",
     f"{DENSE} cpu_devices=4 ici_pipeline_parallelism=2",
   ],
-  ids=["tensor", "experts", "pipeline"],
+  ids=["qlora", "experts", "pipeline"],
 )
 def test_samples_are_what_decode_gives_and_change_no_loss(train, decode, keys, monkeypatch):
   def counted(*arguments):
