@@ -106,18 +106,13 @@ def _can_only_estimate(spec: RunSpec) -> bool:
 
 
 def with_checkpoints_model(config: Config) -> Config:
-<<<<<<< ours
   """The config with the model of the checkpoint that it names, if any, and likewise with its teacher's."""
   if config.has_teacher:
     from MaxText.training.teacher import with_named_teacher  # loads Orbax
 
     config = with_named_teacher(config)
-  if not (config.checkpoints.load_parameters_path or config.checkpoints.load_full_state_path):
-=======
-  """The config with the model of the checkpoint that it names, if any."""
   keys = config.checkpoints
   if not (keys.load_parameters_path or keys.load_full_state_path or config.lora.lora_restore_path):
->>>>>>> theirs
     return config
   from MaxText.training.resume import with_named_model  # loads Orbax
 
