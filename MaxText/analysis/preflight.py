@@ -19,7 +19,7 @@ def _log_sizes(spec: RunSpec) -> None:
   total = sum(weight.size for weight in parameters)
   frozen = sum(weight.size for weight in parameters if not weight.trainable)
   log(f"The model has {total:,} parameters{f', of which {frozen:,} are frozen' if frozen else ''}.")
-  adapted = dict.fromkeys(projection_name(weight) for weight in spec.weights if weight.companion == "lora_a")
+  adapted = dict.fromkeys(projection_name(weight) for weight in spec.weights if weight.companion == "lora_b")
   if adapted:
     log(f"Adapters of rank {spec.config.lora.lora_rank} are on {', '.join(adapted)}.")
   log(f"Each device holds {human_bytes(weights)} of weights and {human_bytes(optimizer)} of optimizer state.")

@@ -25,6 +25,7 @@ ONLY_CHECK += ("config/model_checks", "config/unused", "config/validation")
 # Code loops over the keys of these sections. The tests of the kernels, of the stack and of axis sizes cover them.
 READ_WHOLE = ("tiles", "remat", "parallelism")
 READ_BY_A_CHOSEN_NAME = ("grouped_matmul", "expert_exchange", "eval_dataset_name", "train_split", "eval_split")
+READ_BY_A_CHOSEN_NAME += ("query_pre_attn_scalar",)  # by its family's `from_keys`
 
 
 def maxtext_defaults():

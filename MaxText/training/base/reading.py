@@ -39,6 +39,10 @@ def _dequantized(codes: jax.Array, scales: jax.Array, dim: int) -> jax.Array:
   return Quantization("int8" if codes.dtype == jnp.int8 else "nf4").dequantize(codes, scales, dim)
 
 
+def _checksum(array: jax.Array) -> int:
+  return partial_checksum(array, [0] * array.ndim)
+
+
 class BaseReader:
   """The fingerprint is of the values in bfloat16, so it is the same for any mesh, stacking, file format and type."""
 
@@ -52,21 +56,24 @@ class BaseReader:
     for weight in self._stored[name]:
       yield from self._source.layers_of(weight, self._layout)
 
-  def _matrices(self, name: str) -> Iterator[jax.Array]:
-    scales = self._stored.get(f"{name}_scale")
-    if not (scales and scales[0].companion):
-      return self._stored_layers(name)
-    pairs = zip(self._stored_layers(name), self._stored_layers(f"{name}_scale"), strict=True)
-    return (_dequantized(*pair, tiled_dim(self._stored[name][0])) for pair in pairs)
+  def _matrices(self, name: str) -> Iterator[tuple[jax.Array, list[int]]]:
+    """Each layer's values and checksums. Codes are summed as they are, since devices round their values differently."""
+    stored = self._stored[name][0]
+    if not stored.is_quantized:
+      for values in self._stored_layers(name):
+        yield values, [_checksum(values.astype(jnp.bfloat16))]
+      return
+    for codes, scales in zip(self._stored_layers(name), self._stored_layers(f"{name}_scale"), strict=True):
+      yield _dequantized(codes, scales, tiled_dim(stored)), [_checksum(codes), _checksum(scales)]
 
   def layers(self, weights: Iterable[WeightInfo]) -> Iterator[tuple[WeightInfo, int, jax.Array]]:
     """Each of these weights, each of its layers, and that layer's unquantized values. Companions are passed over."""
     for name, group in _by_name(weight for weight in weights if not weight.companion).items():
       places = [(weight, layer) for weight in group for layer in range(layer_count(weight))]
       sums = []
-      for (weight, layer), array in zip(places, self._matrices(name), strict=True):
-        sums.append(partial_checksum(array.astype(jnp.bfloat16), [0] * array.ndim))
-        yield weight, layer, array
+      for (weight, layer), (values, checksums) in zip(places, self._matrices(name), strict=True):
+        sums += checksums
+        yield weight, layer, values
       if group[0].is_base:
         self.fingerprint[name] = hashlib.sha256(str(sums).encode()).hexdigest()[:16]
 
