@@ -1,7 +1,7 @@
 """Exports a LoRA run, or a base with peft's adapter: merged into one model, or as an adapter for peft."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,6 +10,7 @@ import numpy as np
 
 from MaxText.checkpoint import chunks, restore
 from MaxText.checkpoint.chunks import Index
+from MaxText.checkpoint.hf.exporting import Chunks
 from MaxText.checkpoint.hf.peft.exporting import export_adapter
 from MaxText.config import Config
 from MaxText.model.kernels.quantized import Quantization
@@ -25,6 +26,8 @@ from MaxText.training.base.reading import BaseReader, tiled_dim
 from MaxText.training.resume import ResumePoint
 from MaxText.training.setup.run_spec import abstract_model
 from MaxText.training.stacking import stacked_as_stored
+
+_PART_BYTES = 2**25
 
 Trained = dict[WeightInfo, Callable[[], np.ndarray]]  # each weight that the base lacks or that replaces one of its own
 
@@ -63,11 +66,23 @@ def _rounded(matrix: jax.Array, quantization: Quantization, dim: int) -> jax.Arr
   return quantization.dequantize(*quantization.quantize(matrix, dim), dim)
 
 
-def _add_product(matrix: np.ndarray, a: np.ndarray, b: np.ndarray, weight: WeightInfo) -> None:
-  """For one layer, in place. matrix: [(experts,) *inputs, *outputs]."""
-  parts = zip(matrix, a, b) if weight.role == "expert_matrix" else [(matrix, a, b)]
-  for one_matrix, one_a, one_b in parts:
-    one_matrix += np.tensordot(one_a, one_b, 1)
+def _with_product(matrix: np.ndarray, a: np.ndarray, b: np.ndarray, weight: WeightInfo) -> np.ndarray:
+  """For one layer, in float32. matrix: [(experts,) *inputs, *outputs]."""
+  total = a @ b if weight.role == "expert_matrix" else np.tensordot(a, b, 1)
+  total += matrix
+  return total
+
+
+def _in_parts(weight: WeightInfo, layer: int, values: np.ndarray) -> Chunks:
+  """One layer's values, cut along their first dimension, since writing a chunk copies it several times."""
+  rows = max(_PART_BYTES // values[0].nbytes, 1)
+  for start in range(0, len(values), rows):
+    index = [slice(start, start + rows), *[slice(None)] * (values.ndim - 1)]
+    part = values[index[0]]
+    if weight.stacked_on is not None:
+      index.insert(weight.stacked_on, slice(layer, layer + 1))
+      part = np.expand_dims(part, weight.stacked_on)
+    yield weight, tuple(index), part
 
 
 class LoraExport:
@@ -93,8 +108,8 @@ class LoraExport:
     restore.check_fits(self._start.items, {"params": abstract_params(stored)})
     return {weight: functools.partial(_read_stored, self._start, weight) for weight in stored}
 
-  def merged_chunks(self) -> Iterator[tuple[WeightInfo, Index, np.ndarray]]:
-    """One layer of one weight at a time, in float32. After the last, raises if the base was not the adapters' own."""
+  def merged_chunks(self) -> Chunks:
+    """Holds one layer of one weight at a time. At the end, raises if the base was not the adapters' own."""
     config = self._config
     if config.lora.lora_weight_qtype:
       log("The base is rounded as the run held it. lora.lora_weight_qtype=none merges into the unrounded one.")
@@ -103,21 +118,17 @@ class LoraExport:
 
     for weight in self.weights:
       if weight.keys in read_trained:
-        yield weight, _whole(weight), read_trained[weight.keys]()
+        yield from _in_parts(weight, 0, read_trained[weight.keys]())
 
     reader = BaseReader(sources.open_source(config, self._base), Layout())
     frozen = [replace(weight, is_base=True) for weight in self.weights if weight.keys not in read_trained]
     for weight, layer, values in reader.layers(frozen):
-      matrix = np.array(self._as_held(weight, values), np.float32)
+      matrix = np.asarray(self._as_held(weight, values))
       factor_keys = [(*weight.keys[:-1], f"{weight.keys[-1]}_{companion}") for companion in ("lora_a", "lora_b")]
       if factor_keys[0] in read_trained:
         a, b = (_layer_of(weight, trained(keys), layer) for keys in factor_keys)
-        _add_product(matrix, a, config.lora.scale * b, weight)
-
-      index = tuple(
-        slice(layer, layer + 1) if dim == weight.stacked_on else slice(None) for dim in range(len(weight.shape))
-      )
-      yield weight, index, matrix if weight.stacked_on is None else np.expand_dims(matrix, weight.stacked_on)
+        matrix = _with_product(matrix, a, config.lora.scale * b, weight)
+      yield from _in_parts(weight, layer, matrix)
     self._verify(reader)
 
   def _as_held(self, weight: WeightInfo, values: jax.Array) -> jax.Array:

@@ -128,7 +128,10 @@ def read_adapter_config(repository: Repository) -> AdapterConfig:
 
   file = f"{repository.name}/{CONFIG_FILE}"
   if unimplemented := list(_unimplemented(fields)):
-    raise UsageError(f"{file} has what is not implemented: {abbreviate(unimplemented)}. {MERGE_IN_PEFT}")
+    raise UsageError(
+      f"{file} has what is not implemented: {abbreviate(unimplemented)}.\n"
+      f"{MERGE_IN_PEFT} Or delete a field that you know to have no effect on the logits."
+    )
   try:
     return AdapterConfig.model_validate(fields)
   except ValidationError as error:

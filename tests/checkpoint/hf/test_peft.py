@@ -6,11 +6,13 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import tokenizers
 
 import MaxText
 from tests.checkpoint.hf import published
 from tests.checkpoint.hf.published import TOKENS
 from tests.helpers import column, read_json, words
+from tests.system.test_hub import hub  # noqa: F401
 
 RATE = 3e-3
 ROWS = np.random.default_rng(0).integers(1, 200, size=(10, 4, 17))  # [steps, rows, tokens]
@@ -130,7 +132,8 @@ def test_our_adapters_go_to_peft_and_back(family, keys, convert):
   assert_close(ours("lora.lora_restore_path=alone lora.lora_rank=2"), expected)
 
 
-def test_ranks_and_scales_that_differ_on_a_converted_base(convert):
+def test_ranks_and_scales_that_differ_on_a_converted_base(convert, monkeypatch):
+  monkeypatch.setattr("MaxText.training.lora_export._PART_BYTES", 900)
   fields = {"rank_pattern": {"v_proj": 6}, "alpha_pattern": {r"1\.self_attn\.q_proj": 20}}
   model = save_adapter("qwen2", target_modules=r".*\.[qv]_proj", exclude_modules=["0.self_attn.v_proj"], **fields)
   convert("model_name=hf:hf convert_output=base")
@@ -155,6 +158,17 @@ def test_a_quantized_run_is_merged_as_it_ran_and_its_base_is_checked(convert):
   convert.refuses("run_name=r convert_output=out", saying=["another base"])
   convert.refuses(ADAPTER, "convert_output=out", saying=["adapter/adapter_model.safetensors", "is another base"])
   assert not Path("out").exists()
+
+
+def test_an_adapter_on_the_hub_brings_its_base_and_its_tokenizer(hub, convert):  # noqa: F811
+  model = save_adapter("llama2", target_modules=ATTENTION)
+  tokenizers.Tokenizer(tokenizers.models.WordLevel({"a": 0, "new": 1}, "a")).save("adapter/tokenizer.json")
+  Path("adapter/tokenizer_config.json").write_text('{"eos_token": "new"}')
+  hub.files = {path.name: path.read_bytes() for path in Path("adapter").iterdir()}
+
+  convert("hf_lora_adapter_path=someone/adapter convert_output=merged")
+  assert_close(published.logits("merged"), logits_of(model))
+  assert "new" in read_json("merged/tokenizer.json")["model"]["vocab"]
 
 
 def test_what_is_refused(convert):
