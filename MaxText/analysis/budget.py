@@ -22,7 +22,7 @@ def with_budget(plan: Proposal, search: Search, price: float | None) -> Proposal
   keys = search.config.planning
   chips = chips_in(search.target)
   rows = search.choices.global_batch
-  tokens_a_step = rows * search.config.data.max_target_length
+  tokens_a_step = rows * search.base.sequences_per_row * search.config.data.max_target_length
   fields: dict[str, object] = {
     "chips": chips,
     "global_batch": rows,

@@ -36,7 +36,7 @@ def rematerialized_array(warning: str) -> str:
 
 def gathers_of_whole_batch(spec: RunSpec, collectives: Sequence[Collective]) -> list[Collective]:
   """The all-gathers that give a device the activations of all the others' sequences."""
-  batch_shape = (spec.microbatch_size(), spec.config.data.max_target_length)
+  batch_shape = (spec.microbatch_size() * spec.sequences_per_row, spec.config.data.max_target_length)
   batch_axes = spec.layout.requested_axes(RESIDUAL)[0]
 
   def is_whole_activation(array: HloArray) -> bool:

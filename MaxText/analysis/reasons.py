@@ -104,9 +104,15 @@ def weight_arrays(spec: RunSpec) -> list[ArrayRecord]:
   return arrays
 
 
+def teachers_arrays(spec: RunSpec) -> list[ArrayRecord]:
+  """Under the paths that the table gives them."""
+  arrays = weight_arrays(spec.teacher) if spec.teacher else []
+  return [array.model_copy(update={"path": f"teacher/{array.path}"}) for array in arrays]
+
+
 def _traced_activations(spec: RunSpec) -> list[activations.Activation]:
   graph, state = nnx.split(spec.model)
-  batch_shape = (spec.microbatch_size(), spec.config.data.max_target_length)
+  batch_shape = (spec.microbatch_size() * spec.sequences_per_row, spec.config.data.max_target_length)
   integers = jax.ShapeDtypeStruct(batch_shape, "int32")
   weights = jax.ShapeDtypeStruct(batch_shape, "float32")
 

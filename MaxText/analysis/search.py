@@ -272,7 +272,8 @@ class Search:
   def _candidate(self, mesh: Mesh, workload: DeviceWorkload, trial: Trial) -> Candidate:
     time = self.calibration.factors.timing(timing(trial.spec, workload, trial.memory))
     platform = self.target.platform
-    tokens_per_device = self.choices.global_batch * self.config.data.max_target_length / self.target.devices
+    sequences = self.choices.global_batch * self.base.sequences_per_row
+    tokens_per_device = sequences * self.config.data.max_target_length / self.target.devices
     flops = self.base.flops_per_token * tokens_per_device
     return Candidate(
       mesh=mesh,

@@ -1,6 +1,7 @@
 """The time in which a device computes, from the traced work. docs/planning.md gives the source of each constant."""
 
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -11,7 +12,8 @@ from MaxText.analysis.cost.trace.graph import AttentionCall
 from MaxText.analysis.cost.trace.work import Work
 from MaxText.analysis.cost.workload import DeviceWorkload, WeightShard, compute_itemsize, for_each_mesh, has_experts
 from MaxText.sharding.layout import QUERIES
-from MaxText.training.objectives import NextToken
+from MaxText.training.objectives import OwnObjective
+from MaxText.training.preferences import Preference
 from MaxText.training.setup.run_spec import RunSpec
 
 MATMULS = "matmuls"
@@ -19,9 +21,11 @@ EXPERTS = "experts' matmuls"
 ATTENTION = "attention"
 ELEMENTWISE = "elementwise work"
 RECOMPUTATION = "recomputation"
+SECOND_MODEL = "the reference or the teacher"
 
 _ATTENTION_BLOCK = {"tpu": 512, "gpu": 128, "cpu": 512}  # of keys; one that the mask crosses is computed whole
-_LOGIT_BYTES = 18  # in float32 written once and read twice; their gradient in bfloat16 written once and read twice
+_FORWARD_LOGIT_BYTES = 12  # in float32, written once and read twice
+_LOGIT_BYTES = 18  # with their gradient, in bfloat16, likewise
 
 
 class Ideal(NamedTuple):
@@ -43,6 +47,9 @@ class Ideal(NamedTuple):
     }
 
 
+_NOTHING = Ideal(*[[0.0, 0.0]] * len(Ideal._fields))
+
+
 class PartTime(NamedTuple):
   """Of one layer of a stack, or of all that is outside the stacks."""
 
@@ -50,6 +57,7 @@ class PartTime(NamedTuple):
   work: Ideal
   recomputation: Ideal
   layers: float = 1  # that take so long
+  is_second_models: bool = False
 
 
 def _padded(length: float, tile: int) -> float:
@@ -143,36 +151,55 @@ def _ideal(spec: RunSpec, workload: DeviceWorkload, work: Work) -> Ideal:
   return Ideal(matmuls, experts, [attention, 0], [0, weights / speed], [each / speed for each in elementwise])
 
 
-def _fused_loss(spec: RunSpec, workload: DeviceWorkload) -> Ideal:
-  """The head's matmuls, forward and for each gradient, and the passes over the logits."""
+def _fused_loss(spec: RunSpec, workload: DeviceWorkload, count: int, logit_bytes: int) -> Ideal:
+  """So many matmuls with the head, and the passes over the logits."""
   head = workload.head
-  count = 3 if head.weight.trainable else 2
   speed = chip_for(spec).memory_bytes_per_second
   logits = head.weight.size / workload.emb_dim / head.work_shared_by
 
   nothing = [0.0, 0.0]
   matmuls = [count * _matmul_seconds(spec, head, 2 * head.weight.size), 0]
   weights = [0, count * head.gathered * compute_itemsize(spec) / speed]
-  return Ideal(matmuls, nothing, nothing, weights, [_LOGIT_BYTES * logits / speed, 0])
+  return Ideal(matmuls, nothing, nothing, weights, [logit_bytes * logits / speed, 0])
+
+
+def _own_loss(spec: RunSpec, workload: DeviceWorkload) -> Ideal:
+  """Forward and for each gradient. A pair's loss is known only after all its logits, which are then made again."""
+  count = 3 if workload.head.weight.trainable else 2
+  if isinstance(spec.objective, Preference):
+    return _fused_loss(spec, workload, count + 1, _LOGIT_BYTES + _FORWARD_LOGIT_BYTES)
+  return _fused_loss(spec, workload, count, _LOGIT_BYTES)
+
+
+def _second_models_times(workload: DeviceWorkload, second: DeviceWorkload) -> Iterator[PartTime]:
+  """Its last stack goes through the same pipeline as the trained model's."""
+  spec = second.spec
+  yield PartTime("", _fused_loss(spec, second, 1, _FORWARD_LOGIT_BYTES), _NOTHING, is_second_models=True)
+  for part in second.parts(spec):
+    forward = _ideal(spec, second, part.forward)
+    is_last = bool(part.stack and workload.stacks) and part.stack == second.stacks[-1].name
+    depth = second.stack(part.stack).depth if part.stack else 1
+    yield PartTime(workload.stacks[-1].name if is_last else "", forward, _NOTHING, depth, is_second_models=True)
 
 
 @for_each_mesh(lambda spec: spec.remat)
 def _part_times(spec: RunSpec, workload: DeviceWorkload) -> list[PartTime]:
-  nothing = Ideal(*[[0.0, 0.0]] * len(Ideal._fields))
   times = []
   for part in workload.parts(spec):
     work = _ideal(spec, workload, part.work)
     if not part.stack:
-      times.append(PartTime("", work, nothing))
+      times.append(PartTime("", work, _NOTHING))
       continue
     stack = workload.stack(part.stack)
     recomputation = _ideal(spec, workload, part.recomputation)
     times.append(PartTime(stack.name, work, recomputation, stack.depth - stack.frozen_first))
     if stack.frozen_first:
-      times.append(PartTime(stack.name, _ideal(spec, workload, part.forward), nothing, stack.frozen_first))
+      times.append(PartTime(stack.name, _ideal(spec, workload, part.forward), _NOTHING, stack.frozen_first))
 
-  if isinstance(spec.objective, NextToken):
-    times.append(PartTime("", _fused_loss(spec, workload), nothing))
+  if not isinstance(spec.objective, OwnObjective):
+    times.append(PartTime("", _own_loss(spec, workload), _NOTHING))
+  if workload.second:
+    times += _second_models_times(workload, workload.second)
   return times
 
 
@@ -202,6 +229,8 @@ def microbatch_compute(spec: RunSpec, workload: DeviceWorkload, efficiency: Effi
     seconds[RECOMPUTATION] = sum(part.recomputation.seconds(efficiency, tokens).values())
     if pipeline and pipeline.remats_iterations and pipeline.remats_layers:
       seconds[RECOMPUTATION] *= 2
+    if part.is_second_models:
+      seconds = {SECOND_MODEL: sum(seconds.values())}
     for name, each in seconds.items():
       parts[name] += calls * each
     if pipeline:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from MaxText.analysis.cost.activations import Activations, Layer, activations, evaluation_activations
 from MaxText.analysis.cost.workload import FLOAT32_BYTES, DeviceWorkload, compute_itemsize
 from MaxText.model.kernels.choice import LOSS_PIECE_TOKENS
-from MaxText.training.objectives import NextToken
+from MaxText.training.objectives import OwnObjective
 from MaxText.training.setup.run_spec import RunSpec
 
 
@@ -130,10 +130,12 @@ def _table_bytes(spec: RunSpec, workload: DeviceWorkload, is_trained: bool) -> f
 def _loss(spec: RunSpec, workload: DeviceWorkload, tokens: float, is_trained: bool) -> float:
   """The head, and one piece of the fused kernel's logits. A user's objective has its logits in the trace."""
   table = _table_bytes(spec, workload, is_trained)
-  if not isinstance(spec.objective, NextToken):
+  if isinstance(spec.objective, OwnObjective):
     return table
   pieces = max(spec.config.compute.num_vocab_tiling, tokens / LOSS_PIECE_TOKENS)
   logits = tokens / pieces * workload.table.gathered / workload.emb_dim
+  if workload.second and workload.second is not workload:  # the teacher's head and logits, at the same time
+    table += _table_bytes(spec, workload.second, is_trained=False) + FLOAT32_BYTES * logits
   if spec.target.platform == "tpu":  # whose matmuls work out the logits' gradient as they read it
     return table + FLOAT32_BYTES * logits
   return table + (FLOAT32_BYTES + compute_itemsize(spec)) * logits
@@ -146,6 +148,18 @@ def _evaluation(spec: RunSpec, workload: DeviceWorkload) -> float:
     return 0
   tokens = workload.tokens(spec) * run.eval_per_device_batch_size / run.per_device_batch_size / workload.stages
   return evaluation_activations(spec, workload, tokens) + _loss(spec, workload, tokens, is_trained=False)
+
+
+def _second_models_pass(spec: RunSpec, workload: DeviceWorkload, tokens: float, alive: LiveBuffers) -> float:
+  """The reference's or the teacher's, which the compiler may put after the trained model's forward pass."""
+  second = workload.second
+  if second is None:
+    return 0
+  layers = [
+    max(alive.weights * stack.gathered + 2 * stack.gathered_experts, stack.dequantized) for stack in second.stacks
+  ]
+  weights = compute_itemsize(spec) * max(layers, default=0)
+  return weights + evaluation_activations(second.spec, second, tokens)
 
 
 def _phases(spec: RunSpec, workload: DeviceWorkload, held: Activations, alive: LiveBuffers) -> list[dict[str, float]]:
@@ -164,6 +178,7 @@ def _phases(spec: RunSpec, workload: DeviceWorkload, held: Activations, alive: L
   early = alive.backward_during_loss * (gradients["gradients"] + layer)
   return [
     forward | {"loss": loss + held.outside_stacks, "the backward pass, begun early": early},
+    forward | {"the second model's forward pass": _second_models_pass(spec, workload, tokens, alive)},
     forward | gradients | {"a layer's backward pass": layer},
     gradients | {"the embedding's gradient": _table_bytes(spec, workload, workload.embedding.weight.trainable)},
   ]
@@ -175,7 +190,8 @@ def _saved_to_host(spec: RunSpec, workload: DeviceWorkload) -> float:
     return 0
   totals = workload.totals
   replicas = totals.saved_bytes * spec.target.devices / totals.saved_whole_bytes
-  return (totals.saved_bytes + totals.optimizer_bytes) / replicas
+  reference = workload.reference_bytes if workload.second is workload else 0  # a teacher is not saved
+  return (totals.saved_bytes + totals.optimizer_bytes + reference) / replicas
 
 
 def _training_phases(
@@ -204,6 +220,8 @@ def footprint(spec: RunSpec, workload: DeviceWorkload, alive: LiveBuffers | None
   optimizer = totals.optimizer_bytes_with_zero1 if is_zero1 else totals.optimizer_bytes
   offloaded_state = optimizer if spec.offloads_optimizer else 0
   state = {"weights": weights, "optimizer state": optimizer - offloaded_state}
+  if workload.second:
+    state["the reference" if workload.second is workload else "the teacher"] = workload.reference_bytes
 
   held = activations(spec, workload)
   phases = _training_phases(spec, workload, held, offloaded_state, alive or ALIVE[spec.target.platform])

@@ -29,7 +29,7 @@ def _update_seconds(spec: RunSpec, workload: DeviceWorkload, memory: Footprint, 
   """The update reads and writes the trained weights and their optimizer state."""
   totals = workload.totals
   accumulation_steps = spec.config.run.gradient_accumulation_steps
-  frozen_bytes = totals.stored_bytes - totals.trained_bytes
+  frozen_bytes = totals.stored_bytes - totals.trained_bytes + workload.reference_bytes
 
   moved = 2 * (memory.state - frozen_bytes) + totals.trained * _GRADIENT_BYTES
   if accumulation_steps > 1:

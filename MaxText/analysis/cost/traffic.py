@@ -98,11 +98,14 @@ def _attention_flows(spec: RunSpec, workload: DeviceWorkload, stack: StackWorklo
   yield _repeated(ALL_TO_ALL, trading_axes, "activations", traded, 3 if remat.enabled else 2)
 
 
+def _mlp_axes(stack: StackWorkload) -> Axes:
+  outputs = (shard for shard in stack.shards if shard.weight.uses and shard.weight.produces == "mlpwo")
+  return next((shard.matmul_axes for shard in outputs), ())
+
+
 def _mlp_flows(spec: RunSpec, stack: StackWorkload) -> Iterator[Flow]:
   emb_dim = spec.config.model.emb_dim
-  axes = next(
-    (shard.matmul_axes for shard in stack.shards if shard.weight.uses and shard.weight.produces == "mlpwo"), ()
-  )
+  axes = _mlp_axes(stack)
   yield _repeated(ALL_GATHER, axes, "activations", emb_dim, 3)
   yield _repeated(REDUCE_SCATTER, axes, "activations", emb_dim, 2)
 
@@ -176,6 +179,43 @@ def _activation_flows(spec: RunSpec, workload: DeviceWorkload) -> Iterator[Flow]
     )
 
 
+def _forward_flows(spec: RunSpec, stack: StackWorkload) -> Iterator[Flow]:
+  """Of one layer that has no backward pass, with elements for each token in place of bytes."""
+  emb_dim = spec.config.model.emb_dim
+  for axes in (stack.head_axes, _mlp_axes(stack)):
+    yield _repeated(ALL_GATHER, axes, "activations", emb_dim, 1)
+    yield _repeated(REDUCE_SCATTER, axes, "activations", emb_dim, 1)
+  yield _repeated(ALL_TO_ALL, stack.expert_axes, "tokens", spec.config.experts.num_experts_per_tok * emb_dim, 2)
+
+  context_axes = spec.layout.requested_axes(QUERIES)[1]
+  kind = PERMUTE if spec.config.mesh.context_parallel_strategy == "ring" else ALL_GATHER
+  yield _repeated(kind, context_axes, "keys", stack.width("key_proj", "value_proj") * spec.layout.size(context_axes), 1)
+
+
+def _second_models_flows(spec: RunSpec, workload: DeviceWorkload) -> Iterator[Flow]:
+  """Those of the reference's or the teacher's forward pass."""
+  second = workload.second
+  if second is None:
+    return
+  accumulation_steps = spec.config.run.gradient_accumulation_steps
+  layers_here = {stack.name: stack.depth / workload.stages for stack in second.stacks}
+  pipeline = spec.pipeline
+  for shard, count in _travelling_together(second.spec, second):
+    weight = shard.weight
+    uses = float(accumulation_steps)
+    if pipeline and weight.stack and not pipeline.gathers_once:
+      uses *= pipeline.iterations / pipeline.repeats
+    launches = uses * count * (1 if weight.stacked_on is None else layers_here[weight.stack])
+    yield Flow(ALL_GATHER, shard.storage_axes, "weights", uses * shard.travelling_itemsize * shard.gathered, launches)
+
+  unit = accumulation_steps * workload.tokens(spec) * compute_itemsize(spec)
+  for stack in second.stacks:
+    layers = layers_here[stack.name]
+    for flow in _forward_flows(second.spec, stack):
+      launches = flow.launches * layers * accumulation_steps
+      yield flow._replace(whole_bytes=flow.whole_bytes * layers * unit, launches=launches)
+
+
 def _merged(spec: RunSpec, each: Iterable[Flow]) -> list[Flow]:
   """One flow for each kind, set of axes and purpose."""
   whole_bytes: dict[tuple[str, Axes, Purpose], float] = defaultdict(float)
@@ -228,7 +268,8 @@ def _weight_flows(spec: RunSpec, workload: DeviceWorkload) -> list[Flow]:
 def flows(spec: RunSpec, workload: DeviceWorkload | None = None) -> list[Flow]:
   """One device's traffic in one step, with a flow for each kind, set of axes and purpose."""
   workload = workload or DeviceWorkload(spec)
-  return _weight_flows(spec, workload) + _merged(spec, _activation_flows(spec, workload))
+  own = _weight_flows(spec, workload) + _merged(spec, _activation_flows(spec, workload))
+  return _merged(spec, [*own, *_second_models_flows(spec, workload)]) if workload.second else own
 
 
 def result_bytes(spec: RunSpec, flow: Flow) -> int:

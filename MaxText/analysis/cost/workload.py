@@ -136,7 +136,7 @@ class DeviceWorkload:
 
   def __init__(self, spec: RunSpec) -> None:
     layout = spec.layout
-    self._spec = spec
+    self.spec = spec
     self.stages = layout.sizes.get("stage", 1)
     self.token_axes = joined(layout.requested_axes(HIDDEN)[:2])
     self.residual_axes = without(joined(layout.requested_axes(RESIDUAL)), self.token_axes)
@@ -159,12 +159,24 @@ class DeviceWorkload:
 
   def tokens(self, spec: RunSpec) -> float:
     """The tokens that a device sees in one accumulation step. A stage takes them through its own layers only."""
-    sequences = spec.config.run.per_device_batch_size * spec.target.devices
+    sequences = spec.config.run.per_device_batch_size * spec.sequences_per_row * spec.target.devices
     return sequences * spec.config.data.max_target_length / spec.layout.size(self.token_axes)
 
   @functools.cached_property
+  def second(self) -> "DeviceWorkload | None":
+    """Of the model that only runs forward beside this one: a teacher, or DPO's reference."""
+    if self.spec.teacher:
+      return DeviceWorkload(self.spec.teacher)
+    return self if self.spec.reference_weights else None
+
+  @functools.cached_property
+  def reference_bytes(self) -> float:
+    """What that model holds on a device besides this one's weights."""
+    return sum(weight.bytes_per_device(self.spec.layout) for weight in self.spec.reference_weights)
+
+  @functools.cached_property
   def trace(self) -> Trace:
-    return trace_of(self._spec)
+    return trace_of(self.spec)
 
   def parts(self, spec: RunSpec) -> list[PartCosts]:
     """The trace's part outside the stacks, and then its layers. Experts that exchange tokens always recompute."""
@@ -179,7 +191,7 @@ class DeviceWorkload:
 
   def share(self, split: Split) -> float:
     """A device's part of a traced array, for each of its tokens."""
-    layout = self._spec.layout
+    layout = self.spec.layout
     shard = self.by_path.get(split.weight)
     axes: Axes = ()
     if shard and shard.matmul_axes:
@@ -203,7 +215,7 @@ class DeviceWorkload:
     own = [dim for dim, name in enumerate(weight.logical_axes) if dim != weight.stacked_on and name != _EXPERTS]
     inputs = weight.input_dims or own[:1]
     shape = weight.unpacked_shape
-    lengths = {dim: shape[dim] / self._spec.layout.size(within(dims[dim], parallel_axes)) for dim in own}
+    lengths = {dim: shape[dim] / self.spec.layout.size(within(dims[dim], parallel_axes)) for dim in own}
     outputs = [dim for dim in own if dim not in inputs]
     return math.prod(lengths[dim] for dim in inputs), math.prod(lengths[dim] for dim in outputs)
 
@@ -211,13 +223,13 @@ class DeviceWorkload:
     """The layers change stage by way of another dimension. If the stages divide none, each of them gets all layers."""
     if self.stages == 1 or not weight.stack:
       return 0
-    layout = self._spec.layout
+    layout = self.spec.layout
     lengths = [length // layout.size(without(axes, ("stage",))) for length, axes in zip(weight.shape, dims)]
     is_shared = any(length % self.stages == 0 for dim, length in enumerate(lengths) if dim != weight.stacked_on)
     return math.prod(lengths) * weight.per_byte / (self.stages if is_shared else 1)
 
   def _shard(self, weight: WeightInfo) -> WeightShard:
-    layout = self._spec.layout
+    layout = self.spec.layout
     dims = weight.dividing_axes(layout)
     all_axes = joined(dims)
     of_experts = expert_axes(weight, layout)
@@ -242,8 +254,8 @@ class DeviceWorkload:
       stored_with_zero1=stored_with_zero1,
       restacked=self._restacked(weight, dims),
       itemsize=itemsize,
-      travelling_itemsize=itemsize if weight.is_quantized else compute_itemsize(self._spec),
-      optimizer_bytes_per_element=self._spec.optimizer_bytes_per_element(weight),
+      travelling_itemsize=itemsize if weight.is_quantized else compute_itemsize(self.spec),
+      optimizer_bytes_per_element=self.spec.optimizer_bytes_per_element(weight),
       storage_axes=storage_axes,
       matmul_axes=without(parallel_axes, of_experts),
       expert_axes=of_experts,
@@ -253,11 +265,11 @@ class DeviceWorkload:
     )
 
   def _head_axes(self, heads: Heads) -> Axes:
-    layout = self._spec.layout
+    layout = self.spec.layout
     return dividing_axes(without(layout.requested_axes(QUERIES)[2], self.token_axes), heads.count, layout.sizes)
 
   def _attention_widths(self, heads: Heads) -> dict[str, float]:
-    ways = self._spec.layout.size(self._head_axes(heads))
+    ways = self.spec.layout.size(self._head_axes(heads))
     query_heads = heads.count / ways
     kv_heads = max(heads.kv_count / ways, 1)
     return {
@@ -276,10 +288,10 @@ class DeviceWorkload:
     return len(layers - {None, *(shard.weight.layer_index for shard in shards if shard.weight.blocks.start >= first)})
 
   def _stack(self, name: str, depth: int, heads: Sequence[Heads]) -> StackWorkload:
-    emb_dim = self._spec.config.model.emb_dim
+    emb_dim = self.spec.config.model.emb_dim
     shards = [shard for shard in self.shards if shard.weight.stack == name]
 
-    residual = emb_dim / self._spec.layout.size(self.residual_axes)
+    residual = emb_dim / self.spec.layout.size(self.residual_axes)
     widths = {LAYER_INPUT: residual}
     for block in heads:
       for tensor, width in self._attention_widths(block).items():

@@ -100,7 +100,8 @@ def smallest_that_fits(search: Search) -> Overrides:
 
   # Weights, and their gradients in two bytes, can never leave the devices.
   weights = search.base.weights
-  least_bytes = sum(weight.bytes for weight in weights) + sum(2 * weight.size for weight in weights if weight.trainable)
+  held = (*weights, *search.base.reference_weights)
+  least_bytes = sum(weight.bytes for weight in held) + sum(2 * weight.size for weight in weights if weight.trainable)
   lengths = {length for weight in weights for length in weight.shape}
   # A count with an odd factor may split the weights worse than a smaller one does.
   counted = target.devices if target.platform == "gpu" else target.devices_per_slice

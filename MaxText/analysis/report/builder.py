@@ -110,7 +110,9 @@ class ReportBuilder:
 
   def _explain(self, pattern: str) -> None:
     self.spec.microbatch_size()  # without which there are no activations
-    known = self._weights + ([] if pattern.startswith("params") else self._activations)
+    known = self._weights
+    if not pattern.startswith("params"):
+      known = known + reasons.teachers_arrays(self.spec) + self._activations
     found = _matching(known, pattern)
     if not found:
       parts = {part for array in known for part in array.path.split("/")}

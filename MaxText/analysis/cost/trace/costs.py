@@ -163,7 +163,7 @@ class Trace:
     return PartCosts(
       stack="",
       work=work_of(fusion.kernels),
-      forward=Work(),
+      forward=work_of([kernel for kernel in fusion.kernels if not kernel.operation.is_backward]),
       recomputation=Work(),
       saved=nothing,
       saved_input=nothing,
