@@ -27,15 +27,23 @@ _PIECE = 64  # every history is read in pieces of this length, so all turns run 
 _RESERVED = 1024  # tokens in the first cache. A longer conversation compiles again each time that it doubles
 
 
+def _typed_line() -> str:
+  """Ctrl-C drops the line, and does not end the conversation: it may have come just too late for an answer."""
+  while True:
+    try:
+      print("> ", end="", file=sys.stderr, flush=True)
+      return sys.stdin.readline()
+    except KeyboardInterrupt:
+      log("\nCtrl-D ends the conversation.")
+
+
 def _lines(is_typed: bool) -> Iterator[tuple[int, str]]:
   """The lines that are not blank, with their numbers. The first process reads for all."""
   if isinstance(sys.stdin, io.TextIOWrapper):
     sys.stdin.reconfigure(errors="surrogateescape")  # so that the line with a bad byte can be named
-  is_reader = jax.process_index() == 0
+  read = _typed_line if is_typed else sys.stdin.readline
   for number in itertools.count(1):
-    if is_typed and is_reader:
-      print("> ", end="", file=sys.stderr, flush=True)
-    line = job.gather(sys.stdin.readline() if is_reader else None)[0]
+    line = job.gather(read() if jax.process_index() == 0 else None)[0]
     if not line:
       return
     if line.strip():

@@ -67,7 +67,7 @@ def test_the_answers_are_those_of_transformers_and_only_the_first_compiles(decod
   with counting_programs() as programs:
     result = decode(keys, CHAT)
   assert result.out == "".join(printable(text) + "\n" for text in [*answers, answers[0]])
-  assert len(set(answers)) == 3 and "no effect" not in result.err
+  assert len(set(answers) - {""}) == 3 and "no effect" not in result.err
   assert counts[0] > 0 and counts == counts[:1] * 4
 
   assert decode(keys, "use_chat_template=true prompt='red fox'").out == answers[0] + "\n"
@@ -113,4 +113,4 @@ def test_an_adapter_of_peft_answers_as_it_does_there(decode, typing):
 
   typing(b"red fox\n")
   result = decode("model_name=hf:tok lora.lora_restore_path=adapter cpu_devices=1 max_new_tokens=12", CHAT)
-  assert result.out == printable(expected) + "\n" and expected != base_answer
+  assert result.out == printable(expected) + "\n" and expected not in ("", base_answer)

@@ -139,9 +139,9 @@ def test_greedy_continuations_are_told_apart_and_samples_follow_the_seed(lm_eval
     samples(0, temperature=1, max_gen_toks=96)
 
 
-def test_the_command_scores_a_run_as_transformers_scores_its_export(lm_eval, train, convert, harness):
+def test_the_command_scores_a_lora_run_as_transformers_scores_its_export(lm_eval, train, convert, harness):
   helpers.write_corpus()
-  train(DENSE, "dataset_path=corpus.jsonl steps=3 run_name=r")
+  train(DENSE, "dataset_path=corpus.jsonl steps=3 run_name=r lora.enable_lora=true lora.lora_rank=4")
   convert("run_name=r convert_output=export")
   flags = "--include_path tasks --tasks choice perplexity --batch_size 8 --output_path scores"
   result = harness("run_name=r", flags, "cpu_devices=2 max_target_length=8192")

@@ -84,6 +84,15 @@ def test_a_run_on_conversations_answers_through_its_template(train):
   assert logged(result.out, 59) == ["  | > Hi\n  | Yes!\n"] and "eval metrics after step: 59" in result.out
 
 
+def test_preferences_use_the_template_and_a_users_block_needs_no_cache(train):
+  chats.write_tokenizer()
+  chats.write_records(*[{"prompt": [chats.user("Hi")], "chosen": [chats.bot("A")], "rejected": [chats.bot("B")]}] * 8)
+  keys = "decoder_block=tests.training.user_blocks:HalfAnnotated num_experts=2 base_moe_mlp_dim=16 use_dpo=true"
+  data = "dataset_path=chats.jsonl tokenizer_path=tok vocab_size=300 max_target_length=64"
+  result = train(DENSE, QUIET, keys, data, "steps=1 eval_interval=1 eval_prompts=Hi max_new_tokens=4")
+  assert logged(result.out, 0)[0].startswith("  | > Hi\n  | ")
+
+
 def test_only_the_first_process_shows_them(decode):
   write_corpus()
   with job("by hand", 2, TEXT, SAMPLES, "eval_interval=12") as processes:

@@ -73,7 +73,7 @@ class Generator:
       "top_p": sampler.nucleus_p > 0 or not values["do_sample"],
       "repetition_penalty": sampler.repetition_penalty > 0,
     }
-    for name in (name for name, holds in is_valid.items() if not holds):
+    if name := next((name for name, holds in is_valid.items() if not holds), None):
       raise UsageError(f"{task} generates with {name}={values.get(name, 0)}. Give it a value above 0 in --gen_kwargs.")
 
     until = tuple(stop for stop in values["until"] if stop)
