@@ -1,8 +1,10 @@
-"""A tiny published model that has a tokenizer and a chat template."""
+"""A tiny published model that has a tokenizer and a chat template, and a count of what is compiled."""
 
+import contextlib
 import json
 from pathlib import Path
 
+import jax
 import tokenizers
 
 from tests.checkpoint.hf import published
@@ -28,3 +30,18 @@ def publish(name="llama3", adds_bos=True, length=96, template=TEMPLATE, **genera
   model.lm_head.weight[[not tokenizer.decode([token]).isascii() for token in range(sizes["vocab_size"])]] = 0
   model.save_pretrained("tok")
   Path("tok/generation_config.json").write_text(json.dumps({"eos_token_id": [1, 3]} | generation))
+
+
+@contextlib.contextmanager
+def counting_programs():
+  """Gives a list that grows with each program that JAX lowers."""
+  events = []
+
+  def note(event, *_, **__):
+    events.extend([event] if event.endswith("jaxpr_to_mlir_module_duration") else [])
+
+  jax.monitoring.register_event_duration_secs_listener(note)
+  try:
+    yield events
+  finally:
+    jax.monitoring.unregister_event_duration_listener(note)

@@ -1,16 +1,14 @@
 """`decode chat=true` against transformers' greedy answers."""
 
-import contextlib
 import io
 import signal
 
-import jax
 import pytest
 
 from MaxText.commands import chat
 from MaxText.model.generate.text import printable
 from tests.checkpoint.hf import published
-from tests.commands.talking import publish
+from tests.commands.talking import counting_programs, publish
 from tests.data.chats import bot, user
 from tests.helpers import DENSE, read_metrics
 
@@ -31,21 +29,6 @@ def answer_of_transformers(model, turns):
   prompt = tokenizer.apply_chat_template(turns, add_generation_prompt=True, return_tensors="pt")
   tokens = model.generate(**prompt, max_new_tokens=12, do_sample=False)[0, prompt.input_ids.shape[1] :]
   return tokenizer.decode(tokens, skip_special_tokens=True)
-
-
-@contextlib.contextmanager
-def counting_programs():
-  """Gives a list that grows with each program that JAX lowers."""
-  events = []
-
-  def note(event, *_, **__):
-    events.extend([event] if event.endswith("jaxpr_to_mlir_module_duration") else [])
-
-  jax.monitoring.register_event_duration_secs_listener(note)
-  try:
-    yield events
-  finally:
-    jax.monitoring.unregister_event_duration_listener(note)
 
 
 def test_the_answers_are_those_of_transformers_and_only_the_first_compiles(decode, typing, monkeypatch):

@@ -10,13 +10,14 @@ from tensorboardX.proto.event_pb2 import Event
 
 from MaxText.model.generate.text import quoted
 from MaxText.training.hooks.samples import Samples
-from tests.commands.test_chat import counting_programs
+from tests.commands.talking import counting_programs
 from tests.data import chats
 from tests.helpers import DENSE, MIXTRAL, QUIET, column, read_metrics, write_corpus
 from tests.training.test_processes import RUN, job, log_of, statuses
 
 PROMPTS = ["mesh ", "<b>*the* rule\nof "]
 SAMPLES = f"eval_prompts='{json.dumps(PROMPTS)}' max_new_tokens=10"
+QLORA = "lora.enable_lora=true lora.lora_rank=4 lora.lora_weight_qtype=int8"
 TEXT = "dataset_path=corpus.jsonl num_epoch=99 max_target_length=32 steps=12"
 
 
@@ -47,7 +48,7 @@ def texts_on_the_board():
 @pytest.mark.parametrize(
   "keys",
   [
-    f"{DENSE} cpu_devices=4 ici_tensor_parallelism=2 lora.enable_lora=true lora.lora_rank=4 lora.lora_weight_qtype=int8",
+    f"{DENSE} cpu_devices=4 ici_tensor_parallelism=2 {QLORA}",
     f"{MIXTRAL} cpu_devices=4 ici_expert_parallelism=2 ici_context_parallelism=2 scan_layers=false",
     f"{DENSE} cpu_devices=4 ici_pipeline_parallelism=2",
   ],

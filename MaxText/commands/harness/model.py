@@ -110,7 +110,7 @@ class HarnessModel(TemplateLM):
     return iter(tqdm(scores, "Scoring", len(pairs), disable=is_muted()))
 
   def _loglikelihood_tokens(
-    self, requests: list[tuple[tuple[str, str], list[int], list[int]]], **_: Any
+    self, requests: list[tuple[tuple[str, str], list[int], list[int]]], **options: Any
   ) -> list[tuple[float, bool]]:
     pairs = []
     for (_, text), context, continuation in requests:
