@@ -95,7 +95,7 @@ def tune() -> None:
   assert np.mean(losses[-4:]) < losses[0] / 4
 
   dpo = ("dataset_path=pairs.jsonl", "learning_rate=2e-5", "steps=12", "run_name=dpo", "metrics_file=dpo.jsonl")
-  run("train", "configs/dpo.yml", "lora.lora_restore_path=maxtext_output/sft", *dpo, *ON_A_CPU, "max_target_length=64")
+  run("train", "use_dpo=true", "lora.lora_restore_path=maxtext_output/sft", *dpo, *ON_A_CPU, "max_target_length=64")
   losses = logged("dpo", "loss")
   margin = logged("dpo", "reward_margin")[-1]
   print(f"DPO: the loss went from {losses[0]:.3f} to {losses[-1]:.3f}, at a margin of {margin:.2f}.", flush=True)

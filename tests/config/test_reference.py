@@ -25,7 +25,7 @@ ONLY_CHECK += ("config/model_checks", "config/unused", "config/validation")
 # Code loops over the keys of these sections. The tests of the kernels, of the stack and of axis sizes cover them.
 READ_WHOLE = ("tiles", "remat", "parallelism")
 READ_BY_A_CHOSEN_NAME = ("grouped_matmul", "expert_exchange", "eval_dataset_name", "train_split", "eval_split")
-READ_BY_A_CHOSEN_NAME += ("query_pre_attn_scalar",)  # by its family's `from_keys`
+ONLY_TRANSLATED = {"query_pre_attn_scalar"}  # into a config.json, which tests/checkpoint/hf/test_torch_step.py covers
 
 
 def maxtext_defaults():
@@ -51,7 +51,7 @@ def test_every_key_that_works_is_read():
   package = ROOT / "MaxText"
   paths = [path for path in package.rglob("*.py") if not path.relative_to(package).as_posix().startswith(ONLY_CHECK)]
   sources = [path.read_text() for path in paths]
-  read = set().union(*map(keys_read, sources))
+  read = ONLY_TRANSLATED.union(*map(keys_read, sources))
   read |= {key for key in READ_BY_A_CHOSEN_NAME if any(f'"{key}"' in text and "config[" in text for text in sources)}
   assert [key for key in SECTION_OF if key not in read and SECTION_OF[key] not in READ_WHOLE] == []
 

@@ -123,7 +123,8 @@ def test_only_the_planner_and_inheritance_ask_who_set_a_key():
   package = ROOT / "MaxText"
   asking = [path for path in package.rglob("*.py") if re.search(r"config\.is_set\b", path.read_text())]
   names = {path.relative_to(package).as_posix() for path in asking if path.parent.name != "config"}
-  assert names == {"analysis/search_space.py", "training/compatibility.py"}
+  inheriting = {"training/compatibility.py", "training/adapters.py", "training/reference.py"}
+  assert names == {"analysis/search_space.py", *inheriting}
 
 
 def test_a_copy_takes_a_checkpoints_model_and_samples_as_asked(train, decode):
