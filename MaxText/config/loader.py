@@ -213,7 +213,7 @@ def _with_teacher(config: Config, files: Sequence[Layer], overrides: Layer) -> C
     own = teacher.teacher_config(config)
     _check(replace(own, command=config.command, has_own_data=False), [in_files, typed], reads_text=False)
 
-  if config.command in ("decode", "evaluate", "convert"):
+  if config.command in ("decode", "evaluate", "harness", "convert"):
     warn(f"no effect in {config.command}: {teacher.cite_teacher(config)}.")
   reasons = unused.unused_keys(own)
   unused.warn_of_unused_keys(own, {key: reasons[key] for key in reasons if key in in_files or key in typed})

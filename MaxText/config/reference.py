@@ -13,6 +13,7 @@ from MaxText.config.families import all_families
 from MaxText.config.hf.model import MOST_HF_LAYERS
 from MaxText.config.loader import ALIASES, preset_names
 from MaxText.config.schema import SECTION_OF, SECTIONS
+from MaxText.config.sections.fine_tuning import DistillationKeys
 from MaxText.config.sections.section import Section
 from MaxText.config.sources import MOST_FILES_IN_A_CHAIN, base_layer
 from MaxText.system.hardware.topologies import MOST_CPU_DEVICES, MOST_DEVICES
@@ -45,6 +46,12 @@ An edited copy of `base.yml` counts only for the values that differ. A file is a
 {DEFAULTS_IN_A_COPY} or more defaults. In a copy of MaxText's `base.yml` or an earlier release's, which have no `auto`,
 their defaults stand for it. The log names those for which `auto` comes to another value.
 """
+
+_TEACHER = "teacher.KEY"
+_OF_TEACHER = (
+  "Any key that names, sizes, loads or shards a model, for the [teacher](distillation.md), such as "
+  "`teacher.model_name=hf:ORG/NAME` or `teacher.load_parameters_path`. Giving one turns distillation on."
+)
 
 
 def _sections() -> list[type[Section]]:
@@ -105,6 +112,8 @@ def _markdown_lines() -> Iterator[str]:
       for alias, target in ALIASES.items():
         if target == name:
           yield f"| `{alias}` | works | | Another name for `{name}`. |"
+    if section is DistillationKeys:
+      yield f"| `{_TEACHER}` | works | | {_OF_TEACHER} |"
   yield from _limit_lines()
   yield "\n## MaxText's other keys\n\n| Keys | Status | Why |\n|---|---|---|"
   for group in unsupported.groups():
@@ -120,9 +129,11 @@ def help_text(topics: list[str]) -> str:
   """What the keys that contain any of these words mean; with no words, the names of all that work."""
   if not topics:
     lists = [f"{section.__doc__}: {', '.join(section.declared())}" for section in _sections()]
+    lists.append(f"A teacher: {_TEACHER}, for the keys that name, size, load or shard a model")
     lists.append(f"Presets for model_name: {', '.join(preset_names())}")
     return "\n\n".join(textwrap.fill(text, 110, subsequent_indent="  ", break_on_hyphens=False) for text in lists)
   entries = {name: f"{name}={_default(name)}\n  {_description(name)}" for name in SECTION_OF}
+  entries[_TEACHER] = f"{_TEACHER}=VALUE\n  {_OF_TEACHER}"
   entries |= {name: f"{name}: {group.status}\n  {group.reason}" for name, group in unsupported.keys().items()}
   found = [text for name, text in entries.items() if any(topic in name for topic in topics)]
   return "\n".join(found) or f"No key contains {' or '.join(topics)}.{suggest(topics[0], entries)}"

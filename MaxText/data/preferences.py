@@ -24,6 +24,7 @@ from MaxText.system.phrases import abbreviate
 
 COLUMNS = ("prompt", "chosen", "rejected")
 Pair = tuple[np.ndarray, np.ndarray]  # chosen and rejected, each after the prompt, whose tokens have the bit UNTRAINED
+_HAS_PROMPTS = object()  # in the notes, once a record had a prompt of its own
 NO_PAIR: Pair = (np.zeros(0, np.int32), np.zeros(0, np.int32))
 
 
@@ -34,8 +35,8 @@ class _Ids(NamedTuple):
 
 
 def _shared_length(*sequences: Sequence[Any]) -> int:
-  differs = (any(item != items[0] for item in items) for items in zip(*sequences))
-  return next((index for index, found in enumerate(differs) if found), min(map(len, sequences)))
+  differences = (index for index, items in enumerate(zip(*sequences)) if items.count(items[0]) < len(items))
+  return next(differences, min(map(len, sequences)))
 
 
 def _implicit_prompt(chosen: Sequence[Any], rejected: Sequence[Any]) -> Any:
@@ -81,7 +82,8 @@ class Preferences:
     self._chat = Chat(config, tokenizer)
     self._needs_ids = needs_ids
     self.columns = COLUMNS if len(columns) == 1 else (COLUMNS[0], *columns)[-3:]
-    facts = "preferences", self._chat.digest, self.columns, config.max_prompt_length
+    self._names_only_answers = len(columns) == 2
+    facts = "preferences", self._chat.digest, tuple(columns), config.max_prompt_length
     self.digest = hashlib.sha256(json.dumps(facts).encode()).hexdigest()
 
   def _missing(self, record: Record, what: str, where: str) -> UsageError:
@@ -95,18 +97,23 @@ class Preferences:
     prompt, chosen, rejected = self.columns
     return self._missing(record, f"field {prompt!r}, and {chosen!r} and {rejected!r} share no beginning", where)
 
-  def _of_sequences(self, record: Record, values: list[Any], where: str) -> list[Any]:
+  def _of_sequences(self, record: Record, values: list[Any], where: str, notes: Notes) -> list[Any]:
     """Of text or of ids: the prompt, and that with each answer."""
     prompt, chosen, rejected = values
-    if prompt:
+    is_repeated = prompt and _shared_length(prompt, chosen, rejected) == len(prompt)
+    if prompt and not (is_repeated and self._names_only_answers):
+      if is_repeated:
+        notes.warn("have answers that repeat the prompt; train_data_columns=[chosen,rejected] reads it once", where)
       return [prompt, prompt + chosen, prompt + rejected]
-    if not _shared_length(chosen, rejected):
-      raise self._lacks_prompt(record, where)
-    return [_implicit_prompt(chosen, rejected), chosen, rejected]
 
-  def _of_text(self, record: Record, values: list[Any], where: str) -> _Ids:
+    prompt = prompt or _implicit_prompt(chosen, rejected)
+    if not (prompt.strip() if isinstance(prompt, str) else prompt) and chosen != rejected:
+      raise self._lacks_prompt(record, where)
+    return [prompt, chosen, rejected]
+
+  def _of_text(self, record: Record, values: list[Any], where: str, notes: Notes) -> _Ids:
     tokenizer = self._tokenizer
-    prompt, *whole = self._of_sequences(record, values, where)
+    prompt, *whole = self._of_sequences(record, values, where, notes)
 
     def ended(text: str) -> list[int]:
       ids = tokenizer.prompt(text)
@@ -155,14 +162,19 @@ class Preferences:
       if value is None:
         raise self._missing(record, f"field {column!r}", where)
 
+    if values[0]:
+      notes.settled.add(_HAS_PROMPTS)
+    elif _HAS_PROMPTS in notes.settled:
+      notes.warn(f"lack the {self.columns[0]!r} that others have, so their answers' shared beginning is taken", where)
+
     given = values if values[0] else values[1:]
     if all(map(tokenized.are_ids, given)):
-      ids = dict(zip(self.columns, self._of_sequences(record, values, where)))
+      ids = dict(zip(self.columns, self._of_sequences(record, values, where, notes)))
       return _Ids(*(tokenized.ids_of(ids, column, where).tolist() for column in ids)), set()
     if self._needs_ids:
       raise UsageError(f"{where}: this is text, not token ids. Set tokenize_train_data and tokenize_eval_data to true.")
     if all(isinstance(value, str) for value in given):
-      return self._of_text(record, values, where), set()
+      return self._of_text(record, values, where, notes), set()
     return self._of_turns(record, values, where, notes)
 
   def _marked(self, ids: _Ids, where: str, notes: Notes) -> Pair:

@@ -8,7 +8,7 @@ from MaxText.config import Config
 from MaxText.config.loader import with_settings
 from MaxText.config.sections.fine_tuning import DpoKeys
 from MaxText.config.sources import OriginKind
-from MaxText.config.teacher import cite_teacher
+from MaxText.config.teacher import PREFIX, cite_teacher
 from MaxText.sharding.weights import Params
 from MaxText.system.errors import UsageError
 from MaxText.system.log import warn
@@ -19,9 +19,11 @@ from MaxText.training.stacking import stacked_as_stored
 from MaxText.training.step import StepFunctions
 
 
-def _way_of_training(keys: Mapping[str, Any], has_teacher: bool) -> str:
+def _way_of_training(keys: Mapping[str, Any]) -> str:
+  """`keys` are a config as checkpoints record it."""
   if keys.get("use_dpo"):
     return f"with use_dpo=true dpo.algo={keys['dpo.algo']}"
+  has_teacher = any(key.startswith(PREFIX) for key in keys)
   return "with a teacher" if has_teacher else "without use_dpo or a teacher"
 
 
@@ -29,10 +31,8 @@ def refuse_another_objective(config: Config, point: ResumePoint) -> None:
   """A whole state holds the reference, or knows the teacher, and its moments are those of one loss."""
   if not (point.whole and point.items):
     return
-  before = _way_of_training(
-    point.metadata.config if point.metadata else {}, "teacher" in restore.stored_tree(point.items)
-  )
-  now = _way_of_training(config.to_dict(), config.has_teacher)
+  before = _way_of_training(point.metadata.config if point.metadata else {})
+  now = _way_of_training(config.to_dict())
   if before == now:
     return
 

@@ -93,7 +93,8 @@ def _check_tokenizers(student: Config, teacher: Config) -> None:
 def _digest(config: Config, weights: Params) -> np.ndarray:
   """uint32 [8], of what the teacher computes. Keys at their defaults are left out, since releases add keys."""
   values = config.to_dict()
-  keys = [key for key in compatibility.MODEL_KEYS if key != "model_name" and config[key] != parse(base_layer()[key])]
+  computing = {*compatibility.MODEL_KEYS, "lora.lora_alpha"} - {"model_name"}
+  keys = [key for key in computing if config[key] != parse(base_layer()[key])]
   facts = json.dumps([{key: values[key] for key in keys}, checksums(weights)], sort_keys=True)
   return np.frombuffer(hashlib.sha256(facts.encode()).digest(), "<u4")
 

@@ -136,8 +136,8 @@ def log_probs(head: Head, targets: jax.Array, layout: Layout) -> jax.Array:
     return values(*operands), {"trained" if w.perturbed else "frozen": operands}  # only a key can stay static
 
   def backward(saved: Any, d_log_probs: jax.Array) -> Any:
-    (operands,) = saved.values()
-    _, dx, dw = sweep(*operands, d_log_probs)
+    x, w, targets = next(iter(saved.values()))
+    _, dx, dw = sweep(x, w, targets, d_log_probs)
     return *_wanted(dx, dw, "trained" in saved), None
 
   fused = jax.custom_vjp(values)
