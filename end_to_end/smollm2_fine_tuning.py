@@ -37,7 +37,7 @@ TASK = {
   "doc_to_text": "question",
   "doc_to_choice": "answers",
   "doc_to_target": 0,
-  "metric_list": [{"metric": "acc"}],
+  "metric_list": [{"metric": "acc", "aggregation": "mean", "higher_is_better": True}],
 }
 
 
@@ -94,7 +94,7 @@ def tune() -> None:
   print(f"LoRA: over {len(losses)} steps the loss went from {losses[0]:.3f} to {np.mean(losses[-4:]):.3f}.", flush=True)
   assert np.mean(losses[-4:]) < losses[0] / 4
 
-  dpo = ("dataset_path=pairs.jsonl", "learning_rate=2e-5", "steps=12", "run_name=dpo", "metrics_file=dpo.jsonl")
+  dpo = ("dataset_path=pairs.jsonl", "learning_rate=1e-4", "steps=12", "run_name=dpo", "metrics_file=dpo.jsonl")
   run("train", "use_dpo=true", "lora.lora_restore_path=maxtext_output/sft", *dpo, *ON_A_CPU, "max_target_length=64")
   losses = logged("dpo", "loss")
   margin = logged("dpo", "reward_margin")[-1]

@@ -63,7 +63,7 @@ def _add_adapter(projection: _Projection, keys: LoraKeys, ctx: LayerContext, rng
   first_output = info.input_dims[-1] + 1
   shape = info.shape
   names: Any = info.logical_axes
-  shared = {"used_as": ctx.dtype, "role": info.role, "uses": info.uses, "is_added": True}
+  shared: dict[str, Any] = {"used_as": ctx.dtype, "role": info.role, "uses": info.uses, "is_added": True}
 
   bound = math.prod(shape[first_input:first_output]) ** -0.5
   a = parameter(
