@@ -115,11 +115,15 @@ class Preferences:
     tokenizer = self._tokenizer
     prompt, *whole = self._of_sequences(record, values, where, notes)
 
+    def begun(text: str) -> list[int]:
+      ids, _ = tokenizer.encode_chat(text)  # by the rules of transformers' class, where the file has others
+      return ids if tokenizer.bos is None or tokenizer.has_bos(ids) else [tokenizer.bos, *ids]
+
     def ended(text: str) -> list[int]:
-      ids = tokenizer.prompt(text)
+      ids = begun(text)
       return ids if tokenizer.eos is None or tokenizer.has_eos(text) else [*ids, tokenizer.eos]
 
-    return _Ids(tokenizer.prompt(prompt), *map(ended, whole))
+    return _Ids(begun(prompt), *map(ended, whole))
 
   def _conversations(self, record: Record, values: list[Any], where: str, notes: Notes) -> list[Messages]:
     """The prompt's turns, and those with each answer."""

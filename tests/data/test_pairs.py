@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import tokenizers
 
 from MaxText.config import load_config
 from MaxText.data.corpus import open_datasets
@@ -20,7 +21,7 @@ TALK = [user("the sky?"), bot("blue"), user("the grass?")]
 TOOLS = json.dumps([{"type": "function", "function": {"name": "look"}}])
 FORMS = {
   "text": [
-    {"prompt": "the sky is", "chosen": " blue", "rejected": " green</s>"},
+    {"prompt": "the sky is", "chosen": " blue 12", "rejected": " green</s>"},
     {"prompt": "the sky is ", "chosen": "blue", "rejected": "blue and green"},
   ],
   "shared text": [
@@ -58,6 +59,11 @@ def test_the_tokens_are_trls(form):
   _, transformers = published.libraries()
   import datasets
 
+  # The file splits digits off first, as SmolLM2's does, and this class does not.
+  write_tokenizer(WITH_TOOLS, texts=["the sky is blue and the grass is green 12"] * 3, tokenizer_class="GPT2Tokenizer")
+  file = tokenizers.Tokenizer.from_file("tok/tokenizer.json")
+  file.pre_tokenizer = tokenizers.pre_tokenizers.Sequence([tokenizers.pre_tokenizers.Digits(True), file.pre_tokenizer])
+  file.save("tok/tokenizer.json")
   theirs = transformers.AutoTokenizer.from_pretrained("tok")
   trainer = types.SimpleNamespace(_tokenizer=theirs)
   options = trl.DPOConfig("trl", use_cpu=True, bf16=False, report_to="none")
