@@ -31,6 +31,7 @@ Every command takes an optional YAML file, then `key=value` overrides. Later sou
 3. The `model_name` preset.
 4. `key=value` arguments and `M_<KEY>` environment variables. A key may be given in only one of these two ways.
 
+A dotted key, such as `lora.lora_rank`, may also be nested in YAML.
 Values are parsed by the key's type: `steps=1e4` is an integer and `run_name=007` is text. Each of MaxText's keys
 has one of three statuses. It **works**; or it has **no effect**, and gets one warning; or it is **refused**. All are
 accepted silently at MaxText's default.

@@ -257,3 +257,14 @@ def test_presets_hold_maxtexts_values():
       # YAML 1.1 reads 1e-06 as text, and the recording kept it so.
       expected = float(keys[key]) if isinstance(values[key], float) else keys[key]
       assert values[key] == expected, (name, key)
+
+
+def test_dotted_keys_are_typed_or_nested_and_layer_one_by_one():
+  Path("parent.yml").write_text("lora:\n  enable_lora: true\n  lora_rank: 4\n  lora_alpha: 8\ndpo:\n")
+  Path("child.yml").write_text("base_config: parent.yml\nlora.lora_rank: 16\n")
+  config = load_config(["child.yml", "lora.lora_alpha=2"])
+  assert (config.lora.enable_lora, config["lora.lora_rank"], config.to_dict()["lora.lora_alpha"]) == (True, 16, 2)
+  assert config.cite("lora.enable_lora") == "lora.enable_lora=true (parent.yml:2)"
+
+  Path("twice.yml").write_text("lora.lora_rank: 16\nlora:\n  lora_rank: 4\n")
+  assert "duplicate" in refusal("twice.yml")
