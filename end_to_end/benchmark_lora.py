@@ -1,31 +1,64 @@
 """What LoRA costs: a step beside a full one on the CPU, the GPU compiler's peaks, and a quantized base's loss.
 
 Usage: python -m end_to_end.benchmark_lora [speed] [memory] [loss] [TEXT_FOLDER]
-       Without a name, all three. `loss` needs the hub, and a folder with *val.txt.
+       Without a name, all three. `speed` and `loss` need the hub, and `loss` a folder with *val.txt.
 """
 
+import itertools
 import json
 import statistics
 import sys
 import tempfile
+import time
+from collections.abc import Iterator
 from pathlib import Path
 
-from end_to_end.benchmark import ON_CPU, ROUNDS, ours, run
+import jax
+
+from end_to_end.benchmark import ON_CPU, run
+from MaxText.config import load_config
+from MaxText.data.batches import batches
+from MaxText.system.hardware import host
+from MaxText.training.compile.compiler import compile_to_fit
+from MaxText.training.datasets import open_run_data
+from MaxText.training.resume import ResumePoint
+from MaxText.training.setup.devices import local_devices
+from MaxText.training.setup.run_spec import make_context, make_run_spec
+from MaxText.training.step import StepFunctions
 
 LORA = "lora.enable_lora=true lora.lora_rank=8 lora.lora_alpha=16"
 NF4 = "lora.lora_weight_qtype=nf4"
 SMOLLM2 = "model_name=hf:HuggingFaceTB/SmolLM2-135M-Instruct"
+TIMED = {"SmolLM2": f"{SMOLLM2} dtype=float32 max_target_length=256 per_device_batch_size=2", **ON_CPU}
+WARM_UP = 2
+PAIRS = 9
 # Each with the most GiB that it may take.
 COMPILED = {"llama3.1-8b": 22, f"llama3.1-8b {NF4}": 10, f"llama3.1-70b {NF4}": 72}
 
 
+def _step_seconds(keys: str) -> Iterator[float]:
+  """Runs one more of the trainer's steps each time that it is asked."""
+  config = load_config(f"{keys} dataset_type=synthetic cpu_devices=1 log_config=false".split())
+  spec = make_run_spec(config, local_devices(config))
+  steps = StepFunctions(spec, make_context(spec))
+  train_step = compile_to_fit(steps.lower_train_step(), spec).compiled
+  state = steps.initial_state(steps.initial_params())
+
+  for batch in batches(open_run_data(spec, ResumePoint()).training, 0, steps.abstract_field(), None):
+    began = time.perf_counter()
+    (state, _), _ = jax.block_until_ready(train_step(state, batch))
+    yield time.perf_counter() - began
+
+
 def speed() -> None:
-  """Both sides in turns, since a shared host's speed drifts."""
-  for name, keys in ON_CPU.items():
-    for policy in ("full", "none"):
+  """The two sides take turns at each step, since a shared host's speed drifts."""
+  host.keep_freed_memory()
+  for name, keys in TIMED.items():
+    for policy in ("none", "full"):
       side = f"{keys} remat_policy={policy}"
-      ratios = [ours(side)[0] / ours(f"{side} {LORA}")[0] for _ in range(ROUNDS)]
-      print(f"{name}, remat_policy={policy}: a LoRA step takes {statistics.median(ratios):.2f} times a full one.")
+      pairs = itertools.islice(zip(_step_seconds(side), _step_seconds(f"{side} {LORA}")), WARM_UP, WARM_UP + PAIRS)
+      ratio = statistics.median(lora / full for full, lora in pairs)
+      print(f"{name}, remat_policy={policy}: a LoRA step takes {ratio:.2f} times a full one.", flush=True)
 
 
 def memory(folder: Path) -> None:

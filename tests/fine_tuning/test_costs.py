@@ -32,7 +32,11 @@ def test_a_base_is_held_and_gathered_in_its_own_type(keys, bits):
 
 
 def test_a_pair_is_two_rows_and_the_reference_a_forward_pass():
-  two_rows, orpo, dpo = seconds("per_device_batch_size=4"), seconds("use_dpo=true dpo.algo=orpo"), seconds("use_dpo=true")
+  two_rows, orpo, dpo = (
+    seconds("per_device_batch_size=4"),
+    seconds("use_dpo=true dpo.algo=orpo"),
+    seconds("use_dpo=true"),
+  )
   assert orpo["attention"] == dpo["attention"] == two_rows["attention"] and SECOND_MODEL not in orpo
   assert dpo[SECOND_MODEL] == pytest.approx((sum(two_rows.values()) - two_rows["recomputation"]) / 3, rel=0.1)
   assert memory("use_dpo=true").parts["the reference"] == pytest.approx(2 * (32 * LAYER + ENDS) / 64, rel=0.01)

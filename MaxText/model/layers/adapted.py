@@ -1,5 +1,6 @@
 """A layer's matrix with what LoRA may have put beside it: an adapter's two factors, and a quantized matrix's scales."""
 
+import math
 from dataclasses import dataclass
 
 import jax
@@ -10,6 +11,15 @@ from MaxText.model.layers.context import LayerContext
 from MaxText.sharding.layout import HIDDEN, RESIDUAL
 from MaxText.sharding.rules import Axes, dividing_axes, without
 from MaxText.sharding.weights import WeightInfo, info_of
+
+
+@jax.custom_jvp
+def _gradient_only(x: jax.Array) -> jax.Array:
+  """Zeros with the gradient of x, which is then never computed itself."""
+  return jnp.zeros_like(x)
+
+
+_gradient_only.defjvp(lambda primals, tangents: (_gradient_only(*primals), tangents[0]))
 
 
 @dataclass(frozen=True)
@@ -69,13 +79,32 @@ class Matrix:
     """x: [batch, length, *inputs]. Returns [batch, length, *outputs]."""
     if self.a is None or self.b is None:
       return self._times_base(x)
+    if not self._merging_pays(x):
+      return self._with_adapter(self._times_base(x), x)
 
-    # The adapter meets the residual stream as that is split. Otherwise the base's partial sums would be all-reduced
-    # for the addition, where alone they are scattered.
+    y = self.ctx.matmuls.dense(x, jax.lax.stop_gradient(self.merged()), self.info)
+    return y + _gradient_only(self._with_adapter(jnp.zeros_like(y), jax.lax.stop_gradient(x)))
+
+  def _merging_pays(self, x: jax.Array) -> bool:
+    """On one CPU, an adapter costs its passes over the activations, which may be larger than the matrix.
+
+    Merged in bfloat16, small changes would be rounded away.
+    """
+    is_on_one_cpu = self.ctx.backends.transposes_by_copy
+    inputs = math.prod(self.shape[dim] for dim in self.info.input_dims)
+    outputs = self.info.size // inputs
+    tokens = x.size // inputs
+    return is_on_one_cpu and self.ctx.dtype == "float32" and tokens * (inputs + outputs) > 4 * inputs * outputs
+
+  def _with_adapter(self, y: jax.Array, x: jax.Array) -> jax.Array:
+    """Adds the adapter's result for x to y. The adapter meets the residual stream as that is split.
+
+    Otherwise the base's partial sums would be all-reduced for this addition, where alone they are scattered.
+    """
+    assert self.a is not None and self.b is not None
     ctx = self.ctx
     names = self.info.logical_axes
     is_pinned = ctx.layout.needs_operand_constraints
-    y = self._times_base(x)
     if is_pinned and names[0] == "embed" and x.ndim == len(RESIDUAL):
       narrow = self._along_residual(x, self.a, embed_dim=0)
     else:
