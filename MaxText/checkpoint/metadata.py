@@ -25,6 +25,7 @@ class BaseRecord(BaseModel, frozen=True, extra="forbid"):
 
   kind: Literal["hf", "checkpoint"]
   source: str  # a name on the hub, or an absolute path
+  revision: str = ""  # its commit on the hub
   within_run: str = ""  # its path from the run's folder, if it lies there
   fingerprint: dict[str, str]  # of each weight, over all layers
 

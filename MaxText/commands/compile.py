@@ -111,8 +111,7 @@ def with_checkpoints_model(config: Config) -> Config:
     from MaxText.training.teacher import with_named_teacher  # loads Orbax
 
     config = with_named_teacher(config)
-  keys = config.checkpoints
-  if not (keys.load_parameters_path or keys.load_full_state_path or config.lora.lora_restore_path):
+  if not config.stored_weights_key:
     return config
   from MaxText.training.resume import with_named_model  # loads Orbax
 

@@ -27,9 +27,10 @@ from MaxText.system import storage
 from MaxText.system.errors import RunError, UsageError
 from MaxText.system.log import log, log_progress, warn
 from MaxText.system.phrases import abbreviate
-from MaxText.training import adapters, compatibility, resume
+from MaxText.training import compatibility, resume
 from MaxText.training.hf_import import make_importer
-from MaxText.training.lora_export import LoraExport
+from MaxText.training.lora import keys as lora_keys
+from MaxText.training.lora.export import LoraExport
 from MaxText.training.setup.devices import use_platform
 from MaxText.training.setup.run_spec import abstract_model
 from MaxText.training.stacking import stacked_as_stored
@@ -139,7 +140,7 @@ def _export_adapter(config: Config, start: resume.ResumePoint, folder: Path) -> 
 
 
 def _check_adapters(config: Config, start: resume.ResumePoint) -> None:
-  adapters.check(config, start)
+  lora_keys.check(config, start)
   asking = "convert_adapter" if config.convert.convert_adapter else "lora.enable_lora"
   if config[asking] and not (start.base or start.peft_adapter):
     raise UsageError(

@@ -31,10 +31,13 @@ def _hardware(target: DeviceSet) -> list[Any]:
 def _question(config: Config, target: DeviceSet) -> dict[str, Any]:
   """What the planner was asked."""
   values = config.to_dict()
+  sizes = {key: values[key] for key in keys_affecting(Effect.PLAN_SIZE)}
+  sizes["teacher"] = {key: value for key, value in values.items() if key.startswith("teacher.")}
+  sizes["base in dtype"] = config.lora.enable_lora and config.is_auto("weight_dtype")
   return {
     "hardware": _hardware(target),
     "fixed": {key: values[key] for key in search_space.fixed_keys(config)},
-    "sizes": {key: values[key] for key in keys_affecting(Effect.PLAN_SIZE)},
+    "sizes": json.loads(json.dumps(sizes)),
   }
 
 

@@ -105,7 +105,7 @@ def _check_apart(first: Output, second: Output) -> None:
 def _check_run_folder(config: Config, files: list[Output]) -> None:
   # As it was typed, since Orbax's own paths turn some of these folders into URLs.
   folder = os.path.join(storage.absolute(config.run.base_output_directory), config.run.run_name)
-  for output, name in itertools.product(files, _RUNS_OWN):
+  for output, name in itertools.product(files, (*_RUNS_OWN, "base") if config.lora.enable_lora else _RUNS_OWN):
     if output.kind != file_kinds.LOCK and _real(output.path).is_relative_to(_real(os.path.join(folder, name))):
       raise UsageError(f"{output.cited} would take the place of the run's own {name}. {_remedy(output)}")
 
@@ -123,8 +123,7 @@ def _is_new_step(path: Path) -> bool:
 def _check_new_folder(config: Config) -> None:
   folder = Path(_real(config.convert.convert_output))
   cited = config.cite("convert_output")
-  keys = config.checkpoints
-  exports = keys.load_parameters_path or keys.load_full_state_path or not config.is_auto("run_name")
+  exports = config.stored_weights_key or not config.is_auto("run_name")
   if not exports and (obstacle := storage.obstacle_to_checkpoints(str(folder))):
     raise UsageError(f"{cited} cannot be used, since {obstacle}. Name another folder.")
 

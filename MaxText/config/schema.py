@@ -80,6 +80,7 @@ class Config(KeyView):
   def for_data(self) -> DataConfig:
     # Whichever command runs, it leaves the same files out of the data.
     written = [*self.mesh.sharding_report, *(self[key] for key in _OUTPUT_KEYS)]
+    published = self.checkpoints.hf_model_path or self.model.model_name.partition("hf:")[2]
     return DataConfig(
       data=self.data,
       vocab_size=self.model.vocab_size,
@@ -88,6 +89,7 @@ class Config(KeyView):
       generates=self.command in ("decode", "harness", "convert"),
       encodes_prompts=self.command in ("decode", "harness"),
       leaves_bos_to_tokenizer=self.leaves_bos_to_tokenizer,
+      base_model=published if self.lora.enable_lora else "",
       output_directory=self.run.base_output_directory,
       output_paths=tuple(path for path in written if path),
       settings=self.settings,
@@ -119,6 +121,12 @@ class Config(KeyView):
   def has_teacher(self) -> bool:
     """Whether the run distils. `config/teacher.py` makes the teacher's own config of the `teacher.` settings."""
     return "teacher.model_name" in self.settings
+
+  @property
+  def stored_weights_key(self) -> str | None:
+    """The key that names a checkpoint or adapters, if any does."""
+    keys = ("lora.lora_restore_path", "load_parameters_path", "load_full_state_path")
+    return next((key for key in keys if self[key]), None)
 
   @property
   def has_users_code(self) -> bool:

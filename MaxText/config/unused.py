@@ -103,11 +103,9 @@ def _in_the_step(config: Config) -> Iterator[Unused]:
 
 
 def _in_lora(config: Config) -> Iterator[Unused]:
-  keys = config.lora
-  checkpoints = config.checkpoints
-  # A checkpoint may yet turn it on. Once that is read, training/adapters.py warns.
+  # A checkpoint may yet turn it on. Once that is read, training/lora/keys.py warns.
   names_run = not config.trains and not config.is_auto("run_name")
-  if keys.lora_restore_path or checkpoints.load_parameters_path or checkpoints.load_full_state_path or names_run:
+  if config.stored_weights_key or names_run:
     return
   yield from in_settled_lora(config)
 
@@ -204,13 +202,11 @@ def _in_sampling(config: Config) -> Iterator[Unused]:
 
 
 def _in_conversion(config: Config) -> Iterator[Unused]:
-  checkpoints = config.checkpoints
-  names_checkpoint = checkpoints.load_parameters_path or checkpoints.load_full_state_path
   if config.command != "convert":
     yield Unused(["convert_*"], "outside convert")
   elif config.convert.convert_adapter:
     yield Unused(["weight_dtype", "convert_shard_bytes"], "in an adapter, which is one file of convert_dtype")
-  elif names_checkpoint or config.lora.lora_restore_path or not config.is_auto("run_name"):
+  elif config.stored_weights_key or not config.is_auto("run_name"):
     yield Unused(["weight_dtype"], "in an export, whose type is convert_dtype")
   else:
     yield Unused(["convert_dtype", "convert_shard_bytes"], "in an import, whose type is weight_dtype")

@@ -186,9 +186,7 @@ def _lora_problems(config: Config) -> Iterator[str]:
     yield f"{cite('lora.lora_restore_path')} names adapters, but {cite('lora.enable_lora')}. Remove one of the two."
   if keys.enable_lora and config.model.model_transform:
     yield f"{cite('model_transform')} and LoRA both change the model's layers. Use one of the two."
-
-  may_inherit = keys.lora_restore_path or checkpoints.load_parameters_path or checkpoints.load_full_state_path
-  if keys.enable_lora and not keys.lora_rank and config.trains and not may_inherit:
+  if keys.enable_lora and not keys.lora_rank and config.trains and not config.stored_weights_key:
     yield no_rank(config)
 
 

@@ -74,6 +74,7 @@ class DataConfig(KeyView):
   generates: bool  # the tokenizer serves generation, now or in an export
   encodes_prompts: bool  # and no documents, so it needs no BOS or EOS
   leaves_bos_to_tokenizer: bool
+  base_model: str  # the Hugging Face model under LoRA's adapters, if any
   output_directory: str
   output_paths: tuple[str, ...]  # what commands write, which is never data
   settings: Mapping[str, Setting] = field(repr=False)

@@ -117,7 +117,7 @@ class Preferences:
 
     def begun(text: str) -> list[int]:
       ids, _ = tokenizer.encode_chat(text)  # by the rules of transformers' class, where the file has others
-      return ids if tokenizer.bos is None or tokenizer.has_bos(ids) else [tokenizer.bos, *ids]
+      return tokenizer.with_bos(ids)
 
     def ended(text: str) -> list[int]:
       ids = begun(text)

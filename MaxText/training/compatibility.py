@@ -144,10 +144,19 @@ def _names_tokenizer(config: Config, recorded: dict[str, Any]) -> bool:
   return bool(config.data.tokenizer_type or (config.data.tokenizer_path and not is_implied))
 
 
+def _with_moved_tokenizer(config: Config, metadata: CheckpointMetadata) -> CheckpointMetadata:
+  """A tokenizer that lay with LoRA's base is looked for where the keys now say that the base is."""
+  was_with_base = metadata.base and metadata.config.get("tokenizer_path") == metadata.base.source
+  if not (was_with_base and config.data.tokenizer_path):
+    return metadata
+  return metadata.model_copy(update={"config": metadata.config | {"tokenizer_path": config.data.tokenizer_path}})
+
+
 def inherit_tokenizer(config: Config, source: str, metadata: CheckpointMetadata | None) -> Config:
   """Leaves both of its keys empty if the tokenizer is unknown."""
   if not (metadata and _knows_tokenizer(metadata.config)) or _names_tokenizer(config, metadata.config):
     return config
+  metadata = _with_moved_tokenizer(config, metadata)
   kind = metadata.config["tokenizer_type"] or ("" if metadata.config["tokenizer_path"] else "bytes")
   return _inherit(config, source, metadata.config | {"tokenizer_type": kind}, _TOKENIZER_KEYS)
 
@@ -177,7 +186,7 @@ def inherit_data(config: Config, source: str, metadata: CheckpointMetadata | Non
   if config.has_own_data:
     return inherit_tokenizer(config, source, metadata)
 
-  recorded = _recorded_data_keys(metadata) if metadata else {}
+  recorded = _recorded_data_keys(_with_moved_tokenizer(config, metadata)) if metadata else {}
   names_data = data.kind != "built-in" or (config.command == "evaluate" and data.names_held_out)
   _refuse_unknown_data(config, source, recorded, names_data)
 

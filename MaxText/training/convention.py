@@ -74,9 +74,7 @@ def _expected_start(config: Config) -> "ResumePoint | None":
 
   folder = run_folder(config) / "checkpoints"
   may_resume = keys.enable_checkpointing and not config.is_auto("run_name") and is_in_reach(folder) and folder.exists()
-  names_checkpoint = is_in_reach(
-    keys.load_parameters_path or keys.load_full_state_path or config.lora.lora_restore_path
-  )
+  names_checkpoint = config.stored_weights_key and is_in_reach(config[config.stored_weights_key])
   if not (may_resume or names_checkpoint):
     return None
 

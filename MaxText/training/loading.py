@@ -15,10 +15,12 @@ from MaxText.sharding.weights import Params, WeightInfo, merged, subset, without
 from MaxText.system.errors import UsageError
 from MaxText.system.log import log, warn
 from MaxText.system.phrases import abbreviate, shape_differences
-from MaxText.training import adapters, compatibility, peft_import, resume
-from MaxText.training.base.loading import Base, check_base, load_base
-from MaxText.training.base.sources import in_memory
+from MaxText.training import compatibility, resume
 from MaxText.training.hf_import import import_params, open_importer
+from MaxText.training.lora import keys as lora_keys
+from MaxText.training.lora import peft_import
+from MaxText.training.lora.base.loading import Base, check_base, load_base
+from MaxText.training.lora.base.sources import in_memory
 from MaxText.training.resume import ResumePoint
 from MaxText.training.setup.run_spec import make_run_spec
 from MaxText.training.stacking import stacked_as_stored
@@ -69,6 +71,11 @@ def _check_given(steps: StepFunctions, given: Params) -> None:
   weights = steps.spec.weights
   if steps.config.lora.enable_lora:  # the base may have yet to be quantized
     weights = [*in_memory(steps.config, given).weights, *(weight for weight in weights if weight.is_added)]
+  if steps.config.lora.lora_restore_path and not any(weight.is_added and weight.path in shapes for weight in weights):
+    raise UsageError(
+      f"The model that fit was given has no adapters, and would take the place of "
+      f"{steps.config.cite('lora.lora_restore_path')}. Give that key to MaxText.load too, or give fit no model."
+    )
   needed = {weight.path: weight.shape for weight in weights if weight.path in shapes or not weight.is_added}
   differences = shape_differences(shapes, needed)
   if differences:
@@ -78,7 +85,7 @@ def _check_given(steps: StepFunctions, given: Params) -> None:
 
 def check_start(steps: StepFunctions, point: ResumePoint) -> None:
   """Refuses weights that do not fit the model, before anything is compiled or read."""
-  adapters.check(steps.config, point)
+  lora_keys.check(steps.config, point)
   if point.metadata:  # first, since a change of keys may be why they do not
     compatibility.warn_of_changes(steps.config, point.metadata, point.whole)
 
@@ -125,7 +132,7 @@ def _completed(steps: StepFunctions, loaded: Params) -> Params:
   lacking = [weight for weight in steps.spec.weights if weight.path not in paths]
   if not lacking:
     return loaded
-  if not steps.config.lora.enable_lora:
+  if not (steps.config.lora.enable_lora and steps.config.trains):  # where new adapters go without saying
     log(f"These weights are new, and start at their initial values: {abbreviate((one.path for one in lacking), 3)}.")
   return merged(loaded, steps.initial_params(only=lacking))
 

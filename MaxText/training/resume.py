@@ -1,5 +1,6 @@
 """Where a run starts: from its own newest whole checkpoint, from a named one, or from scratch."""
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Sequence
@@ -18,7 +19,8 @@ from MaxText.system import job, storage
 from MaxText.system.errors import UsageError
 from MaxText.system.hub.repository import is_hub_name
 from MaxText.system.log import log, warn
-from MaxText.training import adapters, compatibility
+from MaxText.training import compatibility
+from MaxText.training.lora import keys as lora_keys
 
 Result = TypeVar("Result")
 
@@ -98,6 +100,15 @@ def named_start(config: Config, whole: bool = True) -> ResumePoint:
   return adapters
 
 
+def _newest_of_run(config: Config) -> ResumePoint | None:
+  folder = run_folder(config) / "checkpoints"
+  for step in restore.saved_steps(folder):
+    items = folder / str(step) / "items"
+    with contextlib.suppress(Damaged):
+      return ResumePoint(items, read_metadata(items))
+  return None
+
+
 def with_named_model(config: Config) -> Config:
   """A config that names a checkpoint gets the model and the adapters that it leaves open from there."""
   keys = config.lora
@@ -110,8 +121,14 @@ def with_named_model(config: Config) -> Config:
     named = named_start(config)
     config = compatibility.inherit_model(config, named.source, named.metadata)
   except UsageError:  # only if the run really starts from it must it be readable
-    return config
-  return adapters.inherit(config, named)
+    if not keys.lora_restore_path:
+      return config
+    own = _newest_of_run(config)
+    if own is None:
+      raise
+    named = own
+    config = compatibility.inherit_model(config, named.source, named.metadata)
+  return lora_keys.inherit(config, named)
 
 
 def _own_metadata(items: epath.Path) -> CheckpointMetadata | None:

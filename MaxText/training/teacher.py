@@ -17,7 +17,8 @@ from MaxText.sharding.weights import Params
 from MaxText.system.errors import UsageError
 from MaxText.system.log import log, warn
 from MaxText.system.phrases import abbreviate
-from MaxText.training import adapters, compatibility, loading, resume
+from MaxText.training import compatibility, loading, resume
+from MaxText.training.lora import keys as lora_keys
 from MaxText.training.resume import ResumePoint
 from MaxText.training.state import TrainState
 from MaxText.training.step import StepFunctions
@@ -33,7 +34,7 @@ def with_named_teacher(config: Config) -> Config:
 
   with naming_the_teacher():
     point = resume.named_start(teacher)
-    teacher = compatibility.inherit_model(adapters.inherit(teacher, point), point.source, point.metadata)
+    teacher = lora_keys.inherit(compatibility.inherit_model(teacher, point.source, point.metadata), point)
     teacher = compatibility.inherit_tokenizer(teacher, point.source, point.metadata)
   if config.command == "train" and not point.source:
     raise UsageError(

@@ -123,7 +123,7 @@ def test_only_the_planner_and_inheritance_ask_who_set_a_key():
   package = ROOT / "MaxText"
   asking = [path for path in package.rglob("*.py") if re.search(r"config\.is_set\b", path.read_text())]
   names = {path.relative_to(package).as_posix() for path in asking if path.parent.name != "config"}
-  inheriting = {"training/compatibility.py", "training/adapters.py", "training/reference.py"}
+  inheriting = {"training/compatibility.py", "training/lora/keys.py", "training/reference.py"}
   assert names == {"analysis/search_space.py", *inheriting}
 
 

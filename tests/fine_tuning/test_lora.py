@@ -133,6 +133,7 @@ def test_each_value_takes_the_nearest_level_of_its_tile_and_keeps_it(qtype, leve
     (f"{LORA} lora.lora_weight_qtype=fp4", ["int8", "nf4"]),
     (f"{LORA} {NF4} base_mlp_dim=47", ["MoeBlock_0/wo has 47", "int8"]),
     (f"{LORA} model_transform=a:b", ["model_transform=a:b", "LoRA"]),
+    (f"{LORA} trainable_parameters_mask=[lora,norm]", ["'norm'", "LoRA freezes"]),
     ("lora.rank=8", ["lora.lora_rank"]),
     ("lora_alpha=8", ["lora.lora_alpha"]),
   ],

@@ -13,7 +13,8 @@ from MaxText.checkpoint import restore
 from MaxText.checkpoint.checksums import by_path
 from tests.checkpoint.hf import published
 from tests.fine_tuning.test_lora import LORA, NF4
-from tests.helpers import DEEPSEEK, DENSE, ON_EIGHT, ROOT, column, words
+from tests.helpers import DEEPSEEK, DENSE, ON_EIGHT, ROOT, column, read_json, words, write_corpus
+from tests.training import test_processes as processes
 
 RUN = "dataset_type=synthetic enable_tensorboard=false learning_rate_schedule_steps=6"
 FROM_HF = f"{RUN} max_target_length=16 dtype=float32 learning_rate=1e-2 per_device_batch_size=8 cpu_devices=1"
@@ -93,13 +94,54 @@ def test_a_base_from_no_file_stays_with_its_run_and_the_keys_stay_too(train):
     np.testing.assert_array_equal(logits(f"run_name={run}"), model(TOKENS))
 
 
+def test_a_run_outlives_the_adapters_and_the_model_that_it_started_from(train):
+  train(DENSE, RUN, "run_name=base steps=1")
+  keys = f"{DENSE} {RUN} {LORA} {NF4} load_parameters_path=maxtext_output/base run_name=a"
+  model = MaxText.load(*words("run_name=base cpu_devices=1"))
+  assert [len(MaxText.fit(*words(keys, f"steps={steps}"), model=model).metrics) for steps in (1, 3)] == [1, 2]
+
+  further = f"{DENSE} {RUN} lora.lora_restore_path=maxtext_output/a/checkpoints/2 run_name=b"
+  with pytest.raises(ValueError, match="has no adapters"):
+    MaxText.fit(*words(further, "steps=1"), model=model)
+  train(further, "steps=1")
+  shutil.rmtree("maxtext_output/a/checkpoints")
+  assert "Resuming at step 1" in train(further, "steps=2").out
+  train.refuses(further, "run_name=c", saying=["lora.lora_restore_path", "not a checkpoint"])
+
+
+def test_two_processes_keep_a_base_and_its_reference_and_one_resumes(train):
+  Path("pairs.jsonl").write_text(
+    "".join(json.dumps({"prompt": f"{n}?", "chosen": f" {n + 1}", "rejected": " no"}) + "\n" for n in range(64))
+  )
+  keys = f"{LORA} {NF4} use_dpo=true packing=false dataset_path=pairs.jsonl"
+  with processes.job("by hand", 2, keys, "steps=2") as job:
+    assert processes.statuses(job) == [0, 0], processes.log_of(0)
+  whole = column(train.metrics(processes.RUN, keys, "steps=4 run_name=whole"))
+  resumed = column(train.metrics(processes.RUN, keys, "steps=4 metrics_file=job.jsonl"))
+  assert resumed[-2:] == pytest.approx(whole[2:], abs=1e-5) and whole[3] < whole[0]
+
+
+def test_a_moved_base_brings_its_tokenizer_and_an_adapter_its_bases_end_tokens(train, convert):
+  train(DENSE, "run_name=bytes steps=1 dataset_type=synthetic tokenizer_type=bytes")
+  convert("run_name=bytes tokenizer_type=bytes convert_output=base")
+  Path("base/generation_config.json").write_text('{"eos_token_id": [255, 7]}')
+  write_corpus()
+  train(f"model_name=hf:base {FROM_HF} dataset_type=text dataset_path=corpus.jsonl {LORA} run_name=a steps=1")
+  shutil.move("base", "moved")
+  convert("hf_model_path=moved lora.lora_restore_path=maxtext_output/a convert_output=adapter convert_adapter=true")
+
+  Path("adapter/generation_config.json").unlink()  # as peft leaves it
+  convert("lora.lora_restore_path=adapter convert_output=merged")
+  assert read_json("merged/generation_config.json")["eos_token_id"] == [255, 7]
+
+
 def test_a_run_without_lora_does_not_resume_with_it(train):
   fixture = ROOT / "tests/fixtures/checkpoint_v2"
   shutil.copytree(fixture / "2", "maxtext_output/a/checkpoints/2")
   shutil.copytree(fixture.with_name("text"), "text")
   keys = (fixture / "arguments.txt").read_text()
   train.refuses(keys, LORA, "run_name=a", saying=["without LoRA", "load_parameters_path"])
-  train.refuses(keys, "lora.lora_restore_path=maxtext_output/a", saying=["lora.lora_rank"])
+  train.refuses(keys, "lora.lora_restore_path=maxtext_output/a", saying=["holds a whole model", "load_parameters_path"])
 
 
 def test_format_version_3_resumes(train):

@@ -76,7 +76,8 @@ def run_tasks(config: Config, flags: Sequence[str]) -> None:
     try:
       model = HarnessModel(source, _batch_size(_stated(arguments)))
       arguments.model = model
-      arguments.model_args = {"pretrained": source.point.source or "random"}  # which names the folder of the results
+      scored = source.point.peft_adapter or source.point.source or "random"
+      arguments.model_args = {"pretrained": scored}  # which names the folder of the results
       arguments.batch_size = model.batch_size
       arguments.device = target.platform
       harness.execute(arguments)

@@ -76,9 +76,7 @@ class HarnessModel(TemplateLM):
     tokenizer = self._tokenizer
     ids, _spans = tokenizer.encode_chat(string)  # which splits text by the rules of transformers' class
     check_ids(ids, "A task's text", self._config)
-    if tokenizer.bos is None or add_special_tokens is False or tokenizer.has_bos(ids):
-      return ids
-    return [tokenizer.bos, *ids]
+    return ids if add_special_tokens is False else tokenizer.with_bos(ids)
 
   @functools.cached_property
   def _chat(self) -> ChatFormat:

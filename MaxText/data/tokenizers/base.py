@@ -49,7 +49,9 @@ class Tokenizer:
     return next((text for text, token in self.added.items() if token == self.eos and self.kind != "bytes"), "")
 
   def prompt(self, text: str) -> list[int]:
-    ids = [int(token) for token in self.encode([text])[0]]
+    return self.with_bos([int(token) for token in self.encode([text])[0]])
+
+  def with_bos(self, ids: list[int]) -> list[int]:
     return ids if self.bos is None or self.has_bos(ids) else [self.bos, *ids]
 
 

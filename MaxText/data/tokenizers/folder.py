@@ -3,15 +3,17 @@
 import functools
 import json
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
+from MaxText.config.hf.adapter import CONFIG_FILE as ADAPTER_CONFIG
 from MaxText.config.views import DataConfig
 from MaxText.system import storage
 from MaxText.system.hub.repository import Repository, is_hub_name
 
 TEMPLATES_FOLDER = "additional_chat_templates"
 ADDED_TOKEN_FIELDS = ("content", "single_word", "lstrip", "rstrip", "normalized", "special")
+_OF_THE_MODEL = ("config.json", "generation_config.json")
 _ROLES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
 _CLASS_OF_MODEL = {"gpt2": "GPT2", "qwen2": "Qwen2", "qwen3": "Qwen2", "qwen3_moe": "Qwen2"}
 _CLASS_OF_MODEL |= {"gemma": "Gemma", "gemma2": "Gemma", "gemma3_text": "Gemma"}
@@ -123,8 +125,7 @@ def _on_hub(config: DataConfig, names: tuple[str, ...]) -> Folder:
   return Folder(read, list_templates, names)
 
 
-def open_folder(config: DataConfig) -> Folder:
-  """The one that tokenizer_path names, or that holds the file that it names."""
+def _named_folder(config: DataConfig) -> Folder:
   path = config.data.tokenizer_path
   is_binary = config.data.tokenizer_type in ("sentencepiece", "tiktoken")
   names = ("tokenizer.model",) if is_binary else ("tokenizer.json", "tokenizer.model", "vocab.json")
@@ -147,3 +148,21 @@ def open_folder(config: DataConfig) -> Folder:
     return [f"{TEMPLATES_FOLDER}/{file.rpartition('/')[2]}" for file in system.find(f"{folder}/{TEMPLATES_FOLDER}")]
 
   return Folder(read, list_templates, names)
+
+
+def open_folder(config: DataConfig) -> Folder:
+  """The one that tokenizer_path names, or that holds the file that it names.
+
+  peft's adapters come with a tokenizer, but leave the files of the model to their base.
+  """
+  folder = _named_folder(config)
+
+  def read(name: str) -> bytes | None:
+    content = folder.read(name)
+    if content is not None or name not in _OF_THE_MODEL or not config.base_model or not folder.read(ADAPTER_CONFIG):
+      return content
+    secret = config.data.hf_access_token.get_secret_value()
+    path = Repository(config.base_model, config.base_model, secret).find(name)
+    return path.read_bytes() if path else None
+
+  return replace(folder, read=read)

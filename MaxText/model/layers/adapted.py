@@ -14,12 +14,12 @@ from MaxText.sharding.weights import WeightInfo, info_of
 
 
 @jax.custom_jvp
-def _gradient_only(x: jax.Array) -> jax.Array:
+def gradient_only(x: jax.Array) -> jax.Array:
   """Zeros with the gradient of x, which is then never computed itself."""
   return jnp.zeros_like(x)
 
 
-_gradient_only.defjvp(lambda primals, tangents: (_gradient_only(*primals), tangents[0]))
+gradient_only.defjvp(lambda primals, tangents: (gradient_only(*primals), tangents[0]))
 
 
 @dataclass(frozen=True)
@@ -79,22 +79,21 @@ class Matrix:
     """x: [batch, length, *inputs]. Returns [batch, length, *outputs]."""
     if self.a is None or self.b is None:
       return self._times_base(x)
-    if not self._merging_pays(x):
+    if not self.merging_pays(tokens=math.prod(x.shape[: -len(self.info.input_dims)])):
       return self._with_adapter(self._times_base(x), x)
 
     y = self.ctx.matmuls.dense(x, jax.lax.stop_gradient(self.merged()), self.info)
-    return y + _gradient_only(self._with_adapter(jnp.zeros_like(y), jax.lax.stop_gradient(x)))
+    return y + gradient_only(self._with_adapter(jnp.zeros_like(y), jax.lax.stop_gradient(x)))
 
-  def _merging_pays(self, x: jax.Array) -> bool:
+  def merging_pays(self, tokens: float) -> bool:
     """On one CPU, an adapter costs its passes over the activations, which may be larger than the matrix.
 
     Merged in bfloat16, small changes would be rounded away.
     """
     is_on_one_cpu = self.ctx.backends.transposes_by_copy
     inputs = math.prod(self.shape[dim] for dim in self.info.input_dims)
-    outputs = self.info.size // inputs
-    tokens = x.size // inputs
-    return is_on_one_cpu and self.ctx.dtype == "float32" and tokens * (inputs + outputs) > 4 * inputs * outputs
+    outputs = math.prod(self.shape[dim] for dim in self.info.output_dims)
+    return is_on_one_cpu and self.ctx.dtype == "float32" and tokens * (inputs + outputs) > 2 * inputs * outputs
 
   def _with_adapter(self, y: jax.Array, x: jax.Array) -> jax.Array:
     """Adds the adapter's result for x to y. The adapter meets the residual stream as that is split.

@@ -12,7 +12,7 @@ from jax.ad_checkpoint import checkpoint_name
 from MaxText.model.kernels import grouped_matmul
 from MaxText.model.kernels.projection import gather_weight
 from MaxText.model.layers import balancing
-from MaxText.model.layers.adapted import Matrix
+from MaxText.model.layers.adapted import Matrix, gradient_only
 from MaxText.model.layers.context import LayerContext
 from MaxText.model.layers.dispatch import through_experts
 from MaxText.model.layers.mlp import activate
@@ -165,11 +165,18 @@ class Experts(nnx.Module):
     factors = iter(weights[len(self.MATRICES) :])
 
     def multiply(rows: jax.Array, matrix: Matrix, weight: jax.Array, major: int) -> jax.Array:
-      product = grouped(rows, weight, sizes, matrix.info, major)
       if matrix.a is None or matrix.b is None:
-        return product
-      narrow = grouped(rows, next(factors), sizes, info_of(matrix.a))  # [rows, rank]
-      return product + grouped(matrix.scaled(narrow), next(factors), sizes, info_of(matrix.b))
+        return grouped(rows, weight, sizes, matrix.info, major)
+      a = next(factors)
+      b = next(factors)
+      merges = matrix.merging_pays(tokens=len(rows) / len(weight))
+      if merges:
+        weight = jax.lax.stop_gradient(weight + matrix.lora_scale * (a @ b))
+      product = grouped(rows, weight, sizes, matrix.info, major)
+
+      narrow = grouped(jax.lax.stop_gradient(rows) if merges else rows, a, sizes, info_of(matrix.a))  # [rows, rank]
+      change = grouped(matrix.scaled(narrow), b, sizes, info_of(matrix.b))
+      return product + (gradient_only(change) if merges else change)
 
     activated = multiply(rows, wi_0, weights[0], input_major)
     linear = multiply(rows, wi_1, weights[1], input_major)

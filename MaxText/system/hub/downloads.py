@@ -80,6 +80,10 @@ class HubModel:
     return ModelCache(Path(constants.HF_HUB_CACHE, repo_folder_name(repo_id=self.name, repo_type="model")))
 
   @property
+  def revision(self) -> str:
+    return self._cache.revision
+
+  @property
   def _contact(self) -> _Contact:
     return _contacts[self._cache]
 

@@ -47,6 +47,10 @@ class Repository:
     folder = self._folder()
     return sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
 
+  def revision(self) -> str:
+    """The commit on the hub whose files were last fetched. Empty for a folder."""
+    return self._on_hub().revision if is_hub_name(self.name) else ""
+
   def json(self, file: str) -> dict[str, Any] | None:
     """The object in a JSON file. None if the model has no such file."""
     path = self.find(file, essential=file == "config.json")

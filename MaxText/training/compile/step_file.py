@@ -62,6 +62,7 @@ def _made_for(steps: StepFunctions) -> dict[str, Any]:
   if spec.teacher:
     of_teacher = spec.teacher.config.to_dict()
     facts |= {f"teacher.{key}": of_teacher[key] for key in keys_affecting(Effect.COMPILED_STEP) if key in teacher.KEYS}
+  facts["the base's types"] = sorted({f"{weight.role}: {weight.dtype}" for weight in spec.weights if weight.is_base})
   facts["a teacher"] = bool(spec.teacher)
   facts["the batch's fields"] = {name: str(dtype) for name, dtype in spec.batch_fields.items()}
   facts["learning_rate_schedule_steps"] = "auto" if spec.takes_schedule_as_input else spec.schedule_steps

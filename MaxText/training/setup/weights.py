@@ -67,6 +67,13 @@ def _with_frozen(config: Config, weights: Sequence[WeightInfo]) -> list[WeightIn
         )
 
   patterns = config.optimizer.trainable_parameters_mask
+  for pattern in patterns:
+    if all(weight.is_base for weight in weights if pattern.search(weight.path)):
+      raise UsageError(
+        f"{pattern.pattern!r} in {config.cite('trainable_parameters_mask')} matches only weights that LoRA freezes. "
+        "Of those, the embedding and the head can train, with lora.lora_train_embeddings=true."
+      )
+
   marked = []
   for weight in weights:
     is_listed = not patterns or any(pattern.search(weight.path) for pattern in patterns)

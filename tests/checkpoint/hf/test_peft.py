@@ -133,7 +133,7 @@ def test_our_adapters_go_to_peft_and_back(family, keys, convert):
 
 
 def test_ranks_and_scales_that_differ_on_a_converted_base(convert, monkeypatch):
-  monkeypatch.setattr("MaxText.training.lora_export._PART_BYTES", 900)
+  monkeypatch.setattr("MaxText.training.lora.export._PART_BYTES", 900)
   fields = {"rank_pattern": {"v_proj": 6}, "alpha_pattern": {r"1\.self_attn\.q_proj": 20}}
   model = save_adapter("qwen2", target_modules=r".*\.[qv]_proj", exclude_modules=["0.self_attn.v_proj"], **fields)
   convert("model_name=hf:hf convert_output=base")

@@ -20,9 +20,9 @@ from MaxText.sharding.weights import WeightInfo, abstract_params, describe
 from MaxText.system import storage
 from MaxText.system.hub.repository import is_hub_name
 from MaxText.system.log import log, warn
-from MaxText.training import peft_import
-from MaxText.training.base import location, sources
-from MaxText.training.base.reading import BaseReader, tiled_dim
+from MaxText.training.lora import peft_import
+from MaxText.training.lora.base import location, sources
+from MaxText.training.lora.base.reading import BaseReader, tiled_dim
 from MaxText.training.resume import ResumePoint
 from MaxText.training.setup.run_spec import abstract_model
 from MaxText.training.stacking import stacked_as_stored
@@ -34,10 +34,6 @@ Trained = dict[WeightInfo, Callable[[], np.ndarray]]  # each weight that the bas
 
 def _whole(weight: WeightInfo) -> Index:
   return tuple(slice(None) for _ in weight.shape)
-
-
-def _layer_of(weight: WeightInfo, stacked: np.ndarray, layer: int) -> np.ndarray:
-  return stacked if weight.stacked_on is None else stacked.take(layer, weight.stacked_on)
 
 
 def _read_stored(start: ResumePoint, weight: WeightInfo) -> np.ndarray:
@@ -126,7 +122,7 @@ class LoraExport:
       matrix = np.asarray(self._as_held(weight, values))
       factor_keys = [(*weight.keys[:-1], f"{weight.keys[-1]}_{companion}") for companion in ("lora_a", "lora_b")]
       if factor_keys[0] in read_trained:
-        a, b = (_layer_of(weight, trained(keys), layer) for keys in factor_keys)
+        a, b = (sources.layer_of(weight, trained(keys), layer) for keys in factor_keys)
         matrix = _with_product(matrix, a, config.lora.scale * b, weight)
       yield from _in_parts(weight, layer, matrix)
     self._verify(reader)
@@ -140,13 +136,18 @@ class LoraExport:
     if self._peft:
       peft_import.check_base(self._peft, self._base, reader.fingerprint)
     elif self._start.base:
-      reader.verify(self._start.base.fingerprint, self._start.items, self._base.source)
+      reader.verify(self._start.base, self._start.items, self._base.source)
 
   def write_adapter(self, folder: Path, dtype: str) -> None:
     config = self._config
     hf_config = peft_import.hf_config_of(config, self._base)
     name = peft_import.published_name(self._base)
-    if not name:
+    only_as_codes = not name and any(weight.is_quantized for weight in sources.open_source(config, self._base).weights)
+    if only_as_codes:
+      warn(
+        "the run has its base only quantized, which peft cannot read. Use the adapter on the model that fit was given."
+      )
+    elif not name:
       warn(
         f"the adapter's base is the checkpoint {self._base.source}, which peft cannot read. Export it too, with "
         f"load_parameters_path={self._base.source}."
@@ -165,5 +166,5 @@ class LoraExport:
       folder,
       dtype=dtype,
       base_name=storage.absolute(name) if name and not is_hub_name(name) else name,
-      fingerprint=recorded.fingerprint if recorded else {},
+      fingerprint=recorded.fingerprint if recorded and not only_as_codes else {},
     )

@@ -51,7 +51,7 @@ def _with_layers(weight: WeightInfo, in_layer: Index, layers: slice) -> Index:
   return in_layer if at is None else (*in_layer[:at], layers, *in_layer[at:])
 
 
-def _taken(weight: WeightInfo, stacked: np.ndarray, layer: int) -> np.ndarray:
+def layer_of(weight: WeightInfo, stacked: np.ndarray, layer: int) -> np.ndarray:
   return stacked if weight.stacked_on is None else stacked.take(layer, weight.stacked_on)
 
 
@@ -69,7 +69,7 @@ def _hugging_face(config: Config, name: str) -> Source:
   importer = make_importer(config, weights)
 
   def read(weight: WeightInfo, layer: int, index: Index) -> np.ndarray:
-    return _taken(weight, importer.read(weight, _with_layers(weight, index, slice(layer, layer + 1))), 0)
+    return layer_of(weight, importer.read(weight, _with_layers(weight, index, slice(layer, layer + 1))), 0)
 
   def layers_of(weight: WeightInfo, layout: Layout) -> Iterator[jax.Array]:
     like = _one_layer(weight, layout)
@@ -90,7 +90,7 @@ def _stored_layers(
   def read(layer: int, index: Index) -> np.ndarray:
     if str(index) not in shards:
       shards[str(index)] = chunks.read_part(items, path, _with_layers(weight, index, slice(None)))
-    return _taken(weight, shards[str(index)], layer)
+    return layer_of(weight, shards[str(index)], layer)
 
   total = 0
   for layer in range(layer_count(weight)):

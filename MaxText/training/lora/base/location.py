@@ -13,7 +13,7 @@ from MaxText.config.paths import run_folder
 from MaxText.sharding.weights import Params
 from MaxText.system import job, storage
 from MaxText.system.errors import UsageError
-from MaxText.system.hub.repository import is_hub_name
+from MaxText.system.hub.repository import Repository, is_hub_name
 from MaxText.system.log import log
 from MaxText.training import compatibility
 from MaxText.training.resume import ResumePoint
@@ -48,13 +48,14 @@ def find_base(config: Config, point: ResumePoint) -> ResumePoint:
     return point
   assert point.items
   recorded = _recorded_items(record, point.items)
-  named = _named_checkpoint(config, recorded)
+  is_kept = record.within_run and point.step is not None  # whatever the keys name, this run did not start from it
+  named = None if is_kept else _named_checkpoint(config, recorded)
   if named:
     return named
 
   # model_name=hf:NAME may only mean the architecture of a base that was tuned since.
   hf_model = config.checkpoints.hf_model_path
-  if hf_model and not (recorded and config.is_auto("hf_model_path")):
+  if hf_model and not (recorded and (is_kept or config.is_auto("hf_model_path"))):
     return ResumePoint(hf_model=hf_model)
   if recorded:
     return ResumePoint(recorded, read_metadata(recorded))
@@ -71,9 +72,10 @@ def find_base(config: Config, point: ResumePoint) -> ResumePoint:
 
 def record_of(config: Config, base: ResumePoint, fingerprint: dict[str, str]) -> BaseRecord:
   """With a path that holds from any working folder."""
+  name = base.hf_model
   if base.items is None:
-    source = base.hf_model if is_hub_name(base.hf_model) else storage.absolute(base.hf_model)
-    return BaseRecord(kind="hf", source=source, fingerprint=fingerprint)
+    source = name if is_hub_name(name) else storage.absolute(name)
+    return BaseRecord(kind="hf", source=source, revision=Repository(name, name).revision(), fingerprint=fingerprint)
 
   run = storage.locate(str(run_folder(config)))
   within_run = str(base.items).removeprefix(f"{run}/") if run in base.items.parents else ""

@@ -8,18 +8,16 @@ from MaxText.config.loader import with_settings
 from MaxText.config.sources import OriginKind
 from MaxText.system.errors import UsageError
 from MaxText.system.log import warn
-from MaxText.training import compatibility, peft_import
+from MaxText.training import compatibility
+from MaxText.training.lora import peft_import
 
 if TYPE_CHECKING:
   from MaxText.training.resume import ResumePoint
 
 _OF_THE_BASE = ("lora.lora_weight_qtype", "lora.lora_tile_size")
 _KEYS = (*keys_affecting(Effect.ADAPTERS), *_OF_THE_BASE)
-_NAMING_WEIGHTS = (
-  "lora.lora_rank",
-  "lora.lora_train_embeddings",
-  "lora.lora_fuse_gate_up",
-)  # a pattern can be spelt in many ways
+# Without the pattern, which can be spelt in many ways. The stored weights' paths tell whether it fits.
+_NAMING_WEIGHTS = ("lora.lora_rank", "lora.lora_train_embeddings", "lora.lora_fuse_gate_up")
 
 
 def _recorded(point: "ResumePoint") -> dict[str, Any]:

@@ -7,8 +7,8 @@ from MaxText.checkpoint.metadata import BaseRecord
 from MaxText.model.lora import quantization_of
 from MaxText.sharding.weights import Params, subset
 from MaxText.system.log import log, log_progress
-from MaxText.training.base import location, sources
-from MaxText.training.base.reading import BaseReader, onto_devices
+from MaxText.training.lora.base import location, sources
+from MaxText.training.lora.base.reading import BaseReader, onto_devices
 from MaxText.training.resume import ResumePoint
 from MaxText.training.step import StepFunctions
 
@@ -19,11 +19,9 @@ class Base(NamedTuple):
 
 
 def _base_of(steps: StepFunctions, point: ResumePoint) -> ResumePoint:
-  if point.whole:
-    return location.find_base(steps.config, point)
-  return (
-    ResumePoint(given_weights=point.given_weights) if point.given_weights else location.find_base(steps.config, point)
-  )
+  if point.given_weights and not point.whole:
+    return ResumePoint(given_weights=point.given_weights)
+  return location.find_base(steps.config, point)
 
 
 def check_base(steps: StepFunctions, point: ResumePoint) -> None:
@@ -61,5 +59,5 @@ def load_base(steps: StepFunctions, point: ResumePoint, besides: Collection[str]
     return Base(weights, _kept(steps, weights))
 
   if point.base:
-    reader.verify(point.base.fingerprint, point.items, base.source)
+    reader.verify(point.base, point.items, base.source)
   return Base(weights, location.record_of(config, base, reader.fingerprint))

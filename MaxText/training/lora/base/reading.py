@@ -3,7 +3,7 @@
 import functools
 import hashlib
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -11,12 +11,13 @@ import jax.numpy as jnp
 from flax import traverse_util
 
 from MaxText.checkpoint.checksums import partial_checksum
+from MaxText.checkpoint.metadata import BaseRecord
 from MaxText.model.kernels.quantized import Quantization
 from MaxText.sharding.layout import Layout
 from MaxText.sharding.weights import Params, WeightInfo, as_params
 from MaxText.system.errors import UsageError
 from MaxText.system.phrases import abbreviate
-from MaxText.training.base.sources import Source, layer_count
+from MaxText.training.lora.base.sources import Source, layer_count
 
 
 def _by_name(weights: Iterable[WeightInfo]) -> dict[str, list[WeightInfo]]:
@@ -77,15 +78,20 @@ class BaseReader:
       if group[0].is_base:
         self.fingerprint[name] = hashlib.sha256(str(sums).encode()).hexdigest()[:16]
 
-  def verify(self, recorded: Mapping[str, str], adapters: object, base: object) -> None:
+  def verify(self, record: BaseRecord, adapters: object, base: object) -> None:
     """Refuses a base other than the recorded one, once it has been read."""
-    changed = [name for name, digest in self.fingerprint.items() if recorded.get(name, digest) != digest]
-    if changed:
-      raise UsageError(
-        f"The adapters in {adapters} were trained on another base than {base} is now. "
-        f"These weights differ: {abbreviate(changed, 3)}.\n"
-        "Name the base as it was then, with hf_model_path, or with load_parameters_path and lora.lora_restore_path."
-      )
+    changed = [name for name, digest in self.fingerprint.items() if record.fingerprint.get(name, digest) != digest]
+    if not changed:
+      return
+    remedy = (
+      "Name the base as it was then, with hf_model_path, or with load_parameters_path and lora.lora_restore_path."
+    )
+    if record.revision:
+      remedy += f" `hf download {record.source} --revision {record.revision} --local-dir FOLDER` fetches it."
+    raise UsageError(
+      f"The adapters in {adapters} were trained on another base than {base} is now. "
+      f"These weights differ: {abbreviate(changed, 3)}.\n{remedy}"
+    )
 
 
 @functools.partial(jax.jit, static_argnums=(3, 4, 5, 6), donate_argnums=0)
