@@ -23,8 +23,8 @@ def poison(monkeypatch):
   """Gives steps a first token: 1 makes two gradients NaN, 2 multiplies the loss, and 3 makes it infinite."""
   gradients, synthetic = StepFunctions.gradients, corpus.synthetic_dataset
 
-  def spoiled(steps, params, batch, frozen):
-    (grads, metrics), first = gradients(steps, params, batch, frozen), batch["inputs"][0, 0, 0]
+  def spoiled(steps, params, batch, *others):
+    (grads, metrics), first = gradients(steps, params, batch, *others), batch["inputs"][0, 0, 0]
     for owner, name in (
       (grads["params"]["decoder"]["layers"]["mlp"]["wo"], "kernel"),
       (grads["params"]["token_embedder"], "embedding"),
