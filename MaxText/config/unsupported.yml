@@ -162,6 +162,7 @@
 - status: no effect
   reason: It tunes MaxText's own machinery.
   defaults:
+    use_tunix_gradient_accumulation: false
     shard_mode: auto
     max_corpus_chars: 10000000
     max_prefill_predict_length: 64

@@ -95,6 +95,12 @@ class Preferences:
 
   def _lacks_prompt(self, record: Record, where: str) -> UsageError:
     prompt, chosen, rejected = self.columns
+    if record.get(prompt):
+      return UsageError(
+        f"{where}: {chosen!r} and {rejected!r} are conversations that begin differently. Mend or remove it."
+      )
+    if record.get(prompt) is not None:
+      return UsageError(f"{where}: {prompt!r} is empty, and the answers share no beginning. Mend or remove the record.")
     return self._missing(record, f"field {prompt!r}, and {chosen!r} and {rejected!r} share no beginning", where)
 
   def _of_sequences(self, record: Record, values: list[Any], where: str, notes: Notes) -> list[Any]:
@@ -139,7 +145,7 @@ class Preferences:
 
     shared = _implicit_prompt(chosen, rejected)
     if not shared and chosen != rejected:
-      raise self._lacks_prompt({**record, self.columns[0]: None}, where)
+      raise self._lacks_prompt(record, where)
     if stated and is_summary and not any(stated.strip() in conversations.text_of(turn) for turn in shared):
       notes.warn(f"have a {self.columns[0]!r} that is not read, since their answers are whole conversations", where)
     return [shared or chosen, chosen, rejected]
@@ -147,6 +153,12 @@ class Preferences:
   def _of_turns(self, record: Record, values: list[Any], where: str, notes: Notes) -> tuple[_Ids, set[str]]:
     """Also gives the other fields that were read."""
     prompt, *whole = self._conversations(record, values, where, notes)
+    if (
+      any(all(turn["role"] != "assistant" for turn in turns[len(prompt) :]) for turns in whole) and whole[0] != whole[1]
+    ):
+      raise UsageError(
+        f"{where}: after the turns that they share, one side has no answer of the assistant. Mend or remove it."
+      )
     system = conversations.system_turns(record, prompt, where)
     variables = conversations.variables_of(record, where)
     of_both = Notes(unread=notes.unread, settled=notes.settled)  # so that a record counts once

@@ -32,6 +32,7 @@ _READING_KEYS = [key for key in _TOKEN_KEYS if not key.endswith(("_path", "_file
 # These name a user's code, which a checkpoint must never choose. That code may move to another module.
 _CODE_KEYS = ("model_class", "model_transform")
 _TRAINING_CODE_KEYS = ("objective", "opt_type")
+_LOSS_KEYS = ("dpo.dpo_beta", "dpo.dpo_label_smoothing", "dpo.orpo_lambda", "distill_alpha", "distill_temperature")
 # A checkpoint has None for these if they were `auto`. Before rows of version 3, it had these values instead.
 _FORMERLY_AUTO = {"eval_data_columns": ["text"], "eval_split": "validation"}
 
@@ -82,7 +83,8 @@ def warn_of_changes(config: Config, metadata: CheckpointMetadata, is_resume: boo
   if of_model:
     warn(f"these weights were trained as another model: {'; '.join(of_model)}.")
   metadata = metadata.model_copy(update={"config": {"objective": "next_token"} | metadata.config})  # before that key
-  of_training = changes(config, metadata, (*_TRAINING_CODE_KEYS, "trainable_parameters_mask")) if is_resume else []
+  keys = (*_TRAINING_CODE_KEYS, "trainable_parameters_mask", *_LOSS_KEYS)
+  of_training = changes(config, metadata, keys) if is_resume else []
   if of_training:
     warn(f"this run was trained in another way: {'; '.join(of_training)}.")
 

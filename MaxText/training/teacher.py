@@ -36,6 +36,11 @@ def with_named_teacher(config: Config) -> Config:
     point = resume.named_start(teacher)
     teacher = lora_keys.inherit(compatibility.inherit_model(teacher, point.source, point.metadata), point)
     teacher = compatibility.inherit_tokenizer(teacher, point.source, point.metadata)
+  if teacher.lora.lora_weight_qtype and not teacher.lora.enable_lora:
+    raise UsageError(
+      f"{teacher.cite('lora.lora_weight_qtype')} quantizes the base of adapters. "
+      "Add teacher.lora.enable_lora=true teacher.lora.lora_rank=1: new adapters change nothing."
+    )
   if config.command == "train" and not point.source:
     raise UsageError(
       f"{cite_teacher(config)} turns distillation on, but the teacher has no weights. "

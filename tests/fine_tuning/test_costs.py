@@ -31,6 +31,13 @@ def test_a_base_is_held_and_gathered_in_its_own_type(keys, bits):
   assert gathered == pytest.approx(2 * MATRICES * bits / 8 + 2 * ENDS, rel=0.01)
 
 
+@pytest.mark.parametrize("stacking", ["", "scan_layers=false"])
+def test_a_quantized_matrix_is_read_and_written_wide_once_a_pass(stacking):
+  widening = MATRICES * (0.5 + 2) / 2.8e12
+  quantized, plain = seconds(NF4, stacking), seconds(LORA, stacking)
+  assert quantized["matmuls"] - plain["matmuls"] == pytest.approx(widening)
+
+
 def test_a_pair_is_two_rows_and_the_reference_a_forward_pass():
   two_rows, orpo, dpo = (
     seconds("per_device_batch_size=4"),

@@ -87,7 +87,8 @@ def test_a_base_from_no_file_stays_with_its_run_and_the_keys_stay_too(train):
 
   # Another run goes on from these adapters, with their keys; and so does one from the model in memory.
   further = f"{DENSE} {RUN} steps=1 learning_rate=0"
-  train(further, "lora.lora_restore_path=maxtext_output/b run_name=c")
+  Path("maxtext.yml").write_text("use_tunix_gradient_accumulation: true\nlora: {lora_rank: 0, lora_weight_qtype: null}")
+  train("maxtext.yml", further, "lora.lora_restore_path=maxtext_output/b run_name=c")
   model = MaxText.load(*words("run_name=b cpu_devices=1"))
   MaxText.fit(*words(further, LORA, NF4, "run_name=d"), model=model)
   for run in "cd":
@@ -126,7 +127,9 @@ def test_a_moved_base_brings_its_tokenizer_and_an_adapter_its_bases_end_tokens(t
   convert("run_name=bytes tokenizer_type=bytes convert_output=base")
   Path("base/generation_config.json").write_text('{"eos_token_id": [255, 7]}')
   write_corpus()
-  train(f"model_name=hf:base {FROM_HF} dataset_type=text dataset_path=corpus.jsonl {LORA} run_name=a steps=1")
+  keys = f"model_name=hf:base {FROM_HF} dataset_type=text dataset_path=corpus.jsonl {LORA} steps=1"
+  assert "stay frozen" in train(keys, "override_model_config=true vocab_size=264").err
+  assert "stay frozen" not in train(keys, "run_name=a").err
   shutil.move("base", "moved")
   convert("hf_model_path=moved lora.lora_restore_path=maxtext_output/a convert_output=adapter convert_adapter=true")
 

@@ -144,7 +144,7 @@ def _ideal(spec: RunSpec, workload: DeviceWorkload, work: Work) -> Ideal:
     of_all_stages = shard.gathered * (workload.stages if shard.weight.stack else 1)
     weights += passes * of_all_stages * compute_itemsize(spec)
     if shard.weight.is_quantized:  # widened once for the forward pass, and once more where that is recomputed
-      weights += of_all_stages * (shard.itemsize + compute_itemsize(spec))
+      weights += of_all_stages / max(len(shard.weight.blocks), 1) * (shard.itemsize + compute_itemsize(spec))
 
   attention = sum(count * _attention_seconds(spec, workload, call) for call, count in work.attention.items())
   speed = chip.memory_bytes_per_second

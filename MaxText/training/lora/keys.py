@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING, Any
 from MaxText.config import Config, unused
 from MaxText.config.effects import Effect, keys_affecting
 from MaxText.config.loader import with_settings
-from MaxText.config.sources import OriginKind
+from MaxText.config.parsing import parse
+from MaxText.config.sources import OriginKind, base_layer
 from MaxText.system.errors import UsageError
 from MaxText.system.log import warn
 from MaxText.training import compatibility
@@ -27,9 +28,15 @@ def _recorded(point: "ResumePoint") -> dict[str, Any]:
   return {}
 
 
+def _is_given(config: Config, key: str) -> bool:
+  """MaxText's YAML files spell out the whole group, with defaults such as a rank of 0 that mean nothing."""
+  is_filler = config.origin(key).kind is OriginKind.FILE and config[key] == parse(base_layer()[key])
+  return config.is_set(key) and (key == "lora.enable_lora" or not is_filler)
+
+
 def inherit(config: Config, point: "ResumePoint") -> Config:
   """The config with the adapters' keys, where it leaves them open. For peft's, it must have its model already."""
-  given = [key for key in _KEYS if config.is_set(key)]
+  given = [key for key in _KEYS if _is_given(config, key)]
   if point.peft_adapter:
     return peft_import.with_adapters_keys(config, point, given)
 
@@ -66,7 +73,7 @@ def check(config: Config, point: "ResumePoint") -> None:
   of_values = compatibility.changes(config, point.metadata, ("lora.lora_alpha", *_OF_THE_BASE))
   refused = compatibility.changes(config, point.metadata, _NAMING_WEIGHTS) + (of_values if point.whole else [])
   if refused:
-    remedy = "Give the keys that they were trained with."
+    remedy = "Give the keys that they were trained with. To put other adapters on top, merge these first, with convert."
     raise UsageError("\n".join([f"The adapters in {point.items} are not those of these keys:", *refused, remedy]))
   if of_values:
     warn(f"these adapters were trained in another way: {'; '.join(of_values)}.")

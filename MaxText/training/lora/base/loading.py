@@ -4,9 +4,11 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from MaxText.checkpoint.metadata import BaseRecord
+from MaxText.config import Config
 from MaxText.model.lora import quantization_of
 from MaxText.sharding.weights import Params, subset
-from MaxText.system.log import log, log_progress
+from MaxText.system.hub.repository import Repository
+from MaxText.system.log import log, log_progress, warn
 from MaxText.training.lora.base import location, sources
 from MaxText.training.lora.base.reading import BaseReader, onto_devices
 from MaxText.training.resume import ResumePoint
@@ -24,11 +26,22 @@ def _base_of(steps: StepFunctions, point: ResumePoint) -> ResumePoint:
   return location.find_base(steps.config, point)
 
 
+def _warn_of_frozen_new_tokens(config: Config, name: str) -> None:
+  published = Repository(name, name, config.data.hf_access_token.get_secret_value()).config().get("vocab_size")
+  if published and published < config.model.vocab_size and not config.lora.lora_train_embeddings:
+    warn(
+      f"{config.cite('vocab_size')} adds rows to the {published:,} of {name}, which are all alike and stay frozen. "
+      "If they are new tokens, the model cannot learn them without lora.lora_train_embeddings=true."
+    )
+
+
 def check_base(steps: StepFunctions, point: ResumePoint) -> None:
   """Refuses a base that is missing or does not fit the model, before anything is compiled."""
   base = _base_of(steps, point)
   if base.source:
     sources.open_source(steps.config, base)
+  if base.hf_model and steps.config.command == "train":
+    _warn_of_frozen_new_tokens(steps.config, base.hf_model)
 
 
 def _kept(steps: StepFunctions, weights: Params) -> BaseRecord | None:
