@@ -24,8 +24,9 @@ from MaxText import auto_shard
 from MaxText.config import load_config
 from MaxText.sharding.hlo.collectives import find_collectives
 from MaxText.training.compile.memory import state_bytes
+from MaxText.training.setup.context import make_context
 from MaxText.training.setup.devices import local_devices, use_platform
-from MaxText.training.setup.run_spec import RunSpec, make_context, make_run_spec
+from MaxText.training.setup.run_spec import RunSpec, make_run_spec
 from MaxText.training.setup.topology import topology_devices
 from MaxText.training.step import StepFunctions
 from tests.auto_shard import corpus

@@ -14,8 +14,9 @@ from MaxText.config import load_config
 from MaxText.data.batches import batches
 from MaxText.data.dataset import synthetic_dataset
 from MaxText.system.hardware import host
+from MaxText.training.setup.context import make_context
 from MaxText.training.setup.devices import local_devices
-from MaxText.training.setup.run_spec import make_context, make_run_spec
+from MaxText.training.setup.run_spec import make_run_spec
 from MaxText.training.step import StepFunctions
 
 MODEL = (

@@ -18,7 +18,8 @@ from MaxText.sharding.hlo.module import Module
 from MaxText.system.hardware.chips import GIB
 from MaxText.system.log import silence
 from MaxText.training.compile.compiler import compile_train_step
-from MaxText.training.setup.run_spec import make_context, make_run_spec
+from MaxText.training.setup.context import make_context
+from MaxText.training.setup.run_spec import make_run_spec
 from MaxText.training.setup.topology import topology_devices
 from MaxText.training.step import StepFunctions
 

@@ -24,7 +24,8 @@ from jax.interpreters import mlir
 
 from MaxText.config import load_config
 from MaxText.training.compile.lowering import lower, steps_without_devices
-from MaxText.training.setup.run_spec import make_context, make_run_spec
+from MaxText.training.setup.context import make_context
+from MaxText.training.setup.run_spec import make_run_spec
 from MaxText.training.setup.topology import topology_devices
 from MaxText.training.step import StepFunctions
 

@@ -19,8 +19,9 @@ import pytest
 from MaxText.config import load_config
 from MaxText.data.batches import Batch
 from MaxText.system.hardware import gpu_compiler
+from MaxText.training.setup.context import make_context
 from MaxText.training.setup.devices import local_devices
-from MaxText.training.setup.run_spec import make_context, make_run_spec
+from MaxText.training.setup.run_spec import make_run_spec
 from MaxText.training.step import StepFunctions
 
 ROOT = Path(__file__).resolve().parents[1]

@@ -19,8 +19,9 @@ from MaxText.config.loader import with_settings
 from MaxText.system.errors import UsageError
 from MaxText.system.hardware.gpu_environment import MEMORY_FRACTION
 from MaxText.system.phrases import abbreviate
+from MaxText.training.setup.context import refuse_unusable_axes
 from MaxText.training.setup.devices import DeviceSet
-from MaxText.training.setup.run_spec import RunSpec, abstract_model, lay_out, refuse_unusable_axes
+from MaxText.training.setup.run_spec import RunSpec, abstract_model, lay_out
 
 BEAM = 4
 _LEAST_GAIN = 0.995  # times a leader's time, that a round must reach for the search to go on
@@ -272,7 +273,8 @@ class Search:
   def _candidate(self, mesh: Mesh, workload: DeviceWorkload, trial: Trial) -> Candidate:
     time = self.calibration.factors.timing(timing(trial.spec, workload, trial.memory))
     platform = self.target.platform
-    tokens_per_device = self.choices.global_batch * self.config.data.max_target_length / self.target.devices
+    sequences = self.choices.global_batch * self.base.sequences_per_row
+    tokens_per_device = sequences * self.config.data.max_target_length / self.target.devices
     flops = self.base.flops_per_token * tokens_per_device
     return Candidate(
       mesh=mesh,

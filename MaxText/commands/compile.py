@@ -13,9 +13,11 @@ from MaxText.config import Config
 from MaxText.sharding.stand_ins import COMPILERS, HOW_TO_INSTALL, has_compiler
 from MaxText.system.log import log
 from MaxText.system.phrases import abbreviate, human_bytes
+from MaxText.training import convention
 from MaxText.training.compile import compiler, lowering, memory, step_file
+from MaxText.training.setup.context import make_context
 from MaxText.training.setup.devices import DeviceSet, local_devices
-from MaxText.training.setup.run_spec import RunSpec, make_context, make_run_spec
+from MaxText.training.setup.run_spec import RunSpec, make_run_spec
 from MaxText.training.setup.topology import topology_devices
 from MaxText.training.step import StepFunctions
 
@@ -105,8 +107,12 @@ def _can_only_estimate(spec: RunSpec) -> bool:
 
 
 def with_checkpoints_model(config: Config) -> Config:
-  """The config with the model of the checkpoint that it names, if any."""
-  if not (config.checkpoints.load_parameters_path or config.checkpoints.load_full_state_path):
+  """The config with the model of the checkpoint that it names, if any, and likewise with its teacher's."""
+  if config.has_teacher:
+    from MaxText.training.teacher import with_named_teacher  # loads Orbax
+
+    config = with_named_teacher(config)
+  if not config.stored_weights_key:
     return config
   from MaxText.training.resume import with_named_model  # loads Orbax
 
@@ -123,7 +129,7 @@ def compile_ahead(config: Config) -> None:
   config, target = config_and_target(config)
   if config.planning.auto_parallelism:
     config = offers.configured(config, offers.best_overrides(config, target))
-  spec = make_run_spec(config, target)
+  spec = make_run_spec(convention.settled_ahead(config), target)
 
   warn_of_ignored_model_keys(config)
   builder = ReportBuilder(spec)

@@ -23,8 +23,9 @@ from MaxText.system import storage
 from MaxText.system.errors import UsageError
 from MaxText.system.log import log, log_progress
 from MaxText.training.compile import compiler, memory
+from MaxText.training.setup.context import make_context
 from MaxText.training.setup.devices import DeviceSet, use_platform
-from MaxText.training.setup.run_spec import RunSpec, make_context, make_run_spec
+from MaxText.training.setup.run_spec import RunSpec, make_run_spec
 from MaxText.training.step import StepFunctions
 
 

@@ -9,7 +9,8 @@ from MaxText.model import own
 from MaxText.system.errors import UsageError, first_line
 from MaxText.system.log import warn
 from MaxText.training.compile import compiler, memory, step_file
-from MaxText.training.setup.run_spec import RunSpec, refuse_unusable_axes
+from MaxText.training.setup.context import refuse_unusable_axes
+from MaxText.training.setup.run_spec import RunSpec
 from MaxText.training.step import StepFunctions
 
 

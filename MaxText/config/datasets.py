@@ -4,7 +4,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from MaxText.config.schema import Config
-from MaxText.config.sections.data import DataKeys
+from MaxText.config.sections.data import HF_FORMATS, DataKeys
+from MaxText.config.teacher import cite_teacher
+from MaxText.system.parts import is_part_name
 
 # The keys that say where each kind of data is.
 KEYS_OF_KIND = {
@@ -23,7 +25,6 @@ KEYS_OF_KIND = {
   "grain": ("grain_train_files", "grain_eval_files", "grain_train_mixture_config_path", "grain_file_type"),
 }
 SOURCE_KEYS = [key for key in DataKeys.model_fields if any(key in keys for keys in KEYS_OF_KIND.values())]
-HF_FORMATS = {"parquet": "parquet", "json": "json", "text": "lines", "csv": "csv", "arrow": "arrow"}
 
 # Tokenizers that MaxText ships and this project does not, and their Hugging Face equivalents.
 _BUNDLED_TOKENIZERS = {
@@ -37,21 +38,16 @@ _BUNDLED_TOKENIZERS = {
 }
 
 
-def _has_evaluation_data(data: DataKeys) -> bool:
-  """Whether the keys say what to evaluate on. Splits have a default."""
-  if data.kind == "hf":
-    return bool(data.hf_eval_files or data.hf_path not in ("", *HF_FORMATS))
-  return bool({"text": data.eval_dataset_path, "grain": data.grain_eval_files}.get(data.kind, True))
-
-
 def _format_problems(config: Config) -> Iterator[str]:
   data = config.data
   cite = config.cite
   if data.kind == "c4_mlperf":
     yield f"{cite('dataset_type')} is not supported. dataset_type=tfds reads the same files."
   for key in ("train_data_columns", "eval_data_columns"):
-    if len(config[key]) > 1 and not data.use_sft:
-      yield f"{cite(key)} names several fields, which only use_sft=true reads, as a conversation. Name one."
+    if len(config[key]) > 1 and not (data.use_sft or data.use_dpo):
+      yield f"{cite(key)} names several fields, which only use_sft=true or use_dpo=true reads. Name one."
+    if len(config[key]) == 1 and data.use_dpo and not data.use_sft and list(config[key]) != ["text"]:
+      yield f"{cite(key)} names one field, but {cite('use_dpo')} reads [prompt,chosen,rejected] or [chosen,rejected]."
   if data.chat_template and data.chat_template_path:
     yield f"{cite('chat_template_path')} and chat_template are both set. Keep one."
 
@@ -67,7 +63,7 @@ def _source_problems(config: Config, command: str) -> Iterator[str]:
     yield "dataset_type=hf needs hf_path=ORG/NAME for a data set, or hf_train_files=GLOB for files."
   if kind == "grain" and bool(data.grain_train_files) == bool(data.grain_train_mixture_config_path):
     yield "dataset_type=grain needs either grain_train_files=GLOB or grain_train_mixture_config_path=FILE. Set one."
-  if config.run.eval_interval > 0 and not _has_evaluation_data(data):
+  if config.measures_eval_loss and not data.has_evaluation_data:
     key = {"hf": "hf_eval_files", "grain": "grain_eval_files"}.get(kind, "eval_dataset_path")
     yield f"{cite('eval_interval')} needs text to evaluate on. Add {key}=GLOB."
 
@@ -93,8 +89,22 @@ def _tokenizer_problems(config: Config) -> Iterator[str]:
     yield f"{cite('tokenizer_type')} reads no file, but {cite('tokenizer_path')} names one. Remove one of the two."
 
 
+def objective_problems(config: Config) -> Iterator[str]:
+  """Keys that each choose the loss, or how records are read, and exclude each other."""
+  chosen = [config.cite("use_dpo")] if config.data.use_dpo else []
+  if chosen and config.data.use_sft:
+    yield f"{chosen[0]} reads pairs, and {config.cite('use_sft')} conversations. Keep one, and run the other next."
+  if config.has_teacher:
+    chosen.append(cite_teacher(config))
+  if is_part_name(config.optimizer.objective):
+    chosen.append(config.cite("objective"))
+  if len(chosen) > 1:
+    yield f"{' and '.join(chosen)} each choose the loss. Keep one."
+
+
 def problems(config: Config, command: str) -> Iterator[str]:
   """The checks for a command that reads the text that the keys name."""
+  yield from objective_problems(config)
   yield from _format_problems(config)
   if not (command == "evaluate" and config.data.names_held_out):  # then it needs no training data
     yield from _source_problems(config, command)
@@ -113,7 +123,7 @@ def problems_with_own_data(config: Config) -> Iterator[str]:
       yield f"{config.cite(key)} names training data, and so does the argument `data` of fit. Keep one."
 
   yield from _tokenizer_problems(config)
-  if config.run.eval_interval <= 0:
+  if not config.measures_eval_loss:
     return
   if not data.names_held_out:
     yield (

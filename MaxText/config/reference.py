@@ -13,6 +13,7 @@ from MaxText.config.families import all_families
 from MaxText.config.hf.model import MOST_HF_LAYERS
 from MaxText.config.loader import ALIASES, preset_names
 from MaxText.config.schema import SECTION_OF, SECTIONS
+from MaxText.config.sections.fine_tuning import DistillationKeys
 from MaxText.config.sections.section import Section
 from MaxText.config.sources import MOST_FILES_IN_A_CHAIN, base_layer
 from MaxText.system.hardware.topologies import MOST_CPU_DEVICES, MOST_DEVICES
@@ -30,6 +31,7 @@ Every command takes an optional YAML file, then `key=value` overrides. Later sou
 3. The `model_name` preset.
 4. `key=value` arguments and `M_<KEY>` environment variables. A key may be given in only one of these two ways.
 
+A dotted key, such as `lora.lora_rank`, may also be nested in YAML.
 Values are parsed by the key's type: `steps=1e4` is an integer and `run_name=007` is text. Each of MaxText's keys
 has one of three statuses. It **works**; or it has **no effect**, and gets one warning; or it is **refused**. All are
 accepted silently at MaxText's default.
@@ -46,9 +48,15 @@ An edited copy of `base.yml` counts only for the values that differ. A file is a
 their defaults stand for it. The log names those for which `auto` comes to another value.
 """
 
+_TEACHER = "teacher.KEY"
+_OF_TEACHER = (
+  "Any key that names, sizes, loads or shards a model, for the [teacher](distillation.md), such as "
+  "`teacher.model_name=hf:ORG/NAME` or `teacher.load_parameters_path`. Giving one turns distillation on."
+)
+
 
 def _sections() -> list[type[Section]]:
-  return [section for section in SECTIONS.values() if section.model_fields]
+  return [section for section in SECTIONS.values() if section.declared()]
 
 
 def _default(name: str) -> str:
@@ -68,7 +76,7 @@ def _choices(name: str, field: FieldInfo) -> Collection[str]:
 
 
 def _description(name: str) -> str:
-  field = SECTIONS[SECTION_OF[name]].model_fields[name]
+  field = SECTIONS[SECTION_OF[name]].declared()[name]
   listed = ", ".join(f"`{choice}`" for choice in _choices(name, field) if choice)
   return f"{field.description} Values: {listed}." if listed else f"{field.description}"
 
@@ -100,11 +108,13 @@ def _markdown_lines() -> Iterator[str]:
   yield f"Presets: {', '.join(f'`{name}`' for name in preset_names())}."
   for section in _sections():
     yield f"\n## {section.__doc__}\n\n| Key | Status | Default | Meaning |\n|---|---|---|---|"
-    for name in section.model_fields:
+    for name in section.declared():
       yield f"| `{name}` | works | `{_default(name)}` | {_description(name)} |"
       for alias, target in ALIASES.items():
         if target == name:
           yield f"| `{alias}` | works | | Another name for `{name}`. |"
+    if section is DistillationKeys:
+      yield f"| `{_TEACHER}` | works | | {_OF_TEACHER} |"
   yield from _limit_lines()
   yield "\n## MaxText's other keys\n\n| Keys | Status | Why |\n|---|---|---|"
   for group in unsupported.groups():
@@ -119,10 +129,12 @@ def markdown() -> str:
 def help_text(topics: list[str]) -> str:
   """What the keys that contain any of these words mean; with no words, the names of all that work."""
   if not topics:
-    lists = [f"{section.__doc__}: {', '.join(section.model_fields)}" for section in _sections()]
+    lists = [f"{section.__doc__}: {', '.join(section.declared())}" for section in _sections()]
+    lists.append(f"A teacher: {_TEACHER}, for the keys that name, size, load or shard a model")
     lists.append(f"Presets for model_name: {', '.join(preset_names())}")
     return "\n\n".join(textwrap.fill(text, 110, subsequent_indent="  ", break_on_hyphens=False) for text in lists)
   entries = {name: f"{name}={_default(name)}\n  {_description(name)}" for name in SECTION_OF}
+  entries[_TEACHER] = f"{_TEACHER}=VALUE\n  {_OF_TEACHER}"
   entries |= {name: f"{name}: {group.status}\n  {group.reason}" for name, group in unsupported.keys().items()}
   found = [text for name, text in entries.items() if any(topic in name for topic in topics)]
   return "\n".join(found) or f"No key contains {' or '.join(topics)}.{suggest(topics[0], entries)}"

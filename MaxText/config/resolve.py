@@ -10,7 +10,9 @@ from dataclasses import replace
 from typing import Any
 
 from MaxText.config.families import all_families
+from MaxText.config.hf.architecture import is_published
 from MaxText.config.schema import Config
+from MaxText.config.sections.fine_tuning import RANK_AXIS
 from MaxText.config.sections.mesh import parallelism_key
 from MaxText.config.sections.model import TILE_SIZES
 from MaxText.config.sources import Layer, Origin, OriginKind, Setting
@@ -35,6 +37,7 @@ USUAL: dict[str, Any] = {
   "eval_dataset_name": "c4/en:3.0.1",
   "eval_split": "validation",
   "add_bos": "true",
+  "optimizer_convention": "maxtext",
   "steps": "150001",
   "abort_on_nan_loss": "true",
   "hf_model_path": "",
@@ -93,9 +96,23 @@ def filled_in(given: Layer, base: Layer) -> Layer:
   if names_tfds and not settings["dataset_type"].value:  # MaxText's default type
     settings["dataset_type"] = _derived("dataset_type", "tfds", "implied by dataset_name")
 
+  if settings["lora.lora_restore_path"].value and not settings["lora.enable_lora"].origin.is_users:
+    settings["lora.enable_lora"] = _derived("lora.enable_lora", "true", "implied by lora.lora_restore_path")
+
   _fill_in_expert_width(settings)
   _fill_in_hf_model(settings)
   return settings
+
+
+def _rule_for_adapters(config: Config) -> Layer:
+  """An adapter's rank stays whole unless a rule splits it. Without a rule, the auto-sharder would be asked."""
+  rules = config.mesh.logical_axis_rules
+  if not config.lora.enable_lora or RANK_AXIS in dict(rules):
+    return {}
+  setting = config.settings["logical_axis_rules"]
+  origins = setting.item_origins or (setting.origin,) * len(rules)
+  origin = Origin(OriginKind.DERIVED, "for lora.enable_lora")
+  return {setting.key: replace(setting, value=[*rules, (RANK_AXIS, ())], item_origins=(*origins, origin))}
 
 
 def following(config: Config) -> Layer:
@@ -103,7 +120,9 @@ def following(config: Config) -> Layer:
   decode = config.decode
   has_temperature = not config.is_auto("decode_sampling_temperature")
   samples = has_temperature or decode.decode_sampling_top_k > 0 or decode.decode_sampling_nucleus_p > 0
+  is_torchs = config.model.family and is_published(config.model.model_name, bool(config.checkpoints.hf_model_path))
   values = {
+    "optimizer_convention": "torch" if is_torchs else "maxtext",
     "steps": QUICKSTART_STEPS if config.run.quickstart else USUAL["steps"],
     "eval_data_columns": list(config.data.train_data_columns),
     "eval_dataset_name": config.data.dataset_name,
@@ -117,7 +136,8 @@ def following(config: Config) -> Layer:
   if config.command == "train" and config.run.quickstart and decode.prompt == _DEFAULT_PROMPT:
     values["prompt"] = "def " if config.data.kind == "built-in" else "The "
   settings = config.settings
-  return {key: replace(settings[key], value=value) for key, value in values.items() if value != settings[key].value}
+  changed = {key: replace(settings[key], value=value) for key, value in values.items() if value != settings[key].value}
+  return changed | _rule_for_adapters(config)
 
 
 def for_decoding(asked: Config, trained_dtype: str, platform: str) -> dict[str, Any]:

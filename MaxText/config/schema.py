@@ -8,18 +8,19 @@ from typing import Any, Literal
 from MaxText.config.families import section_of_own_keys
 from MaxText.config.sections.commands import CompileKeys, ConvertKeys, DecodeKeys, PlanningKeys
 from MaxText.config.sections.data import DataKeys
+from MaxText.config.sections.fine_tuning import DistillationKeys, DpoKeys, LoraKeys
 from MaxText.config.sections.mesh import MeshKeys, ParallelismKeys, PipelineKeys, parallelism_key
 from MaxText.config.sections.model import AttentionKeys, ComputeKeys, ExpertKeys, ModelKeys, RematKeys, TileKeys
 from MaxText.config.sections.optimizer import OptimizerKeys
 from MaxText.config.sections.run import CheckpointKeys, FailureKeys, LoggingKeys, RunKeys
-from MaxText.config.sections.section import Section
+from MaxText.config.sections.section import Section, attribute_of
 from MaxText.config.sources import SECRET_KEYS, Origin, Setting
 from MaxText.config.views import DataConfig, KeyView, ModelConfig
 from MaxText.system.parts import is_part_name
 
 _OUTPUT_KEYS = ("metrics_file", "compiled_trainstep_file", "plan_file", "completions_file", "jax_cache_dir")
 
-Command = Literal["train", "train_compile", "plan", "prepare_data", "decode", "evaluate", "convert", "load"]
+Command = Literal["train", "train_compile", "plan", "prepare_data", "decode", "evaluate", "harness", "convert", "load"]
 
 
 FamilyKeys = section_of_own_keys()
@@ -40,6 +41,9 @@ class Config(KeyView):
   parallelism: ParallelismKeys  # type: ignore[valid-type]
   pipeline: PipelineKeys
   optimizer: OptimizerKeys
+  lora: LoraKeys
+  dpo: DpoKeys
+  distillation: DistillationKeys
   data: DataKeys
   run: RunKeys
   failures: FailureKeys
@@ -55,7 +59,7 @@ class Config(KeyView):
   has_own_data: bool = False  # `fit` was given the training data as an object, so no key names it
 
   def __getitem__(self, name: str) -> Any:
-    return getattr(getattr(self, SECTION_OF[name]), name)
+    return getattr(getattr(self, SECTION_OF[name]), attribute_of(name))
 
   @functools.cached_property
   def for_model(self) -> ModelConfig:
@@ -65,6 +69,7 @@ class Config(KeyView):
       experts=self.experts,
       compute=self.compute,
       remat=self.remat,
+      lora=self.lora,
       family_keys=self.family_keys,
       init_weights_seed=self.run.init_weights_seed,
       constructor_keys={name: self[name] for name in SECTION_OF},
@@ -75,13 +80,16 @@ class Config(KeyView):
   def for_data(self) -> DataConfig:
     # Whichever command runs, it leaves the same files out of the data.
     written = [*self.mesh.sharding_report, *(self[key] for key in _OUTPUT_KEYS)]
+    published = self.checkpoints.hf_model_path or self.model.model_name.partition("hf:")[2]
     return DataConfig(
       data=self.data,
       vocab_size=self.model.vocab_size,
-      evaluates=self.run.eval_interval > 0,
-      generates=self.command in ("decode", "convert"),
-      encodes_prompts=self.command == "decode",
+      max_prompt_length=self.dpo.max_prompt_length,
+      evaluates=self.measures_eval_loss,
+      generates=self.command in ("decode", "harness", "convert"),
+      encodes_prompts=self.command in ("decode", "harness"),
       leaves_bos_to_tokenizer=self.leaves_bos_to_tokenizer,
+      base_model=published if self.lora.enable_lora else "",
       output_directory=self.run.base_output_directory,
       output_paths=tuple(path for path in written if path),
       settings=self.settings,
@@ -99,6 +107,26 @@ class Config(KeyView):
   def trains(self) -> bool:
     """Whether the command runs the training step, or looks at it."""
     return self.command in ("train", "train_compile", "plan")
+
+  @property
+  def measures_eval_loss(self) -> bool:
+    """Whether a run's evaluations read held-out data. With `eval_prompts` they need none."""
+    if self.run.eval_interval <= 0 or not self.decode.eval_prompts:
+      return self.run.eval_interval > 0
+    if self.has_own_data:
+      return self.data.names_held_out
+    return self.run.eval_steps > 0 if self.data.kind == "synthetic" else self.data.has_evaluation_data
+
+  @property
+  def has_teacher(self) -> bool:
+    """Whether the run distils. `config/teacher.py` makes the teacher's own config of the `teacher.` settings."""
+    return "teacher.model_name" in self.settings
+
+  @property
+  def stored_weights_key(self) -> str | None:
+    """The key that names a checkpoint or adapters, if any does."""
+    keys = ("lora.lora_restore_path", "load_parameters_path", "load_full_state_path")
+    return next((key for key in keys if self[key]), None)
 
   @property
   def has_users_code(self) -> bool:
@@ -125,15 +153,21 @@ class Config(KeyView):
     """All keys as plain JSON values, without secrets."""
     values: dict[str, Any] = {}
     for name in SECTIONS:
-      values |= getattr(self, name).model_dump(mode="json", exclude=set(SECRET_KEYS))
+      values |= getattr(self, name).model_dump(mode="json", by_alias=True, exclude=set(SECRET_KEYS))
     if self.is_auto("steps"):
       values["steps"] = "auto"
-    return values
+    of_teacher = (key for key in self.settings if key.startswith("teacher."))
+    return values | {key: self.settings[key].value for key in of_teacher if self.is_set(key)}
 
   @property
   def leaves_bos_to_tokenizer(self) -> bool:
     """With add_bos=auto, a Hugging Face model gets text as transformers would give it."""
     return self.model.model_name.startswith("hf:") and self.is_auto("add_bos")
+
+  @property
+  def leaves_length_to_model(self) -> bool:
+    """Whether `harness` gives a published model as many tokens as its config.json allows."""
+    return not self.is_set("max_target_length")
 
   @property
   def own_tiles(self) -> dict[str, int]:
@@ -160,7 +194,7 @@ class Config(KeyView):
 def _section_of_each_key(sections: Mapping[str, type[Section]]) -> dict[str, str]:
   section_of: dict[str, str] = {}
   for name, section in sections.items():
-    for key in section.model_fields:
+    for key in section.declared():
       if key in section_of:
         raise TypeError(f"The key {key} is declared in both {section_of[key]} and {name}. Rename one.")
       section_of[key] = name

@@ -4,7 +4,7 @@ Each function below yields the cases that apply to a config. Where several cover
 """
 
 import fnmatch
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 from MaxText.config.datasets import KEYS_OF_KIND, SOURCE_KEYS
@@ -22,7 +22,7 @@ _EXPERT_KEYS = ("num_experts*", "base_moe_mlp_dim", "load_balance_loss_weight", 
 _TPU_EXPERT_KERNEL_KEYS = ("megablox", "sparse_matmul", "wi_tile_*", "wo_tile_*")
 _LATENT_ATTENTION_KEYS = ("*_lora_rank", "qk_*_head_dim", "v_head_dim", "mscale", "mla_q", "mla_kv")
 _EVALUATION_KEYS = tuple(key for key in SECTION_OF if "eval" in key.split("_") and key != "eval_interval")
-_GENERATION_KEYS = ("decode_*", "max_new_tokens", "prompts_file", "completions_file", "use_chat_template")
+_SAMPLE_KEYS = ("decode_*", "max_new_tokens", "use_chat_template", "system_prompt")
 _MODEL_SECTIONS = ("model", "attention", "experts", "family_keys", "remat")
 _READ_FOR_ANY_MODEL = ("model_name", "override_model_config", "model_class", "model_transform", "vocab_size")
 
@@ -102,17 +102,48 @@ def _in_the_step(config: Config) -> Iterator[Unused]:
     yield Unused(["context_parallel_*"], "without a context axis")
 
 
+def _in_lora(config: Config) -> Iterator[Unused]:
+  # A checkpoint may yet turn it on. Once that is read, training/lora/keys.py warns.
+  names_run = not config.trains and not config.is_auto("run_name")
+  if config.stored_weights_key or names_run:
+    return
+  yield from in_settled_lora(config)
+
+
+def in_settled_lora(config: Config) -> Iterator[Unused]:
+  if not config.lora.enable_lora:
+    yield Unused(["lora.lora_*"], "without lora.enable_lora")
+  if not config.has_experts:
+    yield Unused(["lora.lora_fuse_gate_up"], "without experts")
+  if not config.lora.lora_weight_qtype:
+    yield Unused(["lora.lora_tile_size"], "without lora.lora_weight_qtype")
+
+
 def _in_training(config: Config) -> Iterator[Unused]:
   if config.command != "train":
     return
   if config.run.eval_interval <= 0:
     yield Unused(_EVALUATION_KEYS, "without eval_interval")
+  elif not config.measures_eval_loss:
+    yield Unused([key for key in _EVALUATION_KEYS if key != "eval_prompts"], "without held-out data")
   if not config.logging.profiler:
     yield Unused(["profiler_steps", "skip_first_n_steps_for_profiler"], "without profiler=xplane")
   if not config.checkpoints.enable_checkpointing:
     yield Unused(["checkpoint_period", "max_num_checkpoints_to_keep"], "without checkpointing")
-  if not config.data.use_sft:
+  formats_prompts = config.decode.eval_prompts and config.decode.use_chat_template
+  if not (config.data.use_sft or config.data.use_dpo or formats_prompts):
     yield Unused(["chat_template*"], "without use_sft")
+
+
+def _in_the_objective(config: Config) -> Iterator[Unused]:
+  if not config.has_teacher:
+    yield Unused(["distill_*"], "without a teacher, such as teacher.model_name=hf:ORG/NAME")
+  if not config.data.use_dpo and config.command != "evaluate":  # where a checkpoint may yet turn it on
+    yield Unused(["dpo.*"], "without use_dpo")
+  if config.dpo.algo == "orpo":
+    yield Unused(["dpo.dpo_*"], "with dpo.algo=orpo")
+  else:
+    yield Unused(["dpo.orpo_lambda"], "without dpo.algo=orpo")
 
 
 def _in_the_data(config: Config) -> Iterator[Unused]:
@@ -141,15 +172,26 @@ def _in_the_data(config: Config) -> Iterator[Unused]:
 
 def _in_generation(config: Config) -> Iterator[Unused]:
   keys = config.decode
+  if config.command == "harness":
+    yield Unused(_SAMPLE_KEYS, "in harness, which has --gen_kwargs, --apply_chat_template and --system_instruction")
   if config.command != "decode":
-    yield Unused(_GENERATION_KEYS, "outside decode")
+    yield Unused(["prompts_file", "completions_file", "chat"], "outside decode")
+  if not config.trains:
+    yield Unused(["eval_prompts"], "outside train")
+  if config.command != "decode" and not (config.trains and keys.eval_prompts):
+    yield Unused(_SAMPLE_KEYS, "outside decode, without eval_prompts")
+  if keys.chat and config.command == "decode":
+    yield Unused(["prompt"], "with chat")
   if config.command != "decode" and not config.run.quickstart:
     yield Unused(["prompt"], "outside decode and the first run")
   if keys.prompts_file:
     yield Unused(["prompt"], "with prompts_file")
-  if config.command == "decode" and not (keys.use_chat_template or keys.prompts_file):
+  if config.command == "decode" and not (keys.use_chat_template or keys.prompts_file or keys.chat):
     yield Unused(["chat_template*"], "without use_chat_template")
 
+
+def _in_sampling(config: Config) -> Iterator[Unused]:
+  keys = config.decode
   strategy = keys.decode_sampling_strategy
   if strategy not in ("topk", "composite"):
     yield Unused(["decode_sampling_top_k"], f"with {strategy} sampling")
@@ -160,10 +202,11 @@ def _in_generation(config: Config) -> Iterator[Unused]:
 
 
 def _in_conversion(config: Config) -> Iterator[Unused]:
-  checkpoints = config.checkpoints
   if config.command != "convert":
     yield Unused(["convert_*"], "outside convert")
-  elif checkpoints.load_parameters_path or checkpoints.load_full_state_path or not config.is_auto("run_name"):
+  elif config.convert.convert_adapter:
+    yield Unused(["weight_dtype", "convert_shard_bytes"], "in an adapter, which is one file of convert_dtype")
+  elif config.stored_weights_key or not config.is_auto("run_name"):
     yield Unused(["weight_dtype"], "in an export, whose type is convert_dtype")
   else:
     yield Unused(["convert_dtype", "convert_shard_bytes"], "in an import, whose type is weight_dtype")
@@ -194,9 +237,9 @@ def _by_command(config: Config) -> Iterator[Unused]:
   command = config.command
   if command != "prepare_data":
     yield Unused(["prepare_*"], "outside prepare_data")
-  if command in ("decode", "convert"):
+  if command in ("decode", "harness", "convert"):
     yield Unused([*SOURCE_KEYS, "dataset_type", "metrics_file"], f"in {command}")
-  if command in ("decode", "convert", "evaluate"):
+  if command in ("decode", "harness", "convert", "evaluate"):
     yield Unused([*OptimizerKeys.model_fields, "steps"], f"in {command}")
   if command not in ("train", "train_compile"):
     yield Unused(["explain_sharding", "compiled_trainstep_file", "dump_hlo", "auto_parallelism"], "here")
@@ -216,9 +259,12 @@ def _by_command(config: Config) -> Iterator[Unused]:
 _TOPICS = (
   _in_the_model,
   _in_the_step,
+  _in_lora,
   _in_training,
+  _in_the_objective,
   _in_the_data,
   _in_generation,
+  _in_sampling,
   _in_conversion,
   _in_planning,
   _in_compilation,
@@ -231,10 +277,10 @@ def _matching_keys(patterns: Iterable[str]) -> Iterator[str]:
     yield from fnmatch.filter(SECTION_OF, pattern) if "*" in pattern else [pattern]
 
 
-def unused_keys(config: Config) -> dict[str, str]:
+def unused_keys(config: Config, topics: Iterable[Callable[[Config], Iterator[Unused]]] = _TOPICS) -> dict[str, str]:
   """The keys that nothing reads under this config, each with its reason."""
   reasons: dict[str, str] = {}
-  for topic in _TOPICS:
+  for topic in topics:
     for case in topic(config):
       for key in _matching_keys(case.keys):
         reasons.setdefault(key, case.reason)

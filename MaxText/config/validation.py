@@ -7,9 +7,11 @@ from pathlib import Path
 from MaxText.config import datasets, limits, model_checks
 from MaxText.config.chip_file import check_chip_file, described_chip
 from MaxText.config.schema import Config
+from MaxText.config.sections.fine_tuning import RANK_AXIS
 from MaxText.config.sections.mesh import AUTO, MESH_AXES, parallelism_key
 from MaxText.config.sources import Setting, base_layer
 from MaxText.config.unsupported import MOST_PROBLEMS
+from MaxText.config.views import KeyView
 from MaxText.system.errors import UsageError
 from MaxText.system.hardware.topologies import chip_named, find_topology
 from MaxText.system.phrases import suggest
@@ -53,7 +55,7 @@ def check_rule_names(config: Config, own_names: Collection[str] = ()) -> None:
   rules = config.settings["logical_axis_rules"]
   if not rules.origin.is_users:
     return
-  names = [name for name, _ in base_layer()[rules.key].value] + sorted(own_names)
+  names = [name for name, _ in base_layer()[rules.key].value] + [RANK_AXIS, *sorted(own_names)]
   _refuse(
     f"logical_axis_rules ({rules.origin}) has a rule for the unknown logical name {name!r}."
     f"{suggest(name, names) or ' The names are those of configs/base.yml.'}"
@@ -174,6 +176,24 @@ def _run_problems(config: Config) -> Iterator[str]:
       yield f"{cite(key)} and {cite('hf_model_path')} both name weights. Keep one."
 
 
+def _lora_problems(config: Config) -> Iterator[str]:
+  keys = config.lora
+  cite = config.cite
+  checkpoints = config.checkpoints
+  if keys.lora_restore_path and checkpoints.load_full_state_path:
+    yield f"{cite('lora.lora_restore_path')} and {cite('load_full_state_path')} both name adapters. Keep one."
+  if keys.lora_restore_path and not keys.enable_lora:
+    yield f"{cite('lora.lora_restore_path')} names adapters, but {cite('lora.enable_lora')}. Remove one of the two."
+  if keys.enable_lora and config.model.model_transform:
+    yield f"{cite('model_transform')} and LoRA both change the model's layers. Use one of the two."
+  if keys.enable_lora and not keys.lora_rank and config.trains and not config.stored_weights_key:
+    yield no_rank(config)
+
+
+def no_rank(config: KeyView) -> str:
+  return f"{config.cite('lora.enable_lora')} needs the adapters' rank, such as lora.lora_rank=8 lora.lora_alpha=16."
+
+
 def _training_problems(config: Config) -> Iterator[str]:
   run = config.run
   cite = config.cite
@@ -182,7 +202,7 @@ def _training_problems(config: Config) -> Iterator[str]:
     yield f"{cite(key)} is for `python -m MaxText.train_compile`. Run that, or remove the key to train here."
   if Path(run.run_name).is_absolute() or ".." in Path(run.run_name).parts:
     yield f"{cite('run_name')} must be a name within base_output_directory. Put the folder in that key."
-  if run.eval_interval > 0 and config.data.dataset_type == "synthetic" and run.eval_steps <= 0:
+  if config.measures_eval_loss and config.data.dataset_type == "synthetic" and run.eval_steps <= 0:
     yield f"{cite('eval_interval')} on synthetic data, which never ends, needs eval_steps, such as eval_steps=4."
   if config.logging.profiler and config.logging.skip_first_n_steps_for_profiler >= config.steps:
     yield f"{cite('skip_first_n_steps_for_profiler')} leaves nothing of {cite('steps')} to profile. Lower it."
@@ -203,7 +223,7 @@ def _command_problems(config: Config, command: str) -> Iterator[str]:
     yield f"{cite('dataset_type')} never ends, so it needs eval_steps, such as eval_steps=4."
   if command == "convert" and (not config.convert.convert_output or "://" in config.convert.convert_output):
     yield f"{cite('convert_output')} must name a new local folder for the result."
-  if command in ("decode", "evaluate") and config.compile.compile_topology:
+  if command in ("decode", "evaluate", "harness") and config.compile.compile_topology:
     yield f"{cite('compile_topology')} is for `python -m MaxText.train_compile`. Remove it."
   if command == "prepare_data" and config.data.kind == "synthetic":
     yield f"{cite('dataset_type')} needs no preparing. Name files with dataset_path=GLOB."
@@ -211,6 +231,8 @@ def _command_problems(config: Config, command: str) -> Iterator[str]:
 
 def _sampling_problems(config: Config) -> Iterator[str]:
   keys = config.decode
+  if config.command == "decode" and keys.chat and keys.prompts_file:
+    yield f"{config.cite('chat')} reads standard input, and not {config.cite('prompts_file')}. Remove one of the two."
   if keys.decode_sampling_strategy == "topk" and not keys.decode_sampling_top_k:
     yield f"{config.cite('decode_sampling_strategy')} needs decode_sampling_top_k, such as 40."
   asks_for_nucleus = keys.decode_sampling_strategy == "nucleus" or keys.decode_sampling_nucleus_p != -1
@@ -221,7 +243,7 @@ def _sampling_problems(config: Config) -> Iterator[str]:
 def _remote_path_problems(config: Config, command: str) -> Iterator[str]:
   keys = []
   if command not in ("train_compile", "plan"):
-    keys += ["load_parameters_path", "load_full_state_path"]
+    keys += ["load_parameters_path", "load_full_state_path", "lora.lora_restore_path"]
   if command == "train":
     keys += ["base_output_directory", "metrics_file", "jax_cache_dir"]
   keys += ["sharding_report", "plan_file", "plan_calibration", "compiled_trainstep_file", "dump_hlo_gcs_dir"]
@@ -240,6 +262,7 @@ def check(config: Config, command: str, reads_text: bool) -> None:
     yield from _compile_problems(config, command)
     yield from model_checks.problems(config)
     yield from _run_problems(config)
+    yield from _lora_problems(config)
     yield from _command_problems(config, command)
     yield from _sampling_problems(config)
     yield from _remote_path_problems(config, command)

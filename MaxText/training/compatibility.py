@@ -10,7 +10,7 @@ from MaxText.config.datasets import HF_FORMATS
 from MaxText.config.effects import Effect, keys_affecting
 from MaxText.config.loader import with_settings
 from MaxText.config.mixtures import split_mixture
-from MaxText.config.sections.section import Section
+from MaxText.config.sections.section import Section, attribute_of
 from MaxText.config.sources import OriginKind
 from MaxText.config.unused import unused_keys
 from MaxText.data.corpus import ROWS_VERSION
@@ -32,6 +32,7 @@ _READING_KEYS = [key for key in _TOKEN_KEYS if not key.endswith(("_path", "_file
 # These name a user's code, which a checkpoint must never choose. That code may move to another module.
 _CODE_KEYS = ("model_class", "model_transform")
 _TRAINING_CODE_KEYS = ("objective", "opt_type")
+_LOSS_KEYS = ("dpo.dpo_beta", "dpo.dpo_label_smoothing", "dpo.orpo_lambda", "distill_alpha", "distill_temperature")
 # A checkpoint has None for these if they were `auto`. Before rows of version 3, it had these values instead.
 _FORMERLY_AUTO = {"eval_data_columns": ["text"], "eval_split": "validation"}
 
@@ -82,7 +83,8 @@ def warn_of_changes(config: Config, metadata: CheckpointMetadata, is_resume: boo
   if of_model:
     warn(f"these weights were trained as another model: {'; '.join(of_model)}.")
   metadata = metadata.model_copy(update={"config": {"objective": "next_token"} | metadata.config})  # before that key
-  of_training = changes(config, metadata, (*_TRAINING_CODE_KEYS, "trainable_parameters_mask")) if is_resume else []
+  keys = (*_TRAINING_CODE_KEYS, "trainable_parameters_mask", *_LOSS_KEYS)
+  of_training = changes(config, metadata, keys) if is_resume else []
   if of_training:
     warn(f"this run was trained in another way: {'; '.join(of_training)}.")
 
@@ -90,7 +92,9 @@ def warn_of_changes(config: Config, metadata: CheckpointMetadata, is_resume: boo
 def warn_of_another_model(config: Config, sections: Iterable[Section]) -> None:
   """`sections` are those that a built-in model in memory was made from."""
   ignored = {*unused_keys(config), *_CODE_KEYS}
-  made_with = {key: value for section in sections for key, value in section if key in MODEL_KEYS and key not in ignored}
+  values = {key: getattr(section, attribute_of(key)) for section in sections for key in section.declared()}
+  compared = (*MODEL_KEYS, "lora.lora_alpha") if values.get("lora.enable_lora") else MODEL_KEYS
+  made_with = {key: value for key, value in values.items() if key in compared and key not in ignored}
   lines = [f"{config.cite(key)}, where it has {value!r}" for key, value in made_with.items() if config[key] != value]
   if lines:
     warn(f"the model that fit was given is rebuilt with other keys: {'; '.join(lines)}.")
@@ -142,10 +146,19 @@ def _names_tokenizer(config: Config, recorded: dict[str, Any]) -> bool:
   return bool(config.data.tokenizer_type or (config.data.tokenizer_path and not is_implied))
 
 
+def _with_moved_tokenizer(config: Config, metadata: CheckpointMetadata) -> CheckpointMetadata:
+  """A tokenizer that lay with LoRA's base is looked for where the keys now say that the base is."""
+  was_with_base = metadata.base and metadata.config.get("tokenizer_path") == metadata.base.source
+  if not (was_with_base and config.data.tokenizer_path):
+    return metadata
+  return metadata.model_copy(update={"config": metadata.config | {"tokenizer_path": config.data.tokenizer_path}})
+
+
 def inherit_tokenizer(config: Config, source: str, metadata: CheckpointMetadata | None) -> Config:
   """Leaves both of its keys empty if the tokenizer is unknown."""
   if not (metadata and _knows_tokenizer(metadata.config)) or _names_tokenizer(config, metadata.config):
     return config
+  metadata = _with_moved_tokenizer(config, metadata)
   kind = metadata.config["tokenizer_type"] or ("" if metadata.config["tokenizer_path"] else "bytes")
   return _inherit(config, source, metadata.config | {"tokenizer_type": kind}, _TOKENIZER_KEYS)
 
@@ -175,7 +188,7 @@ def inherit_data(config: Config, source: str, metadata: CheckpointMetadata | Non
   if config.has_own_data:
     return inherit_tokenizer(config, source, metadata)
 
-  recorded = _recorded_data_keys(metadata) if metadata else {}
+  recorded = _recorded_data_keys(_with_moved_tokenizer(config, metadata)) if metadata else {}
   names_data = data.kind != "built-in" or (config.command == "evaluate" and data.names_held_out)
   _refuse_unknown_data(config, source, recorded, names_data)
 

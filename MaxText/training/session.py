@@ -10,6 +10,7 @@ from typing import NamedTuple
 import jax
 
 from MaxText.checkpoint.lock import RunLock
+from MaxText.checkpoint.metadata import BaseRecord
 from MaxText.checkpoint.save import Saver
 from MaxText.config.paths import run_folder
 from MaxText.data.batches import Batch, batches
@@ -24,6 +25,7 @@ from MaxText.training.hooks.metrics import MetricsWriter
 from MaxText.training.hooks.own import OwnHook
 from MaxText.training.hooks.profile import Profile
 from MaxText.training.hooks.protocol import Hook
+from MaxText.training.hooks.samples import Samples, Sampling
 from MaxText.training.hooks.signals import Signals, StopOnSignal
 from MaxText.training.hooks.watchdog import Watchdog
 from MaxText.training.state import TrainState
@@ -48,14 +50,18 @@ class Session:
   step_numbers: range
   first_row: int
   skipped_steps: int  # before this start
+  base: BaseRecord | None  # under LoRA
   lock: RunLock
   signals: Signals
+  samples: Samples | None = None
   own_hooks: Sequence[OwnHook] = ()
   on_metrics: OnMetrics | None = None
 
   def run(self, state: TrainState) -> Outcome:
     """Returns once the last checkpoint is whole."""
     config = self.steps.config
+    if self.samples:
+      self.samples.compile(state.weights)
     with contextlib.ExitStack() as closing:
       watchdog = closing.enter_context(Watchdog(config))
       feed = Feed(self._batches(), looks_ahead=config.has_own_data)
@@ -106,8 +112,14 @@ class Session:
     on_signal = StopOnSignal(self.signals, self.steps.abstract_field().sharding.mesh, checks)
     profile = closing.enter_context(Profile(config.logging, numbers, tensorboard))
     hooks: list[Hook] = [on_signal, feed, profile]
+
+    def is_stopping() -> bool:
+      return on_signal.name is not None
+
     if self.evaluator:
-      hooks.append(Evaluation(config.run, self.evaluator, watchdog.beat, lambda: on_signal.name is not None))
+      hooks.append(Evaluation(config.run, self.evaluator, watchdog.beat, is_stopping))
+    if self.samples:
+      hooks.append(Sampling(config.run, self.samples, writer, watchdog.beat, is_stopping))
 
     def before_saving() -> None:
       watchdog.beat(slow_work_follows=True)
@@ -116,6 +128,7 @@ class Session:
     checkpoints = Checkpoints(
       spec=spec,
       saver=saver,
+      base=self.base,
       dataset=self.dataset,
       first_step=numbers.start,
       first_row=self.first_row,

@@ -12,7 +12,8 @@ from jax.sharding import NamedSharding, PartitionSpec
 from MaxText.analysis.compiled import rematerialized_array
 from MaxText.config import load_config
 from MaxText.training.compile.compiler import compile_to_fit
-from MaxText.training.setup.run_spec import make_context, make_run_spec
+from MaxText.training.setup.context import make_context
+from MaxText.training.setup.run_spec import make_run_spec
 from MaxText.training.setup.topology import topology_devices
 from tests.helpers import needs_libtpu, read_json, words
 

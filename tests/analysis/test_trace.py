@@ -11,7 +11,7 @@ from MaxText.analysis.cost.activations import activations
 from MaxText.analysis.cost.compute import microbatch_compute
 from MaxText.analysis.cost.efficiency import EFFICIENCY
 from MaxText.analysis.cost.workload import DeviceWorkload
-from MaxText.training.setup.run_spec import make_context
+from MaxText.training.setup.context import make_context
 from MaxText.training.step import StepFunctions
 from tests.helpers import needs_gpu_compiler, words
 

@@ -12,7 +12,8 @@ from MaxText.analysis.compiled import collectives_of
 from MaxText.config import load_config
 from MaxText.sharding.hlo.peak import peak_bytes
 from MaxText.training.compile.compiler import compile_train_step
-from MaxText.training.setup.run_spec import make_context, make_run_spec
+from MaxText.training.setup.context import make_context
+from MaxText.training.setup.run_spec import make_run_spec
 from MaxText.training.setup.topology import topology_devices
 from MaxText.training.step import StepFunctions
 from tests.helpers import needs_libtpu, python, read_json, words

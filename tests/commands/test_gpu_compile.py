@@ -8,7 +8,8 @@ import pytest
 from end_to_end import benchmark_gpu_compile as benchmark
 from MaxText.config import load_config
 from MaxText.system.hardware import gpu_compiler
-from MaxText.training.setup.run_spec import make_context, make_run_spec
+from MaxText.training.setup.context import make_context
+from MaxText.training.setup.run_spec import make_run_spec
 from MaxText.training.setup.topology import topology_devices
 from tests.helpers import DENSE, QUIET, needs_gpu_compiler, python, read_json, words
 

@@ -63,7 +63,7 @@ def test_values_are_parsed_by_their_keys_types(source, monkeypatch):
     ("nothing.yml", ["nothing.yml does not exist"]),
     ("model_name=llama3.1-8B", ["Did you mean llama3.1-8b?"]),
     ("model_name=llama2-7b base_emb_dim=1024", ["base_emb_dim=4096 (configs/models/", "override_model_config=true"]),
-    ("quantize_kvcache=true use_dpo=true", ["quantize_kvcache=true", "use_dpo=true"]),
+    ("quantize_kvcache=true distill_beta=1", ["quantize_kvcache=true", "distill_beta=1"]),
     ("quantization=int8", ["quantization=int8", "only `python -m MaxText.plan`"]),
     ("ici_expert_parallelism=-1", ["ici_fsdp_parallelism=1"]),
     ("logical_axis_rules=[[embedd,fsdp]]", ["command line", "Did you mean embed?"]),
@@ -257,3 +257,14 @@ def test_presets_hold_maxtexts_values():
       # YAML 1.1 reads 1e-06 as text, and the recording kept it so.
       expected = float(keys[key]) if isinstance(values[key], float) else keys[key]
       assert values[key] == expected, (name, key)
+
+
+def test_dotted_keys_are_typed_or_nested_and_layer_one_by_one():
+  Path("parent.yml").write_text("lora:\n  enable_lora: true\n  lora_rank: 4\n  lora_alpha: 8\ndpo:\n")
+  Path("child.yml").write_text("base_config: parent.yml\nlora.lora_rank: 16\n")
+  config = load_config(["child.yml", "lora.lora_alpha=2"])
+  assert (config.lora.enable_lora, config["lora.lora_rank"], config.to_dict()["lora.lora_alpha"]) == (True, 16, 2)
+  assert config.cite("lora.enable_lora") == "lora.enable_lora=true (parent.yml:2)"
+
+  Path("twice.yml").write_text("lora.lora_rank: 16\nlora:\n  lora_rank: 4\n")
+  assert "duplicate" in refusal("twice.yml")

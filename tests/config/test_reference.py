@@ -25,6 +25,7 @@ ONLY_CHECK += ("config/model_checks", "config/unused", "config/validation")
 # Code loops over the keys of these sections. The tests of the kernels, of the stack and of axis sizes cover them.
 READ_WHOLE = ("tiles", "remat", "parallelism")
 READ_BY_A_CHOSEN_NAME = ("grouped_matmul", "expert_exchange", "eval_dataset_name", "train_split", "eval_split")
+ONLY_TRANSLATED = {"query_pre_attn_scalar"}  # into a config.json, which tests/checkpoint/hf/test_torch_step.py covers
 
 
 def maxtext_defaults():
@@ -33,7 +34,7 @@ def maxtext_defaults():
 
 def statuses():
   rows = re.findall(r"^\| (`.*?`) \| (works|no effect|refused) \|", (ROOT / "docs/config.md").read_text(), re.MULTILINE)
-  return {key: status for keys, status in rows for key in re.findall(r"`(\w+)`", keys)}
+  return {key: status for keys, status in rows for key in re.findall(r"`([\w.]+)`", keys)}
 
 
 def test_the_page_is_current():
@@ -41,14 +42,16 @@ def test_the_page_is_current():
 
 
 def test_base_yml_holds_exactly_the_keys_that_work():
-  assert yaml.safe_load((CONFIGS / "base.yml").read_text()).keys() == SECTION_OF.keys()
+  written = yaml.safe_load((CONFIGS / "base.yml").read_text())
+  nested = {f"{group}.{key}" for group in ("lora", "dpo") for key in written.pop(group)}
+  assert written.keys() | nested == SECTION_OF.keys()
 
 
 def test_every_key_that_works_is_read():
   package = ROOT / "MaxText"
   paths = [path for path in package.rglob("*.py") if not path.relative_to(package).as_posix().startswith(ONLY_CHECK)]
   sources = [path.read_text() for path in paths]
-  read = set().union(*map(keys_read, sources))
+  read = ONLY_TRANSLATED.union(*map(keys_read, sources))
   read |= {key for key in READ_BY_A_CHOSEN_NAME if any(f'"{key}"' in text and "config[" in text for text in sources)}
   assert [key for key in SECTION_OF if key not in read and SECTION_OF[key] not in READ_WHOLE] == []
 

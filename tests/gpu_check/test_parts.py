@@ -18,7 +18,8 @@ from MaxText.model.kernels.attention import blockwise, table
 from MaxText.system.errors import RunError
 from MaxText.system.hardware.gpus import Gpu
 from MaxText.training.setup import expert_kernels
-from MaxText.training.setup.run_spec import make_context, make_run_spec
+from MaxText.training.setup.context import make_context
+from MaxText.training.setup.run_spec import make_run_spec
 from MaxText.training.setup.topology import topology_devices
 from tests.helpers import needs_gpu_compiler
 from tests.model.kernels import emulated_cudnn

@@ -105,7 +105,7 @@ def test_axes_in_the_order_for_gpus_match_one_device(mesh, monkeypatch):
     return build_mesh(plan.target.slices(), *({axis: sizes[axis] for axis in axes} for sizes in (plan.ici, plan.dcn)))
 
   expected = ten_steps(MIXTRAL)
-  monkeypatch.setattr("MaxText.training.setup.run_spec._mesh", as_for_gpus)
+  monkeypatch.setattr("MaxText.training.setup.context._mesh", as_for_gpus)
   np.testing.assert_allclose(ten_steps(MIXTRAL, ON_EIGHT, mesh, "dcn_data_parallelism=1"), expected, atol=1e-4)
 
 

@@ -3,9 +3,9 @@
 from typing import NamedTuple
 
 from MaxText.analysis.cost.activations import Activations, Layer, activations, evaluation_activations
-from MaxText.analysis.cost.workload import FLOAT32_BYTES, DeviceWorkload, compute_itemsize, weight_itemsize
+from MaxText.analysis.cost.workload import FLOAT32_BYTES, DeviceWorkload, compute_itemsize
 from MaxText.model.kernels.choice import LOSS_PIECE_TOKENS
-from MaxText.training.objectives import NextToken
+from MaxText.training.objectives import OwnObjective
 from MaxText.training.setup.run_spec import RunSpec
 
 
@@ -67,31 +67,32 @@ def _gradients(spec: RunSpec, workload: DeviceWorkload) -> float:
   totals = workload.totals
   if not spec.pipeline:
     return compute_itemsize(spec) * totals.trained
-  return weight_itemsize(spec) * totals.trained
+  return totals.trained_bytes
 
 
 def _weight_copies(spec: RunSpec, workload: DeviceWorkload, alive: LiveBuffers) -> float:
   """Made of all layers' weights before their loop."""
   totals = workload.totals
-  itemsize = weight_itemsize(spec)
   if pipeline := spec.pipeline:
     stack = workload.stacks[-1]
-    gathered = (stack.gathered + stack.gathered_experts) * pipeline.per_stage * pipeline.repeats
+    gathered = stack.gathered_bytes * pipeline.per_stage * pipeline.repeats
     changes_stage = pipeline.stages * pipeline.per_stage != stack.depth
-    restacked = totals.restacked if changes_stage else totals.stacked + totals.stacked_experts  # with the layers first
-    return itemsize * (restacked + (2 * gathered if pipeline.gathers_once else 0))  # those with their gradients
+    layers_first = totals.stacked_bytes + totals.stacked_expert_bytes
+    restacked = totals.restacked_bytes if changes_stage else layers_first
+    return restacked + (2 * gathered if pipeline.gathers_once else 0)  # those with their gradients
 
   if spec.unrolls_on_a_gpu and not spec.remat.enabled:  # each layer's are cast or sliced out once, for both passes
-    is_copied = itemsize != compute_itemsize(spec) or not spec.info.is_unrolled
-    return is_copied * compute_itemsize(spec) * (totals.stacked + totals.stacked_experts)
+    itemsize = compute_itemsize(spec)
+    stacked = (shard for stack in workload.stacks for shard in stack.shards)
+    return itemsize * sum(shard.stored for shard in stacked if shard.itemsize != itemsize or not spec.info.is_unrolled)
   if spec.info.is_unrolled:
     return 0
-  dense = totals.stacked
-  experts = totals.stacked_experts
+  dense = totals.stacked_bytes
+  experts = totals.stacked_expert_bytes
   if spec.target.platform != "tpu":  # a TPU casts them all, and a GPU lays out anew those that it gathers
     dense *= any(stack.gathered for stack in workload.stacks)
     experts *= any(stack.gathered_experts for stack in workload.stacks)
-  return itemsize * (alive.weight_copies * dense + alive.expert_copies * experts)
+  return alive.weight_copies * dense + alive.expert_copies * experts
 
 
 def _accumulated(workload: DeviceWorkload, alive: LiveBuffers) -> float:
@@ -105,6 +106,7 @@ def _accumulated(workload: DeviceWorkload, alive: LiveBuffers) -> float:
 def _layer_weights(spec: RunSpec, workload: DeviceWorkload, name: str, alive: LiveBuffers) -> float:
   stack = workload.stack(name)
   elements = alive.weights * stack.gathered + alive.expert_weights * stack.gathered_experts
+  elements = max(elements, stack.dequantized)
   if stack.expert_axes:
     elements += alive.exchanged_experts * stack.gathered_experts
   if pipeline := workload.pipeline_of(spec, name):
@@ -132,10 +134,12 @@ def _table_bytes(spec: RunSpec, workload: DeviceWorkload, is_trained: bool) -> f
 def _loss(spec: RunSpec, workload: DeviceWorkload, tokens: float, is_trained: bool) -> float:
   """The head, and one piece of the fused kernel's logits. A user's objective has its logits in the trace."""
   table = _table_bytes(spec, workload, is_trained)
-  if not isinstance(spec.objective, NextToken):
+  if isinstance(spec.objective, OwnObjective):
     return table
   pieces = max(spec.config.compute.num_vocab_tiling, tokens / LOSS_PIECE_TOKENS)
   logits = tokens / pieces * workload.table.gathered / workload.emb_dim
+  if workload.second and workload.second is not workload:  # the teacher's head and logits, at the same time
+    table += _table_bytes(spec, workload.second, is_trained=False) + FLOAT32_BYTES * logits
   if spec.target.platform == "tpu":  # whose matmuls work out the logits' gradient as they read it
     return table + FLOAT32_BYTES * logits
   return table + (FLOAT32_BYTES + compute_itemsize(spec)) * logits
@@ -148,6 +152,18 @@ def _evaluation(spec: RunSpec, workload: DeviceWorkload) -> float:
     return 0
   tokens = workload.tokens(spec) * run.eval_per_device_batch_size / run.per_device_batch_size / workload.stages
   return evaluation_activations(spec, workload, tokens) + _loss(spec, workload, tokens, is_trained=False)
+
+
+def _second_models_pass(spec: RunSpec, workload: DeviceWorkload, tokens: float, alive: LiveBuffers) -> float:
+  """The reference's or the teacher's, which the compiler may put after the trained model's forward pass."""
+  second = workload.second
+  if second is None:
+    return 0
+  layers = [
+    max(alive.weights * stack.gathered + 2 * stack.gathered_experts, stack.dequantized) for stack in second.stacks
+  ]
+  weights = compute_itemsize(spec) * max(layers, default=0)
+  return weights + evaluation_activations(second.spec, second, tokens)
 
 
 def _phases(spec: RunSpec, workload: DeviceWorkload, held: Activations, alive: LiveBuffers) -> list[dict[str, float]]:
@@ -166,16 +182,20 @@ def _phases(spec: RunSpec, workload: DeviceWorkload, held: Activations, alive: L
   early = alive.backward_during_loss * (gradients["gradients"] + layer)
   return [
     forward | {"loss": loss + held.outside_stacks, "the backward pass, begun early": early},
+    forward | {"the second model's forward pass": _second_models_pass(spec, workload, tokens, alive)},
     forward | gradients | {"a layer's backward pass": layer},
     gradients | {"the embedding's gradient": _table_bytes(spec, workload, workload.embedding.weight.trainable)},
   ]
 
 
-def _saved_to_host(spec: RunSpec, workload: DeviceWorkload, state: float) -> float:
+def _saved_to_host(spec: RunSpec, workload: DeviceWorkload) -> float:
   """A checkpoint is written from a copy on the hosts, to which replicas each give a part."""
   if not spec.config.checkpoints.enable_checkpointing:
     return 0
-  return state * workload.totals.whole / (workload.totals.stored * spec.target.devices)
+  totals = workload.totals
+  replicas = totals.saved_bytes * spec.target.devices / totals.saved_whole_bytes
+  reference = workload.reference_bytes if workload.second is workload else 0  # a teacher is not saved
+  return (totals.saved_bytes + totals.optimizer_bytes + reference) / replicas
 
 
 def _training_phases(
@@ -199,11 +219,13 @@ def _training_phases(
 def footprint(spec: RunSpec, workload: DeviceWorkload, alive: LiveBuffers | None = None) -> Footprint:
   """The peak is the state, and the most that any phase of training or evaluation holds beside it."""
   totals = workload.totals
-  weights = weight_itemsize(spec) * totals.stored
+  weights = totals.stored_bytes
   is_zero1 = spec.config.mesh.shard_optimizer_over_data
   optimizer = totals.optimizer_bytes_with_zero1 if is_zero1 else totals.optimizer_bytes
   offloaded_state = optimizer if spec.offloads_optimizer else 0
   state = {"weights": weights, "optimizer state": optimizer - offloaded_state}
+  if workload.second:
+    state["the reference" if workload.second is workload else "the teacher"] = workload.reference_bytes
 
   held = activations(spec, workload)
   phases = _training_phases(spec, workload, held, offloaded_state, alive or ALIVE[spec.target.platform])
@@ -215,6 +237,6 @@ def footprint(spec: RunSpec, workload: DeviceWorkload, alive: LiveBuffers | None
     peak=sum(parts.values()),
     offloaded=held.offloaded,
     offloaded_state=offloaded_state,
-    on_host=held.offloaded + offloaded_state + _saved_to_host(spec, workload, weights + totals.optimizer_bytes),
+    on_host=held.offloaded + offloaded_state + _saved_to_host(spec, workload),
     parts=parts,
   )

@@ -26,7 +26,6 @@ from MaxText.sharding.report_schema import (
   TopologyRow,
   Traffic,
 )
-from MaxText.sharding.table import sharding_table
 from MaxText.system.errors import UsageError
 from MaxText.system.log import log
 from MaxText.system.phrases import suggest
@@ -111,7 +110,9 @@ class ReportBuilder:
 
   def _explain(self, pattern: str) -> None:
     self.spec.microbatch_size()  # without which there are no activations
-    known = self._weights + ([] if pattern.startswith("params") else self._activations)
+    known = self._weights
+    if not pattern.startswith("params"):
+      known = known + reasons.teachers_arrays(self.spec) + self._activations
     found = _matching(known, pattern)
     if not found:
       parts = {part for array in known for part in array.path.split("/")}
@@ -125,7 +126,7 @@ class ReportBuilder:
     """Logs the table, the reasons and the findings. They come before any refusal, so that they show why."""
     spec = self.spec
     if show_table:
-      log(sharding_table(spec.weights, spec.layout) + "\n")
+      log(spec.table + "\n")
     if spec.config.mesh.explain_sharding:
       self._explain(spec.config.mesh.explain_sharding)
     try:

@@ -3,7 +3,7 @@
 import functools
 import itertools
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -24,6 +24,15 @@ class Piece(NamedTuple):
   name: str  # the tensor's
   in_chunk: tuple[int | slice, ...]
   in_tensor: Index  # along our dimensions, without those of layers and experts
+  block: int  # 0 outside the blocks
+  expert: int  # 0 outside the experts
+
+
+class Fold(NamedTuple):
+  """What one side keeps in a weight and the other applies as it computes. Theirs is ours * `scale` + `shift`."""
+
+  scale: np.ndarray  # for each element of one layer's last dimension
+  shift: float
 
 
 @dataclass(frozen=True)
@@ -34,7 +43,7 @@ class WeightMap:
   """
 
   weight: WeightInfo
-  name: str  # of the tensors, with {layer} and {expert}
+  name: str  # of the tensors, with {layer} and {expert}; for an adapter, of its matrix's
   order: np.ndarray | None
   scale: np.ndarray
   shift: float
@@ -70,9 +79,12 @@ class WeightMap:
     return (math.prod(self._outputs),)
 
   @property
+  def whole(self) -> Index:
+    return tuple(slice(None) for _ in self.weight.shape)
+
+  @property
   def tensor_names(self) -> list[str]:
-    whole = tuple(slice(None) for _ in self.weight.shape)
-    return [piece.name for piece in self.pieces(whole)]
+    return [piece.name for piece in self.pieces(self.whole)]
 
   def pieces(self, index: Index) -> Iterator[Piece]:
     """A piece for each layer and expert in the chunk `weight[index]`."""
@@ -85,8 +97,8 @@ class WeightMap:
     for layer, expert in itertools.product(layers, experts):
       offsets = {weight.stacked_on: layer - layers.start, self._expert_dim: expert - experts.start}
       in_chunk = tuple(offsets.get(dim, slice(None)) for dim in range(len(spans)))
-      name = self.name.format(layer=weight.blocks[layer], expert=expert) if weight.blocks else self.name
-      yield Piece(name, in_chunk, in_tensor)
+      block = weight.blocks[layer] if weight.blocks else 0
+      yield Piece(self.name.format(layer=block, expert=expert), in_chunk, in_tensor, block, expert)
 
   def _view(self, tensor: np.ndarray) -> np.ndarray:
     """Their tensor with our dimensions, [*inputs, *outputs]. It is no copy, so it can be written to."""
@@ -97,12 +109,16 @@ class WeightMap:
   def _ordered(self, index: Index) -> tuple[slice | np.ndarray, ...]:
     return index if self.order is None else (*index[:-1], self.order[index[-1]])
 
-  def read(self, tensor: np.ndarray, index: Index) -> np.ndarray:
-    """Our values for a piece's `in_tensor`, in float32."""
-    values = self._view(tensor)[self._ordered(index)].astype(np.float32)
-    values -= self.shift
-    values /= self.scale[index[-1]]
-    return values
+  def read(self, index: Index, tensor_named: Callable[[str], np.ndarray]) -> np.ndarray:
+    """The chunk `weight[index]`."""
+    weight = self.weight
+    chunk = np.empty([len(range(length)[part]) for length, part in zip(weight.shape, index)], weight.dtype)
+    for piece in self.pieces(index):
+      values = self._view(tensor_named(piece.name))[self._ordered(piece.in_tensor)].astype(np.float32)
+      values -= self.shift
+      values /= self.scale[piece.in_tensor[-1]]
+      chunk[piece.in_chunk] = values
+    return chunk
 
   def write(self, tensor: np.ndarray, index: Index, values: np.ndarray) -> bool:
     """Stores our values for a piece's `in_tensor`, and says whether all are finite in the tensor's type."""
@@ -112,20 +128,25 @@ class WeightMap:
     return bool(np.isfinite(stored).all())
 
 
+def _matrix_path(weight: WeightInfo) -> str:
+  """The weight's path in its block, or for an adapter that of its matrix."""
+  return weight.path_in_block.removesuffix(f"_{weight.companion}") if weight.companion else weight.path_in_block
+
+
 def _tensor_name(weight: WeightInfo, hf_model: HFModel) -> str | None:
   if not weight.blocks:
     return hf_model.outer_tensors.get(weight.role)
 
   # An expert's matrix is named by its whole path, and any other weight by its layer's.
-  layer_path = weight.path_in_block.rpartition("/")[0]
-  module = hf_model.tensors.get(weight.path_in_block) or hf_model.tensors.get(layer_path)
+  path = _matrix_path(weight)
+  module = hf_model.tensors.get(path) or hf_model.tensors.get(path.rpartition("/")[0])
   attribute = {"bias": "bias", "router_bias": hf_model.router_bias_name}.get(weight.role, "weight")
   return f"{hf_model.blocks_name}.{{layer}}.{module}.{attribute}" if module else None
 
 
 def _last_length(weight: WeightInfo) -> int:
   """The length of the last dimension of one layer's weight."""
-  return [length for dim, length in enumerate(weight.shape) if dim != weight.stacked_on][-1]
+  return [1, *(length for dim, length in enumerate(weight.shape) if dim != weight.stacked_on)][-1]
 
 
 def _rope_order(weight: WeightInfo, they_pair_neighbours: bool) -> np.ndarray | None:
@@ -141,9 +162,8 @@ def _rope_order(weight: WeightInfo, they_pair_neighbours: bool) -> np.ndarray | 
 
 
 def _scale(weight: WeightInfo, config: ModelConfig, hf_model: HFModel, hf_config: HFConfig) -> np.ndarray:
-  """The factors that one side keeps in this weight and the other applies as it computes."""
   embedding_scale = config.model.emb_dim**-0.5 if hf_model.scales_embedding else 1.0
-  scale = np.asarray(hf_model.weight_scales(config).get(weight.path_in_block, 1.0))
+  scale = np.asarray(hf_model.weight_scales(config).get(_matrix_path(weight), 1.0))
   if weight.role == "embedding":
     scale = scale * embedding_scale
   if weight.logit_scale is not None:  # their head is their embedding, so the last norm makes up for its scale too
@@ -151,6 +171,20 @@ def _scale(weight: WeightInfo, config: ModelConfig, hf_model: HFModel, hf_config
   if weight.score_scale is not None:
     scale = scale * weight.score_scale / hf_model.score_scale(hf_config)
   return np.broadcast_to(scale.astype(np.float32), _last_length(weight))
+
+
+def _fold(weight: WeightInfo, config: ModelConfig, hf_model: HFModel, hf_config: HFConfig) -> Fold:
+  """An adapter's B has its matrix's outputs, and so its fold. Any other added weight has none."""
+  if weight.is_added and weight.companion != "lora_b":
+    return Fold(np.ones(_last_length(weight), np.float32), 0.0)
+  return Fold(_scale(weight, config, hf_model, hf_config), -hf_model.norm_offset if weight.role == "norm" else 0.0)
+
+
+def folds(config: ModelConfig, weights: Iterable[WeightInfo], hf_config: HFConfig) -> list[Fold]:
+  """Each weight's, whether or not transformers has a name for it."""
+  _, hf_model = find_architecture(hf_config)
+  hf_config = hf_model.completed(hf_config)
+  return [_fold(weight, config, hf_model, hf_config) for weight in weights]
 
 
 def weight_maps(config: ModelConfig, weights: Iterable[WeightInfo], hf_config: HFConfig) -> list[WeightMap]:
@@ -166,12 +200,13 @@ def weight_maps(config: ModelConfig, weights: Iterable[WeightInfo], hf_config: H
         f"{weight.path} has no counterpart in transformers' {hf_model.architecture}, so it cannot be converted. "
         "A model_transform must keep the weights' paths, and a family must list each of its layers in `tensors`."
       )
+    fold = _fold(weight, config, hf_model, hf_config)
     weight_map = WeightMap(
       weight=weight,
       name=name,
       order=_rope_order(weight, hf_model.rope_pairs_neighbours(hf_config)),
-      scale=_scale(weight, config, hf_model, hf_config),
-      shift=-hf_model.norm_offset if weight.role == "norm" else 0.0,
+      scale=fold.scale,
+      shift=fold.shift,
     )
     maps.append(weight_map)
   return maps

@@ -8,7 +8,8 @@ from jax.sharding import AbstractDevice, AbstractMesh, AxisType, Mesh
 from MaxText.sharding.mesh import ring_sizes
 from MaxText.system.hardware.topologies import torus_of
 from MaxText.system.log import log_progress
-from MaxText.training.setup.run_spec import RunSpec, make_context
+from MaxText.training.setup.context import make_context
+from MaxText.training.setup.run_spec import RunSpec
 from MaxText.training.step import StepFunctions
 
 # What JAX reports of each TPU, which Pallas reads: its kind, and the cores of one device.

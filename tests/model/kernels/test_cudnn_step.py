@@ -22,7 +22,7 @@ from MaxText.model.kernels.attention.forms import Form
 from MaxText.model.kernels.attention.protocol import ANY_IDS
 from MaxText.system.hardware.gpus import Gpu
 from MaxText.training.setup import attention_kernel
-from MaxText.training.setup import run_spec as planning
+from MaxText.training.setup import context as planning
 from MaxText.training.setup.topology import topology_devices
 from MaxText.training.step import StepFunctions
 from tests.data.reading import write_lines

@@ -67,7 +67,7 @@ def unbuildable(*arguments, **settings):
 
 def choose(*keys, capability=9, is_present=True, model=MIXTRAL):
   with pytest.MonkeyPatch.context() as patch:
-    patch.setattr("MaxText.training.setup.run_spec.with_expert_kernels", lambda backends, *_: backends)
+    patch.setattr("MaxText.training.setup.context.with_expert_kernels", lambda backends, *_: backends)
     steps = make_steps(model, *keys)
   target = replace(steps.spec.target, platform="gpu", gpu=Gpu(capability, 132, is_present))
   usual = Backends(exchange="ragged", gpu=target.gpu)
