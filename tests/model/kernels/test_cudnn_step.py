@@ -21,8 +21,7 @@ from MaxText.model.kernels.attention.cudnn.call import BACKWARD_STAND_IN, FORWAR
 from MaxText.model.kernels.attention.forms import Form
 from MaxText.model.kernels.attention.protocol import ANY_IDS
 from MaxText.system.hardware.gpus import Gpu
-from MaxText.training.setup import attention_kernel
-from MaxText.training.setup import context as planning
+from MaxText.training.setup import attention_kernel, context, run_spec
 from MaxText.training.setup.topology import topology_devices
 from MaxText.training.step import StepFunctions
 from tests.data.reading import write_lines
@@ -96,7 +95,7 @@ def test_a_run_takes_the_form_for_its_training_and_evaluation_data(train, monkey
 
   emulate(monkeypatch)
   monkeypatch.setattr(check, "fault", lambda *_: None)
-  monkeypatch.setattr(planning, "attention_kernel", as_on_a_gpu)
+  monkeypatch.setattr(context, "attention_kernel", as_on_a_gpu)
   assert "packed form (for up to 4 documents a row)" in train(keys, "metrics_file=metrics.jsonl").out
   got = [json.loads(line) for line in Path("metrics.jsonl").read_text().splitlines()]
   for tag in ("learning/loss", "eval/avg_loss"):
@@ -121,7 +120,7 @@ def test_gradients_in_a_pipeline_of_split_rows_and_heads(strategy, monkeypatch):
 def test_the_estimate_counts_the_workspace_and_the_kept_statistics():
   def planned(*keys):
     config = load_config(words(DENSE, "dtype=bfloat16 compile_topology=h100-8 cpu_devices=0", *keys), "train_compile")
-    return planning.make_run_spec(config, topology_devices(config))
+    return run_spec.make_run_spec(config, topology_devices(config))
 
   def held(*keys):
     spec = planned("max_target_length=1024 attention=cudnn", *keys)
