@@ -64,6 +64,7 @@ class Runner:
     environment["CUDA_VISIBLE_DEVICES"] = self._gpu
     if job.shares_gpu:
       environment["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+      environment.setdefault("OPENBLAS_NUM_THREADS", "2")  # or each job's NumPy would take all cores from the others
     return environment
 
   def _execute(self, job: Job, folder: Path, seconds: float) -> int:

@@ -41,7 +41,7 @@ def _small_jobs(request: Request, device: Result) -> list[Job]:
   """A kernel that goes astray can corrupt its process's GPU context, so each group of them has its own."""
 
   def small(name: str, function: str, **arguments: object) -> Job:
-    return Job(name, function, {"tiny": request.tiny, **arguments}, 150, shares_gpu=True)
+    return Job(name, function, {"tiny": request.tiny, **arguments}, 220, shares_gpu=True)
 
   jobs = []
   if "train" in request.parts:

@@ -72,8 +72,9 @@ def test_ctrl_c_stops_one_answer_and_no_control_character_gets_out(decode, typin
 
   monkeypatch.setattr(chat, "generate", scripted)
   typing(b"one\ntwo\n")
+  before = signal.getsignal(signal.SIGINT)
   assert decode(BYTES).out == "\\x1b[2J\\r\\x9b\té\n" * 2
-  assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+  assert signal.getsignal(signal.SIGINT) is before
 
 
 def test_refusals(decode, typing):

@@ -82,6 +82,7 @@ class Simulation:
     self.now += seconds if hangs else 1
     (folder / "log").touch()
     device = {"versions": {"jax": "0"}, "kind": "GPU", "attention_groups": ["xla"], "matmul_groups": ["xla"]}
+    device["has_head_norm"] = False
     device["compute_mode"] = "Exclusive_Process"  # so one job runs at a time
     (folder / "figures.json").write_text(json.dumps(device if job.name == "device" else {}))
     return int(hangs)
