@@ -53,6 +53,12 @@ def read_part(items: epath.Path, path: str, index: Index) -> np.ndarray:
     return _open(items, path)[index].read().result()
 
 
+def verify_parts(items: epath.Path, path: str, checksums: Mapping[str, str], dtype: str, total: int) -> None:
+  """Raises unless `total`, the sum of the partial checksums of all of an array, is the recorded one."""
+  if path in checksums and checksums[path] != f"{dtype}:{total % 2**32:08x}":
+    raise Damaged(items, f"{path} is not as it was saved")
+
+
 def read_chunks(items: epath.Path, path: str, checksums: Mapping[str, str]) -> Iterator[tuple[Index, np.ndarray]]:
   """After the last chunk, raises if they are not what was saved."""
   with reading(items):
@@ -62,8 +68,7 @@ def read_chunks(items: epath.Path, path: str, checksums: Mapping[str, str]) -> I
       block = array[index].read().result()
       total += partial_checksum(block, [part.start for part in index]) if path in checksums else 0
       yield index, block
-  if path in checksums and checksums[path] != f"{array.dtype.name}:{total % 2**32:08x}":
-    raise Damaged(items, f"{path} is not as it was saved")
+  verify_parts(items, path, checksums, array.dtype.name, total)
 
 
 def _chunk_shape(weight: WeightInfo) -> list[int]:

@@ -16,7 +16,6 @@ from etils import epath
 from MaxText.checkpoint import chunks, restore
 from MaxText.checkpoint.checksums import by_path, partial_checksum
 from MaxText.checkpoint.chunks import Index
-from MaxText.checkpoint.metadata import Damaged
 from MaxText.config import Config
 from MaxText.config.loader import with_settings
 from MaxText.sharding.layout import Layout
@@ -99,8 +98,7 @@ def _stored_layers(
       block = array if weight.stacked_on is None else jnp.expand_dims(array, weight.stacked_on)
       total += partial_checksum(block, [layer if dim == weight.stacked_on else 0 for dim in range(block.ndim)])
     yield array
-  if path in checksums and checksums[path] != f"{array.dtype.name}:{total % 2**32:08x}":
-    raise Damaged(items, f"{path} is not as it was saved")
+  chunks.verify_parts(items, path, checksums, array.dtype.name, total)
 
 
 def _has_codes(tree: Params) -> bool:
