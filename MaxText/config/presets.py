@@ -67,7 +67,7 @@ def _read_preset(name: str, settings: Layer) -> Layer:
   if name.startswith("hf:"):
     hf_name = name.removeprefix("hf:")
     token = parse(settings["hf_access_token"]).get_secret_value()
-    keys = architecture.to_keys(Repository(hf_name, cited, token).config(), cited)
+    keys = architecture.to_keys(architecture.read_config(Repository(hf_name, cited, token)), cited)
     origin = Origin(OriginKind.PRESET, f"config.json of {hf_name}")
     return {key: Setting(key, value, origin) for key, value in keys.items()}
 

@@ -7,7 +7,7 @@ import jax
 
 from MaxText.checkpoint.hf.importing import Importer
 from MaxText.config import Config
-from MaxText.config.hf import matching
+from MaxText.config.hf import architecture, matching
 from MaxText.sharding.weights import Params, WeightInfo, as_tree
 from MaxText.system.hub.repository import Repository
 from MaxText.system.log import log_progress
@@ -19,7 +19,7 @@ def make_importer(config: Config, weights: Iterable[WeightInfo]) -> Importer:
   matching.refuse_own_model(config)
   name = config.checkpoints.hf_model_path
   repository = Repository(name, name, config.data.hf_access_token.get_secret_value())
-  hf_config = repository.config()
+  hf_config = architecture.read_config(repository)
   matching.check_same_model(config, hf_config, name)
   return Importer(config.for_model, weights, repository, hf_config)
 

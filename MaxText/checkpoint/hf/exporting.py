@@ -27,7 +27,7 @@ def tensor_specs(maps: Iterable[WeightMap], dtype: str) -> dict[str, TensorSpec]
 def write_chunk(weight_map: WeightMap, index: Index, chunk: np.ndarray, tensors: Mapping[str, StoredTensor]) -> None:
   for piece in weight_map.pieces(index):
     tensor = tensors[piece.name].mapped("r+")
-    if not weight_map.write(tensor, piece.in_tensor, chunk[piece.in_chunk]):
+    if not weight_map.write(tensor, piece, chunk[piece.in_chunk]):
       raise UsageError(
         f"{weight_map.weight.path} has values that are not finite in {tensor.dtype.name}. Try convert_dtype=bfloat16."
       )

@@ -7,18 +7,19 @@ import numpy as np
 
 from MaxText.checkpoint.hf.safetensors import TensorReader
 from MaxText.checkpoint.hf.weight_map import Index, copies_in_prediction_layers, weight_maps
-from MaxText.config.hf.architecture import find_architecture
+from MaxText.config.hf.architecture import WRAPPER, find_architecture
 from MaxText.config.hf.model import HFConfig
 from MaxText.config.views import ModelConfig
 from MaxText.sharding.weights import WeightInfo
 from MaxText.system.errors import UsageError
 from MaxText.system.hub.repository import Repository
 from MaxText.system.log import log, warn
-from MaxText.system.phrases import shape_differences
+from MaxText.system.phrases import abbreviate, shape_differences
 
 Shapes = dict[str, tuple[int, ...]]  # by the tensors' names
 
 _ROWS_COMPARED_AT_ONCE = 1024
+_TEXT_MODEL = "language_model."  # in the names of its tensors, where there is a vision tower too
 
 
 class Importer:
@@ -36,6 +37,8 @@ class Importer:
     self._source = repository.name
     quantization = hf_config.get("quantization_config") or {}
     self._reader = TensorReader(repository, quantization.get("weight_block_size", (128, 128)))
+    self._stored_names = self._find_tensors()
+    self._shapes = {name: self._reader.shapes[stored] for name, stored in self._stored_names.items()}
 
     self._prediction_tensors = self._find_prediction_tensors()
     stored_depth = len(set(self._prediction_tensors.values()))
@@ -47,7 +50,29 @@ class Importer:
   def read(self, weight: WeightInfo, index: Index) -> np.ndarray:
     """The chunk `weight[index]`."""
     weight_map = self._maps[weight.keys]
-    return weight_map.read(index, lambda name: self._reader.read(name, weight_map.shape[0]))
+    return weight_map.read(index, lambda name: self._tensor(name, weight_map.shape[0]))
+
+  def _tensor(self, name: str, rows: int | None = None) -> np.ndarray:
+    return self._reader.read(self._stored_names[name], rows or self._shapes[name][0])
+
+  def _find_tensors(self) -> dict[str, str]:
+    """For each of the text model's tensors: the name that the family's tables have, and the name in the files."""
+    has_wrapper = WRAPPER in self._hf_config and any(_TEXT_MODEL in stored for stored in self._reader.shapes)
+    names = {}
+    left_out = []
+    for stored in self._reader.shapes:
+      is_text = not has_wrapper or _TEXT_MODEL in stored or stored == self._hf_model.outer_tensors["head"]
+      name = self._hf_model.tensor_name(stored.replace(_TEXT_MODEL, "")) if is_text else None
+      if name is None:
+        left_out.append(stored)
+      elif names.setdefault(name, stored) != stored:
+        raise UsageError(f"{self._source} has both {names[name]} and {stored}, which are one tensor. Save it anew.")
+
+    if WRAPPER in self._hf_config:
+      log(f"{self._source} also has a vision tower. Only its text model is loaded.")
+    if left_out:
+      log(f"Leaving out {len(left_out)} tensors of {self._source}: {abbreviate(sorted(left_out), 2)}.")
+    return names
 
   def _needed_shapes(self) -> Shapes:
     needed: Shapes = {}
@@ -59,7 +84,7 @@ class Importer:
     return needed
 
   def _check_shapes(self, prediction_depth: int) -> None:
-    stored = self._reader.shapes
+    stored = self._shapes
     needed = self._needed_shapes()
     extra = [name for name in stored if name not in needed]
 
@@ -80,8 +105,8 @@ class Importer:
 
   def _check_tied(self, head_name: str, embedding_name: str) -> None:
     """A tied model may store its head too, but only as a copy of its embedding."""
-    head = self._reader.read(head_name, self._reader.shapes[head_name][0])
-    embedding = self._reader.read(embedding_name, self._reader.shapes[embedding_name][0])
+    head = self._tensor(head_name)
+    embedding = self._tensor(embedding_name)
     parts = [slice(start, start + _ROWS_COMPARED_AT_ONCE) for start in range(0, len(head), _ROWS_COMPARED_AT_ONCE)]
     if head.shape != embedding.shape or not all(np.array_equal(head[part], embedding[part]) for part in parts):
       raise UsageError(
@@ -96,7 +121,7 @@ class Importer:
     """
     layers = self._hf_config["num_hidden_layers"]
     depths = {}
-    for name in self._reader.shapes if self._hf_model.has_prediction_layers else ():
+    for name in self._shapes if self._hf_model.has_prediction_layers else ():
       match = re.match(rf"{re.escape(self._hf_model.blocks_name)}\.(\d+)\.", name)
       if match and int(match[1]) >= layers:
         depths[name] = int(match[1]) - layers + 1
@@ -112,9 +137,9 @@ class Importer:
 
     for copy in copies_in_prediction_layers(list(self._maps.values()), self._hf_config):
       original = self._maps[copy.weight.keys].name
-      if copy.name in self._reader.shapes and not self._begin_alike(copy.name, original):
+      if copy.name in self._shapes and not self._begin_alike(copy.name, original):
         warn(f"{copy.name} of {self._source} differs from {original}, which multi-token prediction uses in its place.")
 
   def _begin_alike(self, *names: str) -> bool:
-    one, other = (self._reader.read(name, self._reader.shapes[name][0])[:_ROWS_COMPARED_AT_ONCE] for name in names)
+    one, other = (self._tensor(name)[:_ROWS_COMPARED_AT_ONCE] for name in names)
     return np.array_equal(one, other)

@@ -3,19 +3,21 @@
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
 from MaxText.config.hf.architecture import find_architecture
 from MaxText.config.hf.model import HFConfig, HFModel
+from MaxText.config.hf.storage import Storage
 from MaxText.config.views import ModelConfig
 from MaxText.sharding.weights import WeightInfo
 from MaxText.system.errors import UsageError
 
 Index = tuple[slice, ...]  # of a chunk of a weight: a shard, or a part of a checkpoint
+_Row = TypeVar("_Row")
 
 
 class Piece(NamedTuple):
@@ -37,7 +39,7 @@ class Fold(NamedTuple):
 
 @dataclass(frozen=True)
 class WeightMap:
-  """One of our weights, for which they keep a tensor for each layer and each expert.
+  """One of our weights, for which they keep a tensor for each layer, and in most models for each expert.
 
   Along the last dimension, their element `order[i]` is our element i times `scale[i]`, plus `shift`.
   """
@@ -47,10 +49,14 @@ class WeightMap:
   order: np.ndarray | None
   scale: np.ndarray
   shift: float
+  storage: Storage
 
   @functools.cached_property
   def _expert_dim(self) -> int | None:
     weight = self.weight
+    own_dims = len(weight.shape) - (weight.stacked_on is not None)
+    if weight.role == "bias" and "exp" in weight.logical_axes and own_dims > 1:  # a router's has one dimension
+      return weight.logical_axes.index("exp")
     if weight.role != "expert_matrix":
       return None
     (dim,) = set(range(len(weight.shape))) - {*weight.input_dims, *weight.output_dims, weight.stacked_on}
@@ -70,13 +76,30 @@ class WeightMap:
     return [self.weight.shape[dim] for dim in self._tensor_dims if dim not in self.weight.input_dims]
 
   @property
-  def shape(self) -> tuple[int, ...]:
-    """Each tensor's. They store a matrix as [outputs, inputs], and keep no dimension for heads."""
+  def stacked_experts(self) -> int:
+    """The experts that share each tensor, along its first dimension; 0 if it has no such dimension."""
+    return 0 if self._expert_dim is None or "{expert}" in self.name else self.weight.shape[self._expert_dim]
+
+  @property
+  def own_shape(self) -> tuple[int, ...]:
+    """Of one layer's and one expert's values in a tensor of their own: [outputs, inputs], without heads."""
     if self.weight.role == "embedding":
       return tuple(self._outputs)
     if self._inputs:
       return math.prod(self._outputs), math.prod(self._inputs)
     return (math.prod(self._outputs),)
+
+  @property
+  def fused_outputs(self) -> int:
+    """Of all the weights that share the tensor."""
+    return self.storage.groups * sum(self.storage.sizes) or self.own_shape[0]
+
+  @property
+  def shape(self) -> tuple[int, ...]:
+    """Each tensor's."""
+    of_one = (self.fused_outputs, *self.own_shape[1:])
+    stacking = (self.stacked_experts,) if self.stacked_experts else ()
+    return self.storage.shape or (*stacking, *(reversed(of_one) if self.storage.inputs_first else of_one))
 
   @property
   def whole(self) -> Index:
@@ -100,10 +123,18 @@ class WeightMap:
       block = weight.blocks[layer] if weight.blocks else 0
       yield Piece(self.name.format(layer=block, expert=expert), in_chunk, in_tensor, block, expert)
 
-  def _view(self, tensor: np.ndarray) -> np.ndarray:
-    """Their tensor with our dimensions, [*inputs, *outputs]. It is no copy, so it can be written to."""
+  def _part(self, tensor: np.ndarray, expert: int) -> np.ndarray:
+    """A view of one expert's values in their tensor, in the order of [outputs, inputs]."""
+    storage = self.storage
+    values = np.asarray(tensor[expert] if self.stacked_experts else tensor)
+    if storage.inputs_first:
+      values = values.T
+    return values.reshape(storage.groups, sum(storage.sizes), -1)[:, storage.stretch] if storage.sizes else values
+
+  def _view(self, part: np.ndarray) -> np.ndarray:
+    """With our dimensions, [*inputs, *outputs]. A copy only if one of those spans several runs of a fused tensor."""
     output_count = len(self._outputs)
-    unflattened = np.asarray(tensor).reshape(self._outputs + self._inputs)
+    unflattened = part.reshape(self._outputs + self._inputs)
     return np.moveaxis(unflattened, range(output_count), range(-output_count, 0))
 
   def _ordered(self, index: Index) -> tuple[slice | np.ndarray, ...]:
@@ -114,32 +145,47 @@ class WeightMap:
     weight = self.weight
     chunk = np.empty([len(range(length)[part]) for length, part in zip(weight.shape, index)], weight.dtype)
     for piece in self.pieces(index):
-      values = self._view(tensor_named(piece.name))[self._ordered(piece.in_tensor)].astype(np.float32)
+      part = self._part(tensor_named(piece.name), piece.expert)
+      values = self._view(part)[self._ordered(piece.in_tensor)].astype(np.float32)
       values -= self.shift
       values /= self.scale[piece.in_tensor[-1]]
       chunk[piece.in_chunk] = values
     return chunk
 
-  def write(self, tensor: np.ndarray, index: Index, values: np.ndarray) -> bool:
-    """Stores our values for a piece's `in_tensor`, and says whether all are finite in the tensor's type."""
+  def write(self, tensor: np.ndarray, piece: Piece, values: np.ndarray) -> bool:
+    """Stores our values for a piece, and says whether all are finite in the tensor's type."""
+    index = piece.in_tensor
     with np.errstate(over="ignore", invalid="ignore"):
       stored = (values.astype(np.float32) * self.scale[index[-1]] + self.shift).astype(tensor.dtype)
-    self._view(tensor)[self._ordered(index)] = stored
+
+    part = self._part(tensor, piece.expert)
+    view = self._view(part)
+    view[self._ordered(index)] = stored
+    if not np.may_share_memory(view, part):
+      input_count = len(self._inputs)
+      part[...] = np.moveaxis(view, range(input_count), range(-input_count, 0)).reshape(part.shape)
     return bool(np.isfinite(stored).all())
 
 
-def _matrix_path(weight: WeightInfo) -> str:
+def matrix_path(weight: WeightInfo) -> str:
   """The weight's path in its block, or for an adapter that of its matrix."""
   return weight.path_in_block.removesuffix(f"_{weight.companion}") if weight.companion else weight.path_in_block
 
 
-def _tensor_name(weight: WeightInfo, hf_model: HFModel) -> str | None:
-  if not weight.blocks:
-    return hf_model.outer_tensors.get(weight.role)
+def _row(table: Mapping[str, _Row], weight: WeightInfo) -> _Row | None:
+  """An expert's matrix is listed by its whole path, and most other weights by their layer's."""
+  path = matrix_path(weight)
+  return table.get(path) or table.get(path.rpartition("/")[0])
 
-  # An expert's matrix is named by its whole path, and any other weight by its layer's.
-  path = _matrix_path(weight)
-  module = hf_model.tensors.get(path) or hf_model.tensors.get(path.rpartition("/")[0])
+
+def _tensor_name(weight: WeightInfo, hf_model: HFModel) -> str | None:
+  parameter = hf_model.parameters.get(matrix_path(weight))
+  if not weight.blocks:
+    return parameter or hf_model.outer_tensors.get(weight.role)
+  if parameter:
+    return f"{hf_model.blocks_name}.{{layer}}.{parameter}"
+
+  module = _row(hf_model.tensors, weight)
   attribute = {"bias": "bias", "router_bias": hf_model.router_bias_name}.get(weight.role, "weight")
   return f"{hf_model.blocks_name}.{{layer}}.{module}.{attribute}" if module else None
 
@@ -163,7 +209,7 @@ def _rope_order(weight: WeightInfo, they_pair_neighbours: bool) -> np.ndarray | 
 
 def _scale(weight: WeightInfo, config: ModelConfig, hf_model: HFModel, hf_config: HFConfig) -> np.ndarray:
   embedding_scale = config.model.emb_dim**-0.5 if hf_model.scales_embedding else 1.0
-  scale = np.asarray(hf_model.weight_scales(config).get(_matrix_path(weight), 1.0))
+  scale = np.asarray(hf_model.weight_scales(config).get(matrix_path(weight), 1.0))
   if weight.role == "embedding":
     scale = scale * embedding_scale
   if weight.logit_scale is not None:  # their head is their embedding, so the last norm makes up for its scale too
@@ -191,6 +237,7 @@ def weight_maps(config: ModelConfig, weights: Iterable[WeightInfo], hf_config: H
   """A map for each weight, to the model that the config.json describes."""
   _, hf_model = find_architecture(hf_config)
   hf_config = hf_model.completed(hf_config)
+  storages = hf_model.storage(hf_config)
 
   maps = []
   for weight in weights:
@@ -207,6 +254,7 @@ def weight_maps(config: ModelConfig, weights: Iterable[WeightInfo], hf_config: H
       order=_rope_order(weight, hf_model.rope_pairs_neighbours(hf_config)),
       scale=fold.scale,
       shift=fold.shift,
+      storage=(None if weight.companion else _row(storages, weight)) or Storage(),
     )
     maps.append(weight_map)
   return maps

@@ -4,6 +4,7 @@ import hashlib
 import json
 
 from MaxText.config import Config
+from MaxText.config.hf.architecture import read_config
 from MaxText.data.chat.templates import Messages, Template, TemplateError, own_template
 from MaxText.data.tokenizers.tokenizer import Tokenizer
 from MaxText.system.errors import UsageError, first_line
@@ -23,7 +24,7 @@ def context_length(config: Config) -> tuple[int, str]:
 
   try:
     repository = Repository(published, published, config.data.hf_access_token.get_secret_value())
-    length = repository.config().get("max_position_embeddings")
+    length = read_config(repository).get("max_position_embeddings")
   except UsageError as error:  # a run outlives the folder that it began from
     warn(f"cannot read the length of the model that the run began from: {first_line(error)}")
     return stated

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, ClassVar
 
 from MaxText.config.hf import rope
+from MaxText.config.hf.storage import Storage
 from MaxText.config.views import ModelConfig
 from MaxText.system.errors import UsageError
 
@@ -27,6 +28,14 @@ SIZE_ENTRIES = {
 _ACTIVATIONS = {"silu": "silu", "gelu_pytorch_tanh": "gelu", "relu": "relu", "swish": "silu", "gelu_new": "gelu"}
 _NULL_IF_ZERO = ("sliding_window", "q_lora_rank", "final_logit_softcapping", "attn_logit_softcapping")
 
+_REQUIRED_OF_ALL: HFConfig = {"is_causal": True, "per_layer_config": {}}  # transformers reads these for any model
+
+
+def _period(items: list[str]) -> list[str]:
+  """The shortest start that the list repeats."""
+  length = next(length for length in range(1, len(items) + 1) if items[length:] == items[:-length])
+  return items[:length]
+
 
 def mlp_tensors(ours: str, theirs: str, names: Sequence[str] = ("gate_proj", "up_proj", "down_proj")) -> dict[str, str]:
   """The rows of `HFModel.tensors` for a gated MLP, or for experts."""
@@ -41,6 +50,8 @@ class HFModel:
 
   model_types: ClassVar[tuple[str, ...]]  # an export gets the first
   architecture: ClassVar[str]
+  wrappers: ClassVar[tuple[str, ...]] = ()  # the model types that have this as `text_config`, beside a vision tower
+  stays_wrapped: ClassVar[bool] = False  # AutoModelForCausalLM loads those whole, and so peft's names have the wrapper
 
   # What transformers takes for the entries that config.json leaves out.
   defaults: ClassVar[HFConfig] = {
@@ -85,6 +96,9 @@ class HFModel:
     "self_attention/key_norm": "self_attn.k_norm",
     **mlp_tensors("mlp", "mlp"),
   }
+  # The path of our weight, and the whole name of their tensor, where that is no module's weight or bias. Both are
+  # within a block, or else below the model. Experts whose name has no {expert} are stacked in one tensor.
+  parameters: ClassVar[dict[str, str]] = {}
   # Outside the blocks: the role of our weight, and the name of their tensor.
   outer_tensors: ClassVar[dict[str, str]] = {
     "embedding": "model.embed_tokens.weight",
@@ -117,13 +131,17 @@ class HFModel:
       self.activation_entry: whole[self.activation_entry] or self.defaults[self.activation_entry],
     }
 
+  def layer_types(self, hf_config: HFConfig) -> list[str]:
+    """Those that our layers have, given the other entries."""
+    return list(itertools.islice(itertools.cycle(self.layer_pattern), hf_config["num_hidden_layers"]))
+
   def unimplemented(self, hf_config: HFConfig) -> Iterator[str]:
     """Names each thing in config.json that our layers cannot do."""
     layers = hf_config["num_hidden_layers"]
-    layer_types = list(itertools.islice(itertools.cycle(self.layer_pattern), layers))
+    layer_types = self.layer_types(hf_config)
     if hf_config.get("layer_types") not in (None, layer_types):
-      yield f"layer_types that do not repeat {list(self.layer_pattern)}"
-    for name, value in self.required.items():
+      yield f"layer_types that do not repeat {_period(layer_types)}"
+    for name, value in (_REQUIRED_OF_ALL | self.required).items():
       if hf_config.get(name) not in (None, value):
         yield f"{name}={hf_config[name]!r:.60}"
     if layers % self.blocks_per_layer:
@@ -167,6 +185,14 @@ class HFModel:
   def rope_pairs_neighbours(self, hf_config: HFConfig) -> bool:
     """False if transformers pairs element i with i + d/2."""
     return False
+
+  def storage(self, hf_config: HFConfig) -> Mapping[str, Storage]:
+    """For the tensors that are fused or transposed, by the path of our layer or weight."""
+    return {}
+
+  def tensor_name(self, stored: str) -> str | None:
+    """The name that the tables have for a tensor of their files. None leaves it out, which is logged."""
+    return stored
 
   def weight_scales(self, config: ModelConfig) -> WeightScales:
     """Further factors from our weights to theirs, by path in a block: one, or one for each of the last dimension."""

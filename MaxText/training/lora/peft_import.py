@@ -9,7 +9,7 @@ import jax
 
 from MaxText.checkpoint.hf.peft.importing import AdapterReader
 from MaxText.config import Config
-from MaxText.config.hf import matching
+from MaxText.config.hf import architecture, matching
 from MaxText.config.hf.model import HFConfig
 from MaxText.config.loader import with_settings
 from MaxText.config.sources import OriginKind
@@ -43,7 +43,7 @@ def hf_config_of(config: Config, base: "ResumePoint") -> HFConfig:
   if not name:
     return matching.hf_config_for(config)
   matching.refuse_own_model(config)
-  hf_config = Repository(name, name, config.data.hf_access_token.get_secret_value()).config()
+  hf_config = architecture.read_config(Repository(name, name, config.data.hf_access_token.get_secret_value()))
   matching.check_same_model(config, hf_config, name)
   return hf_config
 

@@ -1,7 +1,13 @@
 """Tiny random models of transformers, the independent reference for every family."""
 
+import copy
+import importlib
+import pkgutil
+
 import numpy as np
 import pytest
+
+from tests.checkpoint.hf import models
 
 SIZES = {
   "vocab_size": 200,
@@ -60,6 +66,12 @@ MODELS = {
   ),
   "deepseek3": ("deepseek_v3", LATENT | {"q_lora_rank": 24, "num_hidden_layers": 3, "rms_norm_eps": 1e-2}),
 }
+FURTHER = {}  # those in models/, which tests/model/test_families.py checks in every way
+ONE_OF_EACH = []
+for _module in pkgutil.iter_modules(models.__path__):
+  _models = importlib.import_module(f"{models.__name__}.{_module.name}").MODELS
+  FURTHER |= _models
+  ONE_OF_EACH.append(next(iter(_models)))
 TOKENS = np.random.default_rng(0).integers(200, size=(2, 40))
 
 
@@ -68,14 +80,18 @@ def libraries():
   return pytest.importorskip("torch", reason=reason), pytest.importorskip("transformers", reason=reason)
 
 
+def configured(name, **changes):
+  """An entry whose value is `...` is left out."""
+  kind, entries = (MODELS | FURTHER)[name]
+  given = {entry: value for entry, value in (SIZES | entries | changes).items() if value is not ...}
+  return libraries()[1].AutoConfig.for_model(kind, **copy.deepcopy(given))
+
+
 def save(name, folder="hf", dtype="float32", **changes):
   """In several shards, with weights large enough that a wrong norm, rotation or bias shows."""
   torch, transformers = libraries()
-  kind, entries = MODELS[name]
   torch.manual_seed(0)
-  model = transformers.AutoModelForCausalLM.from_config(
-    transformers.AutoConfig.for_model(kind, **SIZES | entries | changes)
-  )
+  model = transformers.AutoModelForCausalLM.from_config(configured(name, **changes))
   for tensor in model.state_dict().values():
     tensor.add_(0.15 * torch.randn_like(tensor))
   model.to(getattr(torch, dtype)).save_pretrained(folder, max_shard_size="40KB")

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from MaxText.checkpoint.metadata import BaseRecord
 from MaxText.config import Config
+from MaxText.config.hf.architecture import read_config
 from MaxText.model.lora import quantization_of
 from MaxText.sharding.weights import Params, subset
 from MaxText.system.hub.repository import Repository
@@ -27,7 +28,8 @@ def _base_of(steps: StepFunctions, point: ResumePoint) -> ResumePoint:
 
 
 def _warn_of_frozen_new_tokens(config: Config, name: str) -> None:
-  published = Repository(name, name, config.data.hf_access_token.get_secret_value()).config().get("vocab_size")
+  repository = Repository(name, name, config.data.hf_access_token.get_secret_value())
+  published = read_config(repository).get("vocab_size")
   if published and published < config.model.vocab_size and not config.lora.lora_train_embeddings:
     warn(
       f"{config.cite('vocab_size')} adds rows to the {published:,} of {name}, which are all alike and stay frozen. "
