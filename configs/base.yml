@@ -14,6 +14,7 @@ base_num_query_heads: 16
 base_num_kv_heads: 16
 base_mlp_dim: 7168
 base_num_decoder_layers: 16
+inhomogeneous_layer_cycle_interval: 1
 head_dim: 128
 vocab_size: 32000
 mlp_activations: [silu, linear]
@@ -39,6 +40,7 @@ kv_lora_rank: 512
 qk_nope_head_dim: 128
 qk_rope_head_dim: 64
 v_head_dim: 128
+nope_layer_interval: -1
 rope_type: default
 rope_min_timescale: 1
 rope_max_timescale: 10000

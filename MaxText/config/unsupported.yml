@@ -476,7 +476,6 @@
   reason: That architecture option is not implemented.
   defaults:
     mlp_activations_limit: -1.0
-    inhomogeneous_layer_cycle_interval: 1
     attention_sink: false
     chunk_attn_window_size: 0
     moba: false
@@ -487,7 +486,6 @@
     use_untrainable_positional_embedding: false
     trainable_position_size: -1
     local_rope_max_timescale: -1
-    nope_layer_interval: -1
     interleave_moe_layer_step: 1
     temperature_tuning: false
     gdn_conv_kernel_dim: 4

@@ -1,6 +1,7 @@
 """The layers that families share, sized from the config."""
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
 
 from flax import nnx
@@ -12,8 +13,10 @@ from MaxText.model.layers.mla import LatentAttention
 from MaxText.model.layers.mlp import MLP
 from MaxText.model.layers.moe import Experts
 from MaxText.model.layers.norm import RMSNorm
+from MaxText.model.layers.pattern import Pattern
 from MaxText.model.layers.rope import Rope, llama3_frequencies, plain_frequencies, yarn_frequencies
 from MaxText.model.layers.router import Routing
+from MaxText.model.layers.stack import StackSpec
 
 
 def rope(config: ModelConfig, dim: int) -> Rope:
@@ -119,3 +122,21 @@ def experts(
   width = model.widened(config.experts.base_moe_mlp_dim)
   capped = replace(own_routing, capacity_factor=max(config.experts.capacity_factor, 0))
   return kind(model.emb_dim, width, model.mlp_activations, capped, ctx, rngs)
+
+
+def patterned_stacks(
+  config: ModelConfig, period: int, make_block: Callable[[int, nnx.Rngs], nnx.Module], has_aux_loss: bool = False
+) -> list[StackSpec]:
+  """The stacks of a model whose blocks repeat after `period`. `make_block(index, rngs)` builds one of the pattern.
+
+  `has_aux_loss` says that some of them have experts. Only those count in the mean of the auxiliary losses.
+  """
+
+  def first(count: int) -> Callable[[nnx.Rngs], Pattern]:
+    return lambda rngs: Pattern([make_block(index, rngs) for index in range(count)])
+
+  repeats, left_over = divmod(config.model.num_layers, period)
+  return [
+    StackSpec("layers", repeats, first(period), has_aux_loss),
+    StackSpec("layers_remainder", min(left_over, 1), first(left_over), has_aux_loss, is_remainder=repeats > 0),
+  ]

@@ -80,6 +80,10 @@ class ModelKeys(Section):
     "Width of a dense MLP. In `mixtral` and `qwen3_moe` it sizes the experts unless you give `base_moe_mlp_dim` too."
   )
   base_num_decoder_layers: Size = key("Layers. One of `gemma2` is a sliding-window block and a global one.")
+  inhomogeneous_layer_cycle_interval: Size = key(
+    "Where layers differ in turn: after how many the pattern repeats. Those are scanned, and pipelined, as one.",
+    per_family=True,
+  )
   head_dim: Size = key("Width of an attention head.")
   vocab_size: Size = key("Rows of the embedding table.")
   mlp_activations: Annotated[tuple[Activation, ...], AsList, Field(min_length=1, max_length=2)] = key(
@@ -163,6 +167,9 @@ class AttentionKeys(Section):
   qk_nope_head_dim: Size = key("MLA: width of the part of a query or key head without RoPE.")
   qk_rope_head_dim: Size = key("MLA: width of the part with RoPE.")
   v_head_dim: Size = key("MLA: width of a value head.")
+  nope_layer_interval: Annotated[int, Field(ge=-1)] = key(
+    "The last of every so many layers has no RoPE; -1 or 0 is off.", per_family=True
+  )
   rope_type: Literal["default", "llama3.1", "yarn"] = key("Plain RoPE, Llama 3.1's frequency scaling, or YaRN.")
   rope_min_timescale: Positive = key("The shortest RoPE timescale.")
   rope_max_timescale: Positive = key("The longest RoPE timescale (theta).")

@@ -32,6 +32,7 @@ class StackSpec(NamedTuple):
   make: MakeLayer
   has_aux_loss: bool = False  # whether the layers count in the mean of the auxiliary losses
   call: CallLayer = operator.call
+  is_remainder: bool = False  # the blocks that the pattern of the stack before it leaves over
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(3,))
