@@ -44,6 +44,7 @@ nope_layer_interval: -1
 rope_type: default
 rope_min_timescale: 1
 rope_max_timescale: 10000
+partial_rotary_factor: 1.0
 rope_linear_scaling_factor: 1.0
 rope_interleave: true
 rope_use_scale: true

@@ -39,6 +39,8 @@ def _attention_problems(config: Config) -> Iterator[str]:
   rotated_width = "qk_rope_head_dim" if is_latent else "head_dim"
   if config[rotated_width] % 2:
     yield f"{cite(rotated_width)} must be even, since RoPE rotates pairs."
+  if not attention.rotated_part(config[rotated_width]):
+    yield f"{cite('partial_rotary_factor')} leaves nothing of {cite('head_dim')} for RoPE to turn. Raise it."
   if attention.llama3_high_freq_factor <= attention.llama3_low_freq_factor:
     yield f"{cite('llama3_high_freq_factor')} must be above {cite('llama3_low_freq_factor')}."
   if attention.rope_max_timescale <= attention.rope_min_timescale:

@@ -495,7 +495,6 @@
     gdn_num_value_heads: 32
     gdn_chunk_size: 64
     use_qk_norm_in_gdn: true
-    partial_rotary_factor: 1.0
     attention_output_dim: -1
     global_head_dim: 0
     global_num_kv_heads: 0

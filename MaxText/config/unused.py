@@ -56,7 +56,7 @@ def _in_attention(config: Config) -> Iterator[Unused]:
   attention = config.attention
   is_latent = attention.attention_type == "mla"
   if is_latent:
-    yield Unused(["head_dim", "use_qk_norm"], "with attention_type=mla")
+    yield Unused(["head_dim", "use_qk_norm", "partial_rotary_factor"], "with attention_type=mla")
   else:
     yield Unused(_LATENT_ATTENTION_KEYS, "without attention_type=mla")
   if not config.for_model.has_sliding_window:

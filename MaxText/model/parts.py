@@ -22,7 +22,7 @@ from MaxText.model.layers.stack import StackSpec
 def rope(config: ModelConfig, dim: int) -> Rope:
   """The RoPE that the keys describe, for heads of this width."""
   keys = config.attention
-  frequencies = plain_frequencies(dim, keys.rope_min_timescale, keys.rope_max_timescale)
+  frequencies = plain_frequencies(keys.rotated_part(dim), keys.rope_min_timescale, keys.rope_max_timescale)
   if keys.rope_type == "llama3.1" and keys.rope_use_scale:
     turns = (keys.llama3_high_freq_factor, keys.llama3_low_freq_factor)
     frequencies = llama3_frequencies(frequencies, keys.llama3_rope_factor, keys.llama3_original_length, turns)

@@ -18,10 +18,11 @@ Role = Literal["embedding", "matrix", "expert_matrix", "norm", "bias", "router",
 
 
 class RopePairing(NamedTuple):
-  """How RoPE rotates the end of a weight's last dimension."""
+  """How RoPE rotates a part of a weight's last dimension."""
 
   rotated: int  # elements
   interleaved: bool  # pairs neighbours, instead of i with i + rotated / 2
+  at_end: bool = False  # the last elements, instead of the first
 
 
 @dataclass(frozen=True)

@@ -198,13 +198,15 @@ def _last_length(weight: WeightInfo) -> int:
 def _rope_order(weight: WeightInfo, they_pair_neighbours: bool) -> np.ndarray | None:
   """Their place for each of our elements, where one side's RoPE pairs neighbours and the other's halves."""
   pairing = weight.rope_pairing
-  if pairing is None or pairing.interleaved == they_pair_neighbours:
+  if pairing is None or not pairing.rotated or pairing.interleaved == they_pair_neighbours:
     return None
 
   halves_interleaved = np.arange(pairing.rotated).reshape(2, -1).T.ravel()  # 0, n/2, 1, n/2 + 1, ...
   rotated_order = halves_interleaved if pairing.interleaved else np.argsort(halves_interleaved)
-  unrotated = _last_length(weight) - pairing.rotated
-  return np.concatenate([np.arange(unrotated), unrotated + rotated_order])
+  order = np.arange(_last_length(weight))
+  start = len(order) - pairing.rotated if pairing.at_end else 0
+  order[start : start + pairing.rotated] = start + rotated_order
+  return order
 
 
 def _scale(weight: WeightInfo, config: ModelConfig, hf_model: HFModel, hf_config: HFConfig) -> np.ndarray:

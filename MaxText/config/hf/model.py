@@ -53,7 +53,8 @@ class HFModel:
   wrappers: ClassVar[tuple[str, ...]] = ()  # the model types that have this as `text_config`, beside a vision tower
   stays_wrapped: ClassVar[bool] = False  # AutoModelForCausalLM loads those whole, and so peft's names have the wrapper
 
-  # What transformers takes for the entries that config.json leaves out.
+  # What transformers takes for the entries that config.json leaves out. A model that can turn a part of each head
+  # says so by having a `partial_rotary_factor` here.
   defaults: ClassVar[HFConfig] = {
     "rms_norm_eps": 1e-6,
     "tie_word_embeddings": False,
@@ -144,6 +145,8 @@ class HFModel:
     for name, value in (_REQUIRED_OF_ALL | self.required).items():
       if hf_config.get(name) not in (None, value):
         yield f"{name}={hf_config[name]!r:.60}"
+    if rope.rotated_share(hf_config) != 1 and "partial_rotary_factor" not in self.defaults:
+      yield f"partial_rotary_factor={rope.rotated_share(hf_config)}"
     if layers % self.blocks_per_layer:
       yield f"num_hidden_layers={layers}, which is no multiple of {self.blocks_per_layer}"
 
@@ -176,6 +179,8 @@ class HFModel:
     hf_config[self.activation_entry] = activations[0] if activations else "silu"
     hf_config["num_hidden_layers"] = keys["base_num_decoder_layers"] * self.blocks_per_layer
     hf_config["max_position_embeddings"] = keys["max_position_embeddings"]
+    if "partial_rotary_factor" in self.defaults:
+      hf_config["partial_rotary_factor"] = keys["partial_rotary_factor"]
     return hf_config | rope.from_keys(keys)
 
   def score_scale(self, hf_config: HFConfig) -> float:

@@ -68,10 +68,14 @@ def _read_scaling(hf_config: Mapping[str, Any]) -> dict[str, Any]:
   kind = scaling.setdefault("rope_type", scaling.get("type", "default"))
   if kind not in _SCALINGS:
     raise UsageError(f"RoPE of the type {kind!r} is not implemented; these are: {', '.join(_SCALINGS)}")
-  rotated_part = scaling.get("partial_rotary_factor", hf_config.get("partial_rotary_factor"))
-  if rotated_part not in (None, 1):
-    raise UsageError(f"partial_rotary_factor={rotated_part} is not implemented")
   return scaling
+
+
+def rotated_share(hf_config: Mapping[str, Any]) -> float:
+  """The `partial_rotary_factor`, which stands among RoPE's entries or else beside them."""
+  written = hf_config.get("rope_scaling") or hf_config.get("rope_parameters") or {}
+  shares = (entries.get("partial_rotary_factor") for entries in (written, hf_config))
+  return next((share for share in shares if share is not None), 1.0)
 
 
 def to_keys(hf_config: Mapping[str, Any]) -> dict[str, Any]:
@@ -85,6 +89,7 @@ def to_keys(hf_config: Mapping[str, Any]) -> dict[str, Any]:
     "rope_type": _SCALINGS[kind].rope_type,
     "rope_min_timescale": 1,
     "rope_max_timescale": scaling.get("rope_theta", hf_config["rope_theta"]),
+    "partial_rotary_factor": rotated_share(hf_config),
     "rope_linear_scaling_factor": 1,
     "max_position_embeddings": length,
     "mscale": scaling.get("mscale_all_dim", 0) if kind == "yarn" else 0,

@@ -12,6 +12,7 @@ from MaxText.config.sections.section import Effect, Section, key
 from MaxText.config.sections.values import (
   AsList,
   Count,
+  Fraction,
   NonNegative,
   Positive,
   Size,
@@ -173,6 +174,7 @@ class AttentionKeys(Section):
   rope_type: Literal["default", "llama3.1", "yarn"] = key("Plain RoPE, Llama 3.1's frequency scaling, or YaRN.")
   rope_min_timescale: Positive = key("The shortest RoPE timescale.")
   rope_max_timescale: Positive = key("The longest RoPE timescale (theta).")
+  partial_rotary_factor: Fraction = key("The share of each query and key head, from its start, that RoPE turns.")
   rope_linear_scaling_factor: Positive = key("Divides positions by this factor.")
   rope_interleave: bool = key("`llama3.1` and `yarn`: pairs neighbouring elements. Plain RoPE pairs i with i + d/2.")
   rope_use_scale: bool = key("`llama3.1`: applies the frequency scaling.")
@@ -191,6 +193,10 @@ class AttentionKeys(Section):
   mscale: NonNegative = key(
     "MLA: strength of the score correction for an extended context.", affects={Effect.FOLDED_SCALE}
   )
+
+  def rotated_part(self, width: int) -> int:
+    """The elements that RoPE turns, of a head of this width. Latent attention has a width of its own for them."""
+    return width if self.attention_type == "mla" else int(width * self.partial_rotary_factor)
 
   @property
   def rope_gain(self) -> float:

@@ -42,7 +42,7 @@ class LatentAttention(SelfAttention):
     self.wkv_b = projection({"kv_lora": kv_rank}, kv_dims, ctx, rngs, "key_proj")
 
     to_queries = self.wq_b if q_rank else self.query
-    annotate([to_queries, self.wkv_a], rope_pairing=heads.rope.pairing)
+    annotate([to_queries, self.wkv_a], rope_pairing=heads.rope.pairing._replace(at_end=True))
     annotate([to_queries], score_scale=heads.score_scale)
 
   def _parts(self, x: jax.Array, positions: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array, jax.Array]:

@@ -45,6 +45,8 @@ def yarn_frequencies(
 
 @dataclass(frozen=True)
 class Rope:
+  """Turns the first elements of each head, two for each frequency, and leaves the rest as they are."""
+
   frequencies: tuple[float, ...]  # radians for each position, one for each pair of elements
   interleaved: bool = False  # pairs neighbours, instead of i with i + dim / 2
   gain: float = 1.0
@@ -58,23 +60,34 @@ class Rope:
     if self.interleaved:  # rolls keep the last dimension whole; a reshape into pairs is slow
       is_first = (np.arange(x.shape[-1]) % 2 == 0).reshape(*[1] * (x.ndim - 1), -1)
       return numpy.where(is_first, -numpy.roll(x, -1, -1), numpy.roll(x, 1, -1))
-    first, second = numpy.split(x, 2, axis=-1)
-    return numpy.concatenate([-second, first], -1)
+    rotated = self.pairing.rotated
+    ends = [rotated // 2] if rotated == x.shape[-1] else [rotated // 2, rotated]
+    first, second, *rest = numpy.split(x, ends, axis=-1)
+    return numpy.concatenate([-second, first, *rest], -1)
 
   def of_pairs(self, positions: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """The cosine and the sine for each pair of elements, float32 [batch, length, dim / 2]."""
+    """The cosine and the sine for each pair of elements, float32 [batch, length, pairs]."""
     angles = positions[:, :, None] * np.array(self.frequencies, np.float32)[None, None]
     return self.gain * jnp.cos(angles), self.gain * jnp.sin(angles)
 
   def __call__(self, x: jax.Array, positions: jax.Array, by_matmul: bool = False) -> jax.Array:
     """x [batch, length, heads, dim], positions [batch, length]"""
+    if not self.frequencies:
+      return x
+
+    # The rest of a head is turned by an angle of 0, which keeps the last dimension whole.
+    rest = x.shape[-1] - self.pairing.rotated
     of_pairs = np.array(self.frequencies, np.float32)
-    frequencies = np.repeat(of_pairs, 2) if self.interleaved else np.tile(of_pairs, 2)  # [dim]
+    frequencies = np.pad(np.repeat(of_pairs, 2) if self.interleaved else np.tile(of_pairs, 2), (0, rest))  # [dim]
+    gain = np.array([[[[self.gain] * self.pairing.rotated + [1] * rest]]], np.float32) if rest else self.gain
     angles = positions[:, :, None, None] * frequencies[None, None, None]
     # Without the barrier, they are worked out again for every head.
-    cos, sin = jax.lax.optimization_barrier((self.gain * jnp.cos(angles), self.gain * jnp.sin(angles)))
+    cos, sin = jax.lax.optimization_barrier((gain * jnp.cos(angles), gain * jnp.sin(angles)))
     if by_matmul:
       partners = jnp.dot(x, self._partners(np.eye(x.shape[-1]), np).astype(x.dtype), precision="highest")
     else:
       partners = self._partners(x, jnp)
     return (x * cos + partners * sin).astype(x.dtype)
+
+
+NO_ROPE = Rope(())  # for layers that are told no positions

@@ -18,6 +18,7 @@ from MaxText.model.kernels.head_norm import check as head_norm_check
 from MaxText.model.layers.attention import Heads
 from MaxText.sharding.layout import QUERIES, Layout
 from MaxText.sharding.rules import dividing_axes, without
+from MaxText.sharding.weights import RopePairing
 from MaxText.system import job
 from MaxText.system.errors import UsageError
 from MaxText.system.hardware.gpus import Gpu
@@ -161,7 +162,8 @@ def _suits_head_norm(config: Config, backends: Backends, heads: Sequence[Heads])
   """The kernel goes with cuDNN's attention, so that one key avoids both. A user's code may have norms of its own."""
   if backends.attention != "cudnn" or not config.attention.use_qk_norm or config.model.is_custom:
     return False
-  suits = all(layer.qk_dim == layer.v_dim == head_norm.DIM and not layer.rope.interleaved for layer in heads)
+  halves = RopePairing(head_norm.DIM, interleaved=False)
+  suits = all(layer.qk_dim == layer.v_dim == head_norm.DIM and layer.rope.pairing == halves for layer in heads)
   return suits and config.attention.attention_type != "mla" and has_head_norm(backends.gpu)
 
 
