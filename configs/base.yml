@@ -307,6 +307,7 @@ reuse_example_batch: false
 
 # Training run
 quickstart: null
+dry_run: false
 run_name: ""
 base_output_directory: maxtext_output
 steps: auto  # as many as the data lasts, up to 150001

@@ -108,7 +108,7 @@ def configure(arguments: Sequence[str], command: Command, **of_fit: Any) -> Conf
   secrets.keep_secret(config.data.hf_access_token.get_secret_value())
   secrets.show_name(config.run.run_name)
 
-  if command not in _RUN_AS_JOBS:
+  if command not in _RUN_AS_JOBS and not config.run.dry_run:
     check_outputs(config)
   if config.logging.log_config:
     _log_config(config)
@@ -130,7 +130,9 @@ def run(command: Command, usage: str, work: Callable[[Config], None], arguments:
       if command == "train":
         watching.enter_context(transcribing())
         watching.enter_context(terminal.live_display())
-      work(configure(arguments, command))
+      config = configure(arguments, command)
+      if not config.run.dry_run:
+        work(config)
     return 0
 
   if {"-h", "--help"} & set(arguments):

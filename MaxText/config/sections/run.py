@@ -23,6 +23,10 @@ class RunKeys(Section):
   quickstart: Annotated[bool | None, nothing_means(None)] = key(
     "Layers `configs/quickstart.yml` under your overrides. Unset, `train` does so when you name no model and no data."
   )
+  dry_run: bool = key(
+    "`train`, `sft_trainer`, `train_compile` and `decode`: checks the command and says what it would do, without a "
+    "network, data, weights or accelerator. It writes nothing."
+  )
   run_name: str = key("Names the run's folder. A run resumes from checkpoints under its name; empty makes a new name.")
   base_output_directory: str = key("Holds the runs' folders.")
   steps: SizeOrAuto = key(
