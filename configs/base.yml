@@ -32,6 +32,7 @@ param_scan_axis: 1
 # Attention
 attention_type: global
 sliding_window_size: 0
+chunk_attn_window_size: 0
 attn_logits_soft_cap: 0.0
 use_qk_norm: false
 attention_bias: false
@@ -68,6 +69,7 @@ num_experts_per_tok: 1
 base_moe_mlp_dim: auto  # base_mlp_dim in mixtral and qwen3_moe, and otherwise 7168
 load_balance_loss_weight: 0.01
 capacity_factor: -1.0
+use_random_routing: false
 norm_topk_prob: false
 first_num_dense_layers: 0
 shared_experts: 1

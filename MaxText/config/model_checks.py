@@ -41,10 +41,20 @@ def _attention_problems(config: Config) -> Iterator[str]:
     yield f"{cite(rotated_width)} must be even, since RoPE rotates pairs."
   if not attention.rotated_part(config[rotated_width]):
     yield f"{cite('partial_rotary_factor')} leaves nothing of {cite('head_dim')} for RoPE to turn. Raise it."
-  if attention.llama3_high_freq_factor <= attention.llama3_low_freq_factor:
-    yield f"{cite('llama3_high_freq_factor')} must be above {cite('llama3_low_freq_factor')}."
+  if attention.llama3_high_freq_factor < attention.llama3_low_freq_factor:
+    yield f"{cite('llama3_high_freq_factor')} must be at least {cite('llama3_low_freq_factor')}."
   if attention.rope_max_timescale <= attention.rope_min_timescale:
     yield f"{cite('rope_max_timescale')} must be above {cite('rope_min_timescale')}."
+
+
+def _chunk_problems(config: Config) -> Iterator[str]:
+  cite = config.cite
+  if config.attention.attention_type != "chunk":
+    return
+  if not config.attention.chunk_attn_window_size:
+    yield f"{cite('attention_type')} needs chunks, but {cite('chunk_attn_window_size')}. Give them a size."
+  if config.for_model.has_sliding_window:
+    yield f"{cite('decoder_block')} has its own local and global layers. Remove {cite('attention_type')}."
 
 
 def _expert_problems(config: Config) -> Iterator[str]:
@@ -69,6 +79,7 @@ def problems(config: Config) -> Iterator[str]:
   family = config.model.family
   yield from _choice_problems(config)
   yield from _attention_problems(config)
+  yield from _chunk_problems(config)
   if family is None or family.has_experts:
     yield from _expert_problems(config)
   if family is not None:

@@ -441,9 +441,8 @@
     prefix_caching_dram_byte: 100000000000
 
 - status: refused
-  reason: Routing is learned, and only `capacity_factor` bounds it.
+  reason: Only `capacity_factor` bounds the tokens that an expert takes.
   defaults:
-    use_random_routing: false
     ragged_buffer_factor: -1.0
 
 - status: refused
@@ -477,7 +476,6 @@
   defaults:
     mlp_activations_limit: -1.0
     attention_sink: false
-    chunk_attn_window_size: 0
     moba: false
     moba_chunk_size: 1024
     moba_topk: 8

@@ -19,7 +19,7 @@ from MaxText.config.sections.section import Unused
 from MaxText.config.sources import base_layer
 from MaxText.system.log import warn
 
-_EXPERT_KEYS = ("num_experts*", "base_moe_mlp_dim", "load_balance_loss_weight", "capacity_factor")
+_EXPERT_KEYS = ("num_experts*", "base_moe_mlp_dim", "load_balance_loss_weight", "capacity_factor", "use_random_routing")
 _TPU_EXPERT_KERNEL_KEYS = ("megablox", "sparse_matmul", "wi_tile_*", "wo_tile_*")
 _LATENT_ATTENTION_KEYS = ("*_lora_rank", "qk_*_head_dim", "v_head_dim", "mscale", "mla_q", "mla_kv")
 _EVALUATION_KEYS = tuple(key for key in SECTION_OF if "eval" in key.split("_") and key != "eval_interval")
@@ -61,6 +61,8 @@ def _in_attention(config: Config) -> Iterator[Unused]:
     yield Unused(_LATENT_ATTENTION_KEYS, "without attention_type=mla")
   if not config.for_model.has_sliding_window:
     yield Unused(["sliding_window_size"], "without attention_type=local_sliding")
+  if not config.for_model.has_chunks:
+    yield Unused(["chunk_attn_window_size"], "without attention_type=chunk")
 
   if attention.rope_type != "yarn":
     yield Unused(["beta_fast", "beta_slow", "rope_truncate", "rope_attention_*"], "without rope_type=yarn")

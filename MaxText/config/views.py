@@ -67,6 +67,12 @@ class ModelConfig(KeyView):
     family = self.model.family
     return self.attention.attention_type == "local_sliding" or bool(family and "sliding_window_size" in family.reads)
 
+  @property
+  def has_chunks(self) -> bool:
+    """Whether any block reads `chunk_attn_window_size`."""
+    family = self.model.family
+    return self.attention.attention_type == "chunk" or bool(family and "chunk_attn_window_size" in family.reads)
+
 
 @dataclass(frozen=True, eq=False)
 class DataConfig(KeyView):

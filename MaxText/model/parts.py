@@ -74,6 +74,7 @@ def heads(config: ModelConfig, scales_scores: bool = False) -> Heads:
     v_dim=model.head_dim,
     rope=rope(config, model.head_dim),
     window=keys.sliding_window_size if keys.attention_type == "local_sliding" else 0,
+    chunk=keys.chunk_attn_window_size if keys.attention_type == "chunk" else 0,
     soft_cap=keys.attn_logits_soft_cap,
     score_scale=model.head_dim**-0.5 if keys.use_qk_norm or scales_scores else 1.0,
   )
@@ -120,7 +121,8 @@ def experts(
 ) -> Experts:
   model = config.model
   width = model.widened(config.experts.base_moe_mlp_dim)
-  capped = replace(own_routing, capacity_factor=max(config.experts.capacity_factor, 0))
+  keys = config.experts
+  capped = replace(own_routing, capacity_factor=max(keys.capacity_factor, 0), is_random=keys.use_random_routing)
   return kind(model.emb_dim, width, model.mlp_activations, capped, ctx, rngs)
 
 

@@ -12,7 +12,7 @@ from flax import nnx
 
 from MaxText.checks import checked
 from MaxText.config.quickstart import has_short_recipe
-from MaxText.config.recipes.regularization import dropout_rates
+from MaxText.config.recipes.regularization import draws_token_keys
 from MaxText.data.batches import Batch
 from MaxText.model.build import build_model
 from MaxText.model.layers import dropout
@@ -68,7 +68,7 @@ class StepFunctions:
     step: jax.Array | int = 0,
   ) -> tuple[Params, Metrics]:
     """The gradients of the step's mean loss for `params`, split as the optimizer's state is."""
-    if any(dropout_rates(self.config)):
+    if draws_token_keys(self.config):
       keys = dropout.token_keys(self.config.run.init_weights_seed, step, batch["inputs"].shape)
       keys = jax.lax.with_sharding_constraint(keys, self._abstract_rows(keys.shape).sharding)
       batch = Batch({**batch, DROPOUT_KEYS: keys})

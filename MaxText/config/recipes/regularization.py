@@ -1,4 +1,4 @@
-"""What dropout and QK-Clip need."""
+"""What dropout, random routing and QK-Clip need."""
 
 from collections.abc import Iterator
 
@@ -11,6 +11,20 @@ def dropout_rates(config: Config) -> tuple[float, float]:
   if not (config.trains and config.regularization.enable_dropout):
     return 0.0, 0.0
   return config.regularization.dropout_rate, config.lora.lora_dropout if config.lora.enable_lora else 0.0
+
+
+def draws_token_keys(config: Config) -> bool:
+  """Whether a training step gives each token a random key."""
+  routes_at_random = config.trains and config.has_experts and config.experts.use_random_routing
+  return routes_at_random or any(dropout_rates(config))
+
+
+def _random_routing_problems(config: Config) -> Iterator[str]:
+  cited = config.cite("use_random_routing")
+  if config.command in ("decode", "evaluate", "harness"):
+    yield f"{cited} is for timing training steps, and {config.command} has none. Leave it out."
+  elif config.model.model_class:
+    yield f"{cited} needs to know each layer, which {config.cite('model_class')} does not tell. Leave the key out."
 
 
 def _dropout_problems(config: Config) -> Iterator[str]:
@@ -39,6 +53,8 @@ def _qk_clip_problems(config: Config) -> Iterator[str]:
 
 def problems(config: Config) -> Iterator[str]:
   yield from _dropout_problems(config)
+  if config.has_experts and config.experts.use_random_routing:
+    yield from _random_routing_problems(config)
   if config.trains and config.regularization.use_qk_clip:
     yield from _qk_clip_problems(config)
 
@@ -46,7 +62,7 @@ def problems(config: Config) -> Iterator[str]:
 def unused(config: Config) -> Iterator[Unused]:
   keys = config.regularization
   if not config.trains:
-    yield Unused(["dropout_rate", "use_qk_clip", "qk_clip_threshold"], "outside training")
+    yield Unused(["dropout_rate", "use_qk_clip", "qk_clip_threshold", "use_random_routing"], "outside training")
   if not (config.trains or config.convert.convert_adapter):  # whose adapter_config.json states it
     yield Unused(["lora.lora_dropout"], "outside training")
   if not keys.enable_dropout:

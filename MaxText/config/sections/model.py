@@ -151,9 +151,15 @@ class AttentionKeys(Section):
 
   affects = (Effect.MODEL,)
 
-  attention_type: Literal["global", "local_sliding", "mla"] = key("Causal, sliding-window or latent attention.")
+  attention_type: Literal["global", "local_sliding", "chunk", "mla"] = key(
+    "Causal, sliding-window, chunked or latent attention."
+  )
   sliding_window_size: Count = key(
     "Tokens that `local_sliding` attention or a local block of `gemma2` sees, its own included."
+  )
+  chunk_attn_window_size: Count = key(
+    "`chunk` attention, and `llama4`'s layers with RoPE, cut each document into runs of so many tokens, from its "
+    "start. A token sees only its own run."
   )
   attn_logits_soft_cap: NonNegative = key("Caps attention scores softly at this size; 0 is off.")
   use_qk_norm: bool = key(
@@ -222,6 +228,11 @@ class ExpertKeys(Section):
   )
   capacity_factor: float = key(
     "An expert takes at most so many times its share of a sequence, earliest first; -1 is dropless.",
+    affects={Effect.COMPILED_STEP},
+  )
+  use_random_routing: bool = key(
+    "For benchmarks: a training step draws each token's experts at random, from `init_weights_seed` and the step, "
+    "so that their load is even. The router still weighs them, and chooses them in evaluations.",
     affects={Effect.COMPILED_STEP},
   )
   norm_topk_prob: bool = key("`qwen3_moe`: scales the chosen experts' probabilities to sum to 1.", per_family=True)

@@ -34,11 +34,31 @@ class Heads:
   window: int = 0  # 0 is the whole document
   soft_cap: float = 0.0
   score_scale: float = 1.0  # where it is 1, 1/sqrt(dim) is part of the query kernel, as in MaxText's checkpoints
+  chunk: int = 0  # a token sees only its own run of so many, counted from the document's start; 0 is off
+
+  def reach(self, length: int) -> int:
+    """The window for a kernel. Chunks are within one of their size, which lets it skip the work beyond."""
+    return min(self.window or self.chunk, self.chunk) if 0 < self.chunk < length else self.window
 
   def flops_per_token(self, length: int) -> float:
     """Of the forward pass's two score matmuls. A causal mask leaves half of the square."""
-    window = min(self.window or length, length)
-    return 2 * self.count * (self.qk_dim + self.v_dim) * (window - window**2 / (2 * length))
+
+    def keys_per_query(run: int) -> float:
+      window = min(self.window or run, run)
+      return window - window**2 / (2 * run)
+
+    keys = keys_per_query(min(self.chunk or length, length))
+    if 0 < self.chunk < length and (rest := length % self.chunk):
+      keys += (keys_per_query(rest) - keys) * rest / length
+    return 2 * self.count * (self.qk_dim + self.v_dim) * keys
+
+  def segments(self, segment_ids: jax.Array, positions: jax.Array) -> jax.Array:
+    """[batch, length]: with each chunk as a document of its own, in ids that still count up. Padding stays 0."""
+    length = segment_ids.shape[1]
+    if not 0 < self.chunk < length:
+      return segment_ids
+    chunks = length // self.chunk + 2  # more than a document in this row can touch
+    return jnp.where(segment_ids == 0, 0, segment_ids * chunks + positions // self.chunk % chunks)
 
   def scaled(self, q: jax.Array) -> jax.Array:
     """Multiplies by `score_scale` in float32: a Python scalar would be rounded to bfloat16, and bias every score."""
@@ -81,7 +101,7 @@ class SelfAttention(nnx.Module):
     layout = self.ctx.layout
     backends = self.ctx.backends
     options = AttentionOptions(
-      window=self.heads.window,
+      window=self.heads.reach(x.shape[1]),
       soft_cap=self.heads.soft_cap,
       precision=self.ctx.precision,
       blocks=backends.attention_blocks,
@@ -90,13 +110,14 @@ class SelfAttention(nnx.Module):
     )
 
     if cache:
+      cache[self.layer_path].divide(self.heads.chunk)
       context = self.attend_cached(x, positions, cache[self.layer_path], options)
     else:
       q, k, v = self.project(x, positions)
       q = checkpoint_name(layout.constrain(q, QUERIES), "query_proj")
       k = checkpoint_name(layout.constrain(k, KEYS), "key_proj")
       v = checkpoint_name(layout.constrain(v, KEYS), "value_proj")
-      tokens = Tokens.in_order(segment_ids)
+      tokens = Tokens.in_order(self.heads.segments(segment_ids, positions))
       context = attend(q, k, v, tokens, tokens, options, backends.attention, layout)  # [batch, length, heads, v_dim]
       if self.recorder:
         with scope("max_logits"):

@@ -28,6 +28,11 @@ class KVCache:
   segment_ids: jax.Array  # [rows, slots]: 0 for padding
   layout: Layout
 
+  def divide(self, chunk: int) -> None:
+    """Makes each run of so many real tokens a document of its own. 0 leaves the rows whole."""
+    if chunk:
+      self.segment_ids = -(-jnp.cumsum(self.segment_ids != 0, axis=1) // chunk)
+
   def extend(self, *new: jax.Array) -> KVArrays:
     """Writes arrays [rows, tokens, kv_heads, dim] into the cache, and returns all that it holds."""
     extended = []

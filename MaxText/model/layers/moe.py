@@ -199,9 +199,14 @@ class Experts(nnx.Module):
       change = grouped(matrix.scaled(narrow), b, sizes, info_of(matrix.b))
       return product + (gradient_only(change) if merges else change)
 
+    scales_input = self.gate.routing.scales_input
+    if scales_input:
+      rows = (rows * gates).astype(rows.dtype)
     activated = multiply(rows, wi_0, weights[0], input_major)
     linear = multiply(rows, wi_1, weights[1], input_major)
 
-    # With the gates applied here, the backward pass needs neither the last matmul's result nor the way back again.
-    hidden = activate([activated, linear], self.activations) * gates  # [rows, mlp]
+    hidden = activate([activated, linear], self.activations)  # [rows, mlp]
+    if not scales_input:
+      # With the gates applied here, the backward pass needs neither the last matmul's result nor the way back again.
+      hidden = hidden * gates
     return multiply(hidden.astype(rows.dtype), wo, weights[2], output_major)

@@ -19,7 +19,8 @@ def llama3_frequencies(
   plain: np.ndarray, factor: float, original_length: int, turns: tuple[float, float]
 ) -> np.ndarray:
   """Keeps what makes more than `turns[0]` turns in the original length, and slows what makes fewer than `turns[1]`."""
-  kept = np.clip((original_length * plain / (2 * math.pi) - turns[1]) / (turns[0] - turns[1]), 0, 1)
+  beyond = original_length * plain / (2 * math.pi) - turns[1]
+  kept = np.clip(beyond / (turns[0] - turns[1]), 0, 1) if turns[0] > turns[1] else np.heaviside(beyond, 1)
   return plain * (kept + (1 - kept) / factor)
 
 

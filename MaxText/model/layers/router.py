@@ -1,6 +1,5 @@
 """Chooses each token's experts."""
 
-import functools
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -12,6 +11,7 @@ from flax import nnx
 from MaxText.model.kernels.attention.context import balanced_order
 from MaxText.model.layers.adapted import Matrix
 from MaxText.model.layers.context import LayerContext
+from MaxText.model.layers.dropout import Masks, folded
 from MaxText.sharding.layout import RESIDUAL, gather, partition_spec, position
 from MaxText.sharding.rules import Axes
 
@@ -28,6 +28,8 @@ class Routing:
   best_groups: int = 0
   capacity_factor: float = 0.0  # 0 drops no token
   z_multiplier: float = 0.0  # of the squared log-sum-exp of a token's logits (ST-MoE's z-loss)
+  scales_input: bool = False  # the gates are the scores as they are, and multiply an expert's input, not its result
+  is_random: bool = False  # in a training step, the tokens' keys choose the experts
 
   def capacity(self, length: int) -> int:
     """The tokens of one row that one expert takes."""
@@ -57,6 +59,21 @@ def _keep_best_groups(preference: jax.Array, routing: Routing) -> jax.Array:
   return jnp.where(is_best[..., None], grouped, -jnp.inf).reshape(preference.shape)
 
 
+def _choose(logits: jax.Array, scores: jax.Array, bias: jax.Array, routing: Routing) -> jax.Array:
+  """logits, scores: [batch, length, experts]. Returns [batch, length, per_token]."""
+  by_scores = routing.score and not routing.scales_input  # large logits have sigmoids that round to the same
+  preference = jax.lax.stop_gradient((scores if by_scores else logits) + bias[None, None])
+  if routing.groups:
+    preference = _keep_best_groups(preference, routing)
+  return jax.lax.top_k(preference, routing.per_token)[1]
+
+
+def _draw(keys: jax.Array, routing: Routing) -> jax.Array:
+  """From uint32 keys [batch, length], different experts for each token, [batch, length, per_token]."""
+  lots = folded(keys[..., None], jnp.arange(routing.experts)[None, None])
+  return jax.lax.top_k((lots >> 8).astype(jnp.float32), routing.per_token)[1]  # which holds 24 bits exactly
+
+
 def _places_in_queue(picked: jax.Array, length: Axes, order: np.ndarray | None) -> jax.Array:
   """How many tokens up to each have picked each expert. `order` has the row's places as they are stored."""
   whole = gather(picked, length, 1)
@@ -79,18 +96,19 @@ def route(
   length: Axes = (),
   order: np.ndarray | None = None,
   on_gpus: bool = False,
+  keys: jax.Array | None = None,
 ) -> Route:
-  """logits [batch, length, experts], split over `length`; bias [experts] sways the choice but not the gates."""
+  """logits [batch, length, experts], split over `length`; bias [experts] sways the choice but not the gates.
+
+  With `keys` [batch, length], the choice is random.
+  """
   scores = jax.nn.sigmoid(logits) if routing.score == "sigmoid" else jax.nn.softmax(logits)
-  preference = jax.lax.stop_gradient((scores if routing.score else logits) + bias[None, None])
-  if routing.groups:
-    preference = _keep_best_groups(preference, routing)
-  _, experts = jax.lax.top_k(preference, routing.per_token)
+  experts = _choose(logits, scores, bias, routing) if keys is None else _draw(keys, routing)
 
   picked = jax.nn.one_hot(experts, routing.experts)  # [batch, length, per_token, experts]
   # XLA's GPU compiler turns this sum into a gather by itself, and in a pipelined loop crashes on the one that it made.
   gates = jnp.take_along_axis(scores, experts, -1) if on_gpus else (picked * scores[:, :, None]).sum(-1)
-  if routing.score != "softmax":
+  if routing.score != "softmax" and not routing.scales_input:
     gates /= gates.sum(-1, keepdims=True) + 1e-20
 
   real = (segment_ids != 0)[..., None]
@@ -122,6 +140,7 @@ class Router(nnx.Module):
   def __init__(self, emb_dim: int, routing: Routing, ctx: LayerContext, rngs: nnx.Rngs) -> None:
     self.routing = routing
     self.ctx = ctx
+    self.layer_masks: Masks | None = None  # a training step fills this in, with the tokens' keys
     experts = {"router_exp": routing.experts}
     self.kernel = ctx.random({"embed": emb_dim} | experts, emb_dim, rngs, role="router", input_dims=(0,))
     if routing.bias:  # it gets no gradient, and differs between experts by less than bfloat16 can tell
@@ -135,14 +154,14 @@ class Router(nnx.Module):
 
     # Left to the partitioner, top_k gathers every device's tokens.
     batch, length, _ = layout.dividing_axes(RESIDUAL, x.shape)
-    on_device = functools.partial(
-      route,
-      routing=self.routing,
-      length=length,
-      order=balanced_order(layout, x.shape[1]),
-      on_gpus=self.ctx.backends.gpu is not None,
-    )
+    order = balanced_order(layout, x.shape[1])
+    keys = self.layer_masks.keys_of(x) if self.routing.is_random and self.layer_masks else None
+
+    def on_device(logits: jax.Array, bias: jax.Array, segment_ids: jax.Array, keys: jax.Array | None) -> Route:
+      return route(logits, bias, segment_ids, self.routing, length, order, self.ctx.backends.gpu is not None, keys)
+
     tokens = partition_spec(batch, length)
     rows = partition_spec(batch)
     out_specs = Route._make([tokens, tokens, rows, rows, rows, rows])
-    return layout.per_device(on_device, (tokens, partition_spec(), tokens), out_specs)(logits, bias, segment_ids)
+    sharded = layout.per_device(on_device, (tokens, partition_spec(), tokens, tokens), out_specs)
+    return sharded(logits, bias, segment_ids, keys)

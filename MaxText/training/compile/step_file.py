@@ -12,7 +12,7 @@ from jax.experimental import serialize_executable
 
 from MaxText.config import Config, teacher
 from MaxText.config.effects import Effect, keys_affecting
-from MaxText.config.recipes.regularization import dropout_rates
+from MaxText.config.recipes.regularization import draws_token_keys
 from MaxText.system import storage
 from MaxText.system.errors import UsageError
 from MaxText.system.log import log
@@ -63,7 +63,7 @@ def _made_for(steps: StepFunctions) -> dict[str, Any]:
   if spec.teacher:
     of_teacher = spec.teacher.config.to_dict()
     facts |= {f"teacher.{key}": of_teacher[key] for key in keys_affecting(Effect.COMPILED_STEP) if key in teacher.KEYS}
-  if any(dropout_rates(config)):
+  if draws_token_keys(config):
     facts["init_weights_seed"] = config.run.init_weights_seed
   facts["the base's types"] = sorted({f"{weight.role}: {weight.dtype}" for weight in spec.weights if weight.is_base})
   facts["a teacher"] = bool(spec.teacher)

@@ -56,6 +56,15 @@ def most_documents(config: Config) -> int:
   return data.max_target_length if data.max_segments_per_seq < 0 else data.max_segments_per_seq
 
 
+def _with_chunks(config: Config, documents: int) -> int:
+  """The most segments in a sequence of so many documents. To a kernel, each chunk of attention is one."""
+  chunk = config.attention.chunk_attn_window_size
+  length = config.data.max_target_length
+  if documents == ANY_IDS or not (chunk and config.for_model.has_chunks):
+    return documents
+  return documents + max(length - documents, 0) // chunk
+
+
 def attention_shape(config: Config, target: DeviceSet, layout: Layout, heads: Sequence[Heads]) -> AttentionProblem:
   """What the run asks of attention on each device. `heads` are those of the model's attention layers."""
   if not heads and not config.model.model_class:
@@ -73,7 +82,7 @@ def attention_shape(config: Config, target: DeviceSet, layout: Layout, heads: Se
       kv_count=layer.kv_count // math.gcd(head_shards, layer.kv_count),
       qk_dim=layer.qk_dim,
       v_dim=layer.v_dim,
-      window=layer.window if layer.window < length else 0,
+      window=layer.reach(length) if layer.reach(length) < length else 0,
     )
 
   return AttentionProblem(
@@ -83,7 +92,7 @@ def attention_shape(config: Config, target: DeviceSet, layout: Layout, heads: Se
     heads=tuple(dict.fromkeys(map(on_a_device, heads))),
     soft_cap=max((layer.soft_cap for layer in heads), default=0.0),
     rows=math.ceil(config.run.per_device_batch_size * target.devices / layout.size(batch_axes)),
-    documents=most_documents(config),
+    documents=_with_chunks(config, most_documents(config)),
     shards=shards,
     is_balanced=balances_context(config) and shards > 1 and length % (2 * shards) == 0,
     is_ring=shards > 1 and config.mesh.context_parallel_strategy == "ring",
@@ -150,7 +159,7 @@ def attention_kernel(
     if _why_no_kernel_runs(config, problem):
       requested = table.GENERAL  # which spares the trial
     elif documents_in_data and _data_bounds_documents(config):
-      problem = replace(problem, documents=documents_in_data())
+      problem = replace(problem, documents=_with_chunks(config, documents_in_data()))
   return _choose(config, requested, problem)
 
 
