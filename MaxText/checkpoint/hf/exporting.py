@@ -8,7 +8,7 @@ import numpy as np
 
 from MaxText.checkpoint.hf import safetensors
 from MaxText.checkpoint.hf.safetensors import StoredTensor, TensorSpec
-from MaxText.checkpoint.hf.weight_map import Index, WeightMap
+from MaxText.checkpoint.hf.weight_map import Index, Piece, WeightMap
 from MaxText.sharding.weights import WeightInfo
 from MaxText.system.errors import UsageError
 
@@ -24,13 +24,16 @@ def tensor_specs(maps: Iterable[WeightMap], dtype: str) -> dict[str, TensorSpec]
   return specs
 
 
+def write_piece(weight_map: WeightMap, piece: Piece, chunk: np.ndarray, tensor: np.ndarray) -> None:
+  if not weight_map.write(tensor, piece, chunk[piece.in_chunk]):
+    raise UsageError(
+      f"{weight_map.weight.path} has values that are not finite in {tensor.dtype.name}. Try convert_dtype=bfloat16."
+    )
+
+
 def write_chunk(weight_map: WeightMap, index: Index, chunk: np.ndarray, tensors: Mapping[str, StoredTensor]) -> None:
   for piece in weight_map.pieces(index):
-    tensor = tensors[piece.name].mapped("r+")
-    if not weight_map.write(tensor, piece, chunk[piece.in_chunk]):
-      raise UsageError(
-        f"{weight_map.weight.path} has values that are not finite in {tensor.dtype.name}. Try convert_dtype=bfloat16."
-      )
+    write_piece(weight_map, piece, chunk, tensors[piece.name].mapped("r+"))
 
 
 def export_weights(maps: Sequence[WeightMap], chunks: Chunks, folder: Path, dtype: str, shard_bytes: int) -> None:

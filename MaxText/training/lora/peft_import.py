@@ -143,6 +143,8 @@ def _warn_of_other_training(config: Config, adapter: AdapterReader, tables: int)
     differences.append(f"lora_dropout={rate} is not applied, unless you add lora.lora_dropout={rate}")
   if not adapter.has_one_scale:
     differences.append("its modules have several scales, which are folded into B and so change B's steps")
+  if adapter.fuses_projections:
+    differences.append("projections that share one A there each train a copy of it")
   if 0 < len(adapter.tables) < tables:
     differences.append("the embedding and the head both train, though modules_to_save has only one")
   if differences and config.command == "train":
