@@ -8,10 +8,12 @@ import jax
 import jax.numpy as jnp
 
 from MaxText.model.kernels.attention import context, largest_scores, table
+from MaxText.model.kernels.attention.entry import NO_SINKS
 from MaxText.model.kernels.attention.masks import AttentionOptions, Tokens
 from MaxText.model.kernels.attention.protocol import AttentionKernel
 from MaxText.sharding.layout import QUERIES, Layout, partition_spec
 from MaxText.sharding.rules import Axes
+from MaxText.system.errors import UsageError
 
 __all__ = ["AttentionOptions", "Tokens", "attend", "max_scores"]
 
@@ -25,14 +27,18 @@ def attend(
   options: AttentionOptions,
   kernel_name: str,
   layout: Layout,
+  sinks: jax.Array | None = None,
 ) -> jax.Array:
   """Runs the named kernel on each device's sequences and heads.
 
   q: [batch, length, heads, qk_dim], already scaled. k: [batch, length, kv_heads, qk_dim].
-  v: [batch, length, kv_heads, v_dim]. Returns [batch, length, heads, v_dim].
+  v: [batch, length, kv_heads, v_dim]. sinks: float32 [heads]. Returns [batch, length, heads, v_dim].
   """
   batch_axes, length_axes, head_axes, _ = layout.dividing_axes(QUERIES, q.shape)
   kernel = table.for_split(kernel_name, q.shape[1], layout.size(length_axes))
+  if sinks is not None and not kernel.takes_sinks:
+    raise UsageError(f"attention={kernel_name} cannot run here: {NO_SINKS}. Use attention=autoselected.")
+
   queries, keys, options = _as_stored(queries, keys, options, length_axes, layout)
   k = _for_each_shard(k, layout.size(head_axes))
   v = _for_each_shard(v, layout.size(head_axes))
@@ -40,8 +46,8 @@ def attend(
   on_a_device = functools.partial(_attend_on_a_device, kernel, options)
   by_head = partition_spec(batch_axes, length_axes, head_axes)
   by_token = partition_spec(batch_axes, length_axes)
-  sharded = layout.per_device(on_a_device, (by_head, by_head, by_head, by_token, by_token), by_head)
-  return sharded(q, k, v, queries, keys)
+  in_specs = (by_head, by_head, by_head, by_token, by_token, partition_spec(head_axes))
+  return layout.per_device(on_a_device, in_specs, by_head)(q, k, v, queries, keys, sinks)
 
 
 def max_scores(q: jax.Array, k: jax.Array, tokens: Tokens, options: AttentionOptions, layout: Layout) -> jax.Array:
@@ -91,7 +97,8 @@ def _attend_on_a_device(
   v: jax.Array,
   queries: Tokens,
   keys: Tokens,
+  sinks: jax.Array | None,
 ) -> jax.Array:
   if options.context and not kernel.fetches_keys:
     k, v, keys = context.whole_sequence((k, v, keys), options)
-  return kernel.attend(q, k, v, queries, keys, options)
+  return kernel.with_sinks(sinks)(q, k, v, queries, keys, options)

@@ -25,7 +25,13 @@ def _between(start: int, end: int, *arrays: Any) -> Any:
 
 
 def attend(
-  q: jax.Array, k: jax.Array, v: jax.Array, queries: Tokens, keys: Tokens, options: AttentionOptions
+  q: jax.Array,
+  k: jax.Array,
+  v: jax.Array,
+  queries: Tokens,
+  keys: Tokens,
+  options: AttentionOptions,
+  sinks: jax.Array | None = None,
 ) -> jax.Array:
   """The shapes are those of `AttentionKernel`."""
   length = q.shape[1]
@@ -35,7 +41,7 @@ def attend(
   for start in range(0, length, height):
     band_q, band_queries = _between(start, start + height, q, queries)
     band_k, band_v, band_keys = _between(0, start + height, k, v, keys)
-    bands.append(dot_product.attend(band_q, band_k, band_v, band_queries, band_keys, options))
+    bands.append(dot_product.attend(band_q, band_k, band_v, band_queries, band_keys, options, sinks))
   return jnp.concatenate(bands, axis=1)
 
 
@@ -51,4 +57,4 @@ def _obstacle(problem: AttentionProblem) -> str | None:
   return None
 
 
-KERNEL = KernelEntry(attend, _obstacle, holds_scores=True, takes_split=_takes_split)
+KERNEL = KernelEntry(attend, _obstacle, takes_sinks=True, holds_scores=True, takes_split=_takes_split)

@@ -5,6 +5,7 @@
     q, out      [blocks, batch, kv_heads, group, block, dim]
     log_total   [blocks, batch, kv_heads, group, block, 1]
     k, v        [blocks, batch, kv_heads, block, dim]
+    sinks       [1, 1, kv_heads, group, 1, 1]
     Tokens      [blocks, batch, block]
 """
 
@@ -16,6 +17,7 @@ import jax
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 
+from MaxText.model.kernels.attention import sink
 from MaxText.model.kernels.attention.entry import KernelEntry
 from MaxText.model.kernels.attention.masks import MASKED, AttentionOptions, Tokens, pad_length, soft_cap, visible
 from MaxText.model.kernels.attention.protocol import Attend, no_obstacle
@@ -34,6 +36,7 @@ class Residuals(NamedTuple):
   keys: Tokens
   out: jax.Array
   log_total: jax.Array  # the logarithm of each query's total weight
+  sinks: jax.Array | None
 
 
 def _einsum(options: AttentionOptions) -> Callable[..., jax.Array]:
@@ -55,7 +58,13 @@ def if_visible(mask: jax.Array, options: AttentionOptions, update: Callable[...,
 
 
 def forward(
-  q: jax.Array, k: jax.Array, v: jax.Array, queries: Tokens, keys: Tokens, options: AttentionOptions
+  q: jax.Array,
+  k: jax.Array,
+  v: jax.Array,
+  queries: Tokens,
+  keys: Tokens,
+  options: AttentionOptions,
+  sinks: jax.Array | None = None,
 ) -> tuple[jax.Array, jax.Array]:
   """`out` and `log_total`, by a softmax that keeps each query's running maximum, total weight and weighted sum."""
 
@@ -77,7 +86,8 @@ def forward(
       return if_visible(mask, options, update, *state), None
 
     zeros = jnp.zeros((*q.shape[:-1], 1))
-    start = (zeros + MASKED, zeros, jnp.zeros((*q.shape[:-1], v.shape[-1])))
+    top, total = (zeros + MASKED, zeros) if sinks is None else (zeros + sinks[0], zeros + 1)
+    start = (top, total, jnp.zeros((*q.shape[:-1], v.shape[-1])))
     (top, total, out), _ = jax.lax.scan(key_block, start, (k, v, keys))
 
     total = jnp.maximum(total, 1)  # only a query that saw no key has less
@@ -93,9 +103,15 @@ def with_residuals(residuals: Residuals) -> tuple[jax.Array, Residuals]:
   return out, residuals._replace(out=out, log_total=log_total)
 
 
+def sinks_gradient(residuals: Residuals, d_out: jax.Array) -> jax.Array | None:
+  if residuals.sinks is None:
+    return None
+  return sink.gradient(residuals.sinks[..., 0], residuals.out, residuals.log_total[..., 0], d_out)[..., None]
+
+
 def backward(options: AttentionOptions, residuals: Residuals, d_out: jax.Array) -> Any:
-  """The gradients of q, k and v, and None for the Tokens. Each block's scores are computed again."""
-  q, k, v, queries, keys, out, log_total = residuals
+  """The gradients of q, k and v, None for the Tokens, and the sinks'. Each block's scores are computed again."""
+  q, k, v, queries, keys, out, log_total, _ = residuals
   einsum = _einsum(options)
   expected = (out.astype(jnp.float32) * d_out).sum(-1, keepdims=True)  # the weighted mean of the weights' gradients
 
@@ -127,21 +143,33 @@ def backward(options: AttentionOptions, residuals: Residuals, d_out: jax.Array) 
 
   start = (jnp.zeros(k.shape), jnp.zeros(v.shape))
   (dk, dv), dq = jax.lax.scan(query_block, start, (q, queries, d_out, log_total, expected))
-  return dq, dk.astype(k.dtype), dv.astype(v.dtype), None, None
+  return dq, dk.astype(k.dtype), dv.astype(v.dtype), None, None, sinks_gradient(residuals, d_out)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(5,))
 def _attend_blocks(
-  q: jax.Array, k: jax.Array, v: jax.Array, queries: Tokens, keys: Tokens, options: AttentionOptions
+  q: jax.Array,
+  k: jax.Array,
+  v: jax.Array,
+  queries: Tokens,
+  keys: Tokens,
+  options: AttentionOptions,
+  sinks: jax.Array | None,
 ) -> jax.Array:
-  return forward(q, k, v, queries, keys, options)[0]
+  return forward(q, k, v, queries, keys, options, sinks)[0]
 
 
 def _forward_rule(
-  q: jax.Array, k: jax.Array, v: jax.Array, queries: Tokens, keys: Tokens, options: AttentionOptions
+  q: jax.Array,
+  k: jax.Array,
+  v: jax.Array,
+  queries: Tokens,
+  keys: Tokens,
+  options: AttentionOptions,
+  sinks: jax.Array | None,
 ) -> tuple[jax.Array, Residuals]:
-  out, log_total = forward(q, k, v, queries, keys, options)
-  return with_residuals(Residuals(q=q, k=k, v=v, queries=queries, keys=keys, out=out, log_total=log_total))
+  out, log_total = forward(q, k, v, queries, keys, options, sinks)
+  return with_residuals(Residuals(q, k, v, queries, keys, out, log_total, sinks))
 
 
 _attend_blocks.defvjp(_forward_rule, backward)
@@ -164,6 +192,7 @@ def in_blocks(
   queries: Tokens,
   keys: Tokens,
   options: AttentionOptions,
+  sinks: jax.Array | None = None,
 ) -> jax.Array:
   """Calls `attend_blocks` with the arrays cut into blocks. The shapes here are those of `AttentionKernel`."""
   batch, length, heads, dim = q.shape
@@ -172,10 +201,11 @@ def in_blocks(
   queries, q = cut(options, queries, q)
   keys, k, v = cut(options, keys, k, v)
   q = jnp.einsum("nbqhgd->nbhgqd", q.reshape(*q.shape[:3], kv_heads, -1, dim))
+  sinks = None if sinks is None else sinks.reshape(1, 1, kv_heads, -1, 1, 1)
 
-  out = attend_blocks(q, k.swapaxes(2, 3), v.swapaxes(2, 3), queries, keys, options)
+  out = attend_blocks(q, k.swapaxes(2, 3), v.swapaxes(2, 3), queries, keys, options, sinks)
   return jnp.einsum("nbhgqd->bnqhgd", out).reshape(batch, -1, heads, v.shape[-1])[:, :length]
 
 
 attend = functools.partial(in_blocks, _attend_blocks)
-KERNEL = KernelEntry(attend, no_obstacle)
+KERNEL = KernelEntry(attend, no_obstacle, takes_sinks=True)

@@ -165,13 +165,19 @@ def choose_form(problem: AttentionProblem, gather: Gather = alone) -> Form:
 
 
 def _attend(
-  q: jax.Array, k: jax.Array, v: jax.Array, queries: Tokens, keys: Tokens, options: AttentionOptions
+  q: jax.Array,
+  k: jax.Array,
+  v: jax.Array,
+  queries: Tokens,
+  keys: Tokens,
+  options: AttentionOptions,
+  sinks: jax.Array | None = None,
 ) -> jax.Array:
   from MaxText.model.kernels.attention import cudnn
 
-  return cudnn.attend(q, k, v, queries, keys, options)
+  return cudnn.attend(q, k, v, queries, keys, options, sinks)
 
 
 CUDNN_KERNEL = KernelEntry(
-  _attend, obstacle, fetches_keys=True, platform="gpu", trial=choose_form, title="cuDNN attention"
+  _attend, obstacle, fetches_keys=True, takes_sinks=True, platform="gpu", trial=choose_form, title="cuDNN attention"
 )

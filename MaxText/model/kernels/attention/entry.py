@@ -8,6 +8,7 @@ from MaxText.model.kernels.attention.forms import Form
 from MaxText.model.kernels.attention.protocol import AttentionKernel, AttentionProblem
 
 Gather = Callable[[Any], list[Any]]  # from this process's value to every process's
+NO_SINKS = "the model has attention sinks, and the kernel does not say takes_sinks=True"
 
 
 def alone(value: Any) -> list[Any]:
@@ -40,6 +41,9 @@ class KernelEntry(AttentionKernel):
     """The form in which the kernel serves the problem. Raises `Unusable` if it cannot."""
     if self.platform and self.platform != problem.platform:
       raise Unusable(f"it needs a {self.platform.upper()}, and these devices are {problem.platform.upper()}s")
+
+    if not self.takes_sinks and any(heads.has_sinks for heads in problem.heads):
+      raise Unusable(NO_SINKS)
 
     reason = self.obstacle(problem)
     if reason:

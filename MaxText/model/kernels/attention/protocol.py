@@ -1,11 +1,11 @@
 """What an attention kernel is, and what it is told of a run. docs/extending.md shows how to write one."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 
 import jax
 
-from MaxText.model.kernels.attention.masks import AttentionOptions, Tokens
 from MaxText.system.hardware.gpus import Gpu
 
 ANY_IDS = 0  # in place of a number of documents, where a caller may pass whatever segment ids it likes
@@ -20,6 +20,7 @@ class HeadSizes:
   qk_dim: int
   v_dim: int
   window: int = 0  # 0 is unlimited
+  has_sinks: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,7 +50,7 @@ class AttentionProblem:
     return self.length // self.shards // (2 if self.is_balanced else 1)
 
 
-Attend = Callable[[jax.Array, jax.Array, jax.Array, Tokens, Tokens, AttentionOptions], jax.Array]
+Attend = Callable[..., jax.Array]  # as `AttentionKernel` describes it
 
 
 @dataclass(frozen=True)
@@ -66,11 +67,19 @@ class AttentionKernel:
 
   Under context parallelism q is a part of the sequence, and k and v are all of it. A kernel that `fetches_keys` gets
   only its device's part of those too, and reaches the rest by collectives over the mesh axes `options.context`.
+
+  Only a kernel that `takes_sinks` serves layers with attention sinks. For those its `attend` also gets `sinks=`,
+  float32 [heads]: a further score of each query, which is not capped, takes part in the softmax, and has no value.
   """
 
   attend: Attend
   obstacle: Callable[[AttentionProblem], str | None]
   fetches_keys: bool = False
+  takes_sinks: bool = False
+
+  def with_sinks(self, sinks: jax.Array | None) -> Attend:
+    """`attend`, for a layer with these sinks or with none."""
+    return self.attend if sinks is None else functools.partial(self.attend, sinks=sinks)
 
 
 def no_obstacle(problem: AttentionProblem) -> None:

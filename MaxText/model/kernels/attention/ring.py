@@ -18,7 +18,13 @@ from MaxText.model.kernels.attention.protocol import AttentionProblem
 
 
 def _forward(
-  q: jax.Array, k: jax.Array, v: jax.Array, queries: Tokens, keys: Tokens, options: AttentionOptions
+  q: jax.Array,
+  k: jax.Array,
+  v: jax.Array,
+  queries: Tokens,
+  keys: Tokens,
+  options: AttentionOptions,
+  sinks: jax.Array | None,
 ) -> tuple[jax.Array, Residuals]:
   def merged(so_far: Any, visitors: Any) -> tuple[jax.Array, jax.Array]:
     """Extends `out` and `log_total` to one more device's keys."""
@@ -32,17 +38,18 @@ def _forward(
     so_far, visitors = state
     return (merged(so_far, visitors), onward(visitors, options)), None
 
+  # Before any key, the sinks have all the weight.
+  nothing = (jnp.zeros((*q.shape[:-1], v.shape[-1])), jnp.full((*q.shape[:-1], 1), MASKED if sinks is None else sinks))
   # The last visitors need not travel on, so they are merged after the loop.
-  nothing = (jnp.zeros((*q.shape[:-1], v.shape[-1])), jnp.full((*q.shape[:-1], 1), MASKED))
   (so_far, last), _ = jax.lax.scan(turn, (nothing, (k, v, keys)), length=jax.lax.axis_size(options.context) - 1)
   out, log_total = merged(so_far, last)
 
-  residuals = Residuals(q=q, k=k, v=v, queries=queries, keys=keys, out=out.astype(q.dtype), log_total=log_total)
+  residuals = Residuals(q, k, v, queries, keys, out.astype(q.dtype), log_total, sinks)
   return blockwise.with_residuals(residuals)
 
 
 def _backward(options: AttentionOptions, residuals: Residuals, d_out: jax.Array) -> Any:
-  q, k, v, _, keys, _, _ = residuals
+  q, k, v, _, keys, *_ = residuals
 
   def turn(state: Any, _: None) -> tuple[Any, None]:
     dq, (k, v, keys, dk, dv) = state
@@ -52,14 +59,21 @@ def _backward(options: AttentionOptions, residuals: Residuals, d_out: jax.Array)
 
   start = (jnp.zeros(q.shape), (k, v, keys, jnp.zeros(k.shape), jnp.zeros(v.shape)))
   (dq, (*_, dk, dv)), _ = jax.lax.scan(turn, start, length=jax.lax.axis_size(options.context))
-  return dq.astype(q.dtype), dk.astype(k.dtype), dv.astype(v.dtype), None, None
+  d_sinks = blockwise.sinks_gradient(residuals, d_out)
+  return dq.astype(q.dtype), dk.astype(k.dtype), dv.astype(v.dtype), None, None, d_sinks
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(5,))
 def _attend_blocks(
-  q: jax.Array, k: jax.Array, v: jax.Array, queries: Tokens, keys: Tokens, options: AttentionOptions
+  q: jax.Array,
+  k: jax.Array,
+  v: jax.Array,
+  queries: Tokens,
+  keys: Tokens,
+  options: AttentionOptions,
+  sinks: jax.Array | None,
 ) -> jax.Array:
-  return _forward(q, k, v, queries, keys, options)[0]
+  return _forward(q, k, v, queries, keys, options, sinks)[0]
 
 
 _attend_blocks.defvjp(_forward, _backward)
@@ -74,4 +88,4 @@ def _obstacle(problem: AttentionProblem) -> str | None:
   return None if problem.is_ring else "it needs a split sequence and context_parallel_strategy=ring"
 
 
-KERNEL = KernelEntry(attend, _obstacle, fetches_keys=True, takes_split=_takes_split)
+KERNEL = KernelEntry(attend, _obstacle, fetches_keys=True, takes_sinks=True, takes_split=_takes_split)

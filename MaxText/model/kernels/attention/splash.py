@@ -1,5 +1,6 @@
 """JAX's Splash attention for TPUs. The keys are a sequence in order, and the queries all of it or a device's part."""
 
+import functools
 from typing import Any
 
 import jax
@@ -59,7 +60,13 @@ def _own_part(kernel: Any, shards: int, options: AttentionOptions) -> Any:
 
 
 def attend(
-  q: jax.Array, k: jax.Array, v: jax.Array, queries: Tokens, keys: Tokens, options: AttentionOptions
+  q: jax.Array,
+  k: jax.Array,
+  v: jax.Array,
+  queries: Tokens,
+  keys: Tokens,
+  options: AttentionOptions,
+  sinks: jax.Array | None = None,
 ) -> jax.Array:
   """The shapes are those of `AttentionKernel`."""
   from jax.experimental.pallas.ops.tpu import splash_attention as splash  # Pallas is slow to load
@@ -88,6 +95,8 @@ def attend(
   if shards > 1:
     kernel = _own_part(kernel, shards, options)
   operands = [pad_length(x, extra).swapaxes(1, 2) for x in (q, k, v)]  # [batch, heads, length, dim]
+  if sinks is not None:  # in q's type, since Splash gives their gradient that one
+    kernel = functools.partial(kernel, sinks=sinks.astype(q.dtype))
   out = jax.vmap(kernel)(*operands, segments)
   return out.swapaxes(1, 2)[:, :length]
 
@@ -106,4 +115,4 @@ def _obstacle(problem: AttentionProblem) -> str | None:
   return None
 
 
-KERNEL = KernelEntry(attend, _obstacle, platform="tpu", takes_split=_takes_split)
+KERNEL = KernelEntry(attend, _obstacle, takes_sinks=True, platform="tpu", takes_split=_takes_split)

@@ -27,7 +27,9 @@ def as_entry(kernel: AttentionKernel) -> KernelEntry:
   """A user's kernel, which may be any object that has `attend` and `obstacle`."""
   if isinstance(kernel, KernelEntry):
     return kernel
-  return KernelEntry(kernel.attend, kernel.obstacle, getattr(kernel, "fetches_keys", False))
+  fetches_keys = getattr(kernel, "fetches_keys", False)
+  takes_sinks = getattr(kernel, "takes_sinks", False)
+  return KernelEntry(kernel.attend, kernel.obstacle, fetches_keys, takes_sinks)
 
 
 def find(name: str) -> KernelEntry:

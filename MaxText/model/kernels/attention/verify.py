@@ -53,11 +53,12 @@ def _fault_with(kernel: AttentionKernel, problem: AttentionProblem, heads: HeadS
   expected = jax.ShapeDtypeStruct((problem.rows, own_length, heads.count, heads.v_dim), problem.dtype)
   query_ids: Any = jax.ShapeDtypeStruct(q.shape[:2], jnp.int32)
   key_ids: Any = jax.ShapeDtypeStruct(k.shape[:2], jnp.int32)
-  arguments = (q, k, v, Tokens(query_ids, query_ids), Tokens(key_ids, key_ids))
+  sinks = jax.ShapeDtypeStruct((heads.count,), jnp.float32) if heads.has_sinks and kernel.takes_sinks else None
+  arguments = (q, k, v, sinks, Tokens(query_ids, query_ids), Tokens(key_ids, key_ids))
   axes = [(axis, problem.shards) for axis in options.context]
 
-  def forward(q: jax.Array, k: jax.Array, v: jax.Array, queries: Tokens, keys: Tokens) -> jax.Array:
-    return kernel.attend(q, k, v, queries, keys, options)
+  def forward(q: jax.Array, k: jax.Array, v: jax.Array, sinks: Any, queries: Tokens, keys: Tokens) -> jax.Array:
+    return kernel.with_sinks(sinks)(q, k, v, queries, keys, options)
 
   try:
     _, result = jax.make_jaxpr(forward, axis_env=axes, return_shape=True)(*arguments)
@@ -71,7 +72,7 @@ def _fault_with(kernel: AttentionKernel, problem: AttentionProblem, heads: HeadS
   if not trains:
     return None
 
-  gradients = jax.grad(lambda *arguments: forward(*arguments).sum(), argnums=(0, 1, 2))
+  gradients = jax.grad(lambda *arguments: forward(*arguments).sum(), argnums=(0, 1, 2, 3))
   try:
     jax.make_jaxpr(gradients, axis_env=axes)(*arguments)
   except Exception as error:

@@ -1,7 +1,6 @@
 """Compares a form of cuDNN's attention with the reference, on a small input and on one device."""
 
 import dataclasses
-import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -36,6 +35,7 @@ class _Inputs(NamedTuple):
   v: jax.Array
   d_out: jax.Array
   tokens: Tokens
+  sinks: jax.Array | None
 
 
 def _segments(form: Form) -> np.ndarray:
@@ -49,8 +49,8 @@ def _segments(form: Form) -> np.ndarray:
 
 def _both_passes(kernel: Attend, options: AttentionOptions, inputs: _Inputs) -> tuple[jax.Array, ...]:
   """The result, and the gradients of q, k and v."""
-  q, k, v, d_out, tokens = inputs
-  out, pull = jax.vjp(lambda q, k, v: kernel(q, k, v, tokens, tokens, options), q, k, v)
+  q, k, v, d_out, tokens, sinks = inputs
+  out, pull = jax.vjp(lambda q, k, v: kernel(q, k, v, tokens, tokens, options, sinks), q, k, v)
   return out, *pull(d_out)
 
 
@@ -59,8 +59,12 @@ def _as_if_split(options: AttentionOptions, inputs: _Inputs, balanced: bool) -> 
   order = context.early_and_late(_LENGTH, _SHARDS) if balanced else np.arange(_LENGTH)
   options = dataclasses.replace(options, context=("context",), order=tuple(order.tolist()) if balanced else None)
 
-  shards = jax.tree.map(lambda x: x[:, order.reshape(_SHARDS, -1)], inputs)  # [batch, shards, length, ...]
-  results = jax.vmap(functools.partial(_both_passes, cudnn.attend, options), 1, 1, axis_name="context")(shards)
+  def on_a_device(shard: _Inputs) -> tuple[jax.Array, ...]:
+    return _both_passes(cudnn.attend, options, shard._replace(sinks=inputs.sinks))
+
+  by_token = inputs._replace(sinks=None)
+  shards = jax.tree.map(lambda x: x[:, order.reshape(_SHARDS, -1)], by_token)  # [batch, shards, length, ...]
+  results = jax.vmap(on_a_device, 1, 1, axis_name="context")(shards)
   return [x.reshape(len(x), _LENGTH, *x.shape[3:])[:, np.argsort(order)] for x in results]
 
 
@@ -77,6 +81,7 @@ def _inputs(form: Form, heads: HeadSizes) -> _Inputs:
     v=normal(heads.kv_count, heads.v_dim),
     d_out=normal(heads.count, heads.v_dim, (segments != 0)[:, :, None, None]),  # padding has no loss
     tokens=Tokens.in_order(jnp.asarray(segments)),
+    sinks=jnp.linspace(4, 1, heads.count) if heads.has_sinks else None,  # each with a good part of the weight
   )
 
 
@@ -96,7 +101,7 @@ def errors(form: Form, heads: HeadSizes, is_split: bool = False, balanced: bool 
   def compare(inputs: _Inputs) -> list[jax.Array]:
     got = _as_if_split(options, inputs, balanced) if is_split else _both_passes(cudnn.attend, options, inputs)
     in_float32 = [x.astype(jnp.float32) for x in (inputs.q, inputs.k, inputs.v, inputs.d_out)]
-    wanted = _both_passes(blockwise.attend, options, _Inputs._make([*in_float32, inputs.tokens]))
+    wanted = _both_passes(blockwise.attend, options, _Inputs._make([*in_float32, inputs.tokens, inputs.sinks]))
 
     out, *gradients = map(_relative_errors, got, wanted)
     # The causal form lets padding see the document, which is harmless so long as its results are finite.

@@ -60,6 +60,18 @@ def _packed_mask(queries: Queries, keys: Keys, window: int, form: Form) -> call.
   return call.Mask(is_causal=True, window=window, lengths=(lengths, lengths), offsets=offsets)
 
 
+def of_each_token(log_total: jax.Array, segments: jax.Array, form: Form) -> jax.Array:
+  """A `Result`'s log_total as [batch, length, heads]. The packed form has a row of it for each document."""
+  if form.name != "packed":
+    return log_total
+
+  starts = _starts(segments)
+  sequence = jnp.cumsum(starts).reshape(starts.shape) - 1
+  places = jnp.arange(segments.shape[1])[None]
+  first_place = jax.lax.cummax(jnp.where(starts, places, 0), axis=1)
+  return log_total[sequence, places - first_place]
+
+
 def _mask(queries: Queries, keys: Keys, window: int, form: Form) -> call.Mask:
   if form.name == "causal":
     return call.Mask(is_causal=True, window=window)
