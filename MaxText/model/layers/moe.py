@@ -13,7 +13,7 @@ from jax.ad_checkpoint import checkpoint_name
 
 from MaxText.model.kernels import grouped_matmul
 from MaxText.model.kernels.projection import gather_weight
-from MaxText.model.layers import balancing
+from MaxText.model.layers import balancing, expert_biases
 from MaxText.model.layers.adapted import Matrix, gradient_only
 from MaxText.model.layers.context import LayerContext
 from MaxText.model.layers.dispatch import through_experts
@@ -57,8 +57,16 @@ class Experts(nnx.Module):
   MATRICES = ("wi_0", "wi_1", "wo")
 
   def __init__(
-    self, emb_dim: int, width: int, activations: tuple[str, ...], routing: Routing, ctx: LayerContext, rngs: nnx.Rngs
+    self,
+    emb_dim: int,
+    width: int,
+    activations: tuple[str, ...],
+    routing: Routing,
+    ctx: LayerContext,
+    rngs: nnx.Rngs,
+    use_bias: bool = False,
   ) -> None:
+    self.use_bias = use_bias
     self.activations = activations
     self.ctx = ctx
     self.layer_path = ""  # its stack fills this in
@@ -73,6 +81,10 @@ class Experts(nnx.Module):
     self.wi_0 = matrices(experts | embed | mlp, emb_dim, produces="mlpwi_0")
     self.wi_1 = matrices(experts | embed | mlp, emb_dim, produces="mlpwi_1")
     self.wo = matrices(experts | mlp | embed, width, produces="mlpwo")
+    if use_bias:  # with the logical names of what they are added to, as in MaxText
+      self.wi_0_bias = ctx.constant(experts | {"activation_mlp": width}, 0, role="bias")
+      self.wi_1_bias = ctx.constant(experts | {"activation_mlp": width}, 0, role="bias")
+      self.wo_bias = ctx.constant(experts | {"activation_embed": emb_dim}, 0, role="bias")
 
   def __call__(self, x: jax.Array, segment_ids: jax.Array) -> tuple[jax.Array, StepAux]:
     """x: [batch, length, embed]. segment_ids: [batch, length]. Returns the shape of x, and the balance loss."""
@@ -92,6 +104,10 @@ class Experts(nnx.Module):
     loss = route.imbalance.sum()
     return y, StepAux(loss, balancing.layer_metrics(self.layer_path, route))
 
+  def combine(self, activated: jax.Array, linear: jax.Array) -> jax.Array:
+    """An expert's hidden values from its two input projections, all [rows, mlp]."""
+    return activate([activated, linear], self.activations)
+
   def _matrices(self) -> list[Matrix]:
     wi_0, wi_1, wo = (Matrix.of(self, name, self.ctx) for name in self.MATRICES)
     shares_a = wi_1.a is None and wi_1.b is not None  # with lora_fuse_gate_up
@@ -101,14 +117,18 @@ class Experts(nnx.Module):
     """Those that split the experts, the embedding and an expert's width."""
     return self.ctx.layout.dividing_axes(self.wi_0.logical_axes, self._matrices()[0].shape)
 
-  def _factors(self) -> list[tuple[jax.Array, int | None]]:
-    """A and B of each matrix that has an adapter, each with its dimension along an expert's width, if any."""
-    factors: list[tuple[jax.Array, int | None]] = []
+  def _small_weights(self) -> list[tuple[jax.Array, int | None]]:
+    """Any biases of the inputs [experts, 1, mlp], and then A and B of each matrix that has an adapter.
+
+    Each comes with its dimension along an expert's width, if it has one.
+    """
+    biases = (self.wi_0_bias, self.wi_1_bias) if self.use_bias else ()
+    small: list[tuple[jax.Array, int | None]] = [(self.ctx.cast(bias)[:, None], 2) for bias in biases]
     for name, matrix in zip(self.MATRICES, self._matrices()):
       if matrix.a is not None and matrix.b is not None:
-        factors.append((self.ctx.cast(matrix.a), 1 if name == "wo" else None))
-        factors.append((self.ctx.cast(matrix.b), None if name == "wo" else 2))
-    return factors
+        small.append((self.ctx.cast(matrix.a), 1 if name == "wo" else None))
+        small.append((self.ctx.cast(matrix.b), None if name == "wo" else 2))
+    return small
 
   def _on_each_device(self, x: jax.Array, chosen: jax.Array, gates: jax.Array) -> jax.Array:
     """chosen, gates: [batch, length, per_token]. Returns [shards of an expert's width, batch, length, embed]."""
@@ -124,7 +144,8 @@ class Experts(nnx.Module):
     parallel = without(mlp, batch + length)
 
     matrices = self._matrices()
-    factors = self._factors()
+    small = self._small_weights()
+    output_bias = ctx.cast(self.wo_bias) if self.use_bias else None
     if matrices[0].scales is not None:  # codes are gathered as they are, before the devices' own work
       embed = ()
       stored = ()
@@ -138,13 +159,15 @@ class Experts(nnx.Module):
     masks = matrices[0].masks
     keys = folded(masks.keys_of(x)[..., None], chosen) if masks else None  # for each pick, as each expert has its own
 
-    def on_device(x: jax.Array, chosen: jax.Array, gates: jax.Array, keys: Any, *weights: jax.Array) -> jax.Array:
+    def on_device(
+      x: jax.Array, chosen: jax.Array, gates: jax.Array, keys: Any, bias: Any, *weights: jax.Array
+    ) -> jax.Array:
       wi_0, wi_1, wo, *shards = weights
       wi_0 = gather_weight(_gather_embed(wi_0, embed, 1, input_major), stored, 2)
       wi_1 = gather_weight(_gather_embed(wi_1, embed, 1, input_major), stored, 2)
       wo = gather_weight(_gather_embed(wo, embed, 2, output_major), stored, 1)
       # Gathered as their matrices are, so that both have an expert's width in the same order.
-      whole = [gather_weight(shard, stored, dim) if dim else shard for shard, (_, dim) in zip(shards, factors)]
+      whole = [gather_weight(shard, stored, dim) if dim else shard for shard, (_, dim) in zip(shards, small)]
       y = through_experts(
         x.reshape(-1, x.shape[-1]),
         chosen.reshape(-1, routing.per_token),
@@ -156,16 +179,19 @@ class Experts(nnx.Module):
         ctx=ctx,
         most_per_expert=row_capacity * len(x) if routing.capacity_factor else None,
       )
-      return y.reshape(1, *x.shape)
+      y = y.reshape(1, *x.shape)
+      if bias is not None:  # to only one of the partial sums
+        y += jnp.where(position(parallel) == 0, expert_biases.of_tokens(bias, chosen, gates, ctx.precision), 0)[None]
+      return y
 
     tokens = partition_spec(batch, length)
     inputs = partition_spec(owners, embed, mlp)
     output = partition_spec(owners, mlp, embed)
-    factor_specs = [partition_spec(owners, mlp if dim == 1 else (), mlp if dim == 2 else ()) for _, dim in factors]
-    in_specs = (tokens, tokens, tokens, tokens, inputs, inputs, output, *factor_specs)
+    small_specs = [partition_spec(owners, mlp if dim == 1 else (), mlp if dim == 2 else ()) for _, dim in small]
+    in_specs = (tokens, tokens, tokens, tokens, partition_spec(), inputs, inputs, output, *small_specs)
     sharded = layout.per_device(on_device, in_specs, partition_spec(parallel, batch, length))
     bases = [matrix.base(gathered_over=without(tuple(layout.sizes), owners + parallel)) for matrix in matrices]
-    return sharded(x, chosen, gates, keys, *bases, *(factor for factor, _ in factors))
+    return sharded(x, chosen, gates, keys, output_bias, *bases, *(weight for weight, _ in small))
 
   def _mlps(
     self,
@@ -173,20 +199,21 @@ class Experts(nnx.Module):
     gates: jax.Array,  # [rows, 1]
     keys: jax.Array | None,  # [rows, 1]: for the adapters' dropout
     sizes: jax.Array,  # [this device's experts]
-    weights: Sequence[jax.Array],  # the three matrices, and then any adapters' factors
+    weights: Sequence[jax.Array],  # the three matrices, and then the small weights
     input_major: int,
     output_major: int,
     features: Callable[[], jax.Array],  # this device's, of an expert's width
   ) -> jax.Array:
     grouped = self.ctx.grouped_matmul
     wi_0, wi_1, wo = self._matrices()
-    factors = iter(weights[len(self.MATRICES) :])
+    small = iter(weights[len(self.MATRICES) :])
+    biases = (next(small), next(small)) if self.use_bias else None
 
     def multiply(rows: jax.Array, matrix: Matrix, weight: jax.Array, major: int) -> jax.Array:
       if matrix.a is None or matrix.b is None:
         return grouped(rows, weight, sizes, matrix.info, major)
-      a = next(factors)
-      b = next(factors)
+      a = next(small)
+      b = next(small)
       merges = matrix.merging_pays(tokens=len(rows) / len(weight))
       if merges:
         weight = jax.lax.stop_gradient(weight + matrix.lora_scale * (a @ b))
@@ -204,8 +231,11 @@ class Experts(nnx.Module):
       rows = (rows * gates).astype(rows.dtype)
     activated = multiply(rows, wi_0, weights[0], input_major)
     linear = multiply(rows, wi_1, weights[1], input_major)
+    if biases:
+      activated += expert_biases.of_sorted_rows(biases[0][:, 0], sizes, len(rows), self.ctx.precision)
+      linear += expert_biases.of_sorted_rows(biases[1][:, 0], sizes, len(rows), self.ctx.precision)
 
-    hidden = activate([activated, linear], self.activations)  # [rows, mlp]
+    hidden = self.combine(activated, linear)  # [rows, mlp]
     if not scales_input:
       # With the gates applied here, the backward pass needs neither the last matmul's result nor the way back again.
       hidden = hidden * gates

@@ -22,7 +22,8 @@ class Routing:
   per_token: int
   balance_weight: float
   score: str = ""  # "softmax" or "sigmoid" over all experts; empty is a softmax over the chosen ones
-  bias: bool = False
+  bias: bool = False  # sways the choice but not the gates
+  logit_bias: bool = False  # in place of that: an ordinary one of the logits, which is trained
   scale: float = 1.0
   groups: int = 0
   best_groups: int = 0
@@ -145,11 +146,15 @@ class Router(nnx.Module):
     self.kernel = ctx.random({"embed": emb_dim} | experts, emb_dim, rngs, role="router", input_dims=(0,))
     if routing.bias:  # it gets no gradient, and differs between experts by less than bfloat16 can tell
       self.bias = ctx.constant(experts, 0, "float32", role="router_bias")
+    elif routing.logit_bias:
+      self.bias = ctx.constant(experts, 0, role="bias")
 
   def __call__(self, x: jax.Array, segment_ids: jax.Array) -> Route:
     """x: [batch, length, embed]. segment_ids: [batch, length]."""
     layout = self.ctx.layout
     logits = Matrix.of(self, "kernel", self.ctx).project(x)  # float32 [batch, length, experts]
+    if self.routing.logit_bias:
+      logits += self.bias[...].astype(jnp.float32)[None, None]
     bias = self.bias[...] if self.routing.bias else jnp.zeros(self.routing.experts)
 
     # Left to the partitioner, top_k gathers every device's tokens.
