@@ -21,6 +21,8 @@ def make_importer(config: Config, weights: Iterable[WeightInfo]) -> Importer:
   repository = Repository(name, name, config.data.hf_access_token.get_secret_value())
   hf_config = architecture.read_config(repository)
   matching.check_same_model(config, hf_config, name)
+  if config.command == "train":
+    matching.warn_of_training_entries(hf_config, name)
   return Importer(config.for_model, weights, repository, hf_config)
 
 

@@ -105,3 +105,24 @@ def test_lora_trains_and_goes_to_peft_and_back(name, convert):
   adapted = peft.PeftModel.from_pretrained(published.load("hf"), "adapter")
   np.testing.assert_allclose(adapted(torch.tensor(TOKENS)).logits.detach(), expected, atol=1e-4)
   np.testing.assert_allclose(load("lora.lora_restore_path=adapter")(TOKENS), expected, atol=1e-4)
+
+
+@pytest.mark.parametrize("name", ONE_OF_EACH)
+def test_an_adapter_that_peft_made_gives_its_logits(name):
+  """On every linear module, and on the experts."""
+  published.save(name)
+  peft = pytest.importorskip("peft", reason="torch and transformers are not installed")
+  torch, _ = published.libraries()
+  base = published.load("hf")
+  in_blocks = {path: module for path, module in base.named_modules() if "lm_head" not in path}
+  modules = [path for path, module in in_blocks.items() if type(module).__name__ in ("Linear", "Conv1D")]
+  experts = [path for path, _ in base.named_parameters() if path.endswith(("gate_up_proj", "down_proj"))]
+  settings = peft.LoraConfig(
+    r=2, lora_alpha=3, target_modules=modules, target_parameters=experts, init_lora_weights=False
+  )
+  adapted = peft.get_peft_model(base, settings).eval()
+  adapted.save_pretrained("adapter")
+
+  expected = adapted(torch.tensor(TOKENS)).logits.detach().numpy()
+  assert np.abs(expected - published.logits("hf")).max() > 0.05
+  np.testing.assert_allclose(load("lora.lora_restore_path=adapter")(TOKENS), expected, atol=1e-4)

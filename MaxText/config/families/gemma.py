@@ -20,10 +20,10 @@ class Gemma(HFModel):
   norm_offset = 1.0
 
   def completed(self, hf_config: HFConfig) -> HFConfig:
-    """The first published files say `gelu`, and mean the tanh form."""
+    """The first published files say `gelu`, and mean the tanh form. Later Gemmas have another entry, which does not."""
     hf_config = super().completed(hf_config)
-    if hf_config[self.activation_entry] == "gelu":
-      hf_config[self.activation_entry] = "gelu_pytorch_tanh"
+    if hf_config.get("hidden_act") == "gelu":
+      hf_config["hidden_act"] = "gelu_pytorch_tanh"
     return hf_config
 
 

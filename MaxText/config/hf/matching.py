@@ -13,6 +13,10 @@ from MaxText.system.errors import UsageError
 from MaxText.system.log import warn
 
 _WIDENED_KEYS = ("base_num_query_heads", "base_num_kv_heads", "base_mlp_dim", "base_moe_mlp_dim")
+_OF_TRAINING = (
+  *("attention_dropout", "attn_pdrop", "embd_pdrop", "resid_pdrop"),
+  *("router_jitter_noise", "output_router_logits"),  # the last adds their balance loss
+)
 _DEFAULT_YARN_LENGTH = 163840  # base.yml's max_position_embeddings, which says nothing of a model without YaRN
 
 
@@ -81,6 +85,17 @@ def check_same_model(config: Config, hf_config: HFConfig, name: str) -> None:
     lines = [f"{name} is another model than this config's:", *differences.values()]
     raise UsageError("\n".join([*lines, f"model_name=hf:{name} takes its keys."]))
   warn(f"these weights were trained as another model: {'; '.join(differences.values())}.")
+
+
+def warn_of_training_entries(hf_config: HFConfig, name: str) -> None:
+  """Names what transformers would do only in training. Here the run's own keys decide that."""
+  stated = {entry: hf_config[entry] for entry in _OF_TRAINING if hf_config.get(entry)}
+  if stated:
+    entries = ", ".join(f"{entry}={value!r:.20}" for entry, value in stated.items())
+    warn(
+      f"the config.json of {name} has {entries}, which transformers applies in training and this run does not. "
+      "dropout_rate and load_balance_loss_weight are this trainer's keys for dropout and for balancing experts."
+    )
 
 
 def _counterparts(config: Config) -> list[HFModel]:

@@ -41,7 +41,12 @@ def test_every_preset_has_a_config_json_that_reads_back(name):
 @pytest.mark.parametrize(
   ("entries", "saying"),
   [
-    ({"model_type": "gpt2"}, "model_type='gpt2' is not implemented"),
+    (
+      {"model_type": "qwen2_vl"},
+      "'qwen2_vl' (LlamaForCausalLM) is not implemented. The nearest that we have is qwen2,",
+    ),
+    ({"model_type": "falcon"}, "docs/families.md says how to add a family"),
+    ({"is_causal": False}, "is_causal=False"),
     ({"attention_bias": True}, "missing from it: model.layers.0.self_attn.k_proj.bias"),
     ({"model_type": "mistral", "attention_bias": True}, "attention_bias=True"),
     ({"model_type": "qwen2", "use_sliding_window": True}, "use_sliding_window=True"),
@@ -63,6 +68,13 @@ def test_options_that_are_not_implemented(entries, saying, model, convert):
   model(**entries)
   convert.refuses("model_name=hf:hf convert_output=out", saying=[saying])
   assert not list(Path().glob("out*"))
+
+
+def test_a_run_names_the_entries_that_only_transformers_trains_with(model, train, convert):
+  model(attention_dropout=0.25)
+  assert "attention_dropout" not in convert("model_name=hf:hf convert_output=out").err
+  run = train("model_name=hf:hf dataset_type=synthetic steps=1 max_target_length=16 cpu_devices=1", QUIET)
+  assert "attention_dropout=0.25, which transformers applies in training and this run does not" in run.err
 
 
 def test_files_that_are_cut_short_missing_or_pickled(model, convert):

@@ -9,7 +9,7 @@ from MaxText.config.hf.architecture import read_config
 from MaxText.model.lora import quantization_of
 from MaxText.sharding.weights import Params, subset
 from MaxText.system.hub.repository import Repository
-from MaxText.system.log import log, log_progress, warn
+from MaxText.system.log import log, log_progress, silence, warn
 from MaxText.training.lora.base import location, sources
 from MaxText.training.lora.base.reading import BaseReader, onto_devices
 from MaxText.training.resume import ResumePoint
@@ -41,7 +41,8 @@ def check_base(steps: StepFunctions, point: ResumePoint) -> None:
   """Refuses a base that is missing or does not fit the model, before anything is compiled."""
   base = _base_of(steps, point)
   if base.source:
-    sources.open_source(steps.config, base)
+    with silence():  # `load_base` opens it again
+      sources.open_source(steps.config, base)
   if base.hf_model and steps.config.command == "train":
     _warn_of_frozen_new_tokens(steps.config, base.hf_model)
 
