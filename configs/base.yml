@@ -42,6 +42,9 @@ qk_nope_head_dim: 128
 qk_rope_head_dim: 64
 v_head_dim: 128
 nope_layer_interval: -1
+temperature_tuning: false
+temperature_tuning_floor_scale: 8192
+temperature_tuning_scale: 0.1
 rope_type: default
 rope_min_timescale: 1
 rope_max_timescale: 10000
@@ -72,6 +75,7 @@ capacity_factor: -1.0
 use_random_routing: false
 norm_topk_prob: false
 first_num_dense_layers: 0
+interleave_moe_layer_step: 1
 shared_experts: 1
 routed_score_func: ""
 routed_bias: false

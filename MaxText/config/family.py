@@ -4,14 +4,14 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from MaxText.config.sections.section import Section
+from MaxText.config.sections.section import Section, Unused
 
 if TYPE_CHECKING:  # both modules lead back to this one
   from MaxText.config.hf.model import HFModel
   from MaxText.config.views import ModelConfig
 
 
-def _no_problems(config: "ModelConfig") -> Iterable[str]:
+def _nothing(config: "ModelConfig") -> tuple[()]:
   return ()
 
 
@@ -25,6 +25,7 @@ class Family:
     own_keys: A section of keys that it adds, and reads as `config["name"]`. Each needs a line in configs/base.yml,
       and affects the model unless it says otherwise. Families may share a section.
     problems: Its own checks. Yields a message for each, which names the keys and a remedy.
+    unused: Yields the keys that its layers leave unread under this config, each with the reason.
     has_experts: Whether it routes tokens to experts, and so reads the keys that all such families do.
     has_dense_mlp: False if experts take the place of every MLP. `base_mlp_dim` then sizes the experts.
     same_layers_as: A family whose weights mean the same, given the same keys. Each converts from and to the other's
@@ -34,7 +35,8 @@ class Family:
 
   reads: tuple[str, ...] = ()
   own_keys: type[Section] | None = None
-  problems: Callable[["ModelConfig"], Iterable[str]] = _no_problems
+  problems: Callable[["ModelConfig"], Iterable[str]] = _nothing
+  unused: Callable[["ModelConfig"], Iterable[Unused]] = _nothing
   has_experts: bool = False
   has_dense_mlp: bool = True
   same_layers_as: str = ""

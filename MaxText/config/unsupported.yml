@@ -484,8 +484,6 @@
     use_untrainable_positional_embedding: false
     trainable_position_size: -1
     local_rope_max_timescale: -1
-    interleave_moe_layer_step: 1
-    temperature_tuning: false
     gdn_conv_kernel_dim: 4
     gdn_key_head_dim: 128
     gdn_value_head_dim: 128

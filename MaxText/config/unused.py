@@ -77,6 +77,7 @@ def _in_the_model(config: Config) -> Iterator[Unused]:
   if family is None:  # a user's class may read any of these
     return
   yield from _by_family(family)
+  yield from family.unused(config.for_model)
   yield from _in_experts(config, family)
   yield from _in_attention(config)
   if not config.model.logits_via_embedding:

@@ -237,7 +237,7 @@ class ExpertKeys(Section):
   )
   norm_topk_prob: bool = key("`qwen3_moe`: scales the chosen experts' probabilities to sum to 1.", per_family=True)
   first_num_dense_layers: Count = key("DeepSeek: dense layers before the first MoE layer.", per_family=True)
-  shared_experts: Count = key("DeepSeek: experts that every token visits.", per_family=True)
+  shared_experts: Count = key("Experts that every token visits.", per_family=True)
   routed_score_func: Annotated[Literal["", "softmax", "sigmoid"], nothing_means("")] = key(
     "DeepSeek: turns router logits into scores. Empty takes the softmax of the chosen experts' logits, like Mixtral.",
     per_family=True,

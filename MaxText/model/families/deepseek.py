@@ -12,6 +12,7 @@ from MaxText.model.families.llama2 import LlamaLayer
 from MaxText.model.layers.context import LayerContext
 from MaxText.model.layers.dropout import Dropout
 from MaxText.model.layers.kv_cache import LayerCache
+from MaxText.model.layers.router import Routing
 from MaxText.model.layers.stack import StackSpec
 from MaxText.model.protocol import StepAux
 from MaxText.sharding.activations import scope
@@ -21,9 +22,9 @@ from MaxText.sharding.layout import RESIDUAL
 class RoutedAndSharedExperts(nnx.Module):
   """Routed experts beside an MLP that every token visits."""
 
-  def __init__(self, config: ModelConfig, ctx: LayerContext, rngs: nnx.Rngs) -> None:
+  def __init__(self, config: ModelConfig, ctx: LayerContext, rngs: nnx.Rngs, routing: Routing | None = None) -> None:
     keys = config.experts
-    routing = replace(
+    routing = routing or replace(
       parts.routing(config),
       score=keys.routed_score_func,
       bias=keys.routed_bias,

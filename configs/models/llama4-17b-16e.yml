@@ -1,0 +1,23 @@
+decoder_block: llama4
+base_emb_dim: 5120
+base_num_query_heads: 40
+base_num_kv_heads: 8
+head_dim: 128
+base_mlp_dim: 8192
+base_num_decoder_layers: 48
+inhomogeneous_layer_cycle_interval: 4
+vocab_size: 202048
+mlp_activations: [silu, linear]
+normalization_layer_epsilon: 1.0e-05
+logits_via_embedding: false
+chunk_attn_window_size: 8192
+use_qk_norm: true
+nope_layer_interval: 4
+temperature_tuning: true
+rope_type: llama3.1
+rope_max_timescale: 500000
+num_experts: 16
+num_experts_per_tok: 1
+base_moe_mlp_dim: 8192
+shared_experts: 1
+interleave_moe_layer_step: 1
