@@ -156,10 +156,11 @@ def log_backends(spec: RunSpec, ctx: LayerContext, compiles: bool = True) -> Non
     for sentence in stand_ins(ctx):
       log(sentence)
   if pipeline := ctx.pipeline:
+    period = spec.stacks[-1].period
     log(
-      f"The pipeline has {pipeline.stages} stages of {pipeline.per_stage} layer(s), {pipeline.repeats} repeat(s) and "
-      f"{pipeline.microbatches} microbatches, so its bubble is {pipeline.bubble:.1%}. "
-      f"{spec.config.model.num_layers - pipeline.layers} layer(s) run outside it."
+      f"The pipeline has {pipeline.stages} stages of {pipeline.per_stage * period} layer(s), "
+      f"{pipeline.repeats} repeat(s) and {pipeline.microbatches} microbatches, so its bubble is {pipeline.bubble:.1%}. "
+      f"{spec.config.model.num_layers - pipeline.layers * period} layer(s) run outside it."
     )
   if experts:
     _log_routing(spec)

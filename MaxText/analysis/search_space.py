@@ -282,7 +282,8 @@ class Choices:
     if "num_layers_per_pipeline_stage" not in self.fixed and not (is_laid_out or spec.remat.on_host):
       layers = spec.stacks[-1].depth // workload.stages
       some = max(count for count in divisors(layers) if count <= _SOME_LAYERS)
-      schedules += [{"num_layers_per_pipeline_stage": count} for count in sorted({some, layers} - {1})]
+      period = spec.stacks[-1].period
+      schedules += [{"num_layers_per_pipeline_stage": count * period} for count in sorted({some, layers} - {1})]
 
     stack = workload.stacks[-1]
     if "pipeline_fsdp_ag_once" not in self.fixed and stack.gathered + stack.gathered_experts:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from MaxText.sharding.weights import WeightInfo, leaves_with_weights
+from MaxText.sharding.weights import REMAINDER, WeightInfo, leaves_with_weights
 from MaxText.system.errors import UsageError
 
 
@@ -19,10 +19,10 @@ def stacking_keys(
   in_stacks = [weight for weight in weights if weight.stack and not weight.prediction_depth]
   if not in_stacks:
     return {}
-  name = max(in_stacks, key=lambda weight: weight.blocks.start).stack
+  name = max(in_stacks, key=lambda weight: (not weight.stack.endswith(REMAINDER), weight.blocks.start)).stack
   decoder = stored.get("params", {}).get("params", {}).get("decoder", {})
   if name not in decoder:
-    return {"scan_layers": False} if f"{name}_0" in decoder else {}
+    return {"scan_layers": False} if f"{name.removesuffix(REMAINDER)}_0" in decoder else {}
 
   depth = max((weight.layer_index or 0) + len(weight.blocks) for weight in in_stacks if weight.stack == name)
   shapes = [leaf.shape for leaf in jax.tree.leaves(decoder[name])]

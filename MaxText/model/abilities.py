@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 from flax import nnx
 
 from MaxText.model.layers.attention import Heads, SelfAttention
+from MaxText.model.layers.pattern import blocks_of
+from MaxText.model.layers.stack import Stack
 from MaxText.model.transformer import Transformer
 
 
@@ -12,21 +14,24 @@ class StackInfo(NamedTuple):
   name: str
   depth: int
   heads: tuple[Heads, ...]  # of the attention in one layer
+  period: int = 1  # how many of `base_num_decoder_layers` one layer is
 
 
 def _heads_within(module: Any) -> tuple[Heads, ...]:
   return tuple(part.heads for _, part in nnx.iter_modules(module) if isinstance(part, SelfAttention))
 
 
+def _stack_info(stack: Stack, layer: nnx.Module) -> StackInfo:
+  return StackInfo(stack.name, stack.depth, _heads_within(layer), len(blocks_of(layer)))
+
+
 def stacks_of(model: Any) -> tuple[StackInfo, ...]:
-  """The runs of identical layers, of which a pipeline takes the last. A user's whole model has none."""
+  """The runs of identical layers. Last comes the one that a pipeline takes. A user's whole model has none."""
   if not isinstance(model, Transformer):
     return ()
   decoder = model.decoder
-  stacks = (*decoder.prediction_stacks, *decoder.stacks)
-  return tuple(
-    StackInfo(stack.name, stack.depth, _heads_within(getattr(decoder, stack.attributes[0]))) for stack in stacks
-  )
+  stacks = sorted((*decoder.prediction_stacks, *decoder.stacks), key=lambda stack: stack.name == decoder.main_stack)
+  return tuple(_stack_info(stack, stack.layer(decoder)) for stack in stacks)
 
 
 def attention_heads(model: Any) -> list[Heads]:

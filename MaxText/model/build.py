@@ -8,6 +8,7 @@ from flax import nnx
 from MaxText.config.views import ModelConfig
 from MaxText.model import lora, own
 from MaxText.model.layers.context import LayerContext
+from MaxText.model.layers.pattern import Pattern, blocks_of
 from MaxText.model.layers.stack import MakeLayer, StackSpec
 from MaxText.model.protocol import LanguageModel
 from MaxText.model.transformer import Transformer
@@ -23,7 +24,9 @@ def _stacks(config: ModelConfig, ctx: LayerContext) -> list[StackSpec]:
 
 
 def _transformed_layer(config: ModelConfig, ctx: LayerContext, make: MakeLayer, rngs: nnx.Rngs) -> nnx.Module:
-  return own.transformed(make(rngs), config, ctx, rngs)
+  layer = make(rngs)
+  blocks = [own.transformed(block, config, ctx, rngs) for block in blocks_of(layer)]
+  return Pattern(blocks) if isinstance(layer, Pattern) else blocks[0]
 
 
 def _adapted_layer(config: ModelConfig, ctx: LayerContext, spec: StackSpec, rngs: nnx.Rngs) -> nnx.Module:
@@ -55,7 +58,7 @@ def _transformer(config: ModelConfig, ctx: LayerContext, rngs: nnx.Rngs) -> Tran
     )
   specs = [spec._replace(make=functools.partial(_adapted_layer, config, ctx, spec)) for spec in specs]
   model = Transformer(config, specs, ctx, rngs)
-  layers = [getattr(model.decoder, stack.attributes[0]) for stack in model.decoder.stacks]
+  layers = [stack.layer(model.decoder) for stack in model.decoder.stacks]
   lora.refuse_without_adapters(layers, config)
   return model
 

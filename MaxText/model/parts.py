@@ -17,6 +17,7 @@ from MaxText.model.layers.pattern import Pattern
 from MaxText.model.layers.rope import Rope, llama3_frequencies, plain_frequencies, yarn_frequencies
 from MaxText.model.layers.router import Routing
 from MaxText.model.layers.stack import StackSpec
+from MaxText.sharding.weights import REMAINDER
 
 
 def rope(config: ModelConfig, dim: int) -> Rope:
@@ -139,6 +140,6 @@ def patterned_stacks(
 
   repeats, left_over = divmod(config.model.num_layers, period)
   return [
-    StackSpec("layers", repeats, first(period), has_aux_loss),
-    StackSpec("layers_remainder", min(left_over, 1), first(left_over), has_aux_loss, is_remainder=repeats > 0),
+    StackSpec("layers", repeats, first(period), has_aux_loss, period=period),
+    StackSpec("layers" + REMAINDER, min(left_over, 1), first(left_over), has_aux_loss, period=left_over),
   ]

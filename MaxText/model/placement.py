@@ -15,11 +15,12 @@ from MaxText.sharding.weights import WeightInfo
 
 
 class _Place(NamedTuple):
-  """Of one attribute of the decoder: a layer, or all layers of a scanned stack."""
+  """Of one attribute of the decoder: a layer, a block of an unscanned pattern, or all layers of a scanned stack."""
 
   stack: Stack
   layer: Any
   layer_index: int | None
+  block_name: str
   first_blocks: range  # of each of its layers
   prediction_depth: int = 0
 
@@ -28,20 +29,20 @@ def _places(decoder: nnx.Module, stacks: Sequence[Stack]) -> dict[str, _Place]:
   places = {}
   first = 0
   for stack in stacks:
-    layer = getattr(decoder, stack.attributes[0])
+    layer = stack.layer(decoder)
     per_layer = len(layer.block_names) if hasattr(layer, "place_in_block") else 1
     firsts = range(first, first + stack.depth * per_layer, per_layer)
     first = firsts.stop
 
-    if stack.scan:
-      places[stack.name] = _Place(stack, layer, None, firsts)
-    else:
-      for index, attribute in enumerate(stack.attributes):
-        places[attribute] = _Place(stack, layer, index, firsts[index : index + 1])
+    for attribute in stack.attributes:
+      index, block_name = stack.place_of(attribute)
+      own_firsts = firsts if index is None else firsts[index : index + 1]
+      places[attribute] = _Place(stack, layer, index, block_name, own_firsts)
   return places
 
 
 def _placed(weight: WeightInfo, place: _Place) -> WeightInfo:
+  weight = replace(weight, block_name=place.block_name)
   in_layer = weight.keys_in_layer
   block = 0
   in_block = in_layer

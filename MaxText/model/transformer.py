@@ -1,7 +1,7 @@
 """The decoder-only model around a family's layers: embedding, stacks, norm and head."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -19,14 +19,47 @@ from MaxText.model.layers import mtp
 from MaxText.model.layers.context import LayerContext
 from MaxText.model.layers.embedding import Embedding
 from MaxText.model.layers.linear import Linear
+from MaxText.model.layers.moe import Experts
 from MaxText.model.layers.norm import RMSNorm
+from MaxText.model.layers.pattern import FlatStack, Pattern, blocks_of
+from MaxText.model.layers.pipeline import Pipeline
 from MaxText.model.layers.remat import Remat
-from MaxText.model.layers.stack import Stack, StackSpec
+from MaxText.model.layers.stack import SingleLayer, Stack, StackSpec
 from MaxText.model.protocol import StepAux
 from MaxText.sharding.activations import note, scope
 from MaxText.sharding.layout import LOGITS, RESIDUAL
 from MaxText.sharding.weights import WeightInfo, annotate, info_of
 from MaxText.system.errors import UsageError
+
+
+def _stack(
+  config: ModelConfig, spec: StackSpec, first_block: int, remat: Remat, pipeline: Pipeline | None, ctx: LayerContext
+) -> Stack:
+  """Stored as in MaxText's checkpoints, where a remainder has no dimension for its one layer."""
+  scan = config.model.scan_layers
+  kind: Callable[..., Stack] = Stack
+  if spec.period and not scan:
+    kind = functools.partial(FlatStack, period=spec.period, first_block=first_block)
+  elif spec.is_remainder:
+    kind = SingleLayer
+  return kind(
+    name=spec.name,
+    depth=spec.depth,
+    scan=scan and not spec.is_remainder,
+    scan_axis=config.model.param_scan_axis,
+    remat=remat,
+    call=spec.call,
+    layout=ctx.layout,
+    pipeline=pipeline,
+    unrolled=spec.depth <= ctx.backends.unrolls_up_to and not remat.enabled,
+  )
+
+
+def _has_aux_losses(spec: StackSpec, layer: nnx.Module) -> list[bool]:
+  """For each block of a layer, whether it counts in their mean. In a pattern, only those with experts do."""
+  if not (spec.has_aux_loss and isinstance(layer, Pattern)):
+    return [spec.has_aux_loss]
+  return [any(isinstance(part, Experts) for _, part in nnx.iter_modules(block)) for block in blocks_of(layer)]
 
 
 class Decoder(nnx.Module):
@@ -39,24 +72,20 @@ class Decoder(nnx.Module):
     model = config.model
     remat = Remat.named(config.remat.remat_policy, config.remat.model_dump(exclude={"remat_policy"}))
     specs = [spec for spec in specs if spec.depth]
+    main = ([spec for spec in specs if not spec.is_remainder] or specs)[-1]
+    self.main_stack = main.name  # which a pipeline takes, and multi-token prediction continues
 
     stacks = []
+    losses = {}
+    first_block = 0
     for spec in specs:
-      stack = Stack(
-        name=spec.name,
-        depth=spec.depth,
-        scan=model.scan_layers,
-        scan_axis=model.param_scan_axis,
-        remat=remat,
-        call=spec.call,
-        layout=ctx.layout,
-        pipeline=ctx.pipeline if spec is specs[-1] else None,
-        unrolled=spec.depth <= ctx.backends.unrolls_up_to and not remat.enabled,
-      )
+      stack = _stack(config, spec, first_block, remat, ctx.pipeline if spec is main else None, ctx)
       stack.build(self, spec.make, rngs)
       stacks.append(stack)
+      losses[spec.name] = _has_aux_losses(spec, stack.layer(self))
+      first_block += spec.depth * spec.period
     self.stacks = tuple(stacks)
-    self.layers_with_aux_loss = sum(spec.depth for spec in specs if spec.has_aux_loss)
+    self.layers_with_aux_loss = sum(spec.depth * sum(losses[spec.name]) for spec in specs)
 
     self.decoder_norm = RMSNorm(model.emb_dim, ctx)
     if not model.logits_via_embedding:
@@ -64,10 +93,8 @@ class Decoder(nnx.Module):
 
     # Drawn last, so that all other weights start as they would without them.
     depths = range(1, config.mtp.mtp_num_layers + 1)
-    self.prediction_stacks = tuple(
-      mtp.build(self, depth, model.emb_dim, specs[-1], remat, ctx, rngs) for depth in depths
-    )
-    self.predictions_with_aux_loss = len(depths) if specs[-1].has_aux_loss else 0
+    self.prediction_stacks = tuple(mtp.build(self, depth, model.emb_dim, main, remat, ctx, rngs) for depth in depths)
+    self.predictions_with_aux_loss = len(depths) if losses[main.name][-1] else 0
 
   def __call__(self, x: jax.Array, positions: jax.Array, segment_ids: jax.Array) -> tuple[jax.Array, StepAux]:
     """x: [batch, length, embed]. The auxiliary loss is the layers' mean, and each metric is [layers, ...]."""

@@ -48,9 +48,9 @@ class Replication:
 
 def path_in_any_layer(weight: WeightInfo) -> str:
   """The path with `*` for the index of its layer, so that unscanned layers share one line of a message."""
-  if weight.layer_index is None:
+  if not weight.stack or weight.keys[1] == weight.stack:
     return weight.path
-  return weight.path.replace(f"{weight.stack}_{weight.layer_index}/", f"{weight.stack}_*/", 1)
+  return weight.path.replace(f"{weight.keys[1]}/", f"{weight.keys[1].rpartition('_')[0]}_*/", 1)
 
 
 def idle_axes(weights: Sequence[WeightInfo], layout: Layout) -> Axes:

@@ -15,6 +15,7 @@ from MaxText.sharding.rules import Axes
 
 Params = dict[str, Any]  # nested by the parts of each weight's path
 Role = Literal["embedding", "matrix", "expert_matrix", "norm", "bias", "router", "router_bias", "head", "other"]
+REMAINDER = "_remainder"  # ends the name of the stack that has the blocks which a pattern leaves over
 
 
 class RopePairing(NamedTuple):
@@ -50,6 +51,7 @@ class WeightInfo:
   stack: str = ""  # the run of layers that it belongs to; empty outside them
   stacked_on: int | None = None  # the dimension that counts layers, if they are scanned
   layer_index: int | None = None  # within its stack, if they are not
+  block_name: str = ""  # of an unscanned block of a pattern: what its path lacks of a scanned one's
   blocks: range = range(0)  # for each of its layers, the number of its transformer block in the whole model
   path_in_block: str = ""  # such as self_attention/query/kernel; outside the stacks, its path below the model
   prediction_depth: int = 0  # from 1, in a layer of multi-token prediction, which stored weights may lack
@@ -69,7 +71,7 @@ class WeightInfo:
   @property
   def keys_in_layer(self) -> tuple[Any, ...]:
     """Of a weight in a stack: without the decoder and the stack's own attribute."""
-    return self.keys[2:]
+    return (self.block_name, *self.keys[2:]) if self.block_name else self.keys[2:]
 
   @property
   def matrix_keys(self) -> tuple[Any, ...]:

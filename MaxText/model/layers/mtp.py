@@ -15,8 +15,9 @@ from MaxText.model.layers import pipeline
 from MaxText.model.layers.context import LayerContext
 from MaxText.model.layers.linear import Linear
 from MaxText.model.layers.norm import RMSNorm
+from MaxText.model.layers.pattern import blocks_of
 from MaxText.model.layers.remat import Remat
-from MaxText.model.layers.stack import Stack, StackSpec
+from MaxText.model.layers.stack import SingleLayer, Stack, StackSpec
 from MaxText.model.protocol import StepAux
 from MaxText.sharding.activations import scope
 from MaxText.sharding.layout import HIDDEN, RESIDUAL
@@ -58,7 +59,7 @@ class PredictionLayer(nnx.Module):
     self.hidden_norm = RMSNorm(emb_dim, ctx)
     # Split as an MLP's first matrix is, which leaves its result split as the residual stream is.
     self.projection = Linear({"embed": 2 * emb_dim}, {"mlp": emb_dim}, ctx, rngs)
-    self.layer: Any = spec.make(rngs)
+    self.layer: Any = blocks_of(spec.make(rngs))[-1]  # of a pattern, only the last block
     self.final_norm = RMSNorm(emb_dim, ctx)
 
   def combined(self, hidden: jax.Array, embedded: jax.Array) -> jax.Array:
@@ -86,19 +87,11 @@ class PredictionLayer(nnx.Module):
     return self.layer.place_in_block(keys[1:]) if hasattr(self.layer, "place_in_block") else (0, keys[1:])
 
 
-class _SingleLayer(Stack):
-  """Its one layer needs no index, and is stored alike whether or not the model's layers are scanned."""
-
-  @property
-  def attributes(self) -> list[str]:
-    return [self.name]
-
-
 def build(
   owner: nnx.Module, depth: int, emb_dim: int, spec: StackSpec, remat: Remat, ctx: LayerContext, rngs: nnx.Rngs
 ) -> Stack:
   """Gives the owner the PredictionLayer of this depth, around a layer of `spec`. The Stack runs that inner layer."""
-  stack = _SingleLayer(
+  stack = SingleLayer(
     name=prediction_layer_name(depth),
     depth=1,
     scan=False,

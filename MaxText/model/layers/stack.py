@@ -18,6 +18,7 @@ from MaxText.model.layers.remat import Remat
 from MaxText.model.protocol import StepAux
 from MaxText.sharding.activations import scope
 from MaxText.sharding.layout import Layout
+from MaxText.sharding.weights import REMAINDER
 
 MakeLayer = Callable[[nnx.Rngs], nnx.Module]
 CallLayer = Callable[..., tuple[jax.Array, StepAux]]  # of a layer, x, positions and segment_ids
@@ -32,7 +33,12 @@ class StackSpec(NamedTuple):
   make: MakeLayer
   has_aux_loss: bool = False  # whether the layers count in the mean of the auxiliary losses
   call: CallLayer = operator.call
-  is_remainder: bool = False  # the blocks that the pattern of the stack before it leaves over
+  period: int = 0  # if its layers are Patterns that are stored as MaxText's are: the blocks in each
+
+  @property
+  def is_remainder(self) -> bool:
+    """Whether it has the blocks that a pattern leaves over, as one layer."""
+    return self.name.endswith(REMAINDER)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(3,))
@@ -71,6 +77,20 @@ class Stack:
     """The owner's attributes that hold the layers."""
     return [self.name] if self.scan else [f"{self.name}_{index}" for index in range(self.depth)]
 
+  def layer(self, owner: nnx.Module, index: int = 0) -> Any:
+    """One layer, or at index 0 all that are scanned."""
+    return getattr(owner, self.attributes[index])
+
+  def place_of(self, attribute: str) -> tuple[int | None, str]:
+    """The index of the layer that the attribute holds, unless scanned; and a block's name, if it holds only that."""
+    return None if self.scan else self.attributes.index(attribute), ""
+
+  def _store(self, owner: nnx.Module, index: int, layer: Any) -> None:
+    setattr(owner, self.attributes[index], layer)
+
+  def _scope(self, index: int) -> str:
+    return self.name if self.scan else self.attributes[index]
+
   def build(self, owner: nnx.Module, make: MakeLayer, rngs: nnx.Rngs) -> None:
     """Gives the owner its layers, with the same initial values whether scanned or not."""
     # A training step sets these, for dropout and for QK-Clip.
@@ -87,8 +107,8 @@ class Stack:
     keys = jax.random.split(rngs.params(), self.depth)
     if not self.scan:
       make_once = jax.jit(make_layer)  # traced for the first layer only
-      for index, attribute in enumerate(self.attributes):
-        setattr(owner, attribute, make_once(keys[index]))
+      for index in range(self.depth):
+        self._store(owner, index, make_once(keys[index]))
       return
 
     layers = jax.vmap(make_layer)(keys)
@@ -121,7 +141,7 @@ class Stack:
   def layers(self, owner: nnx.Module) -> list[Any]:
     """Each layer on its own. Scanned weights are copied."""
     if not self.scan:
-      return [getattr(owner, attribute) for attribute in self.attributes]
+      return [self.layer(owner, index) for index in range(self.depth)]
     stacked, structure = jax.tree.flatten(getattr(owner, self.name))
     slices = [jnp.unstack(weight, axis=self._layer_axis(weight)) for weight in stacked]
     return [jax.tree.unflatten(structure, [each[index] for each in slices]) for index in range(self.depth)]
@@ -167,7 +187,7 @@ class Stack:
     apply = self.remat(lambda *arguments: self._apply(owner, *arguments), in_loop=False)
     each = []
     for index, layer in enumerate(self.layers(owner)[first:], first):
-      with scope(self.name if self.scan else f"{self.name}_{index}"):
+      with scope(self._scope(index)):
         x, sums = apply(layer, index if owner.microbatch_masks else None, x, *context)
       each.append(sums)
     return x, jax.tree.map(lambda *arrays: jnp.stack(arrays), *each)
@@ -195,7 +215,7 @@ class Stack:
       return jax.lax.scan(self.remat(step, in_loop=depth > 1), x, (jnp.arange(depth), layers_first))
 
   def _piped(self, owner: Any, stages: Pipeline, x: jax.Array, *context: jax.Array) -> tuple[jax.Array, _Sums]:
-    layers = [getattr(owner, attribute) for attribute in self.attributes[: stages.layers]]
+    layers = [self.layer(owner, index) for index in range(1 if self.scan else stages.layers)]
     structure = jax.tree.structure(layers[0])
     weights = []
     for variables in zip(*map(_variables, layers)):
@@ -212,3 +232,11 @@ class Stack:
 
     with scope(self.name):
       return pipeline.run(stages, self.layout, self.remat, apply, weights, x, *context)
+
+
+class SingleLayer(Stack):
+  """Its one layer needs no index, and is stored alike whether or not the model's layers are scanned."""
+
+  @property
+  def attributes(self) -> list[str]:
+    return [self.name]

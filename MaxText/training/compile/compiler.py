@@ -103,9 +103,11 @@ def tuned_options(spec: RunSpec) -> dict[str, Any]:
 
 def _explain_offloading_from_a_stage(spec: RunSpec) -> None:
   if spec.remat.on_host and spec.pipeline and spec.pipeline.per_stage > 1:
+    period = spec.stacks[-1].period
     raise UsageError(
       f"The compiler cannot offload {abbreviate(spec.remat.on_host)} from a pipeline stage that runs "
-      f"{spec.pipeline.per_stage} layers at once. Set num_layers_per_pipeline_stage=1, or offload nothing."
+      f"{spec.pipeline.per_stage * period} layers at once. Set num_layers_per_pipeline_stage={period}, "
+      "or offload nothing."
     )
 
 

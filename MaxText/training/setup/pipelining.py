@@ -4,34 +4,50 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from MaxText.config import Config
+from MaxText.model.abilities import StackInfo
 from MaxText.model.layers.pipeline import STAGE, Pipeline
 from MaxText.sharding.layout import Layout
 from MaxText.sharding.weights import WeightInfo
 from MaxText.system.errors import UsageError
 
 
-def plan_pipeline(config: Config, stages: int, depth: int, rows: int, ways: int) -> Pipeline:
-  """`depth` is that of the model's last run of like layers, and `ways` how many devices share a microbatch's rows."""
+def _in_patterns(config: Config, key: str, period: int) -> int:
+  """The keys count blocks, but a pipeline moves whole patterns of them."""
+  if config[key] % period:
+    raise UsageError(
+      f"{config.cite(key)} cuts through the pattern of {period} layers that {config.cite('decoder_block')} repeats. "
+      f"Make it a multiple of {period}."
+    )
+  return config[key] // period
+
+
+def plan_pipeline(config: Config, stages: int, stack: StackInfo, rows: int, ways: int) -> Pipeline:
+  """`stack` is the model's last run of like layers, and `ways` how many devices share a microbatch's rows."""
   keys = config.pipeline
   cite = config.cite
-  layers = depth if keys.pipeline_parallel_layers < 0 else keys.pipeline_parallel_layers
+  period = stack.period
+  is_limited = keys.pipeline_parallel_layers >= 0
+  layers = _in_patterns(config, "pipeline_parallel_layers", period) if is_limited else stack.depth
   microbatches = stages if keys.num_pipeline_microbatches < 0 else keys.num_pipeline_microbatches
 
-  per_stage = keys.num_layers_per_pipeline_stage
+  per_stage = 1
   repeats = keys.num_pipeline_repeats
-  if config.is_auto("num_layers_per_pipeline_stage") and (repeats > 0 or microbatches % stages):
+  if not config.is_auto("num_layers_per_pipeline_stage"):
+    per_stage = _in_patterns(config, "num_layers_per_pipeline_stage", period)
+  elif repeats > 0 or microbatches % stages:
     per_stage = max(layers // (stages * max(repeats, 1)), 1)
   if repeats < 0:
     repeats = max(layers // (stages * per_stage), 1)
 
-  if layers > depth:
+  kind = "like layers" if period == 1 else f"layers in whole patterns of {period}"
+  if layers > stack.depth:
     raise UsageError(
-      f"{cite('pipeline_parallel_layers')} is more than the {depth} like layers that the model ends with."
+      f"{cite('pipeline_parallel_layers')} is more than the {stack.depth * period} {kind} that the model ends with."
     )
   if stages * per_stage * repeats > layers:
     raise UsageError(
-      f"{stages} stages x {per_stage} layers x {repeats} repeats need {stages * per_stage * repeats} like layers, "
-      f"but there are {layers}. Lower the stages, "
+      f"{stages} stages x {per_stage * period} layers x {repeats} repeats need "
+      f"{stages * per_stage * repeats * period} {kind}, but there are {layers * period}. Lower the stages, "
       f"{cite('num_layers_per_pipeline_stage')} or {cite('num_pipeline_repeats')}."
     )
   if repeats > 1 and microbatches % stages:

@@ -203,7 +203,7 @@ class RunSpec:
         "have. Use another axis, or write one layer as decoder_block=package.module:Block."
       )
     ways = self.layout.size(self.layout.requested_axes(RESIDUAL)[0])
-    return plan_pipeline(self.config, stages, self.stacks[-1].depth, self.microbatch_size(), ways)
+    return plan_pipeline(self.config, stages, self.stacks[-1], self.microbatch_size(), ways)
 
   @functools.cached_property
   def attention_shape(self) -> AttentionProblem:

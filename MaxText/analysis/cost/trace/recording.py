@@ -84,7 +84,7 @@ class _OneLayer:
   """Takes the place of a Stack, without its loop and its recomputation."""
 
   stack: Stack
-  attribute: str
+  index: int  # of the layer
   enter: Any  # from the stack's name and its input, to a scope and that input
 
   @property
@@ -96,16 +96,16 @@ class _OneLayer:
     keys = self.stack.dropout_keys(owner, x)
     with jax.named_scope(scope):
       keys = checkpoint_name(keys, "decoder_layer_input")  # like that, the masks differ from layer to layer
-      return self.stack.call_layer(owner, getattr(owner, self.attribute), 0, x, *context, *keys)
+      return self.stack.call_layer(owner, self.stack.layer(owner, self.index), 0, x, *context, *keys)
 
 
-def _sampled_attributes(info: ModelInfo) -> dict[str, str]:
-  """For each stack, the attribute of the decoder to trace. Of unscanned layers, the one that trains the most."""
-  trained: dict[str, dict[str, int]] = {stack.name: {} for stack in info.stacks}
+def _sampled_layers(info: ModelInfo) -> dict[str, int | None]:
+  """For each stack, the `layer_index` to trace. Of unscanned layers, the one that trains the most."""
+  trained: dict[str, dict[int | None, int]] = {stack.name: {} for stack in info.stacks}
   for weight in info.weights:
     if weight.stack:
       sizes = trained[weight.stack]
-      sizes[weight.keys[1]] = sizes.get(weight.keys[1], 0) + weight.size * weight.trainable
+      sizes[weight.layer_index] = sizes.get(weight.layer_index, 0) + weight.size * weight.trainable
   return {name: max(sizes, key=sizes.__getitem__) for name, sizes in trained.items() if sizes}
 
 
@@ -153,7 +153,9 @@ def _loss(config: Config, info: ModelInfo, model: Any, batch: Batch) -> jax.Arra
   return loss.astype(jnp.float32) + jnp.sum(aux.loss)
 
 
-def _prepared(info: ModelInfo, values: dict[Any, Any], attention: str, sampled: dict[str, str], enter: Any) -> Any:
+def _prepared(
+  info: ModelInfo, values: dict[Any, Any], attention: str, sampled: dict[str, int | None], enter: Any
+) -> Any:
   """The model with these weights, with one layer for each stack and the attention kernel that is to be traced."""
   model = nnx.merge(nnx.graphdef(info.model), traverse_util.unflatten_dict(values))
   for _, module in list(nnx.iter_modules(model)):
@@ -163,20 +165,18 @@ def _prepared(info: ModelInfo, values: dict[Any, Any], attention: str, sampled: 
       module.ctx = dataclasses.replace(module.ctx, backends=backends)
   if info.stacks:
     stacks = model.decoder.stacks
-    model.decoder.stacks = tuple(
-      _OneLayer(stack, sampled.get(stack.name, stack.attributes[0]), enter) for stack in stacks
-    )
+    model.decoder.stacks = tuple(_OneLayer(stack, sampled.get(stack.name) or 0, enter) for stack in stacks)
     predicting = model.decoder.prediction_stacks
-    model.decoder.prediction_stacks = tuple(_OneLayer(stack, stack.name, enter) for stack in predicting)
+    model.decoder.prediction_stacks = tuple(_OneLayer(stack, 0, enter) for stack in predicting)
   return model
 
 
 def record(spec: RunSpec, rows: int, row_factor: int, attention: str) -> Recording:
   config = spec.config
   info = spec.info
-  sampled = _sampled_attributes(info)
-  weights = [weight for weight in info.weights if not weight.stack or weight.keys[1] == sampled[weight.stack]]
-  others = [weight for weight in info.weights if weight.stack and weight.keys[1] != sampled[weight.stack]]
+  sampled = _sampled_layers(info)
+  weights = [weight for weight in info.weights if not weight.stack or weight.layer_index == sampled[weight.stack]]
+  others = [weight for weight in info.weights if weight.stack and weight.layer_index != sampled[weight.stack]]
   training_stacks = {weight.stack for weight in weights if weight.trainable}
   layer_calls: list[str] = []
 

@@ -1,0 +1,102 @@
+"""Blocks that differ in turn, with a remainder. Here: experts, dense, experts, dense, experts."""
+
+import jax
+import numpy as np
+import pytest
+
+import MaxText
+from MaxText.model import parts
+from MaxText.model.families import mixtral
+from MaxText.model.families.llama2 import LlamaLayer
+from MaxText.model.layers import dropout
+from MaxText.sharding.weights import describe
+from tests.helpers import MIXTRAL, QUIET, column, packed_batch, words
+
+MODEL = f"{MIXTRAL} num_experts=4 base_num_decoder_layers=5"
+RUN = f"{MODEL} dataset_type=synthetic steps=2 adam_eps=1e-4 warmup_steps_fraction=0"
+TABLE = f"{MODEL} skip_compile=true"
+
+
+@pytest.fixture(autouse=True)
+def patterned(monkeypatch):
+  def stacks(config, ctx):
+    kinds = (mixtral.MixtralLayer, LlamaLayer)
+    return parts.patterned_stacks(config, 2, lambda index, rngs: kinds[index](config, ctx, rngs), has_aux_loss=True)
+
+  monkeypatch.setattr(mixtral, "stacks", stacks)
+
+
+def untrained(*keys):
+  return MaxText.fit(*words(RUN, QUIET, "steps=1 learning_rate=0", *keys)).model
+
+
+def test_the_balance_loss_is_the_mean_of_the_blocks_with_experts():
+  batch = packed_batch()
+  fields = [batch[name][0] for name in ("inputs", "positions", "segment_ids")]
+
+  @jax.jit
+  def one_by_one(model):
+    x = model.token_embedder(fields[0])
+    losses = []
+    for block in range(5):
+      x, aux = getattr(model.decoder, f"layers_{block}")(x, *fields[1:])
+      losses.append(aux.loss)
+    return model.decoder.decoder_norm(x), sum(losses[::2]) / 3
+
+  expected, expected_loss = one_by_one(untrained("scan_layers=false"))
+  hidden, aux = jax.jit(lambda model: model.hidden(*fields))(untrained())
+  np.testing.assert_allclose(hidden, expected, atol=1e-4)
+  np.testing.assert_allclose(aux.loss, expected_loss, rtol=1e-5)
+  assert expected_loss > 0
+
+
+def test_paths_are_maxtexts_and_prediction_takes_one_block(train_compile):
+  scanned = train_compile(TABLE, "mtp_num_layers=1").table
+  assert "decoder/layers/layers_1/mlp/wo/kernel" in scanned
+  assert "decoder/mtp_1/layer/mlp/wo/kernel" in scanned
+  (remainder,) = [line for line in scanned.splitlines() if "layers_remainder/layers_0/MoeBlock_0/gate" in line]
+  assert "float32[32,4]" in remainder
+
+  flat = train_compile(TABLE, "scan_layers=false").table
+  assert [f"decoder/layers_{block}/MoeBlock_0/wo" in flat for block in range(6)] == [True, False] * 2 + [True, False]
+
+
+@pytest.mark.parametrize("layers", [1, 5])
+def test_a_run_resumes_with_the_other_stacking(layers, train):
+  keys = f"{RUN} base_num_decoder_layers={layers} steps=3 learning_rate_schedule_steps=3 enable_tensorboard=false"
+  expected = column(train.metrics(keys, "run_name=whole"))
+  for steps, scan in enumerate(["true", "false", "true"], 1):
+    losses = column(train.metrics(keys, f"run_name=parts steps={steps} scan_layers={scan}"))
+    np.testing.assert_allclose(losses[-1], expected[steps - 1], rtol=1e-5)
+
+
+def test_a_pipeline_takes_whole_patterns_and_gives_the_same_losses(train):
+  keys = f"{RUN} {QUIET} enable_dropout=true dropout_rate=0.2 mtp_num_layers=1 use_qk_clip=true qk_clip_threshold=2"
+  expected = column(train.metrics(keys))
+  stages = "cpu_devices=2 per_device_batch_size=4 ici_pipeline_parallelism=2"
+  piped = train.metrics(keys, stages, "scan_layers=false num_layers_per_pipeline_stage=2")
+  np.testing.assert_allclose(column(piped)[-2:], expected, rtol=2e-5)
+
+  train.refuses(keys, stages, "num_layers_per_pipeline_stage=1", saying=["pattern of 2 layers", "multiple of 2"])
+  train.refuses(keys, stages, "base_num_decoder_layers=3", saying=["need 4 layers in whole patterns", "there are 2"])
+
+
+def test_each_block_has_its_number_and_its_own_dropout_masks(monkeypatch):
+  model = untrained("scan_layers=false remat_policy=none")
+  numbers = {weight.keys[1]: list(weight.blocks) for weight in describe(model) if weight.stack}
+  assert numbers == {f"layers_{block}": [block] for block in range(5)}
+
+  seen = []
+  keys_of = dropout.Masks.keys_of
+
+  def recording(masks, x):
+    keys = keys_of(masks, x)
+    jax.debug.callback(lambda values: seen.append(values.tobytes()), keys)
+    return keys
+
+  monkeypatch.setattr(dropout.Masks, "keys_of", recording)
+  ones = np.ones((1, 16), np.int32)
+  dropout.give_to_model(model, dropout.Masks(dropout.token_keys(0, 0, ones.shape), 0.5, 0))
+  jax.block_until_ready(jax.jit(lambda: model.hidden(ones, ones, ones))())
+  jax.effects_barrier()
+  assert len(set(seen)) == len(seen) >= 2 * 5
