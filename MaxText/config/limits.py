@@ -5,6 +5,7 @@ They lie far above any published model. Whether a smaller one fits its devices i
 
 from collections.abc import Iterator
 
+from MaxText.config.parsing import BadValues
 from MaxText.config.schema import Config
 from MaxText.config.sections.model import TILE_SIZES
 from MaxText.system.errors import UsageError
@@ -41,24 +42,33 @@ KEYS_BY_LIMIT = {
 LIMITS = {key: limit for limit, keys in KEYS_BY_LIMIT.items() for key in keys}
 
 
-def problems(config: Config) -> Iterator[str]:
+def _problems(config: Config) -> Iterator[tuple[str, str]]:
+  """Each with the key to blame."""
   cite = config.cite
   too_large = [key for key, limit in LIMITS.items() if config[key] > limit]
   if too_large:
-    yield from (f"{cite(key)} is above the limit of {LIMITS[key]:,}. Lower it." for key in too_large)
+    yield from ((key, f"{cite(key)} is above the limit of {LIMITS[key]:,}. Lower it.") for key in too_large)
     return
 
   layers = config.model.num_layers
   if layers > MOST_LAYERS:
-    yield (
+    problem = (
       f"{cite('base_num_decoder_layers')} with {cite('global_parameter_scale')} makes {layers:,} layers, "
       f"above the limit of {MOST_LAYERS:,}. Lower one."
     )
+    yield "global_parameter_scale", problem
   elif layers > MOST_UNSCANNED_LAYERS and not config.model.scan_layers:
-    yield (
+    problem = (
       f"{cite('scan_layers')} compiles each of the {layers:,} layers apart, and its limit is "
       f"{MOST_UNSCANNED_LAYERS:,}. Use scan_layers=true, or lower {cite('base_num_decoder_layers')}."
     )
+    yield "scan_layers", problem
+
+
+def check(config: Config) -> None:
+  """Comes before any other check, which such sizes could keep busy for hours."""
+  if by_key := dict(_problems(config)):
+    raise BadValues(by_key)
 
 
 def refuse_beyond_a_cpu(config: Config) -> None:

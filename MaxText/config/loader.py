@@ -1,23 +1,26 @@
 """Layers the sources of settings in MaxText's order, and parses the result into a Config."""
 
+import contextlib
 import functools
 import itertools
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from MaxText.config import datasets, resolve, teacher, unsupported, unused, validation
+from MaxText.config import datasets, limits, resolve, teacher, unsupported, unused, validation
 from MaxText.config.copies import (
   given_to_a_run,
   shown_of_a_preset,
   warn_of_values_read_as_auto,
   without_copied_defaults,
 )
+from MaxText.config.effects import Effect, keys_affecting
 from MaxText.config.hf.adapter import adapter_layer
-from MaxText.config.parsing import parse, parse_sections
+from MaxText.config.parsing import BadValues, parse, parse_sections
 from MaxText.config.presets import preset_layer, preset_names
 from MaxText.config.quickstart import quickstart_layer
+from MaxText.config.refusal import ConfigProblems, Refusal
 from MaxText.config.schema import SECTION_OF, Command, Config
 from MaxText.config.sources import (
   CONFIGS,
@@ -32,9 +35,11 @@ from MaxText.config.sources import (
   read_yaml_chain,
 )
 from MaxText.system.errors import UsageError
+from MaxText.system.hub import reach
 from MaxText.system.log import warn
 from MaxText.system.parts import name_of
 from MaxText.system.phrases import suggest
+from MaxText.system.problems import Problems
 
 __all__ = ["ALIASES", "default_rules", "load_config", "preset_names", "to_arguments", "with_settings"]
 
@@ -45,6 +50,11 @@ ALIASES = {
   "dpo_label_smoothing": "dpo.dpo_label_smoothing",
 }
 _RULES = "logical_axis_rules"
+_OF_A_PRESET = {*keys_affecting(Effect.MODEL), "tokenizer_path", "tokenizer_type"}
+_OF_THE_STEP = {
+  *keys_affecting(Effect.COMPILED_STEP),
+  *(key for key, section in SECTION_OF.items() if section in ("mesh", "parallelism", "compile", "planning")),
+}
 
 
 class _Files(NamedTuple):
@@ -53,6 +63,14 @@ class _Files(NamedTuple):
   packaged: list[Layer]  # without base.yml, which lies below everything anyway
   own: list[Layer]  # the user's, without what a copy of base.yml leaves unchanged
   as_written: Layer  # all that the user's say
+
+  def without(self, keys: Collection[str]) -> "_Files":
+    packaged = [_without(layer, keys) for layer in self.packaged]
+    return _Files(packaged, [_without(layer, keys) for layer in self.own], _without(self.as_written, keys))
+
+
+def _without(layer: Layer, keys: Collection[str]) -> Layer:
+  return {name: setting for name, setting in layer.items() if ALIASES.get(name, name) not in keys}
 
 
 @functools.cache
@@ -104,11 +122,11 @@ def _parts_layer(parts: Mapping[str, object]) -> Layer:
   return {key: Setting(key, name_of(part), origin, part=part) for key, part in parts.items()}
 
 
-def _joined(first: Layer, second: Layer) -> Layer:
+def _joined(first: Layer, second: Layer, problems: Problems) -> Layer:
   """The settings of two sources, of which neither wins over the other."""
-  for key in first:
-    if key in second:
-      raise UsageError(f"{first[key]} is also given as {second[key]}. Set it in one place.")
+  problems.add(
+    *(f"{first[key]} is also given as {second[key]}. Set it in one place." for key in first if key in second)
+  )
   return second | first
 
 
@@ -167,42 +185,123 @@ def _reads_text(settings: Layer, command: Command, has_own_data: bool) -> bool:
   return command in ("train", "prepare_data", "evaluate") and settings["dataset_type"].value != "synthetic"
 
 
-def _check(config: Config, users_layers: Sequence[Layer], reads_text: bool) -> None:
+def _check(config: Config, users_layers: Sequence[Layer], reads_text: bool, problems: ConfigProblems) -> bool:
+  """Adds the problems that span keys, and tells whether the step could be laid out despite them."""
   users_rules = [(layer[_RULES], parse(layer[_RULES])) for layer in users_layers if _RULES in layer]
-  if users_rules:
-    validation.check_rule_axes(config, users_rules, default_rules())
-  if not config.model.is_custom:
-    validation.check_rule_names(config)
-  validation.check(config, config.command, reads_text)
+  found = itertools.chain(
+    validation.rule_axis_problems(config, users_rules, default_rules()),
+    () if config.model.is_custom else validation.rule_name_problems(config),
+    validation.step_problems(config),
+  )
+  of_step = list(itertools.islice(found, unsupported.MOST_PROBLEMS))
+  problems.add_certain([*of_step, *validation.other_problems(config, reads_text)])
+  return not of_step
 
 
-def _teacher_layer(in_files: Layer, overrides: Layer, token: Setting) -> Layer:
+def _teacher_layer(in_files: Layer, overrides: Layer, token: Setting, problems: Problems) -> Layer:
   """The teacher's settings, from those that are given for it by their plain names. They are layered as the run's."""
   base = base_layer()
   below_preset = [base, {token.key: token}, in_files]
-  preset = preset_layer(_flatten([*below_preset, overrides]), in_files, overrides)
+  preset = preset_layer(_flatten([*below_preset, overrides]), in_files, overrides, problems)
   settings = _flatten([*below_preset, preset, overrides])
   settings[_RULES] = _merge_rules(below_preset, preset, overrides, parse(settings["override_logical_axis_rules"]))
   return teacher.with_prefix(resolve.filled_in(settings, base), in_files | preset | overrides)
 
 
-def _with_teacher(config: Config, files: Sequence[Layer], overrides: Layer) -> Config:
+def _with_teacher(config: Config, files: Sequence[Layer], overrides: Layer, of_run: ConfigProblems) -> Config:
   """Adds the `teacher.` settings, if there are any, and checks them."""
   in_files = teacher.without_prefix(_flatten(files))
   typed = teacher.without_prefix(overrides)
   if not any(setting.value for setting in (in_files | typed).values()):
     return config
 
+  problems = ConfigProblems()
   with teacher.naming_the_teacher():
-    layer = _teacher_layer(in_files, typed, config.settings["hf_access_token"])
+    layer = _teacher_layer(in_files, typed, config.settings["hf_access_token"], problems)
     config = replace(config, settings={**config.settings, **layer})
     own = teacher.teacher_config(config)
-    _check(replace(own, command=config.command, has_own_data=False), [in_files, typed], reads_text=False)
+    limits.check(own)
+    _check(replace(own, command=config.command, has_own_data=False), [in_files, typed], False, problems)
+    # It shares the run's mesh and batch, and so their problems.
+    Problems(message for message in problems.messages if message not in of_run.messages).refuse()
 
   if config.command in ("decode", "evaluate", "harness", "convert"):
     warn(f"no effect in {config.command}: {teacher.cite_teacher(config)}.")
   reasons = unused.unused_keys(own)
   unused.warn_of_unused_keys(own, {key: reasons[key] for key in reasons if key in in_files or key in typed})
+  return config
+
+
+def _read_sources(
+  arguments: Sequence[str], parts: Mapping[str, object], problems: ConfigProblems
+) -> tuple[_Files, Layer]:
+  """The files, and the overrides. Neither has a key that is not known."""
+  path, typed = read_arguments(arguments)
+  overrides = _flatten([_joined(typed, _environment_layer(), problems)])
+  overrides = _joined(overrides, _parts_layer(parts), problems)
+  base = _read_base()
+  files = _Files([], [], {})
+  with problems.doubting(SECTION_OF.keys() - overrides.keys()):
+    files = _read_files(path, base)
+  overrides = given_to_a_run(_flatten(files.own)) | overrides
+
+  given = teacher.of_the_run(_flatten([*files.packaged, *files.own, overrides]))
+  with problems.noting():
+    unsupported.refuse_unknown(given)
+  unknown = given.keys() - {*SECTION_OF, *unsupported.keys()}
+  return files.without(unknown), _without(overrides, unknown)
+
+
+def _layered(files: _Files, overrides: Layer, quickstart: Layer, problems: ConfigProblems) -> tuple[Layer, Layer]:
+  """The run's settings, and those of its preset."""
+  base = base_layer()
+  # If quickstart.yml is among the files, its own key has layered it already.
+  packaged = [layer for layer in files.packaged if "quickstart" not in layer]
+  below_preset = [base, quickstart, *packaged, *files.own]
+  in_files = shown_of_a_preset(files.as_written) | _flatten(files.own)
+  preset: Layer = {}
+  if not problems.has_lost_the_model:  # an earlier attempt may have waited long for the hub
+    with problems.losing_the_model(_OF_A_PRESET - overrides.keys()):
+      below_preset.append(adapter_layer(_flatten([*below_preset, overrides])))
+      preset = preset_layer(_flatten([*below_preset, overrides]), in_files, overrides, problems)
+
+  settings = teacher.of_the_run(_flatten([*below_preset, preset, overrides]))
+  settings[_RULES] = _merge_rules(below_preset, preset, overrides, parse(settings["override_logical_axis_rules"]))
+  return resolve.filled_in(settings, base), preset
+
+
+def _attempt(files: _Files, overrides: Layer, problems: ConfigProblems, **facts: Any) -> Config:
+  """The config without the values that are known to be bad. Raises BadValues if it finds others."""
+  base = base_layer()
+  given = _flatten([*files.packaged, *files.own, overrides])
+  given |= {key: base[key] for key in problems.bad & given.keys()}
+  files = files.without(problems.bad)
+  overrides = _without(overrides, problems.bad)
+  quickstart = quickstart_layer(given, facts["command"] == "train" and not files.own, facts["has_own_data"])
+
+  with reach.this_host_only() if parse((base | given)["dry_run"]) else contextlib.nullcontext():
+    settings, preset = _layered(files, overrides, quickstart, problems)
+    reads_text = _reads_text(settings, facts["command"], facts["has_own_data"])
+    config = Config(**parse_sections(settings), settings=settings, **facts)
+    config = _changed(config, resolve.following(config))
+    limits.check(config)
+
+    with problems.noting():
+      unsupported.screen([setting for key, setting in settings.items() if key not in SECTION_OF], reads_text)
+    has_step = _check(config, [*files.own, overrides], reads_text, problems)
+    with problems.losing_the_model(()):
+      config = _with_teacher(config, [*files.packaged, *files.own], overrides, problems)
+  problems.add_certain(datasets.objective_problems(config))
+
+  config = replace(config, out_of_reach=tuple(problems.out_of_reach))
+  if problems:
+    is_as_meant = has_step and not problems.has_lost_the_model and problems.doubted.isdisjoint(_OF_THE_STEP)
+    raise Refusal(problems, config if is_as_meant else None)
+
+  dropped = {key: setting for key, setting in files.as_written.items() if key not in given and key not in preset}
+  warn_of_values_read_as_auto(config, dropped)
+  if not config.out_of_reach:
+    unused.warn_of_unused_keys(config, unused.unused_keys(config))
   return config
 
 
@@ -212,43 +311,20 @@ def load_config(
   parts: Mapping[str, object] | None = None,
   has_own_data: bool = False,
 ) -> Config:
-  """Reads and checks a command line: an optional YAML path, then `key=value` overrides.
+  """Reads and checks a command line: an optional YAML path, then `key=value` overrides. One error lists all problems.
 
   `fit` passes the other two arguments: `parts` are objects for the keys that would name them, and `has_own_data` says
   that it was given the training data.
   """
-  path, typed = read_arguments(arguments)
-  overrides = _flatten([_joined(typed, _environment_layer())])
-  overrides = _joined(overrides, _parts_layer(parts or {}))
-  base = _read_base()
-  files = _read_files(path, base)
-  overrides = given_to_a_run(_flatten(files.own)) | overrides
-
-  given = _flatten([*files.packaged, *files.own, overrides])
-  quickstart = quickstart_layer(given, command == "train" and not files.own, has_own_data)
-  unsupported.refuse_unknown(teacher.of_the_run(given))
-
-  # If quickstart.yml is among the files, its own key has layered it already.
-  packaged = [layer for layer in files.packaged if "quickstart" not in layer]
-  below_preset = [base, quickstart, *packaged, *files.own]
-  below_preset.append(adapter_layer(_flatten([*below_preset, overrides])))
-  in_files = shown_of_a_preset(files.as_written) | _flatten(files.own)
-  preset = preset_layer(_flatten([*below_preset, overrides]), in_files, overrides)
-  settings = teacher.of_the_run(_flatten([*below_preset, preset, overrides]))
-  settings[_RULES] = _merge_rules(below_preset, preset, overrides, parse(settings["override_logical_axis_rules"]))
-  settings = resolve.filled_in(settings, base)
-
-  reads_text = _reads_text(settings, command, has_own_data)
-  unsupported.screen([setting for key, setting in settings.items() if key not in SECTION_OF], reads_text)
-  sections = parse_sections(settings)
-  config = Config(**sections, settings=settings, arguments=tuple(arguments), command=command, has_own_data=has_own_data)
-  config = _changed(config, resolve.following(config))
-  _check(config, [*files.own, overrides], reads_text)
-  config = _with_teacher(config, [*files.packaged, *files.own], overrides)
-  if conflicts := list(datasets.objective_problems(config)):
-    raise UsageError("\n".join(conflicts))
-
-  dropped = {key: setting for key, setting in files.as_written.items() if key not in given and key not in preset}
-  warn_of_values_read_as_auto(config, dropped)
-  unused.warn_of_unused_keys(config, unused.unused_keys(config))
-  return config
+  problems = ConfigProblems()
+  files, overrides = _read_sources(arguments, parts or {}, problems)
+  while True:
+    try:
+      return _attempt(
+        files, overrides, problems, arguments=tuple(arguments), command=command, has_own_data=has_own_data
+      )
+    except BadValues as error:
+      problems.add(*error.by_key.values())
+      if error.by_key.keys() <= problems.bad:  # they come from a preset, so leaving them out has not helped
+        raise Refusal(problems) from None
+      problems.bad.update(error.by_key)

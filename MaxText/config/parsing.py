@@ -13,6 +13,14 @@ from MaxText.system.errors import UsageError
 from MaxText.system.phrases import suggest
 
 
+class BadValues(UsageError):
+  """Values that their keys do not take."""
+
+  def __init__(self, by_key: Mapping[str, str]) -> None:
+    super().__init__("\n".join(by_key.values()))
+    self.by_key = by_key
+
+
 def _explain(setting: Setting, error: Mapping[str, Any]) -> str:
   """A message for one of pydantic's errors."""
   if setting.key == "logical_axis_rules" and error["type"] != "value_error":
@@ -32,7 +40,7 @@ def parse(setting: Setting) -> Any:
   try:
     return TypeAdapter(field.rebuild_annotation()).validate_python(without_auto(setting).value)
   except ValidationError as error:
-    raise UsageError(_explain(setting, error.errors()[0])) from None
+    raise BadValues({setting.key: _explain(setting, error.errors()[0])}) from None
 
 
 def parse_sections(settings: Layer, names: Collection[str] = SECTIONS) -> dict[str, Any]:
@@ -50,5 +58,5 @@ def parse_sections(settings: Layer, names: Collection[str] = SECTIONS) -> dict[s
         problems.setdefault(key, _explain(settings[key], error))
 
   if problems:
-    raise UsageError("\n".join(problems.values()))
+    raise BadValues(problems)
   return sections

@@ -12,6 +12,7 @@ from MaxText.system.errors import UsageError
 from MaxText.system.hub.repository import Repository
 from MaxText.system.log import warn
 from MaxText.system.phrases import suggest
+from MaxText.system.problems import Problems
 
 
 def preset_names() -> list[str]:
@@ -85,7 +86,7 @@ def _conflicts(layer: Layer, preset: Layer) -> list[Setting]:
   return [layer[key] for key in spelt_otherwise if parse(layer[key]) != parse(preset[key])]
 
 
-def preset_layer(settings: Layer, own_files: Layer, overrides: Layer) -> Layer:
+def preset_layer(settings: Layer, own_files: Layer, overrides: Layer, problems: Problems) -> Layer:
   """The preset that `settings` name. It wins over the user's files, and gives way only to an override that insists."""
   name = parse(settings["model_name"])
   if name == "default":
@@ -95,7 +96,7 @@ def preset_layer(settings: Layer, own_files: Layer, overrides: Layer) -> Layer:
   changed = _conflicts(overrides, preset)
   if changed and not parse(settings["override_model_config"]):
     lines = [f"{setting} changes the preset's {preset[setting.key]}." for setting in changed]
-    raise UsageError("\n".join([*lines, "Add override_model_config=true if you mean it."]))
+    problems.add(*lines, "Add override_model_config=true if you mean it.")
 
   lost = [str(setting) for setting in _conflicts(own_files, preset) if setting.key not in overrides]
   if lost:

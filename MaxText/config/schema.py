@@ -60,6 +60,7 @@ class Config(KeyView):
   arguments: tuple[str, ...]  # the command line
   command: Command
   has_own_data: bool = False  # `fit` was given the training data as an object, so no key names it
+  out_of_reach: tuple[str, ...] = ()  # what a dry run could not read, for lack of which the model is not known
 
   def __getitem__(self, name: str) -> Any:
     return getattr(getattr(self, SECTION_OF[name]), attribute_of(name))

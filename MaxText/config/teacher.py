@@ -12,7 +12,7 @@ from MaxText.config.parsing import parse_sections
 from MaxText.config.resolve import without_auto
 from MaxText.config.schema import SECTION_OF, Config
 from MaxText.config.sources import Layer, OriginKind, Setting, base_layer
-from MaxText.system.errors import UsageError
+from MaxText.system.errors import OutOfReach, UsageError
 from MaxText.system.phrases import suggest
 
 PREFIX = "teacher."
@@ -38,6 +38,8 @@ def naming_the_teacher() -> Iterator[None]:
   """For code that serves any model, and advises keys by their plain names."""
   try:
     yield
+  except OutOfReach as error:
+    raise OutOfReach(f"for the teacher, {error}") from None
   except UsageError as error:
     raise UsageError(f"For the teacher, whose keys start with `{PREFIX}`: {error}") from None
 

@@ -34,34 +34,36 @@ def _axis_problems(where: str, axes: Sequence[str], known: Sequence[str]) -> Ite
       yield f"{where} names the mesh axis {axis!r} twice. Name it once."
 
 
-def check_rule_axes(config: Config, given: Sequence[tuple[Setting, Sequence[Rule]]], defaults: Sequence[Rule]) -> None:
-  """Refuses rules of the user's that name a mesh axis which does not exist."""
-
-  def problems() -> Iterator[str]:
-    for setting, rules in given:
-      for name, axes in rules:
-        if axes == AUTO:
-          continue
-        # A copied default rule may name axes that the user's mesh leaves out.
-        known = list(MESH_AXES) if (name, axes) in defaults else config.mesh.mesh_axes
-        where = f"The rule [{name!r}, {list(axes)}] in logical_axis_rules ({setting.origin})"
-        yield from _axis_problems(where, axes, known)
-
-  _refuse(problems())
+def rule_axis_problems(
+  config: Config, given: Sequence[tuple[Setting, Sequence[Rule]]], defaults: Sequence[Rule]
+) -> Iterator[str]:
+  """Rules of the user's that name a mesh axis which does not exist."""
+  for setting, rules in given:
+    for name, axes in rules:
+      if axes == AUTO:
+        continue
+      # A copied default rule may name axes that the user's mesh leaves out.
+      known = list(MESH_AXES) if (name, axes) in defaults else config.mesh.mesh_axes
+      where = f"The rule [{name!r}, {list(axes)}] in logical_axis_rules ({setting.origin})"
+      yield from _axis_problems(where, axes, known)
 
 
-def check_rule_names(config: Config, own_names: Collection[str] = ()) -> None:
-  """Refuses rules for unknown logical names. `own_names` are those of a user's code, known only once it is built."""
+def rule_name_problems(config: Config, own_names: Collection[str] = ()) -> Iterator[str]:
+  """Rules for unknown logical names. `own_names` are those of a user's code, known only once it is built."""
   rules = config.settings["logical_axis_rules"]
   if not rules.origin.is_users:
     return
   names = [name for name, _ in base_layer()[rules.key].value] + [RANK_AXIS, *sorted(own_names)]
-  _refuse(
+  yield from (
     f"logical_axis_rules ({rules.origin}) has a rule for the unknown logical name {name!r}."
     f"{suggest(name, names) or ' The names are those of configs/base.yml.'}"
     for name, _ in config.mesh.logical_axis_rules
     if name not in names
   )
+
+
+def check_rule_names(config: Config, own_names: Collection[str]) -> None:
+  _refuse(rule_name_problems(config, own_names))
 
 
 def _axis_size_problems(config: Config, network: str) -> Iterator[str]:
@@ -208,8 +210,17 @@ def _training_problems(config: Config) -> Iterator[str]:
     yield f"{cite('skip_first_n_steps_for_profiler')} leaves nothing of {cite('steps')} to profile. Lower it."
 
 
+def _dry_run_problems(config: Config) -> Iterator[str]:
+  if config.run.dry_run and config.command not in ("train", "train_compile", "decode"):
+    yield (
+      f"{config.cite('dry_run')} is for train, sft_trainer, train_compile and decode, and not for {config.command}. "
+      "Remove it."
+    )
+
+
 def _command_problems(config: Config, command: str) -> Iterator[str]:
   cite = config.cite
+  yield from _dry_run_problems(config)
   if command == "train":
     yield from _training_problems(config)
   if command == "plan":
@@ -250,24 +261,30 @@ def _remote_path_problems(config: Config, command: str) -> Iterator[str]:
       yield f"{config.cite(key)} must be a local path or a gs:// one. Other storage can be mounted as a folder."
 
 
-def check(config: Config, command: str, reads_text: bool) -> None:
-  """Refuses a config whose keys do not go together. Those of the data are checked only if it `reads_text`."""
+def step_problems(config: Config) -> Iterator[str]:
+  """Those with which the model cannot be built, or laid out on its devices."""
+  yield from _mesh_problems(config)
+  yield from _compile_problems(config, config.command)
+  yield from model_checks.problems(config)
+  yield from _lora_problems(config)
+  for of_recipe in recipes.PROBLEMS:
+    yield from of_recipe(config)
 
-  def problems() -> Iterator[str]:
-    yield from _mesh_problems(config)
-    yield from _compile_problems(config, command)
-    yield from model_checks.problems(config)
-    yield from _run_problems(config)
-    yield from _lora_problems(config)
-    for of_recipe in recipes.PROBLEMS:
-      yield from of_recipe(config)
-    yield from _command_problems(config, command)
-    yield from _sampling_problems(config)
-    yield from _remote_path_problems(config, command)
-    if config.has_own_data:
-      yield from datasets.problems_with_own_data(config)
-    elif reads_text:
-      yield from datasets.problems(config, command)
 
-  _refuse(limits.problems(config))
-  _refuse(problems())
+def other_problems(config: Config, reads_text: bool) -> Iterator[str]:
+  """Those of the data are among them only if the command `reads_text`."""
+  command = config.command
+  yield from _run_problems(config)
+  yield from _command_problems(config, command)
+  yield from _sampling_problems(config)
+  yield from _remote_path_problems(config, command)
+  if config.has_own_data:
+    yield from datasets.problems_with_own_data(config)
+  elif reads_text:
+    yield from datasets.problems(config, command)
+
+
+def check(config: Config, reads_text: bool) -> None:
+  """Refuses a config whose keys do not go together, once a checkpoint has added to it."""
+  limits.check(config)
+  _refuse(itertools.chain(step_problems(config), other_problems(config, reads_text)))

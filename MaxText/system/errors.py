@@ -14,6 +14,10 @@ class UsageError(ValueError):
     super().__init__(without_tokens(message))
 
 
+class OutOfReach(UsageError):
+  """A dry run needs something that is not on this host. The message is a noun phrase that names it."""
+
+
 class RunError(RuntimeError):
   """Work that began and could not finish. Commands print the message and exit with `status`."""
 

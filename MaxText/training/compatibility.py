@@ -221,7 +221,7 @@ def inherit_data(config: Config, source: str, metadata: CheckpointMetadata | Non
     keys.append("sft_train_on_completion_only")
 
   config = _inherit(config, source, recorded, keys)
-  validation.check(config, config.command, reads_text=config.data.kind != "synthetic")
+  validation.check(config, reads_text=config.data.kind != "synthetic")
   return config
 
 

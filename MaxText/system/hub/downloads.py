@@ -13,7 +13,8 @@ from huggingface_hub import constants, errors
 from huggingface_hub.file_download import repo_folder_name
 
 from MaxText.system import storage
-from MaxText.system.errors import RunError, UsageError
+from MaxText.system.errors import OutOfReach, RunError, UsageError
+from MaxText.system.hub import reach
 from MaxText.system.hub.cache import ModelCache
 from MaxText.system.live.status import waiting
 from MaxText.system.log import warn
@@ -179,7 +180,9 @@ class HubModel:
     """The file, downloaded if need be. None if the model has none."""
     contact = self._contact
     is_needed = self._is_needed(file, essential)
-    if contact.is_given_up and not is_needed:
+    if reach.is_confined() and is_needed:
+      raise OutOfReach(f"{file} of {self.cited}, which is not in the hub's cache")
+    if (contact.is_given_up or reach.is_confined()) and not is_needed:
       return self._from_disk(file)
 
     try:
@@ -203,7 +206,7 @@ class HubModel:
   def names(self) -> list[str]:
     """The paths of the model's files, or those that the cache knows of if the hub does not list them."""
     known = sorted(self._cache.known_files())
-    if self._contact.is_given_up and known:
+    if (self._contact.is_given_up and known) or reach.is_confined():
       return known
 
     try:

@@ -1,0 +1,33 @@
+"""Gathers all that stands in a command's way, so that one refusal can list it."""
+
+import contextlib
+from collections.abc import Iterable, Iterator
+
+from MaxText.system.errors import UsageError
+
+
+class Problems:
+  """Each is a message that names a cause and its remedy."""
+
+  def __init__(self, messages: Iterable[str] = ()) -> None:
+    self.messages: list[str] = []
+    self.add(*messages)
+
+  def __bool__(self) -> bool:
+    return bool(self.messages)
+
+  def add(self, *messages: str) -> None:
+    self.messages = list(dict.fromkeys([*self.messages, *messages]))
+
+  @contextlib.contextmanager
+  def noting(self) -> Iterator[None]:
+    """A refusal within the block ends only the block."""
+    try:
+      yield
+    except UsageError as error:
+      self.add(str(error))
+
+  def refuse(self) -> None:
+    """Raises them all as one error, if there are any."""
+    if self.messages:
+      raise UsageError("\n".join(self.messages))
