@@ -64,6 +64,8 @@ beta_slow: 1
 rope_truncate: true
 rope_attention_scaling: false
 rope_attention_factor: 0.0
+longrope_short_factors: []
+longrope_long_factors: []
 mscale: 1.0
 
 # Mixture of experts

@@ -36,15 +36,30 @@ def _attention_problems(config: Config) -> Iterator[str]:
     cause = "attention_type" if attention.attention_type == "local_sliding" else "decoder_block"
     yield f"{cite(cause)} needs a window, but {cite('sliding_window_size')}. Give it a size."
 
-  rotated_width = "qk_rope_head_dim" if is_latent else "head_dim"
+
+def _rope_problems(config: Config) -> Iterator[str]:
+  attention = config.attention
+  cite = config.cite
+  rotated_width = "qk_rope_head_dim" if attention.attention_type == "mla" else "head_dim"
+  rotated = attention.rotated_part(config[rotated_width])
   if config[rotated_width] % 2:
     yield f"{cite(rotated_width)} must be even, since RoPE rotates pairs."
-  if not attention.rotated_part(config[rotated_width]):
+  if not rotated:
     yield f"{cite('partial_rotary_factor')} leaves nothing of {cite('head_dim')} for RoPE to turn. Raise it."
   if attention.llama3_high_freq_factor < attention.llama3_low_freq_factor:
     yield f"{cite('llama3_high_freq_factor')} must be at least {cite('llama3_low_freq_factor')}."
   if attention.rope_max_timescale <= attention.rope_min_timescale:
     yield f"{cite('rope_max_timescale')} must be above {cite('rope_min_timescale')}."
+
+  pairs = -(-rotated // 2)
+  if attention.rope_type == "dynamic" and pairs == 1:
+    yield f"{cite('rope_type')} needs more than one pair to turn. Raise {rotated_width} or partial_rotary_factor."
+  for name in ("longrope_short_factors", "longrope_long_factors") if attention.rope_type == "longrope" else ():
+    if len(config[name]) != pairs:
+      yield (
+        f"{cite('rope_type')} needs {pairs} numbers in {name}, one for each pair that turns, but it has "
+        f"{len(config[name])}. Copy them from the model's config.json, or use model_name=hf:NAME."
+      )
 
 
 def _chunk_problems(config: Config) -> Iterator[str]:
@@ -79,6 +94,7 @@ def problems(config: Config) -> Iterator[str]:
   family = config.model.family
   yield from _choice_problems(config)
   yield from _attention_problems(config)
+  yield from _rope_problems(config)
   yield from _chunk_problems(config)
   if family is None or family.has_experts:
     yield from _expert_problems(config)

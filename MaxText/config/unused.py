@@ -27,6 +27,19 @@ _SAMPLE_KEYS = ("decode_*", "max_new_tokens", "use_chat_template", "system_promp
 _MODEL_SECTIONS = ("model", "attention", "experts", "family_keys", "remat")
 _READ_FOR_ANY_MODEL = ("model_name", "override_model_config", "model_class", "model_transform", "vocab_size")
 
+_ROPE_TYPES_READING: dict[tuple[str, ...], tuple[str, ...]] = {
+  ("beta_fast", "beta_slow", "rope_truncate", "rope_attention_scaling"): ("yarn",),
+  ("rope_attention_factor",): ("yarn", "longrope"),
+  ("rope_use_scale", "llama3_*"): ("llama3.1",),
+  ("longrope_*",): ("longrope",),
+}
+# Latent attention's scores depend on these with any RoPE.
+_ROPE_TYPES_READING_LENGTHS: dict[tuple[str, ...], tuple[str, ...]] = {
+  ("max_position_embeddings",): ("yarn",),
+  ("rope_factor",): ("yarn", "dynamic"),
+  ("original_max_position_embeddings",): ("yarn", "dynamic", "longrope"),
+}
+
 
 def _by_family(family: Family) -> Iterator[Unused]:
   """Derived from what the families declare."""
@@ -64,12 +77,10 @@ def _in_attention(config: Config) -> Iterator[Unused]:
   if not config.for_model.has_chunks:
     yield Unused(["chunk_attn_window_size"], "without attention_type=chunk")
 
-  if attention.rope_type != "yarn":
-    yield Unused(["beta_fast", "beta_slow", "rope_truncate", "rope_attention_*"], "without rope_type=yarn")
-  if attention.rope_type != "yarn" and not is_latent:  # whose scores depend on these with any RoPE
-    yield Unused(["rope_factor", "*max_position_embeddings"], "without rope_type=yarn")
-  if attention.rope_type != "llama3.1":
-    yield Unused(["rope_use_scale", "llama3_*"], "without rope_type=llama3.1")
+  readers = _ROPE_TYPES_READING if is_latent else _ROPE_TYPES_READING | _ROPE_TYPES_READING_LENGTHS
+  for keys, rope_types in readers.items():
+    if attention.rope_type not in rope_types:
+      yield Unused(keys, f"without rope_type={' or '.join(rope_types)}")
 
 
 def _in_the_model(config: Config) -> Iterator[Unused]:

@@ -15,6 +15,7 @@ from MaxText.model.layers.moe import Experts
 from MaxText.model.layers.norm import RMSNorm
 from MaxText.model.layers.pattern import Pattern
 from MaxText.model.layers.rope import Rope, llama3_frequencies, plain_frequencies, yarn_frequencies
+from MaxText.model.layers.rope_stretch import DynamicStretch, LongStretch, Stretch
 from MaxText.model.layers.router import Routing
 from MaxText.model.layers.stack import StackSpec
 from MaxText.sharding.weights import REMAINDER
@@ -38,8 +39,16 @@ def rope(config: ModelConfig, dim: int) -> Rope:
     )
 
   frequencies = frequencies / keys.rope_linear_scaling_factor
-  interleaved = keys.rope_interleave and keys.rope_type != "default"
-  return Rope(tuple(frequencies.tolist()), interleaved, keys.rope_gain)
+  stretch: Stretch | None = None
+  if keys.rope_type == "dynamic":
+    stretch = DynamicStretch(keys.original_max_position_embeddings, keys.rope_factor, keys.rotated_part(dim))
+  elif keys.rope_type == "longrope":
+    long = frequencies / keys.longrope_long_factors
+    stretch = LongStretch(keys.original_max_position_embeddings, tuple(long.tolist()))
+    frequencies = frequencies / keys.longrope_short_factors
+
+  interleaved = keys.rope_interleave and keys.rope_type in ("llama3.1", "yarn")
+  return Rope(tuple(frequencies.tolist()), interleaved, keys.rope_gain, stretch)
 
 
 def _latent_heads(config: ModelConfig) -> Heads:

@@ -11,6 +11,15 @@ from MaxText.config.views import ModelConfig
 
 _LATENT_NORM_EPSILON = 1e-6  # transformers', whatever rms_norm_eps says
 
+EXPERT_ENTRIES = {
+  "moe_intermediate_size": "base_moe_mlp_dim",
+  "n_routed_experts": "num_experts",
+  "num_experts_per_tok": "num_experts_per_tok",
+  "n_shared_experts": "shared_experts",
+  "first_k_dense_replace": "first_num_dense_layers",
+  "routed_scaling_factor": "routed_scaling_factor",
+}
+
 
 def _problems(config: ModelConfig) -> Iterator[str]:
   keys = config.experts
@@ -33,38 +42,10 @@ def _problems(config: ModelConfig) -> Iterator[str]:
     )
 
 
-class DeepSeekV2(HFModel):
-  model_types: ClassVar[tuple[str, ...]] = ("deepseek_v2",)
-  architecture = "DeepseekV2ForCausalLM"
-  defaults = HFModel.defaults | {"first_k_dense_replace": 0, "routed_scaling_factor": 1.0, "topk_method": "greedy"}
-  entries = SIZE_ENTRIES | {
-    "q_lora_rank": "q_lora_rank",
-    "kv_lora_rank": "kv_lora_rank",
-    "qk_nope_head_dim": "qk_nope_head_dim",
-    "qk_rope_head_dim": "qk_rope_head_dim",
-    "v_head_dim": "v_head_dim",
-    "moe_intermediate_size": "base_moe_mlp_dim",
-    "n_routed_experts": "num_experts",
-    "num_experts_per_tok": "num_experts_per_tok",
-    "n_shared_experts": "shared_experts",
-    "first_k_dense_replace": "first_num_dense_layers",
-    "routed_scaling_factor": "routed_scaling_factor",
-  }
-  implied = HFModel.implied | {"attention_type": "mla", "routed_score_func": "softmax", "routed_bias": False}
-  required = HFModel.required | {
-    "attention_bias": False,
-    "mlp_bias": False,
-    "moe_layer_freq": 1,
-    "scoring_func": "softmax",
-    "norm_topk_prob": False,
-  }
+class DeepSeekMoe(HFModel):
+  """Routed and shared experts, and layers of multi-token prediction, around any attention."""
+
   tensors = HFModel.tensors | {
-    "self_attention/wq_a": "self_attn.q_a_proj",
-    "self_attention/q_norm": "self_attn.q_a_layernorm",
-    "self_attention/wq_b": "self_attn.q_b_proj",
-    "self_attention/wkv_a": "self_attn.kv_a_proj_with_mqa",
-    "self_attention/kv_norm": "self_attn.kv_a_layernorm",
-    "self_attention/wkv_b": "self_attn.kv_b_proj",
     "DeepSeekMoeBlock_0/MoeBlock_0/gate": "mlp.gate",
     **mlp_tensors("DeepSeekMoeBlock_0/MoeBlock_0", "mlp.experts.{expert}"),
     **mlp_tensors("DeepSeekMoeBlock_0/shared_experts", "mlp.shared_experts"),
@@ -78,33 +59,71 @@ class DeepSeekV2(HFModel):
   has_prediction_layers = True
   prediction_copies: ClassVar[dict[str, str]] = {"embedding": "embed_tokens.weight", "head": "shared_head.head.weight"}
 
+  def to_keys(self, hf_config: HFConfig) -> Keys:
+    keys = super().to_keys(hf_config)
+    groups = hf_config.get("n_group") or 1
+    if groups <= 1:
+      return keys | {"n_routing_groups": -1}
+    return keys | {"n_routing_groups": groups, "topk_routing_group": hf_config["topk_group"]}
+
+  def from_keys(self, keys: Keys) -> HFConfig:
+    is_grouped = keys["n_routing_groups"] > 0
+    return super().from_keys(keys) | {
+      "n_group": keys["n_routing_groups"] if is_grouped else 1,
+      "topk_group": keys["topk_routing_group"] if is_grouped else 1,
+      "num_nextn_predict_layers": keys["mtp_num_layers"],
+    }
+
+
+class DeepSeekV2(DeepSeekMoe):
+  model_types: ClassVar[tuple[str, ...]] = ("deepseek_v2",)
+  architecture = "DeepseekV2ForCausalLM"
+  defaults = HFModel.defaults | {"first_k_dense_replace": 0, "routed_scaling_factor": 1.0, "topk_method": "greedy"}
+  entries = SIZE_ENTRIES | {
+    "q_lora_rank": "q_lora_rank",
+    "kv_lora_rank": "kv_lora_rank",
+    "qk_nope_head_dim": "qk_nope_head_dim",
+    "qk_rope_head_dim": "qk_rope_head_dim",
+    "v_head_dim": "v_head_dim",
+    **EXPERT_ENTRIES,
+  }
+  implied = HFModel.implied | {"attention_type": "mla", "routed_score_func": "softmax", "routed_bias": False}
+  required = HFModel.required | {
+    "attention_bias": False,
+    "mlp_bias": False,
+    "moe_layer_freq": 1,
+    "scoring_func": "softmax",
+    "norm_topk_prob": False,
+  }
+  tensors = DeepSeekMoe.tensors | {
+    "self_attention/wq_a": "self_attn.q_a_proj",
+    "self_attention/q_norm": "self_attn.q_a_layernorm",
+    "self_attention/wq_b": "self_attn.q_b_proj",
+    "self_attention/wkv_a": "self_attn.kv_a_proj_with_mqa",
+    "self_attention/kv_norm": "self_attn.kv_a_layernorm",
+    "self_attention/wkv_b": "self_attn.kv_b_proj",
+  }
+
   def unimplemented(self, hf_config: HFConfig) -> Iterator[str]:
     yield from super().unimplemented(hf_config)
     if hf_config["topk_method"] not in ("greedy", "group_limited_greedy", "noaux_tc"):
       yield f"topk_method={hf_config['topk_method']!r}"
 
   def to_keys(self, hf_config: HFConfig) -> Keys:
-    keys = super().to_keys(hf_config)
-    groups = hf_config.get("n_group") or 1
-    if hf_config["topk_method"] == "greedy" or groups <= 1:
-      return keys | {"n_routing_groups": -1}
-    return keys | {"n_routing_groups": groups, "topk_routing_group": hf_config["topk_group"]}
+    is_greedy = hf_config["topk_method"] == "greedy"  # which knows no groups
+    return super().to_keys(hf_config | {"n_group": 1} if is_greedy else hf_config)
 
   def from_keys(self, keys: Keys) -> HFConfig:
     is_grouped = keys["n_routing_groups"] > 0
     method = self.defaults["topk_method"]
     return super().from_keys(keys) | {
       "num_key_value_heads": keys["base_num_query_heads"],
-      "n_group": keys["n_routing_groups"] if is_grouped else 1,
-      "topk_group": keys["topk_routing_group"] if is_grouped else 1,
       "topk_method": "group_limited_greedy" if is_grouped and method == "greedy" else method,
-      "num_nextn_predict_layers": keys["mtp_num_layers"],
     }
 
   def score_scale(self, hf_config: HFConfig) -> float:
     width = hf_config["qk_nope_head_dim"] + hf_config["qk_rope_head_dim"]
-    keys = rope.to_keys(hf_config)
-    return width**-0.5 * rope.yarn_gain(keys.get("rope_factor", 1), keys["mscale"]) ** 2
+    return width**-0.5 * rope.latent_score_gain(hf_config)
 
   def rope_pairs_neighbours(self, hf_config: HFConfig) -> bool:
     return hf_config.get("rope_interleave", True)

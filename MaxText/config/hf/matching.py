@@ -28,7 +28,7 @@ def _canonical_keys(config: Config) -> Keys:
 
   keys |= {key: model.widened(keys[key]) for key in _WIDENED_KEYS}
   keys |= {"base_emb_dim": model.emb_dim, "base_num_decoder_layers": model.num_layers, "global_parameter_scale": 1}
-  keys |= rope.gain_keys(attention.rope_gain, attention.rope_factor)
+  keys |= rope.gain_keys(attention.rope_gain, attention.rope_factor if attention.rope_type == "yarn" else 1)
   keys["mlp_activations"] = ["silu" if name == "swish" else name for name in model.mlp_activations]
 
   if not 0 < attention.nope_layer_interval <= model.num_layers:

@@ -35,6 +35,15 @@ _SCALINGS = {
       "truncate": "rope_truncate",
     },
   ),
+  "dynamic": _Scaling("dynamic", {"factor": "rope_factor"}),
+  "longrope": _Scaling(
+    "longrope",
+    {
+      "short_factor": "longrope_short_factors",
+      "long_factor": "longrope_long_factors",
+      "original_max_position_embeddings": "original_max_position_embeddings",
+    },
+  ),
 }
 
 
@@ -43,8 +52,8 @@ def yarn_gain(factor: float, strength: float = 1.0) -> float:
   return 1 + 0.1 * strength * max(math.log(factor), 0)
 
 
-def gain_keys(gain: float, factor: float) -> dict[str, Any]:
-  """The one way to say a gain, so that equal models have equal keys."""
+def gain_keys(gain: float, factor: float = 1) -> dict[str, Any]:
+  """The one way to say a gain, so that equal models have equal keys. `factor` is YaRN's."""
   is_usual = gain != 1 and math.isclose(gain, yarn_gain(factor))
   return {"rope_attention_scaling": is_usual, "rope_attention_factor": 0.0 if is_usual or gain == 1 else gain}
 
@@ -55,6 +64,11 @@ def _implied_gain(scaling: Mapping[str, Any]) -> float:
   if scaling.get("mscale") and scaling.get("mscale_all_dim"):
     return yarn_gain(factor, scaling["mscale"]) / yarn_gain(factor, scaling["mscale_all_dim"])
   return yarn_gain(factor)
+
+
+def _longrope_gain(factor: float, original_length: int) -> float:
+  """The same for LongRoPE."""
+  return math.sqrt(1 + math.log(factor, original_length)) if factor > 1 else 1.0
 
 
 def _read_scaling(hf_config: Mapping[str, Any]) -> dict[str, Any]:
@@ -78,12 +92,39 @@ def rotated_share(hf_config: Mapping[str, Any]) -> float:
   return next((share for share in shares if share is not None), 1.0)
 
 
+def latent_score_gain(hf_config: Mapping[str, Any]) -> float:
+  """What latent attention multiplies its scores by, with any scaling of RoPE that has an `mscale_all_dim`."""
+  scaling = _read_scaling(hf_config)
+  if scaling["rope_type"] == "default" or not scaling.get("mscale_all_dim"):
+    return 1.0
+  factor = scaling.get("factor") or to_keys(hf_config)["rope_factor"]
+  return yarn_gain(factor, scaling["mscale_all_dim"]) ** 2
+
+
+def _keys_of_kind(scaling: dict[str, Any], hf_config: Mapping[str, Any], length: int) -> dict[str, Any]:
+  """Those that are more than an entry under another name. Fills in YaRN's `factor`."""
+  original_length = scaling["original_max_position_embeddings"]
+  match scaling["rope_type"]:
+    case "yarn":
+      factor = scaling.setdefault("factor", length / original_length)
+      keys = gain_keys(scaling.get("attention_factor") or _implied_gain(scaling), factor)
+      return keys | {"max_position_embeddings": max(length, round(original_length * factor))}
+    case "dynamic":
+      return {"original_max_position_embeddings": hf_config["max_position_embeddings"]}
+    case "longrope":
+      factor = scaling.get("factor") or hf_config["max_position_embeddings"] / original_length
+      return gain_keys(scaling.get("attention_factor") or _longrope_gain(factor, original_length))
+  return {}
+
+
 def to_keys(hf_config: Mapping[str, Any]) -> dict[str, Any]:
   """Our keys for the RoPE of a config.json."""
   length = hf_config.get("max_position_embeddings", 2048)
   defaults = {"beta_fast": 32, "beta_slow": 1, "truncate": True, "original_max_position_embeddings": length}
   scaling = defaults | _read_scaling(hf_config)
   kind = scaling["rope_type"]
+  if hf_config.get("original_max_position_embeddings"):  # transformers prefers the one beside RoPE's entries
+    scaling["original_max_position_embeddings"] = hf_config["original_max_position_embeddings"]
 
   keys = {
     "rope_type": _SCALINGS[kind].rope_type,
@@ -94,18 +135,14 @@ def to_keys(hf_config: Mapping[str, Any]) -> dict[str, Any]:
     "max_position_embeddings": length,
     "mscale": scaling.get("mscale_all_dim", 0) if kind == "yarn" else 0,
   }
-  if kind == "yarn":
-    original_length = scaling["original_max_position_embeddings"]
-    factor = scaling.setdefault("factor", length / original_length)
-    keys |= gain_keys(scaling.get("attention_factor") or _implied_gain(scaling), factor)
-    keys["max_position_embeddings"] = max(length, round(original_length * factor))
+  keys |= _keys_of_kind(scaling, hf_config, length)
   return keys | {key: scaling[entry] for entry, key in _SCALINGS[kind].entries.items()}
 
 
 def from_keys(keys: Mapping[str, Any]) -> dict[str, Any]:
   """RoPE's entries in transformers 4's form, which both versions read."""
   plain = "default" if keys["rope_linear_scaling_factor"] == 1 else "linear"
-  kind = {"llama3.1": "llama3", "yarn": "yarn"}.get(keys["rope_type"], plain)
+  kind = {"llama3.1": "llama3", "default": plain}.get(keys["rope_type"], keys["rope_type"])
   scaling = {"rope_type": kind, "type": kind} | {entry: keys[key] for entry, key in _SCALINGS[kind].entries.items()}
 
   if kind == "yarn":
@@ -115,4 +152,14 @@ def from_keys(keys: Mapping[str, Any]) -> dict[str, Any]:
     gain = keys["rope_attention_factor"] or usual_gain
     if not math.isclose(gain, _implied_gain(scaling)):
       scaling["attention_factor"] = gain
-  return {"rope_theta": keys["rope_max_timescale"], "rope_scaling": None if kind == "default" else scaling}
+  elif kind == "longrope":
+    original_length = keys["original_max_position_embeddings"]
+    scaling["factor"] = max(keys["max_position_embeddings"] / original_length, 1.0)
+    gain = keys["rope_attention_factor"] or 1.0
+    if not math.isclose(gain, _longrope_gain(scaling["factor"], original_length)):
+      scaling["attention_factor"] = gain
+
+  entries = {"rope_theta": keys["rope_max_timescale"], "rope_scaling": None if kind == "default" else scaling}
+  if kind == "dynamic":
+    entries["max_position_embeddings"] = keys["original_max_position_embeddings"]
+  return entries

@@ -177,7 +177,10 @@ class AttentionKeys(Section):
   nope_layer_interval: Annotated[int, Field(ge=-1)] = key(
     "The last of every so many layers has no RoPE; -1 or 0 is off.", per_family=True
   )
-  rope_type: Literal["default", "llama3.1", "yarn"] = key("Plain RoPE, Llama 3.1's frequency scaling, or YaRN.")
+  rope_type: Literal["default", "llama3.1", "yarn", "dynamic", "longrope"] = key(
+    "Plain RoPE, Llama 3.1's frequency scaling, YaRN, or two that follow each document's length: dynamic NTK scaling "
+    "and LongRoPE."
+  )
   rope_min_timescale: Positive = key("The shortest RoPE timescale.")
   rope_max_timescale: Positive = key("The longest RoPE timescale (theta).")
   partial_rotary_factor: Fraction = key("The share of each query and key head, from its start, that RoPE turns.")
@@ -188,14 +191,20 @@ class AttentionKeys(Section):
   llama3_original_length: Size = key("`llama3.1`: the context length before it was extended.")
   llama3_low_freq_factor: Positive = key("`llama3.1`: frequencies with fewer turns than this in it are slowed.")
   llama3_high_freq_factor: Positive = key("`llama3.1`: frequencies with more turns than this stay as they are.")
-  rope_factor: Positive = key("YaRN: how many times the context was extended.")
+  rope_factor: Positive = key("YaRN and `dynamic`: how many times the context was extended.")
   max_position_embeddings: Size = key("YaRN: the extended context length.", affects={Effect.FOLDED_SCALE})
-  original_max_position_embeddings: Size = key("YaRN: the context length before it was extended.")
+  original_max_position_embeddings: Size = key(
+    "YaRN, `dynamic` and `longrope`: the context length before it was extended."
+  )
   beta_fast: Positive = key("YaRN: frequencies with more turns than this in the original context stay as they are.")
   beta_slow: Positive = key("YaRN: frequencies with fewer turns than this are divided by `rope_factor`.")
   rope_truncate: bool = key("YaRN: rounds the ends of the blended range to whole dimensions.")
   rope_attention_scaling: bool = key("YaRN: multiplies the rotation by 0.1 ln(`rope_factor`) + 1.")
-  rope_attention_factor: NonNegative = key("YaRN: multiplies the rotation by this instead; 0 is off.")
+  rope_attention_factor: NonNegative = key("YaRN and `longrope`: multiplies the rotation by this instead; 0 is off.")
+  longrope_short_factors: Annotated[tuple[Positive, ...], AsList] = key(
+    "`longrope`: divides each frequency, in a document of up to `original_max_position_embeddings` tokens."
+  )
+  longrope_long_factors: Annotated[tuple[Positive, ...], AsList] = key("`longrope`: the same, in a longer document.")
   mscale: NonNegative = key(
     "MLA: strength of the score correction for an extended context.", affects={Effect.FOLDED_SCALE}
   )
@@ -207,6 +216,8 @@ class AttentionKeys(Section):
   @property
   def rope_gain(self) -> float:
     """What the rotation is multiplied by."""
+    if self.rope_type == "longrope":
+      return self.rope_attention_factor or 1.0
     if self.rope_type != "yarn":
       return 1.0
     usual = yarn_gain(self.rope_factor) if self.rope_attention_scaling else 1.0

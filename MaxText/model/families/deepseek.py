@@ -19,22 +19,26 @@ from MaxText.sharding.activations import scope
 from MaxText.sharding.layout import RESIDUAL
 
 
+def usual_routing(config: ModelConfig) -> Routing:
+  keys = config.experts
+  return replace(
+    parts.routing(config),
+    score=keys.routed_score_func,
+    bias=keys.routed_bias,
+    scale=keys.routed_scaling_factor,
+    groups=max(keys.n_routing_groups, 0),
+    best_groups=keys.topk_routing_group,
+  )
+
+
 class RoutedAndSharedExperts(nnx.Module):
   """Routed experts beside an MLP that every token visits."""
 
   def __init__(self, config: ModelConfig, ctx: LayerContext, rngs: nnx.Rngs, routing: Routing | None = None) -> None:
     keys = config.experts
-    routing = routing or replace(
-      parts.routing(config),
-      score=keys.routed_score_func,
-      bias=keys.routed_bias,
-      scale=keys.routed_scaling_factor,
-      groups=max(keys.n_routing_groups, 0),
-      best_groups=keys.topk_routing_group,
-    )
     shared_width = keys.shared_experts * keys.base_moe_mlp_dim
     self.shared_experts = parts.mlp(config, ctx, rngs, shared_width) if shared_width else None
-    self.MoeBlock_0 = parts.experts(config, ctx, rngs, routing)
+    self.MoeBlock_0 = parts.experts(config, ctx, rngs, routing or usual_routing(config))
 
   def __call__(self, x: jax.Array, segment_ids: jax.Array) -> tuple[jax.Array, StepAux]:
     """x: [batch, length, embed]. segment_ids: [batch, length]."""
@@ -46,13 +50,20 @@ class RoutedAndSharedExperts(nnx.Module):
 
 
 class DeepSeekMoeLayer(nnx.Module):
-  def __init__(self, config: ModelConfig, ctx: LayerContext, rngs: nnx.Rngs) -> None:
+  def __init__(
+    self,
+    config: ModelConfig,
+    ctx: LayerContext,
+    rngs: nnx.Rngs,
+    routing: Routing | None = None,
+    biases_out: bool = True,
+  ) -> None:
     self.layout = ctx.layout
     self.dropout = Dropout()
     self.pre_self_attention_layer_norm = parts.norm(config, ctx)
-    self.self_attention = parts.attention(config, ctx, rngs)
+    self.self_attention = parts.attention(config, ctx, rngs, biases_out=biases_out)
     self.post_self_attention_layer_norm = parts.norm(config, ctx)
-    self.DeepSeekMoeBlock_0 = RoutedAndSharedExperts(config, ctx, rngs)
+    self.DeepSeekMoeBlock_0 = RoutedAndSharedExperts(config, ctx, rngs, routing)
 
   def __call__(
     self, x: jax.Array, positions: jax.Array, segment_ids: jax.Array, cache: LayerCache | None = None

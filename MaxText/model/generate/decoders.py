@@ -14,12 +14,15 @@ from MaxText.model import abilities, head
 from MaxText.model.layers.attention import SelfAttention
 from MaxText.model.layers.context import LayerContext
 from MaxText.model.layers.kv_cache import SLOT_AXIS, KVArrays, KVCache
+from MaxText.model.layers.rope_stretch import DynamicStretch, Stretch
 from MaxText.model.layers.stack import Stack
 from MaxText.model.protocol import LanguageModel
 from MaxText.model.transformer import Transformer
 from MaxText.sharding.layout import RESIDUAL
+from MaxText.system.log import log
 
 _LEAST_SLOTS = 128
+PROMPT_PIECE = 512  # tokens read at once, which bounds the attention scores
 LayerArrays = dict[str, KVArrays]  # by the `layer_path` of each attention in a layer. Scanned layers come first
 
 
@@ -54,12 +57,13 @@ def _embed(embedder: Any, tokens: jax.Array, start: jax.Array, pads: jax.Array) 
 
 
 def _layer(
-  layer: Any, x: jax.Array, arrays: LayerArrays, positions: jax.Array, start: jax.Array, pads: jax.Array
+  layer: Any, x: jax.Array, arrays: LayerArrays, positions: jax.Array, start: jax.Array, pads: jax.Array, end: jax.Array
 ) -> tuple[jax.Array, LayerArrays]:
   slots = jax.tree.leaves(arrays)[0].shape[SLOT_AXIS]
   segment_ids = (jnp.arange(slots)[None] >= pads[:, None]).astype(jnp.int32)  # [rows, slots]
+  lengths = end - pads[:, None]
   cache = {
-    attention.layer_path: KVCache(arrays[attention.layer_path], start, segment_ids, attention.ctx.layout)
+    attention.layer_path: KVCache(arrays[attention.layer_path], start, segment_ids, attention.ctx.layout, lengths)
     for attention in _attentions(layer)
   }
   x, _ = layer(x, positions, (positions >= 0).astype(jnp.int32), cache)
@@ -116,15 +120,22 @@ def _parts(model: Transformer) -> Iterator[tuple[nnx.Module, Stack | None]]:
   yield _without_layers(model), None
 
 
+def _stretches(model: Transformer) -> set[Stretch]:
+  return {heads.rope.stretch for heads in abilities.attention_heads(model) if heads.rope.stretch}
+
+
 class CachedDecoder:
   """The cache doubles as it fills, so its memory and the work of attending follow the tokens so far.
 
   With `layer_by_layer`, each layer is a program of its own: like layers then compile once, but each costs a dispatch.
   Each size of the cache compiles anew, unless it is within `reserved` tokens.
+
+  When a text's length changes RoPE's frequencies, all that the cache holds is out of date, and the text is read anew.
   """
 
   def __init__(self, model: Transformer, layer_by_layer: bool, reserved: int = 0) -> None:
     self._reserved = reserved
+    self._stretches = _stretches(model)
     self._structures = []
     self._stacks = []
     shared: dict[Any, Any] = {}  # equal structures as one object, which JAX then need not compare
@@ -140,12 +151,12 @@ class CachedDecoder:
     """Takes other weights of the same model, and keeps what is compiled."""
     self._leaves = [jax.tree.leaves(module) for module, _ in _parts(model)]
 
-  def _through(self, leaves: Any, cache: list[LayerArrays], tokens: Any, start: Any, pads: Any) -> Any:
+  def _through(self, leaves: Any, cache: list[LayerArrays], tokens: Any, start: Any, pads: Any, end: Any) -> Any:
     embedder, *layers, ends = zip(self._structures, leaves)
     x, positions = _embed(*embedder, tokens, start, pads)
     extended = []
     for layer, stack, arrays in zip(layers, self._stacks[1:], cache):
-      x, arrays = _layers(*layer, stack, x, arrays, positions, start, pads)
+      x, arrays = _layers(*layer, stack, x, arrays, positions, start, pads, end)
       extended.append(arrays)
     return _last_logits(*ends, x), extended
 
@@ -153,6 +164,7 @@ class CachedDecoder:
     """`pads` says how many of each row's first tokens are padding; at least `tokens` will follow."""
     self._pads = pads
     self._used = 0
+    self._read: list[Any] = []  # each [rows, count], kept only if they may have to be read anew
     self._slots = slots_for(max(tokens, self._reserved))
     layers = list(zip(self._structures, self._leaves, self._stacks))[1:-1]
     self._cache = [_empty_caches(*layer, len(pads), self._slots) for layer in layers]
@@ -163,6 +175,34 @@ class CachedDecoder:
 
   def __call__(self, tokens: Any) -> jax.Array:
     """[rows, count] to the logits after the last, [rows, vocab]."""
+    end = self._used + tokens.shape[1]
+    if self._stretches:
+      self._read.append(tokens)
+    return self._read_anew() if self._outdates_cache(end) else self._extend(tokens, end)
+
+  def _outdates_cache(self, end: int) -> bool:
+    """Whether a row that has begun gets other frequencies once `end` slots are filled."""
+    pads = self._pads[self._pads < self._used]
+    return any((each.stage(self._used - pads) != each.stage(end - pads)).any() for each in self._stretches)
+
+  def _read_anew(self) -> jax.Array:
+    """Starts again, with the padding that makes whole pieces, so that few shapes are compiled."""
+    tokens = np.concatenate(jax.device_get(self._read), 1)
+    lengths = tokens.shape[1] - self._pads
+    longest = int(lengths.max())
+    piece = min(PROMPT_PIECE, slots_for(longest))
+    width = longest + -longest % piece
+    padded = np.pad(tokens, ((0, 0), (width, 0)))[:, -width:]
+
+    self.end()
+    self.begin(width - lengths, width + 1)
+    self._read.append(padded)
+    for start in range(0, width, piece):
+      logits = self._extend(padded[:, start : start + piece], width)
+    return logits
+
+  def _extend(self, tokens: Any, end: int) -> jax.Array:
+    """Reads tokens of a text that ends at the slot `end`."""
     start = np.int32(self._used)
     self._used += tokens.shape[1]
     extra = slots_for(self._used) - self._slots
@@ -170,7 +210,7 @@ class CachedDecoder:
       self._cache = [_longer(arrays, extra) for arrays in self._cache]
       self._slots += extra
 
-    logits, self._cache = self._step(self._leaves, self._cache, tokens, start, self._pads)
+    logits, self._cache = self._step(self._leaves, self._cache, tokens, start, self._pads, np.int32(end))
     return logits
 
 
@@ -178,7 +218,8 @@ class CachedDecoder:
 def _logits_at(model: LanguageModel, rows: jax.Array, last: jax.Array) -> jax.Array:
   """rows: [rows, slots], each with padding after its place `last`. Returns [rows, vocab], of the rows in `last`."""
   positions = jnp.broadcast_to(jnp.arange(rows.shape[1]), rows.shape)
-  hidden, _ = model.hidden(rows, positions, jnp.ones_like(rows))
+  is_real = positions <= jnp.pad(last, (0, len(rows) - len(last)))[:, None]  # RoPE may depend on the length
+  hidden, _ = model.hidden(rows, positions, is_real.astype(jnp.int32))
   return head.logits(model, jnp.take_along_axis(hidden[: len(last)], last[:, None, None], 1))[:, 0]
 
 
@@ -227,5 +268,8 @@ def decoder_for(model: Any, most_tokens: int, platform: str, reserved: int = 0) 
   if isinstance(model, Transformer) and model.ctx.pipeline:  # a cache would bring every layer to every stage
     return UncachedDecoder(model, most_tokens, reserved, rows_multiple(model.ctx))
   if abilities.has_only_our_layers(model):
+    for stretch in _stretches(model):
+      if isinstance(stretch, DynamicStretch) and stretch.original_length < most_tokens:
+        log(f"Beyond {stretch.original_length:,} tokens, dynamic RoPE makes each new token read the whole text anew.")
     return CachedDecoder(model, platform == "cpu", reserved)
   return UncachedDecoder(model, most_tokens, reserved)

@@ -85,7 +85,8 @@ def _score_targets(
   inputs: [rows, length], whose padding comes last, where no token sees it. The others: [rows, width].
   """
   positions = jnp.broadcast_to(jnp.arange(inputs.shape[1]), inputs.shape)
-  hidden, _ = model.hidden(inputs, positions, jnp.ones_like(inputs))
+  is_real = positions <= places.max(1, keepdims=True)  # RoPE may depend on the length
+  hidden, _ = model.hidden(inputs, positions, is_real.astype(jnp.int32))
 
   def score_piece(piece: jax.Array, results: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
     start = piece * _PIECE

@@ -8,12 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from MaxText.model.generate.decoders import TokenDecoder
+from MaxText.model.generate.decoders import PROMPT_PIECE, TokenDecoder
 from MaxText.model.generate.sampling import Sampler
 from MaxText.sharding.layout import Layout
 from MaxText.system.errors import RunError
-
-_PROMPT_PIECE = 512  # tokens read at once, which bounds the attention scores
 
 
 @dataclass(frozen=True)
@@ -46,7 +44,7 @@ def _seen_in(prompts: Sequence[Sequence[int]], vocab: int) -> np.ndarray:
 
 def read_width(longest: int, piece: int = 0) -> tuple[int, int]:
   """The length to which prompts are padded, and that of the pieces in which they are read."""
-  piece = piece or min(_PROMPT_PIECE, max(16, 1 << (longest - 1).bit_length()))
+  piece = piece or min(PROMPT_PIECE, max(16, 1 << (longest - 1).bit_length()))
   return -(-longest // piece) * piece, piece
 
 

@@ -1,6 +1,7 @@
 """Self-attention, and its grouped-query form."""
 
-from dataclasses import dataclass
+import copy
+from dataclasses import dataclass, replace
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +17,7 @@ from MaxText.model.layers.linear import Linear
 from MaxText.model.layers.max_logits import Recorder
 from MaxText.model.layers.norm import RMSNorm
 from MaxText.model.layers.rope import Rope
+from MaxText.model.layers.rope_stretch import document_lengths
 from MaxText.sharding.activations import scope
 from MaxText.sharding.layout import HIDDEN, KEYS, QUERIES, RESIDUAL
 from MaxText.sharding.rules import dividing_axes, without
@@ -109,11 +111,12 @@ class SelfAttention(nnx.Module):
       cudnn=backends.cudnn,
     )
 
+    layer = self._knowing_lengths(positions, segment_ids, cache)
     if cache:
       cache[self.layer_path].divide(self.heads.chunk)
-      context = self.attend_cached(x, positions, cache[self.layer_path], options)
+      context = layer.attend_cached(x, positions, cache[self.layer_path], options)
     else:
-      q, k, v = self.project(x, positions)
+      q, k, v = layer.project(x, positions)
       q = checkpoint_name(layout.constrain(q, QUERIES), "query_proj")
       k = checkpoint_name(layout.constrain(k, KEYS), "key_proj")
       v = checkpoint_name(layout.constrain(v, KEYS), "value_proj")
@@ -124,6 +127,17 @@ class SelfAttention(nnx.Module):
           self.recorder.record(self.layer_path, max_scores(q, k, tokens, options, layout))
 
     return checkpoint_name(layout.constrain(self.out(context), RESIDUAL), "out_proj")
+
+  def _knowing_lengths(self, positions: jax.Array, segment_ids: jax.Array, cache: LayerCache | None) -> "SelfAttention":
+    """This layer for one call, with the documents' lengths in a RoPE that depends on them."""
+    rope = self.heads.rope
+    if rope.stretch is None:
+      return self
+
+    lengths = cache[self.layer_path].lengths if cache else document_lengths(positions, segment_ids, self.ctx.layout)
+    layer = copy.copy(self)
+    vars(layer)["heads"] = replace(self.heads, rope=replace(rope, lengths=lengths))  # NNX guards an outer trace's
+    return layer
 
   def project(self, x: jax.Array, positions: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
     """Scaled queries [batch, length, heads, dim], and keys and values [batch, length, kv_heads, dim]."""

@@ -27,6 +27,7 @@ class KVCache:
   start: jax.Array  # the slot of the first new token
   segment_ids: jax.Array  # [rows, slots]: 0 for padding
   layout: Layout
+  lengths: jax.Array | None = None  # [rows, 1]: of the whole text that is being read, for a RoPE that depends on it
 
   def divide(self, chunk: int) -> None:
     """Makes each run of so many real tokens a document of its own. 0 leaves the rows whole."""

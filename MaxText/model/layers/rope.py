@@ -1,13 +1,14 @@
 """Rotary position embeddings, and the ways to stretch them over a longer context."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from MaxText.model.layers.rope_stretch import Stretch
 from MaxText.sharding.weights import RopePairing
 
 
@@ -51,6 +52,9 @@ class Rope:
   frequencies: tuple[float, ...]  # radians for each position, one for each pair of elements
   interleaved: bool = False  # pairs neighbours, instead of i with i + dim / 2
   gain: float = 1.0
+  stretch: Stretch | None = None  # what becomes of the frequencies in a long document
+  # With a stretch, attention fills this in for one call: [batch, length], of each token's document.
+  lengths: jax.Array | None = field(default=None, compare=False)
 
   @property
   def pairing(self) -> RopePairing:
@@ -66,9 +70,17 @@ class Rope:
     first, second, *rest = numpy.split(x, ends, axis=-1)
     return numpy.concatenate([-second, first, *rest], -1)
 
+  def _frequencies(self) -> Any:
+    """float32 [batch, length, pairs], or [1, 1, pairs] if they are the same for all."""
+    short = np.array(self.frequencies, np.float32)
+    if self.stretch is None:
+      return short[None, None]
+    assert self.lengths is not None
+    return self.stretch.frequencies(short, self.lengths)
+
   def of_pairs(self, positions: jax.Array) -> tuple[jax.Array, jax.Array]:
     """The cosine and the sine for each pair of elements, float32 [batch, length, pairs]."""
-    angles = positions[:, :, None] * np.array(self.frequencies, np.float32)[None, None]
+    angles = positions[:, :, None] * self._frequencies()
     return self.gain * jnp.cos(angles), self.gain * jnp.sin(angles)
 
   def __call__(self, x: jax.Array, positions: jax.Array, by_matmul: bool = False) -> jax.Array:
@@ -78,10 +90,12 @@ class Rope:
 
     # The rest of a head is turned by an angle of 0, which keeps the last dimension whole.
     rest = x.shape[-1] - self.pairing.rotated
-    of_pairs = np.array(self.frequencies, np.float32)
-    frequencies = np.pad(np.repeat(of_pairs, 2) if self.interleaved else np.tile(of_pairs, 2), (0, rest))  # [dim]
+    numpy: Any = jnp if self.stretch else np
+    of_pairs = self._frequencies()
+    of_elements = numpy.repeat(of_pairs, 2, -1) if self.interleaved else numpy.tile(of_pairs, 2)
+    frequencies = numpy.pad(of_elements, ((0, 0), (0, 0), (0, rest)))  # [batch, length, dim]
     gain = np.array([[[[self.gain] * self.pairing.rotated + [1] * rest]]], np.float32) if rest else self.gain
-    angles = positions[:, :, None, None] * frequencies[None, None, None]
+    angles = positions[:, :, None, None] * frequencies[:, :, None]
     # Without the barrier, they are worked out again for every head.
     cos, sin = jax.lax.optimization_barrier((gain * jnp.cos(angles), gain * jnp.sin(angles)))
     if by_matmul:

@@ -22,6 +22,7 @@ class Routing:
   per_token: int
   balance_weight: float
   score: str = ""  # "softmax" or "sigmoid" over all experts; empty is a softmax over the chosen ones
+  normalizes: bool | None = None  # makes a token's gates sum to 1. By default, unless `score` is "softmax"
   bias: bool = False  # sways the choice but not the gates
   logit_bias: bool = False  # in place of that: an ordinary one of the logits, which is trained
   scale: float = 1.0
@@ -109,7 +110,8 @@ def route(
   picked = jax.nn.one_hot(experts, routing.experts)  # [batch, length, per_token, experts]
   # XLA's GPU compiler turns this sum into a gather by itself, and in a pipelined loop crashes on the one that it made.
   gates = jnp.take_along_axis(scores, experts, -1) if on_gpus else (picked * scores[:, :, None]).sum(-1)
-  if routing.score != "softmax" and not routing.scales_input:
+  normalizes = routing.score != "softmax" if routing.normalizes is None else routing.normalizes
+  if normalizes and not routing.scales_input:
     gates /= gates.sum(-1, keepdims=True) + 1e-20
 
   real = (segment_ids != 0)[..., None]

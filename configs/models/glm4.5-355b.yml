@@ -1,0 +1,25 @@
+decoder_block: glm4_moe
+base_emb_dim: 5120
+base_num_query_heads: 96
+base_num_kv_heads: 8
+base_mlp_dim: 12288
+base_num_decoder_layers: 92
+head_dim: 128
+vocab_size: 151552
+mlp_activations: [silu, linear]
+normalization_layer_epsilon: 1.0e-05
+logits_via_embedding: false
+attention_bias: true
+use_qk_norm: true
+rope_max_timescale: 1000000
+partial_rotary_factor: 0.5
+max_position_embeddings: 131072
+num_experts: 160
+num_experts_per_tok: 8
+base_moe_mlp_dim: 1536
+first_num_dense_layers: 3
+shared_experts: 1
+routed_score_func: sigmoid
+routed_bias: true
+norm_topk_prob: true
+routed_scaling_factor: 2.5

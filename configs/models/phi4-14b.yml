@@ -1,0 +1,13 @@
+decoder_block: phi3
+base_emb_dim: 5120
+base_num_query_heads: 40
+base_num_kv_heads: 10
+base_mlp_dim: 17920
+base_num_decoder_layers: 40
+head_dim: 128
+vocab_size: 100352
+mlp_activations: [silu, linear]
+normalization_layer_epsilon: 1.0e-05
+logits_via_embedding: false
+rope_max_timescale: 250000
+max_position_embeddings: 16384
