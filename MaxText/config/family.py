@@ -28,6 +28,7 @@ class Family:
     unused: Yields the keys that its layers leave unread under this config, each with the reason.
     has_experts: Whether it routes tokens to experts, and so reads the keys that all such families do.
     has_dense_mlp: False if experts take the place of every MLP. `base_mlp_dim` then sizes the experts.
+    has_zero_centered_norms: Whether its RMSNorms multiply by 1 + `scale`, so that weight decay draws them to 1.
     same_layers_as: A family whose weights mean the same, given the same keys. Each converts from and to the other's
       Hugging Face models.
     hf_models: Its counterparts in transformers. An export takes the first that can say what the model does.
@@ -39,6 +40,7 @@ class Family:
   unused: Callable[["ModelConfig"], Iterable[Unused]] = _nothing
   has_experts: bool = False
   has_dense_mlp: bool = True
+  has_zero_centered_norms: bool = False
   same_layers_as: str = ""
   hf_models: tuple["HFModel", ...] = ()
 

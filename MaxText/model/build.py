@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+from dataclasses import replace
 
 from flax import nnx
 
@@ -65,6 +66,9 @@ def _transformer(config: ModelConfig, ctx: LayerContext, rngs: nnx.Rngs) -> Tran
 
 def build_model(config: ModelConfig, ctx: LayerContext) -> LanguageModel:
   """A model with freshly drawn weights. Under `eval_shape` or `jit`, nothing is allocated or all is sharded."""
+  if config.model.family and config.model.family.has_zero_centered_norms:
+    ctx = replace(ctx, norm_offset=1.0)
+
   rngs = nnx.Rngs(config.init_weights_seed)
   model = _users_model(config, ctx, rngs) if config.model.model_class else _transformer(config, ctx, rngs)
   if config.lora.enable_lora:

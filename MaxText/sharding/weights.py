@@ -59,6 +59,7 @@ class WeightInfo:
   balances: str = ""  # of a router's bias: the layer path of the experts whose load moves it
   rope_pairing: RopePairing | None = None
   score_scale: float | None = None  # on the last weights that make the queries: what the model multiplies those by
+  offset: float = 0.0  # of a zero-centered norm: what the model adds to this scale
   logit_scale: float | None = None  # on the norm before a tied head: what the model multiplies the logits by
 
   filled: tuple[Axes, ...] | None = None  # the rules' axes with the auto-sharder's, if it ran
@@ -118,7 +119,7 @@ class WeightInfo:
 
 _STATED_FIELDS = (
   *("role", "produces", "trainable", "is_added", "is_base", "companion", "per_byte", "is_built_in"),
-  *("rope_pairing", "score_scale", "logit_scale", "makes_logits"),
+  *("rope_pairing", "score_scale", "logit_scale", "offset", "makes_logits"),
 )
 
 

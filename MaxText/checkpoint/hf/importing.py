@@ -37,6 +37,7 @@ class Importer:
     self._source = repository.name
     quantization = hf_config.get("quantization_config") or {}
     self._reader = TensorReader(repository, quantization.get("weight_block_size", (128, 128)))
+    self._reader.separate_experts(self._hf_model.joined_experts)
     self._stored_names = self._find_tensors()
     self._shapes = {name: self._reader.shapes[stored] for name, stored in self._stored_names.items()}
 

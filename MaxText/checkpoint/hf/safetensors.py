@@ -6,6 +6,7 @@ without torch, or write a file that is not all in memory.
 """
 
 import functools
+import itertools
 import json
 import math
 from collections.abc import Mapping, Sequence
@@ -127,6 +128,23 @@ class TensorReader:
 
     self.shapes = {name: tensor.shape for name, tensor in self._tensors.items() if not name.endswith(_SCALES)}
     self.read = functools.lru_cache(1)(self._read)  # the shards of a weight ask for the same tensor in turn
+
+  def separate_experts(self, modules_of: Mapping[str, Sequence[str]]) -> None:
+    """Replaces each `experts.NAME` [experts, outputs, inputs] by an `experts.N.MODULE.weight` for each of its parts."""
+    for name, shape in list(self.shapes.items()):
+      layer, _, ending = name.rpartition(".experts.")
+      modules = modules_of.get(ending)
+      if not modules or len(shape) != 3 or shape[1] % len(modules) or self._tensors[name].code == _FP8:
+        continue
+
+      whole = self._tensors.pop(name)
+      del self.shapes[name]
+      part_shape = (shape[1] // len(modules), shape[2])
+      part_bytes = math.prod(part_shape) * _DTYPES[whole.code].itemsize
+      for index, (expert, module) in enumerate(itertools.product(range(shape[0]), modules)):
+        part = f"{layer}.experts.{expert}.{module}.weight"
+        self._tensors[part] = whole._replace(offset=whole.offset + index * part_bytes, shape=part_shape)
+        self.shapes[part] = part_shape
 
   def _check_scales(self, cited: str) -> None:
     for name, tensor in self._tensors.items():

@@ -225,7 +225,10 @@ def _fold(weight: WeightInfo, config: ModelConfig, hf_model: HFModel, hf_config:
   """An adapter's B has its matrix's outputs, and so its fold. Any other added weight has none."""
   if weight.is_added and weight.companion != "lora_b":
     return Fold(np.ones(_last_length(weight), np.float32), 0.0)
-  return Fold(_scale(weight, config, hf_model, hf_config), -hf_model.norm_offset if weight.role == "norm" else 0.0)
+  scale = _scale(weight, config, hf_model, hf_config)
+  if weight.offset:  # both sides add it, so the scale must act on the sum
+    return Fold(scale, weight.offset * (float(scale[0]) - 1))
+  return Fold(scale, -hf_model.norm_offset if weight.role == "norm" else 0.0)
 
 
 def folds(config: ModelConfig, weights: Iterable[WeightInfo], hf_config: HFConfig) -> list[Fold]:

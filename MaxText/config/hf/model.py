@@ -109,6 +109,9 @@ class HFModel:
   # Parts of those names that transformers 5 changes as it loads them, and so in the adapters that peft saves.
   renamed_in_memory: ClassVar[dict[str, str]] = {}
   marks_experts_transposed: ClassVar[bool] = False  # their class has `is_transposed`, which peft reads
+  # Files may hold all of a layer's experts in one tensor, `experts.NAME`, where `tensors` has one for each expert.
+  # For each NAME, the modules whose outputs it has side by side.
+  joined_experts: ClassVar[dict[str, tuple[str, ...]]] = {}
   blocks_name: ClassVar[str] = "model.layers"
   router_bias_name: ClassVar[str] = "bias"
   # The layers of multi-token prediction are stored after the last block. Each repeats these outer tensors, by role.

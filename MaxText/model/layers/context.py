@@ -31,6 +31,7 @@ class LayerContext:
   weight_dtype: str = "float32"
   precision: str | None = None
   norm_epsilon: float = 1e-5
+  norm_offset: float = 0.0  # which RMSNorm adds to its stored scale
   layout: Layout = field(default_factory=Layout)
   backends: Backends = field(default_factory=Backends)
   pipeline: Pipeline | None = None
