@@ -68,6 +68,15 @@ longrope_short_factors: []
 longrope_long_factors: []
 mscale: 1.0
 
+# Gated DeltaNet
+gdn_num_key_heads: 16
+gdn_num_value_heads: 32
+gdn_key_head_dim: 128
+gdn_value_head_dim: 128
+gdn_conv_kernel_dim: 4
+gdn_chunk_size: 64
+use_qk_norm_in_gdn: true
+
 # Mixture of experts
 num_experts: 1
 num_experts_per_tok: 1

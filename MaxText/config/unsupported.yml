@@ -484,13 +484,6 @@
     use_untrainable_positional_embedding: false
     trainable_position_size: -1
     local_rope_max_timescale: -1
-    gdn_conv_kernel_dim: 4
-    gdn_key_head_dim: 128
-    gdn_value_head_dim: 128
-    gdn_num_key_heads: 16
-    gdn_num_value_heads: 32
-    gdn_chunk_size: 64
-    use_qk_norm_in_gdn: true
     attention_output_dim: -1
     global_head_dim: 0
     global_num_kv_heads: 0

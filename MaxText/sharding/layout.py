@@ -150,6 +150,12 @@ class Layout:
     batch, length = self.dividing_axes(HIDDEN[:2], x.shape[:2])
     return self.constrain_to(x, batch, length, *(without(axes, batch + length) for axes in dims))
 
+  def whole_heads(self, shape: Sequence[int]) -> tuple[Axes, Axes, Axes]:
+    """The axes of an array [batch, length, heads, ...]. One that splits tokens gives way to heads only after them."""
+    batch, length = self.dividing_axes(HIDDEN[:2], shape[:2])
+    head_axes = without(self.requested_axes(QUERIES)[2], batch + length)
+    return batch, length, dividing_axes(head_axes, shape[2], self.sizes)
+
   def without_axis(self, axis: str) -> "Layout":
     """The layout with this axis at size 1: for code under `over_axis`, which must not name that axis itself."""
     return replace(self, axis_sizes=tuple((name, 1 if name == axis else size) for name, size in self.axis_sizes))

@@ -13,7 +13,8 @@ from flax import nnx
 from MaxText.model import abilities, head
 from MaxText.model.layers.attention import SelfAttention
 from MaxText.model.layers.context import LayerContext
-from MaxText.model.layers.kv_cache import SLOT_AXIS, KVArrays, KVCache
+from MaxText.model.layers.delta_net import GatedDeltaNet
+from MaxText.model.layers.kv_cache import SLOT_AXIS, KVArrays, KVCache, RecurrentState, has_slots
 from MaxText.model.layers.rope_stretch import DynamicStretch, Stretch
 from MaxText.model.layers.stack import Stack
 from MaxText.model.protocol import LanguageModel
@@ -23,7 +24,7 @@ from MaxText.system.log import log
 
 _LEAST_SLOTS = 128
 PROMPT_PIECE = 512  # tokens read at once, which bounds the attention scores
-LayerArrays = dict[str, KVArrays]  # by the `layer_path` of each attention in a layer. Scanned layers come first
+LayerArrays = dict[str, KVArrays | RecurrentState]  # by `layer_path`, for one layer. Scanned layers come first
 
 
 def _with_leaves(function: Callable[..., Any], static: tuple[int, ...] = (), **options: Any) -> Callable[..., Any]:
@@ -35,8 +36,8 @@ def _with_leaves(function: Callable[..., Any], static: tuple[int, ...] = (), **o
   )
 
 
-def _attentions(layer: nnx.Module) -> list[SelfAttention]:
-  return [module for _, module in nnx.iter_modules(layer) if isinstance(module, SelfAttention)]
+def _attentions(layer: nnx.Module) -> list[SelfAttention | GatedDeltaNet]:
+  return [module for _, module in nnx.iter_modules(layer) if isinstance(module, SelfAttention | GatedDeltaNet)]
 
 
 def empty_cache(layer: nnx.Module, rows: int, slots: int) -> LayerArrays:
@@ -59,7 +60,7 @@ def _embed(embedder: Any, tokens: jax.Array, start: jax.Array, pads: jax.Array) 
 def _layer(
   layer: Any, x: jax.Array, arrays: LayerArrays, positions: jax.Array, start: jax.Array, pads: jax.Array, end: jax.Array
 ) -> tuple[jax.Array, LayerArrays]:
-  slots = jax.tree.leaves(arrays)[0].shape[SLOT_AXIS]
+  slots = next((each[0].shape[SLOT_AXIS] for each in arrays.values() if has_slots(each)), 0)
   segment_ids = (jnp.arange(slots)[None] >= pads[:, None]).astype(jnp.int32)  # [rows, slots]
   lengths = end - pads[:, None]
   cache = {
@@ -95,7 +96,8 @@ def _last_logits(ends: Transformer, x: jax.Array) -> jax.Array:
 def _longer(arrays: LayerArrays, extra: int) -> LayerArrays:
   padding = [(0, 0)] * 4
   padding[SLOT_AXIS] = (0, extra)
-  return jax.tree.map(lambda array: jnp.pad(array, [(0, 0)] * (array.ndim - 4) + padding), arrays)
+  growing = {path: each for path, each in arrays.items() if has_slots(each)}
+  return arrays | jax.tree.map(lambda array: jnp.pad(array, [(0, 0)] * (array.ndim - 4) + padding), growing)
 
 
 def slots_for(tokens: int) -> int:

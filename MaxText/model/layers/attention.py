@@ -19,8 +19,7 @@ from MaxText.model.layers.norm import RMSNorm
 from MaxText.model.layers.rope import Rope
 from MaxText.model.layers.rope_stretch import document_lengths
 from MaxText.sharding.activations import scope
-from MaxText.sharding.layout import HIDDEN, KEYS, QUERIES, RESIDUAL
-from MaxText.sharding.rules import dividing_axes, without
+from MaxText.sharding.layout import KEYS, QUERIES, RESIDUAL
 from MaxText.sharding.weights import annotate
 
 
@@ -126,7 +125,11 @@ class SelfAttention(nnx.Module):
         with scope("max_logits"):
           self.recorder.record(self.layer_path, max_scores(q, k, tokens, options, layout))
 
-    return checkpoint_name(layout.constrain(self.out(context), RESIDUAL), "out_proj")
+    return checkpoint_name(layout.constrain(self.project_back(context, x), RESIDUAL), "out_proj")
+
+  def project_back(self, context: jax.Array, x: jax.Array) -> jax.Array:
+    """From the heads' results [batch, length, heads, v_dim] to the shape of the layer's input x."""
+    return self.out(context)
 
   def _knowing_lengths(self, positions: jax.Array, segment_ids: jax.Array, cache: LayerCache | None) -> "SelfAttention":
     """This layer for one call, with the documents' lengths in a RoPE that depends on them."""
@@ -155,14 +158,8 @@ class SelfAttention(nnx.Module):
     return rotated if by_matmul else self.whole_heads(rotated)
 
   def whole_heads(self, x: jax.Array) -> jax.Array:
-    """Keeps each head of x [batch, length, heads, dim] on one device, for RoPE and norms, which work across it.
-
-    An axis that splits tokens gives way to heads only after them.
-    """
-    layout = self.ctx.layout
-    batch, length = layout.dividing_axes(HIDDEN[:2], x.shape[:2])
-    head_axes = without(layout.requested_axes(QUERIES)[2], batch + length)
-    return layout.constrain_to(x, batch, length, dividing_axes(head_axes, x.shape[2], layout.sizes))
+    """Keeps each head of x [batch, length, heads, dim] on one device, for RoPE and norms, which work across it."""
+    return self.ctx.layout.constrain_to(x, *self.ctx.layout.whole_heads(x.shape))
 
   def empty_cache(self, rows: int, slots: int) -> KVArrays:
     heads = self.heads
@@ -229,5 +226,5 @@ class GroupedQueryAttention(SelfAttention):
   def _norm_and_rotate(self, x: jax.Array, norm: RMSNorm, positions: jax.Array, gain: float = 1) -> jax.Array:
     """By one kernel, for a model on one device. x: [batch, length, heads, dim]."""
     cos, sin = self.heads.rope.of_pairs(positions)
-    scale = gain * norm.scale[...].astype(jnp.float32)
+    scale = gain * norm.factors.astype(jnp.float32)
     return head_norm.norm_and_rotate(x, scale, cos, sin, self.ctx.norm_epsilon)

@@ -1,8 +1,9 @@
-"""What attention layers remember of earlier tokens while the model generates."""
+"""What layers remember of earlier tokens while the model generates."""
 
 import functools
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +16,17 @@ SLOT_AXIS = 2
 _NAMES = ("decode_batch", "cache_heads", "cache_sequence", "cache_kv")
 
 
+class RecurrentState(NamedTuple):
+  """What a layer holds in place of keys and values, if that does not grow with the tokens."""
+
+  state: jax.Array
+  tails: tuple[jax.Array, ...]  # the last inputs of its convolutions
+
+
+def has_slots(arrays: Any) -> bool:
+  return not isinstance(arrays, RecurrentState)
+
+
 def empty_array(layout: Layout, shape: tuple[int, int, int, int], dtype: str) -> jax.Array:
   return layout.constrain(jnp.zeros(shape, dtype), _NAMES)
 
@@ -23,7 +35,7 @@ def empty_array(layout: Layout, shape: tuple[int, int, int, int], dtype: str) ->
 class KVCache:
   """Of one attention layer, for one traced step. Prompts are padded on the left, so all rows write the same slots."""
 
-  arrays: KVArrays
+  arrays: Any  # KVArrays, or the RecurrentState that a layer without attention replaces
   start: jax.Array  # the slot of the first new token
   segment_ids: jax.Array  # [rows, slots]: 0 for padding
   layout: Layout

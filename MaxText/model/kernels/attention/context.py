@@ -38,6 +38,12 @@ def in_own_order(x: jax.Array, shards: int) -> jax.Array:
   return jnp.concatenate([early, late], 1).reshape(x.shape)
 
 
+def in_balanced_order(x: jax.Array, shards: int) -> jax.Array:
+  """Undoes `in_own_order`."""
+  pieces = x.reshape(len(x), 2, shards, -1, *x.shape[2:])
+  return jnp.stack([pieces[:, 0], pieces[:, 1, ::-1]], 2).reshape(x.shape)
+
+
 def whole_sequence(arrays: Any, options: AttentionOptions) -> Any:
   """Inside `Layout.per_device`: gathers all parts of arrays [batch, length, ...], in the sequence's own order."""
 
