@@ -32,6 +32,7 @@ param_scan_axis: 1
 # Attention
 attention_type: global
 sliding_window_size: 0
+layer_types: []
 chunk_attn_window_size: 0
 attn_logits_soft_cap: 0.0
 use_qk_norm: false
@@ -42,12 +43,14 @@ qk_nope_head_dim: 128
 qk_rope_head_dim: 64
 v_head_dim: 128
 nope_layer_interval: -1
+no_rope_layers: []
 temperature_tuning: false
 temperature_tuning_floor_scale: 8192
 temperature_tuning_scale: 0.1
 rope_type: default
 rope_min_timescale: 1
 rope_max_timescale: 10000
+local_rope_max_timescale: -1
 partial_rotary_factor: 1.0
 rope_linear_scaling_factor: 1.0
 rope_interleave: true

@@ -1,8 +1,8 @@
 """What the config knows about a family of models. Each file in `families/` fills in one such record."""
 
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
 
 from MaxText.config.sections.section import Section, Unused
 
@@ -24,8 +24,10 @@ class Family:
       effect. Also `sliding_window_size` or `chunk_attn_window_size`, if it reads that whatever `attention_type` says.
     own_keys: A section of keys that it adds, and reads as `config["name"]`. Each needs a line in configs/base.yml,
       and affects the model unless it says otherwise. Families may share a section.
+    defaults: Its values for keys that nothing else sets, in place of those of configs/base.yml.
     problems: Its own checks. Yields a message for each, which names the keys and a remedy.
     unused: Yields the keys that its layers leave unread under this config, each with the reason.
+    canonical_keys: Where several values of its keys mean one model: those that its `HFModel.to_keys` gives.
     has_experts: Whether it routes tokens to experts, and so reads the keys that all such families do.
     has_dense_mlp: False if experts take the place of every MLP. `base_mlp_dim` then sizes the experts.
     has_zero_centered_norms: Whether its RMSNorms multiply by 1 + `scale`, so that weight decay draws them to 1.
@@ -36,8 +38,10 @@ class Family:
 
   reads: tuple[str, ...] = ()
   own_keys: type[Section] | None = None
+  defaults: Mapping[str, Any] = field(default_factory=dict)
   problems: Callable[["ModelConfig"], Iterable[str]] = _nothing
   unused: Callable[["ModelConfig"], Iterable[Unused]] = _nothing
+  canonical_keys: Callable[["ModelConfig"], Mapping[str, Any]] | None = None
   has_experts: bool = False
   has_dense_mlp: bool = True
   has_zero_centered_norms: bool = False

@@ -83,6 +83,14 @@ def _fill_in_expert_width(settings: Layer) -> None:
     settings["base_moe_mlp_dim"] = replace(width, key="base_moe_mlp_dim")
 
 
+def _fill_in_family_defaults(settings: Layer) -> None:
+  name = str(settings["decoder_block"].value)
+  family = all_families().get(name)
+  for key, value in family.defaults.items() if family else ():
+    if settings[key].origin.kind is OriginKind.DEFAULT:
+      settings[key] = Setting(key, value, Origin(OriginKind.DEFAULT, f"default of decoder_block={name}"))
+
+
 def filled_in(given: Layer, base: Layer) -> Layer:
   """The settings with the values that are settled once, as the command line is read."""
   settings = {key: without_auto(setting) for key, setting in given.items()}
@@ -99,6 +107,7 @@ def filled_in(given: Layer, base: Layer) -> Layer:
   if settings["lora.lora_restore_path"].value and not settings["lora.enable_lora"].origin.is_users:
     settings["lora.enable_lora"] = _derived("lora.enable_lora", "true", "implied by lora.lora_restore_path")
 
+  _fill_in_family_defaults(settings)
   _fill_in_expert_width(settings)
   _fill_in_hf_model(settings)
   return settings

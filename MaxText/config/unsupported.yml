@@ -483,7 +483,6 @@
     fused_mlp: false
     use_untrainable_positional_embedding: false
     trainable_position_size: -1
-    local_rope_max_timescale: -1
     attention_output_dim: -1
     global_head_dim: 0
     global_num_kv_heads: 0

@@ -6,7 +6,15 @@ from typing import Any
 
 from MaxText.config.sections.data import DataKeys
 from MaxText.config.sections.fine_tuning import LoraKeys
-from MaxText.config.sections.model import AttentionKeys, ComputeKeys, ExpertKeys, ModelKeys, RematKeys
+from MaxText.config.sections.model import (
+  SLIDING,
+  AttentionKeys,
+  ComputeKeys,
+  ExpertKeys,
+  ModelKeys,
+  RematKeys,
+  windows_then_full,
+)
 from MaxText.config.sections.recipes import MtpKeys, RegularizationKeys
 from MaxText.config.sections.section import Section, attribute_of
 from MaxText.config.sources import Setting
@@ -62,9 +70,20 @@ class ModelConfig(KeyView):
     return family.has_experts if family else self.experts.num_experts > 1
 
   @property
+  def layer_types(self) -> tuple[str, ...]:
+    """What the blocks repeat, in a family that reads that key. Empty in any other."""
+    reads = self.model.family.reads if self.model.family else ()
+    if "layer_types" not in reads:
+      return ()
+    period = self.model.inhomogeneous_layer_cycle_interval if "inhomogeneous_layer_cycle_interval" in reads else 1
+    return self.attention.layer_types or windows_then_full(min(period, self.model.num_layers + 1))
+
+  @property
   def has_sliding_window(self) -> bool:
     """Whether any block reads `sliding_window_size`."""
     family = self.model.family
+    if SLIDING in self.layer_types[: self.model.num_layers]:
+      return True
     return self.attention.attention_type == "local_sliding" or bool(family and "sliding_window_size" in family.reads)
 
   @property

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from flax import nnx
 
+from MaxText.config.sections.model import SLIDING
 from MaxText.config.views import ModelConfig
 from MaxText.model.layers.attention import GroupedQueryAttention, Heads, SelfAttention
 from MaxText.model.layers.context import LayerContext
@@ -88,6 +89,15 @@ def heads(config: ModelConfig, scales_scores: bool = False) -> Heads:
     soft_cap=keys.attn_logits_soft_cap,
     score_scale=model.head_dim**-0.5 if keys.use_qk_norm or scales_scores else 1.0,
   )
+
+
+def local_and_global_heads(config: ModelConfig) -> list[Heads]:
+  """For each block of the pattern of `layer_types`. Those with a window have plain RoPE, with a base of their own."""
+  keys = config.attention
+  full = heads(config)
+  frequencies = plain_frequencies(keys.rotated_part(full.qk_dim), keys.rope_min_timescale, keys.local_timescale)
+  local = replace(full, window=keys.sliding_window_size, rope=Rope(tuple(frequencies.tolist())))
+  return [local if kind == SLIDING else full for kind in config.layer_types]
 
 
 def attention(

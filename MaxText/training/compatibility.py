@@ -83,7 +83,9 @@ def model_changes(config: Config, metadata: CheckpointMetadata) -> list[str]:
   ignored = set(unused_keys(config))
   if not metadata.config.get("model_transform"):
     ignored.add("model_transform")
-  return changes(config, metadata, [key for key in MODEL_KEYS if key not in ignored])
+  family = config.model.family
+  read = [key for key in keys_affecting(Effect.STACKING) if family and key in family.reads]
+  return changes(config, metadata, [key for key in (*MODEL_KEYS, *read) if key not in ignored])
 
 
 def warn_of_changes(config: Config, metadata: CheckpointMetadata, is_resume: bool) -> None:

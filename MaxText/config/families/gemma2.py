@@ -11,9 +11,9 @@ from MaxText.config.sections.values import NonNegative
 
 class Gemma2Keys(Section):
   query_pre_attn_scalar: NonNegative = key(
-    "Gemma 2: transformers divides scores by its root, which is in our query kernel. So it changes no logits, but only "
-    "exports and `optimizer_convention=torch`. 0 is `head_dim`.",
-    affects={Effect.STACKING},  # recorded and inherited with the model, yet no part of what that computes
+    "Gemma 3 divides scores by its root; 0 is `head_dim`. In Gemma 2 that is part of our query kernel, so it changes "
+    "no logits, but only exports and `optimizer_convention=torch`.",
+    affects={Effect.STACKING},  # inherited with any model, yet part of what it computes only if its family `reads` it
   )
 
 

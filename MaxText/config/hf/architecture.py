@@ -64,7 +64,8 @@ def read_config(repository: Repository) -> HFConfig:
   if not isinstance(whole.get("text_config"), dict):
     raise UsageError(f"The config.json of {repository.cited} lacks the entry 'text_config'. Add it.")
   shared = {name: whole[name] for name in _SHARED_WITH_WRAPPER if name in whole}
-  return shared | {"model_type": hf_model.model_types[0]} | whole["text_config"] | {WRAPPER: model_type}
+  text = {"model_type": hf_model.model_types[0]} | whole["text_config"] | {WRAPPER: model_type}
+  return text | shared if hf_model.stays_wrapped else shared | text  # the head is then the wrapper's
 
 
 def _keys(hf_config: HFConfig) -> Keys:

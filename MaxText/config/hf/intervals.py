@@ -1,9 +1,23 @@
-"""Layers that config.json lists one by one, and that our keys give as the last of every so many."""
+"""Layers that config.json lists one by one, and that our keys give as a pattern or as the last of every so many."""
 
-from collections.abc import Iterator, Mapping
-from typing import Any
+import itertools
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, TypeVar
 
 from MaxText.system.errors import UsageError
+
+_Item = TypeVar("_Item")
+
+
+def repeated(pattern: Iterable[_Item], layers: int) -> list[_Item]:
+  """An item for each layer. The last may lie within the pattern."""
+  return list(itertools.islice(itertools.cycle(pattern), layers))
+
+
+def shortest_period(items: list[_Item]) -> list[_Item]:
+  """The shortest start that the list repeats."""
+  length = next(length for length in range(1, len(items) + 1) if items[length:] == items[:-length])
+  return items[:length]
 
 
 def last_of_every(interval: int, layers: int) -> list[int]:

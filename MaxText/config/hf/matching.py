@@ -39,6 +39,8 @@ def _canonical_keys(config: Config) -> Keys:
     keys["rope_type"] = "default"
   if not config.for_model.has_sliding_window:
     keys["sliding_window_size"] = 0
+  if model.family and model.family.canonical_keys:
+    keys |= model.family.canonical_keys(config.for_model)
   return keys
 
 

@@ -1,10 +1,10 @@
 """How one of transformers' architectures corresponds to a family: its config.json, and its tensors' names."""
 
-import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, ClassVar
 
 from MaxText.config.hf import rope
+from MaxText.config.hf.intervals import repeated, shortest_period
 from MaxText.config.hf.storage import Storage
 from MaxText.config.views import ModelConfig
 from MaxText.system.errors import UsageError
@@ -29,12 +29,6 @@ _ACTIVATIONS = {"silu": "silu", "gelu_pytorch_tanh": "gelu", "relu": "relu", "sw
 _NULL_IF_ZERO = ("sliding_window", "q_lora_rank", "final_logit_softcapping", "attn_logit_softcapping")
 
 _REQUIRED_OF_ALL: HFConfig = {"is_causal": True, "per_layer_config": {}}  # transformers reads these for any model
-
-
-def _period(items: list[str]) -> list[str]:
-  """The shortest start that the list repeats."""
-  length = next(length for length in range(1, len(items) + 1) if items[length:] == items[:-length])
-  return items[:length]
 
 
 def mlp_tensors(ours: str, theirs: str, names: Sequence[str] = ("gate_proj", "up_proj", "down_proj")) -> dict[str, str]:
@@ -138,14 +132,14 @@ class HFModel:
 
   def layer_types(self, hf_config: HFConfig) -> list[str]:
     """Those that our layers have, given the other entries."""
-    return list(itertools.islice(itertools.cycle(self.layer_pattern), hf_config["num_hidden_layers"]))
+    return repeated(self.layer_pattern, hf_config["num_hidden_layers"])
 
   def unimplemented(self, hf_config: HFConfig) -> Iterator[str]:
     """Names each thing in config.json that our layers cannot do."""
     layers = hf_config["num_hidden_layers"]
     layer_types = self.layer_types(hf_config)
     if hf_config.get("layer_types") not in (None, layer_types):
-      yield f"layer_types that do not repeat {_period(layer_types)}"
+      yield f"layer_types that do not repeat {shortest_period(layer_types)}"
     for name, value in (_REQUIRED_OF_ALL | self.required).items():
       if hf_config.get(name) not in (None, value):
         yield f"{name}={hf_config[name]!r:.60}"

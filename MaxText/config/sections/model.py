@@ -50,6 +50,14 @@ ATTENTION_KERNELS = (
   "cudnn_flash_jax",
 )
 
+SLIDING = "sliding_attention"
+FULL = "full_attention"
+
+
+def windows_then_full(period: int) -> tuple[str, ...]:
+  """The usual pattern of `layer_types`."""
+  return (*[SLIDING] * (period - 1), FULL)
+
 
 class ModelKeys(Section):
   """Model"""
@@ -82,7 +90,8 @@ class ModelKeys(Section):
   )
   base_num_decoder_layers: Size = key("Layers. One of `gemma2` is a sliding-window block and a global one.")
   inhomogeneous_layer_cycle_interval: Size = key(
-    "Where layers differ in turn: after how many the pattern repeats. Those are scanned, and pipelined, as one.",
+    "Where layers differ in turn: after how many the pattern repeats. Those are scanned, and pipelined, as one. "
+    "Unless set, it is 6 in `gemma3` and 4 in `olmo3`.",
     per_family=True,
   )
   head_dim: Size = key("Width of an attention head.")
@@ -154,16 +163,21 @@ class AttentionKeys(Section):
   attention_type: Literal["global", "local_sliding", "chunk", "mla"] = key(
     "Causal, sliding-window, chunked or latent attention."
   )
-  sliding_window_size: Count = key(
-    "Tokens that `local_sliding` attention or a local block of `gemma2` sees, its own included."
-  )
+  sliding_window_size: Count = key("Tokens that `local_sliding` attention or a local layer sees, its own included.")
   chunk_attn_window_size: Count = key(
     "`chunk` attention, and `llama4`'s layers with RoPE, cut each document into runs of so many tokens, from its "
     "start. A token sees only its own run."
   )
+  layer_types: Annotated[tuple[Literal["sliding_attention", "full_attention"], ...], AsList] = key(
+    "Which layers have that window, as a list that they repeat. Empty gives it to all but the last of every "
+    "`inhomogeneous_layer_cycle_interval`, and in `smollm3` to none.",
+    per_family=True,
+  )
   attn_logits_soft_cap: NonNegative = key("Caps attention scores softly at this size; 0 is off.")
   use_qk_norm: bool = key(
-    "Normalizes each query and key head before RoPE, as Qwen3 does.", affects={Effect.WEIGHT_NAMES}
+    "Normalizes each query and key head before RoPE, as Qwen3 does; in `olmo3`, all heads together. "
+    "`gemma3` turns it on.",
+    affects={Effect.WEIGHT_NAMES},
   )
   attention_bias: bool = key(
     "Adds a bias to attention's projections; in `qwen2`, to all but the output's. Not with `mla`.",
@@ -184,6 +198,9 @@ class AttentionKeys(Section):
   rope_min_timescale: Positive = key("The shortest RoPE timescale.")
   rope_max_timescale: Positive = key("The longest RoPE timescale (theta).")
   partial_rotary_factor: Fraction = key("The share of each query and key head, from its start, that RoPE turns.")
+  local_rope_max_timescale: Annotated[float, Field(ge=-1)] = key(
+    "The same in layers with a window, whose RoPE is never scaled; -1 is `rope_max_timescale`.", per_family=True
+  )
   rope_linear_scaling_factor: Positive = key("Divides positions by this factor.")
   rope_interleave: bool = key("`llama3.1` and `yarn`: pairs neighbouring elements. Plain RoPE pairs i with i + d/2.")
   rope_use_scale: bool = key("`llama3.1`: applies the frequency scaling.")
@@ -212,6 +229,10 @@ class AttentionKeys(Section):
   def rotated_part(self, width: int) -> int:
     """The elements that RoPE turns, of a head of this width. Latent attention has a width of its own for them."""
     return width if self.attention_type == "mla" else int(width * self.partial_rotary_factor)
+
+  @property
+  def local_timescale(self) -> float:
+    return self.local_rope_max_timescale if self.local_rope_max_timescale > 0 else self.rope_max_timescale
 
   @property
   def rope_gain(self) -> float:

@@ -36,6 +36,7 @@ class Heads:
   soft_cap: float = 0.0
   score_scale: float = 1.0  # where it is 1, 1/sqrt(dim) is part of the query kernel, as in MaxText's checkpoints
   chunk: int = 0  # a token sees only its own run of so many, counted from the document's start; 0 is off
+  share_norms: bool = False  # a norm of queries or keys spans all heads, instead of each by itself
 
   def reach(self, length: int) -> int:
     """The window for a kernel. Chunks are within one of their size, which lets it skip the work beyond."""
@@ -195,8 +196,8 @@ class GroupedQueryAttention(SelfAttention):
     self.query = projection(embed, query_dims, ctx, rngs, "query_proj", qkv_bias, gain)
     self.key = projection(embed, kv_dims, ctx, rngs, "key_proj", qkv_bias)
     self.value = projection(embed, kv_dims, ctx, rngs, "value_proj", qkv_bias)
-    self.query_norm = RMSNorm(heads.qk_dim, ctx) if use_qk_norm else None
-    self.key_norm = RMSNorm(heads.qk_dim, ctx) if use_qk_norm else None
+    self.query_norm = self._norm(query_dims) if use_qk_norm else None
+    self.key_norm = self._norm(kv_dims) if use_qk_norm else None
 
     annotate([self.query, self.key, self.query_norm, self.key_norm], rope_pairing=heads.rope.pairing)
     annotate([self.query_norm or self.query], score_scale=heads.score_scale)
@@ -222,6 +223,9 @@ class GroupedQueryAttention(SelfAttention):
     if self.heads.kv_count < self.heads.count:
       return {"query": ones}
     return {"query": ones / 2, "key": ones / 2}
+
+  def _norm(self, dims: Dims) -> RMSNorm:
+    return RMSNorm(dims if self.heads.share_norms else self.heads.qk_dim, self.ctx)
 
   def _norm_and_rotate(self, x: jax.Array, norm: RMSNorm, positions: jax.Array, gain: float = 1) -> jax.Array:
     """By one kernel, for a model on one device. x: [batch, length, heads, dim]."""

@@ -4,13 +4,15 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from MaxText.model.layers.context import LayerContext
+from MaxText.model.layers.context import Dims, LayerContext
 
 
 class RMSNorm(nnx.Module):
-  def __init__(self, width: int, ctx: LayerContext) -> None:
+  def __init__(self, width: int | Dims, ctx: LayerContext) -> None:
+    """`width` may be several last dimensions, which are then normalized as one."""
     self.ctx = ctx
-    self.scale = ctx.constant({"norm": width}, 1 - ctx.norm_offset, role="norm", offset=ctx.norm_offset)
+    dims = {"norm": width} if isinstance(width, int) else width
+    self.scale = ctx.constant(dims, 1 - ctx.norm_offset, role="norm", offset=ctx.norm_offset)
 
   @property
   def factors(self) -> jax.Array:
@@ -21,6 +23,6 @@ class RMSNorm(nnx.Module):
   def __call__(self, x: jax.Array) -> jax.Array:
     """x: [..., width]"""
     x = x.astype(jnp.float32)
-    mean_square = jnp.square(x).mean(-1, keepdims=True)
+    mean_square = jnp.square(x).mean(tuple(range(-self.scale.ndim, 0)), keepdims=True)
     x *= jax.lax.rsqrt(mean_square + self.ctx.norm_epsilon)
     return (x * jnp.broadcast_to(self.factors, x.shape)).astype(self.ctx.dtype)

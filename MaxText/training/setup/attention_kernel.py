@@ -173,6 +173,7 @@ def _suits_head_norm(config: Config, backends: Backends, heads: Sequence[Heads])
     return False
   halves = RopePairing(head_norm.DIM, interleaved=False)
   suits = all(layer.qk_dim == layer.v_dim == head_norm.DIM and layer.rope.pairing == halves for layer in heads)
+  suits = suits and not any(layer.share_norms for layer in heads)
   return suits and config.attention.attention_type != "mla" and has_head_norm(backends.gpu)
 
 
