@@ -51,7 +51,7 @@ def as_exported(config: Config) -> Config:
   if not config.mtp.mtp_num_layers or matching.exports_prediction_layers(config):
     return config
   warn(
-    f"the export leaves out the layers of {config.cite('mtp_num_layers')}, which only DeepSeek's format has a place "
-    "for. The logits do not depend on them."
+    f"the export leaves out the layers of {config.cite('mtp_num_layers')}, since this architecture has no place "
+    "for them in transformers. The logits do not depend on them."
   )
   return with_settings(config, {"mtp_num_layers": 0}, "for the export")
