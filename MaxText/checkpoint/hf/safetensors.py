@@ -9,24 +9,27 @@ import functools
 import itertools
 import json
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 import ml_dtypes
 import numpy as np
 
+from MaxText.checkpoint.hf import mxfp4
 from MaxText.system.errors import UsageError, first_line
 from MaxText.system.hub.repository import Repository
 
-_DTYPES = {
+_FLOATS = {
   "F64": np.dtype("<f8"),
   "F32": np.dtype("<f4"),
   "F16": np.dtype("<f2"),
   "BF16": np.dtype(ml_dtypes.bfloat16),
   "F8_E4M3": np.dtype(ml_dtypes.float8_e4m3fn),
 }
-_CODE_OF_DTYPE = {dtype.name: code for code, dtype in _DTYPES.items()}
+_BYTES = "U8"
+_DTYPES = _FLOATS | {_BYTES: np.dtype(np.uint8), "BOOL": np.dtype(bool)}  # for MXFP4, and masks that nobody reads
+_CODE_OF_DTYPE = {dtype.name: code for code, dtype in _FLOATS.items()}
 _FP8 = "F8_E4M3"
 
 _SINGLE_FILE = "model.safetensors"
@@ -60,12 +63,14 @@ class StoredTensor(NamedTuple):
     return np.memmap(self.path, _DTYPES[self.code], mode, self.offset, self.shape)
 
 
-def _stored_tensor(path: Path, name: str, entry: Mapping[str, Any], data: range) -> StoredTensor:
+def _stored_tensor(
+  path: Path, name: str, entry: Mapping[str, Any], data: range, codes: Collection[str]
+) -> StoredTensor:
   """One entry of a header. `data` is the part of the file after the header."""
   start, end = entry["data_offsets"]
   code = entry["dtype"]
   shape = tuple(map(int, entry["shape"]))
-  if code not in _DTYPES:
+  if code not in codes:
     raise ValueError(f"{name} has the type {code}, which is not implemented")
   if not 0 <= start <= end <= len(data) or end - start != math.prod(shape) * _DTYPES[code].itemsize:
     raise ValueError(f"it is cut short or damaged at {name}")
@@ -77,7 +82,8 @@ class Header(NamedTuple):
   metadata: dict[str, str]
 
 
-def read_header(path: Path) -> Header:
+def read_header(path: Path, codes: Collection[str] = tuple(_FLOATS)) -> Header:
+  """Refuses a file with a tensor of any other type than `codes`."""
   try:
     size = path.stat().st_size
     with path.open("rb") as file:
@@ -88,7 +94,8 @@ def read_header(path: Path) -> Header:
 
     data = range(_LENGTH_BYTES + length, size)
     metadata = dict(header.pop("__metadata__", None) or {})
-    return Header({name: _stored_tensor(path, name, entry, data) for name, entry in header.items()}, metadata)
+    tensors = {name: _stored_tensor(path, name, entry, data, codes) for name, entry in header.items()}
+    return Header(tensors, metadata)
   except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
     remedy = "Fetch it again, or save the model in bfloat16."
     raise UsageError(f"Cannot read {path}: {first_line(error)}. {remedy}") from None
@@ -117,16 +124,22 @@ def _find_files(repository: Repository) -> list[Path]:
 
 
 class TensorReader:
-  """Reads a model's tensors by name. `fp8_block` is the shape of the blocks that share a scale in an fp8 tensor."""
+  """Reads a model's tensors by name. `fp8_block` is the shape of the blocks that share a scale in an fp8 tensor.
+
+  The two tensors of a weight in MXFP4 count as one, with the name and the shape that it has unquantized.
+  """
 
   def __init__(self, repository: Repository, fp8_block: Sequence[int]) -> None:
     self._tensors: dict[str, StoredTensor] = {}
     for path in _find_files(repository):
-      self._tensors |= read_header(path).tensors
+      self._tensors |= read_header(path, _DTYPES).tensors
+    self._cited = repository.cited
     self._fp8_block = fp8_block
-    self._check_scales(repository.cited)
+    self._check_scales()
+    self._packed = self._take_packed()
 
     self.shapes = {name: tensor.shape for name, tensor in self._tensors.items() if not name.endswith(_SCALES)}
+    self.shapes |= {name: mxfp4.unpacked_shape(scales.shape) for name, (_, scales) in self._packed.items()}
     self.read = functools.lru_cache(1)(self._read)  # the shards of a weight ask for the same tensor in turn
 
   def separate_experts(self, modules_of: Mapping[str, Sequence[str]]) -> None:
@@ -146,17 +159,45 @@ class TensorReader:
         self._tensors[part] = whole._replace(offset=whole.offset + index * part_bytes, shape=part_shape)
         self.shapes[part] = part_shape
 
-  def _check_scales(self, cited: str) -> None:
+  def _check_scales(self) -> None:
     for name, tensor in self._tensors.items():
       if tensor.code != _FP8:
         continue
       blocks = tuple(math.ceil(length / side) for length, side in zip(tensor.shape, self._fp8_block))
       scales = self._tensors.get(name + _SCALES)
       if scales is None or scales.shape != blocks:
-        raise UsageError(f"{name} of {cited} is fp8, and lacks {list(blocks)} scales in {name}{_SCALES}.")
+        raise UsageError(f"{name} of {self._cited} is fp8, and lacks {list(blocks)} scales in {name}{_SCALES}.")
 
-  def _read(self, name: str, rows: int) -> np.ndarray:
-    """A tensor with so many rows. Further ones, for a padded vocabulary, get the mean row, and so the mean logit."""
+  def _take_packed(self) -> dict[str, tuple[StoredTensor, StoredTensor]]:
+    """Removes the blocks and scales of MXFP4 from the tensors, and returns them by their weight's name."""
+    packed = {}
+    for name in [name.removesuffix(mxfp4.BLOCKS) for name in self._tensors if name.endswith(mxfp4.BLOCKS)]:
+      blocks = self._tensors.pop(name + mxfp4.BLOCKS)
+      scales = self._tensors.pop(name + mxfp4.SCALES, None)
+      cited = f"{name}{mxfp4.BLOCKS} of {self._cited}"
+      if blocks.code != _BYTES or blocks.shape[3:] != (mxfp4.BLOCK_BYTES,):
+        raise UsageError(f"{cited} is no MXFP4, which is bytes of [experts, outputs, blocks, 16]. Fetch it again.")
+      if scales is None or scales.code != _BYTES or scales.shape != blocks.shape[:3]:
+        raise UsageError(f"{cited} lacks {list(blocks.shape[:3])} bytes in {name}{mxfp4.SCALES}. Fetch it again.")
+      if name in self._tensors:
+        raise UsageError(f"{cited} stands beside {name}, which is the same weight. Save the model anew.")
+      packed[name] = (blocks, scales)
+    return packed
+
+  def _read(self, name: str, rows: int) -> Any:
+    """A tensor with so many rows. Further ones, for a padded vocabulary, get the mean row, and so the mean logit.
+
+    One in MXFP4 comes as `PackedExperts`, since all of it would take gigabytes.
+    """
+    if name in self._packed:
+      blocks, scales = self._packed[name]
+      return mxfp4.PackedExperts(name, blocks.mapped(), scales.mapped())
+    if self._tensors[name].code not in _FLOATS:
+      raise UsageError(
+        f"{name} of {self._cited} has the type {self._tensors[name].code}, which is not implemented. "
+        "Save the model in bfloat16."
+      )
+
     values = self._tensors[name].mapped()
     if self._tensors[name].code == _FP8:
       scales = self._tensors[name + _SCALES].mapped().repeat(self._fp8_block[0], 0).repeat(self._fp8_block[1], 1)
