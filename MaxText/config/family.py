@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from MaxText.config.sections.section import Section, Unused
 
@@ -13,6 +13,19 @@ if TYPE_CHECKING:  # both modules lead back to this one
 
 def _nothing(config: "ModelConfig") -> tuple[()]:
   return ()
+
+
+class BlockSize(NamedTuple):
+  """The parameters in the matrices of one transformer block."""
+
+  attention: int  # or what takes its place
+  mlp: int  # a dense one, or the shared experts
+  has_experts: bool  # routed ones, which are counted apart
+
+
+def mlp_size(keys: Mapping[str, Any], width: int) -> int:
+  """Those of an MLP or an expert."""
+  return (len(keys["mlp_activations"]) + 1) * keys["base_emb_dim"] * width
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,6 +41,8 @@ class Family:
     problems: Its own checks. Yields a message for each, which names the keys and a remedy.
     unused: Yields the keys that its layers leave unread under this config, each with the reason.
     canonical_keys: Where several values of its keys mean one model: those that its `HFModel.to_keys` gives.
+    block_size: Where its blocks are not the usual ones, for the list of presets: from the keys, a block's index and
+      the usual size, to that block's.
     has_experts: Whether it routes tokens to experts, and so reads the keys that all such families do.
     has_dense_mlp: False if experts take the place of every MLP. `base_mlp_dim` then sizes the experts.
     has_zero_centered_norms: Whether its RMSNorms multiply by 1 + `scale`, so that weight decay draws them to 1.
@@ -42,6 +57,7 @@ class Family:
   problems: Callable[["ModelConfig"], Iterable[str]] = _nothing
   unused: Callable[["ModelConfig"], Iterable[Unused]] = _nothing
   canonical_keys: Callable[["ModelConfig"], Mapping[str, Any]] | None = None
+  block_size: Callable[[Mapping[str, Any], int, BlockSize], BlockSize] | None = None
   has_experts: bool = False
   has_dense_mlp: bool = True
   has_zero_centered_norms: bool = False

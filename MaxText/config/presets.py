@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from MaxText.config.families import all_families
+from MaxText.config.family import BlockSize, Family, mlp_size
 from MaxText.config.hf import architecture
 from MaxText.config.parsing import parse, parse_sections
 from MaxText.config.resolve import without_auto
@@ -46,20 +47,26 @@ def _attention_size(keys: Mapping[str, Any]) -> int:
   return query + key_value + heads * keys["v_head_dim"] * width
 
 
+def _block_size(keys: Mapping[str, Any], family: Family, index: int) -> BlockSize:
+  has_experts = family.has_experts and index >= keys["first_num_dense_layers"]
+  shared_experts = keys["shared_experts"] if "shared_experts" in family.reads else 0
+  mlp_width = shared_experts * keys["base_moe_mlp_dim"] if has_experts else keys["base_mlp_dim"]
+  usual = BlockSize(_attention_size(keys), mlp_size(keys, mlp_width), has_experts)
+  return family.block_size(keys, index, usual) if family.block_size else usual
+
+
 def preset_size(keys: Mapping[str, Any]) -> Size:
   """The parameters in a preset's matrices, for a list that cannot wait for JAX to trace each model."""
   family = all_families()[keys["decoder_block"]]
   width = keys["base_emb_dim"]
   layers = keys["base_num_decoder_layers"] * max((model.blocks_per_layer for model in family.hf_models), default=1)
-  sparse_layers = layers - keys["first_num_dense_layers"] if family.has_experts else 0
-  for_each_unit = (len(keys["mlp_activations"]) + 1) * width  # of an MLP's width
-  expert = for_each_unit * keys["base_moe_mlp_dim"]
+  blocks = [_block_size(keys, family, index) for index in range(layers)]
+  sparse_layers = sum(block.has_experts for block in blocks)
 
   embeddings = keys["vocab_size"] * width * (1 if keys["logits_via_embedding"] else 2)
-  dense = layers * _attention_size(keys) + (layers - sparse_layers) * for_each_unit * keys["base_mlp_dim"]
-  shared_experts = keys["shared_experts"] if "shared_experts" in family.reads else 0
-  always = embeddings + dense + sparse_layers * (width * keys["num_experts"] + shared_experts * expert)
-  routed = sparse_layers * expert
+  routers = sparse_layers * width * keys["num_experts"]
+  always = embeddings + routers + sum(block.attention + block.mlp for block in blocks)
+  routed = sparse_layers * mlp_size(keys, keys["base_moe_mlp_dim"])
   return Size(always + routed * keys["num_experts"], always + routed * keys["num_experts_per_tok"], layers)
 
 

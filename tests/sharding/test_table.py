@@ -30,6 +30,13 @@ def test_recorded_tables_and_figures(path, train_compile):
   )
 
 
+@needs_recordings
+@pytest.mark.parametrize("path", sorted(RECORDED.glob("new_families/*.txt")), ids=lambda path: path.stem)
+def test_recorded_tables_of_families_with_patterns(path, train_compile):
+  arguments, expected = path.read_text().split("\n", 1)
+  assert train_compile(arguments.removeprefix("#"), ONLY_TABLE).table == expected
+
+
 @pytest.mark.parametrize("path", OWN_TABLES, ids=lambda path: path.stem)
 def test_own_tables_and_summaries(path, train_compile):
   arguments, expected = path.read_text().split("\n", 1)

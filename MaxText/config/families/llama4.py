@@ -1,9 +1,9 @@
 """Llama 4: attention in chunks between layers without RoPE, and experts in every layer or in every few."""
 
-from collections.abc import Iterator
-from typing import ClassVar
+from collections.abc import Iterator, Mapping
+from typing import Any, ClassVar
 
-from MaxText.config.family import Family
+from MaxText.config.family import BlockSize, Family, mlp_size
 from MaxText.config.hf import intervals
 from MaxText.config.hf.model import HFConfig, HFModel, Keys, mlp_tensors
 from MaxText.config.hf.storage import Storage, fused
@@ -136,11 +136,18 @@ class Llama4(HFModel):
     return fused(gate_and_up, inputs_first=True) | {f"{_EXPERTS}/wo": Storage(inputs_first=True)}
 
 
+def _block_size(keys: Mapping[str, Any], index: int, usual: BlockSize) -> BlockSize:
+  if (index + 1) % keys["interleave_moe_layer_step"] == 0:
+    return usual
+  return usual._replace(mlp=mlp_size(keys, keys["base_mlp_dim"]), has_experts=False)
+
+
 FAMILY = Family(
   reads=("inhomogeneous_layer_cycle_interval", "nope_layer_interval", "chunk_attn_window_size", "shared_experts"),
   own_keys=Llama4Keys,
   problems=_problems,
   unused=_unused,
+  block_size=_block_size,
   has_experts=True,
   hf_models=(Llama4(),),
 )

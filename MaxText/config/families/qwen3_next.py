@@ -1,11 +1,11 @@
 """Qwen3-Next: several blocks of Gated DeltaNet to each of gated attention, with routed experts and a shared one."""
 
 from collections.abc import Iterator, Mapping
-from typing import Annotated, ClassVar
+from typing import Annotated, Any, ClassVar
 
 from pydantic import Field
 
-from MaxText.config.family import Family
+from MaxText.config.family import BlockSize, Family, mlp_size
 from MaxText.config.hf.model import HFConfig, HFModel, Keys, mlp_tensors
 from MaxText.config.hf.storage import Storage, fused
 from MaxText.config.sections.section import Effect, Section, key
@@ -39,6 +39,18 @@ def problems(config: ModelConfig) -> Iterator[str]:
     yield f"{cite('use_qk_clip')} scales queries and keys, which the norms of {cite('decoder_block')} undo. Remove it."
   if config.has_experts and config.experts.shared_experts != 1:
     yield f"{cite('shared_experts')} must be 1 in {cite('decoder_block')}. base_mlp_dim is that expert's width."
+
+
+def _block_size(keys: Mapping[str, Any], index: int, usual: BlockSize) -> BlockSize:
+  width = keys["base_emb_dim"]
+  value_heads = keys["gdn_num_value_heads"]
+  values = value_heads * keys["gdn_value_head_dim"]
+  convolved = 2 * keys["gdn_num_key_heads"] * keys["gdn_key_head_dim"] + values
+  delta_net = (width + keys["gdn_conv_kernel_dim"]) * convolved + 2 * width * (values + value_heads)
+  gated_attention = usual.attention + width * keys["base_num_query_heads"] * keys["head_dim"]
+
+  attends = (index + 1) % keys["inhomogeneous_layer_cycle_interval"] == 0
+  return usual._replace(attention=gated_attention if attends else delta_net, mlp=mlp_size(keys, keys["base_mlp_dim"]))
 
 
 class DeltaNetModel(HFModel):
@@ -187,6 +199,7 @@ FAMILY = Family(
   reads=("inhomogeneous_layer_cycle_interval", "norm_topk_prob", "shared_experts"),
   own_keys=DeltaNetKeys,
   problems=problems,
+  block_size=_block_size,
   has_experts=True,
   has_zero_centered_norms=True,
   hf_models=(Qwen3Next(),),
