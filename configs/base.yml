@@ -18,6 +18,8 @@ inhomogeneous_layer_cycle_interval: 1
 head_dim: 128
 vocab_size: 32000
 mlp_activations: [silu, linear]
+mlp_activations_limit: -1.0
+swiglu_alpha: 1.702
 normalization_layer_epsilon: 1.0e-05
 mlp_bias: false
 use_post_attn_norm: false
@@ -37,6 +39,7 @@ chunk_attn_window_size: 0
 attn_logits_soft_cap: 0.0
 use_qk_norm: false
 attention_bias: false
+attention_sink: false
 q_lora_rank: 0
 kv_lora_rank: 512
 qk_nope_head_dim: 128

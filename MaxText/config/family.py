@@ -34,7 +34,8 @@ class Family:
 
   Attributes:
     reads: The keys declared with `per_family=True` that its layers read; the others get a warning that they have no
-      effect. Also `sliding_window_size` or `chunk_attn_window_size`, if it reads that whatever `attention_type` says.
+      effect. Also `sliding_window_size` or `chunk_attn_window_size`, if it reads that whatever `attention_type` says;
+      and `mlp_bias`, if its routed experts have biases.
     own_keys: A section of keys that it adds, and reads as `config["name"]`. Each needs a line in configs/base.yml,
       and affects the model unless it says otherwise. Families may share a section.
     defaults: Its values for keys that nothing else sets, in place of those of configs/base.yml.

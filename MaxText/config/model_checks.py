@@ -85,7 +85,7 @@ def _family_problems(config: Config, family: Family) -> Iterator[str]:
   if not family.has_experts and config.experts.num_experts > 1 and config.is_set("num_experts"):
     others = " or ".join(f"decoder_block={name}" for name in families_with_experts())
     yield f"{cite('num_experts')} needs {others}; {cite('decoder_block')} is dense."
-  if config.model.mlp_bias and not family.has_dense_mlp:
+  if config.model.mlp_bias and not family.has_dense_mlp and "mlp_bias" not in family.reads:
     yield f"{cite('mlp_bias')} is for dense MLPs, and {cite('decoder_block')} has only experts. Remove it."
   yield from family.problems(config.for_model)
 

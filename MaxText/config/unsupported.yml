@@ -474,8 +474,6 @@
 - status: refused
   reason: That architecture option is not implemented.
   defaults:
-    mlp_activations_limit: -1.0
-    attention_sink: false
     moba: false
     moba_chunk_size: 1024
     moba_topk: 8

@@ -66,6 +66,7 @@ def _latent_heads(config: ModelConfig) -> Heads:
     rope=rope(config, keys.qk_rope_head_dim),
     soft_cap=keys.attn_logits_soft_cap,
     score_scale=qk_dim**-0.5 * correction**2,
+    has_sinks=keys.attention_sink,
   )
 
 
@@ -88,6 +89,7 @@ def heads(config: ModelConfig, scales_scores: bool = False) -> Heads:
     chunk=keys.chunk_attn_window_size if keys.attention_type == "chunk" else 0,
     soft_cap=keys.attn_logits_soft_cap,
     score_scale=model.head_dim**-0.5 if keys.use_qk_norm or scales_scores else 1.0,
+    has_sinks=keys.attention_sink,
   )
 
 
@@ -137,7 +139,7 @@ def routing(config: ModelConfig) -> Routing:
 
 
 def experts(
-  config: ModelConfig, ctx: LayerContext, rngs: nnx.Rngs, own_routing: Routing, kind: type[Experts] = Experts
+  config: ModelConfig, ctx: LayerContext, rngs: nnx.Rngs, own_routing: Routing, kind: Callable[..., Experts] = Experts
 ) -> Experts:
   model = config.model
   width = model.widened(config.experts.base_moe_mlp_dim)

@@ -67,6 +67,7 @@ class HFModel:
     "global_parameter_scale": 1,
     "attention_type": "global",
     "use_qk_norm": False,
+    "attention_sink": False,
     "attention_bias": False,
     "mlp_bias": False,
     "attn_logits_soft_cap": 0,

@@ -101,7 +101,8 @@ class ModelKeys(Section):
   )
   normalization_layer_epsilon: Positive = key("Epsilon of RMSNorm.")
   mlp_bias: bool = key(
-    "Adds a bias to each projection of a dense MLP. Routed experts have none.", affects={Effect.WEIGHT_NAMES}
+    "Adds a bias to each projection of a dense MLP. Routed experts have none, except in `gpt_oss`.",
+    affects={Effect.WEIGHT_NAMES},
   )
   use_post_attn_norm: bool = key(
     "Gemma: normalizes attention's result before it joins the residual stream.",
@@ -181,6 +182,10 @@ class AttentionKeys(Section):
   )
   attention_bias: bool = key(
     "Adds a bias to attention's projections; in `qwen2`, to all but the output's. Not with `mla`.",
+    affects={Effect.WEIGHT_NAMES},
+  )
+  attention_sink: bool = key(
+    "Gives each head a learned score, `sinks`, which takes part in its softmax and has no value, as in GPT-OSS.",
     affects={Effect.WEIGHT_NAMES},
   )
   q_lora_rank: Count = key("MLA: rank of the query's low-rank projection; 0 projects directly.")
@@ -275,7 +280,8 @@ class ExpertKeys(Section):
     per_family=True,
   )
   routed_bias: bool = key(
-    "DeepSeek: adds `gate/bias` to the scores when choosing experts. It gets no gradient.",
+    "DeepSeek: adds `gate/bias` to the scores when choosing experts. It gets no gradient. "
+    "In `gpt_oss` it is added to the router's logits, and is trained.",
     affects={Effect.WEIGHT_NAMES},
     per_family=True,
   )

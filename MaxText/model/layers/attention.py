@@ -35,6 +35,7 @@ class Heads:
   window: int = 0  # 0 is the whole document
   soft_cap: float = 0.0
   score_scale: float = 1.0  # where it is 1, 1/sqrt(dim) is part of the query kernel, as in MaxText's checkpoints
+  has_sinks: bool = False  # a learned score for each head, which takes part in the softmax and has no value
   chunk: int = 0  # a token sees only its own run of so many, counted from the document's start; 0 is off
   share_norms: bool = False  # a norm of queries or keys spans all heads, instead of each by itself
 
@@ -95,6 +96,13 @@ class SelfAttention(nnx.Module):
     self.out = projection(
       {"heads": heads.count, "kv": heads.v_dim}, {"embed": emb_dim}, ctx, rngs, "out_proj", out_bias
     )
+    if heads.has_sinks:
+      self.sinks = ctx.constant({"sink_heads": heads.count}, 0, role="bias")
+
+  @property
+  def sink_scores(self) -> jax.Array | None:
+    """Float32 [heads]."""
+    return self.sinks[...].astype(jnp.float32) if self.heads.has_sinks else None
 
   def __call__(
     self, x: jax.Array, positions: jax.Array, segment_ids: jax.Array, cache: LayerCache | None = None
@@ -121,7 +129,7 @@ class SelfAttention(nnx.Module):
       k = checkpoint_name(layout.constrain(k, KEYS), "key_proj")
       v = checkpoint_name(layout.constrain(v, KEYS), "value_proj")
       tokens = Tokens.in_order(self.heads.segments(segment_ids, positions))
-      context = attend(q, k, v, tokens, tokens, options, backends.attention, layout)  # [batch, length, heads, v_dim]
+      context = attend(q, k, v, tokens, tokens, options, backends.attention, layout, self.sink_scores)
       if self.recorder:
         with scope("max_logits"):
           self.recorder.record(self.layer_path, max_scores(q, k, tokens, options, layout))
@@ -172,7 +180,7 @@ class SelfAttention(nnx.Module):
     """x: [batch, new tokens, embed]. Returns [batch, new tokens, heads, v_dim]."""
     q, k, v = self.project(x, positions)
     k, v = cache.extend(k, v)
-    return cache.attend(q, k, v, options)
+    return cache.attend(q, k, v, options, self.sink_scores)
 
 
 class GroupedQueryAttention(SelfAttention):

@@ -55,8 +55,10 @@ class KVCache:
     self.arrays = tuple(extended)
     return self.arrays
 
-  def attend(self, q: jax.Array, k: jax.Array, v: jax.Array, options: AttentionOptions) -> jax.Array:
-    """The new tokens' q [rows, tokens, heads, dim] over k and v [rows, kv_heads, slots, dim]."""
+  def attend(
+    self, q: jax.Array, k: jax.Array, v: jax.Array, options: AttentionOptions, sinks: jax.Array | None = None
+  ) -> jax.Array:
+    """The new tokens' q [rows, tokens, heads, dim] over k and v [rows, kv_heads, slots, dim], and sinks [heads]."""
     einsum = functools.partial(jnp.einsum, precision=options.precision, preferred_element_type=jnp.float32)
     rows, tokens, heads, dim = q.shape
     keys = Tokens.in_order(self.segment_ids)
@@ -65,7 +67,10 @@ class KVCache:
     grouped = q.reshape(rows, tokens, k.shape[1], -1, dim)
     scores = soft_cap(einsum("bqhgd,bhkd->bhqgk", grouped, k), options.soft_cap)
     is_visible = visible(queries, keys, options.window)[:, None, :, None]
-    weights = jax.nn.softmax(jnp.where(is_visible, scores, MASKED))
+    scores = jnp.where(is_visible, scores, MASKED)
+    weights = jax.nn.softmax(scores)
+    if sinks is not None:  # the keys' share of the weight
+      weights *= jax.nn.sigmoid(jax.nn.logsumexp(scores, -1, keepdims=True) - sinks.reshape(1, k.shape[1], 1, -1, 1))
 
     context = einsum("bhqgk,bhkd->bqhgd", weights.astype(v.dtype), v)
     return context.astype(v.dtype).reshape(rows, tokens, heads, -1)

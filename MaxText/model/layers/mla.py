@@ -91,5 +91,5 @@ class LatentAttention(SelfAttention):
     q_latent = einsum("bqhd,rhd->bqhr", q_plain, to_keys, info)
     q = self.heads.scaled(jnp.concatenate([q_latent, q_rotated], -1))
     (kept,) = cache.extend(jnp.concatenate([compressed[:, :, None], k_rotated], -1))
-    context = cache.attend(q, kept, kept, options)[..., : self.kv_rank]
+    context = cache.attend(q, kept, kept, options, self.sink_scores)[..., : self.kv_rank]
     return einsum("bqhr,rhd->bqhd", context, to_values, info)

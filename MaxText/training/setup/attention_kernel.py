@@ -83,6 +83,7 @@ def attention_shape(config: Config, target: DeviceSet, layout: Layout, heads: Se
       qk_dim=layer.qk_dim,
       v_dim=layer.v_dim,
       window=layer.reach(length) if layer.reach(length) < length else 0,
+      has_sinks=layer.has_sinks,
     )
 
   return AttentionProblem(

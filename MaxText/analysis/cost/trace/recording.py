@@ -64,12 +64,14 @@ _fused.defvjp(_attend_forward, _attend_backward)
 
 
 def _attend(
-  q: jax.Array, k: jax.Array, v: jax.Array, queries: Tokens, keys: Tokens, options: AttentionOptions
+  q: jax.Array, k: jax.Array, v: jax.Array, queries: Tokens, keys: Tokens, options: AttentionOptions, sinks: Any = None
 ) -> jax.Array:
+  """Sinks add one score to each query's, which costs next to nothing."""
   return _fused(q, k, v, options.window)
 
 
-FUSED_ATTENTION = AttentionKernel(_attend, no_obstacle)  # stands for every built-in kernel that holds no scores
+# Stands for every built-in kernel that holds no scores.
+FUSED_ATTENTION = AttentionKernel(_attend, no_obstacle, takes_sinks=True)
 FUSED = f"{__name__}:FUSED_ATTENTION"
 
 
