@@ -1,4 +1,4 @@
-"""DeepSeek-V3's layers of multi-token prediction are imported, trained and exported as transformers runs them."""
+"""The prediction layers of DeepSeek-V3 and GLM-4.5 are imported, trained and exported as transformers runs them."""
 
 import json
 import shutil
@@ -46,10 +46,10 @@ def as_published(model, predictors):
 
 
 @pytest.fixture
-def reference():
+def reference(request):
   """transformers' model and predictors, which the folder `hf` holds."""
   torch, transformers = published.libraries()
-  published.save("deepseek3", "deep", num_hidden_layers=LAYERS + DEPTHS)
+  published.save(getattr(request, "param", "deepseek3"), "deep", num_hidden_layers=LAYERS + DEPTHS)
   model = published.load("deep")
   predictors = torch.nn.ModuleList()
   for layer in model.model.layers[LAYERS:]:
@@ -100,6 +100,7 @@ def torch_losses(model, predictors, rows):
   return losses | {"loss": next_token + sum(losses.values())}
 
 
+@pytest.mark.parametrize("reference", ["deepseek3", "glm4_moe"], indirect=True)
 def test_import_two_steps_and_export_give_torchs_weights(reference, convert):
   torch, _ = published.libraries()
   model, predictors = reference
