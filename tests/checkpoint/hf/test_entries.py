@@ -18,7 +18,7 @@ def other_values(value):
   if isinstance(value, bool):
     return [not value]
   if isinstance(value, int | float):
-    return [value * 2 + 1, value // 2 if isinstance(value, int) else 0.3]
+    return [value * 2 + 1, max(value // 2, 1) if isinstance(value, int) else 0.3]
   if isinstance(value, str):
     return ["relu", "gelu", "softmax"]
   if isinstance(value, list):
