@@ -12,11 +12,14 @@ The text goes to standard output as it is made, and all else to standard error.
   python -m MaxText.decode run_name=first prompts_file=prompts.txt completions_file=out.jsonl \\
       decode_sampling_nucleus_p=0.9 max_new_tokens=100
       Samples a continuation of each line of a file.
+
+dry_run=true checks a command and says what it would do, without weights or accelerators.
 """
 
 import sys
 
 from MaxText.commands import cli
+from MaxText.commands.dry_run import dry_run
 from MaxText.config import Config
 
 
@@ -27,4 +30,4 @@ def _decode(config: Config) -> None:
 
 
 if __name__ == "__main__":
-  sys.exit(cli.run("decode", __doc__, _decode, sys.argv[1:]))
+  sys.exit(cli.run("decode", __doc__, _decode, sys.argv[1:], dry_run))

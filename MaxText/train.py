@@ -19,11 +19,14 @@ Common keys:
   The steps   steps, per_device_batch_size, gradient_accumulation_steps, learning_rate, opt_type
   The mesh    auto_parallelism, ici_fsdp_parallelism, ici_tensor_parallelism, remat_policy
   The run     run_name, base_output_directory, checkpoint_period
+
+dry_run=true checks a command and says what it would do, without data, weights or accelerators.
 """
 
 import sys
 
 from MaxText.commands import cli
+from MaxText.commands.dry_run import dry_run
 from MaxText.config import Config
 from MaxText.system import garbage
 
@@ -36,4 +39,4 @@ def _train(config: Config) -> None:
 
 
 if __name__ == "__main__":
-  sys.exit(cli.run("train", __doc__, _train, sys.argv[1:]))
+  sys.exit(cli.run("train", __doc__, _train, sys.argv[1:], dry_run))

@@ -14,11 +14,14 @@ Usage: python -m MaxText.train_compile [CONFIG.yml] [key=value ...]
   python -m MaxText.train_compile compile_topology=h100-64 model_name=llama3.1-8b \\
       explain_sharding='*mlp*' sharding_report=report.html
       Why those weights are split as they are, and a page with all of it.
+
+dry_run=true only checks the command, in about a second.
 """
 
 import sys
 
 from MaxText.commands import cli
+from MaxText.commands.dry_run import dry_run
 from MaxText.config import Config
 
 
@@ -29,4 +32,4 @@ def _compile(config: Config) -> None:
 
 
 if __name__ == "__main__":
-  sys.exit(cli.run("train_compile", __doc__, _compile, sys.argv[1:]))
+  sys.exit(cli.run("train_compile", __doc__, _compile, sys.argv[1:], dry_run))

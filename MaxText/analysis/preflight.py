@@ -9,16 +9,21 @@ from MaxText.sharding import audit
 from MaxText.system.errors import UsageError
 from MaxText.system.log import log, log_detail, warn
 from MaxText.system.phrases import abbreviate, human_bytes
+from MaxText.system.problems import Problems
 from MaxText.training.compile import memory
 from MaxText.training.setup.run_spec import RunSpec
 
 
-def _log_sizes(spec: RunSpec) -> None:
-  weights, optimizer = memory.state_bytes(spec)
+def parameters_in_words(spec: RunSpec) -> str:
   parameters = [weight for weight in spec.weights if weight.companion != "scale"]
   total = sum(weight.size for weight in parameters)
   frozen = sum(weight.size for weight in parameters if not weight.trainable)
-  log(f"The model has {total:,} parameters{f', of which {frozen:,} are frozen' if frozen else ''}.")
+  return f"{total:,} parameters{f', of which {frozen:,} are frozen' if frozen else ''}"
+
+
+def _log_sizes(spec: RunSpec) -> None:
+  weights, optimizer = memory.state_bytes(spec)
+  log(f"The model has {parameters_in_words(spec)}.")
   adapted = dict.fromkeys(projection_name(weight) for weight in spec.weights if weight.companion == "lora_b")
   if adapted:
     log(f"Adapters of rank {spec.config.lora.lora_rank} are on {', '.join(adapted)}.")
@@ -95,13 +100,20 @@ def _log_mesh_and_batch(spec: RunSpec) -> None:
 
 
 def review(spec: RunSpec, in_full: bool) -> None:
-  """Sums up the table, and refuses a wasteful layout."""
+  """Sums up the table, and refuses a wasteful layout, or a batch or a pipeline that does not fit it."""
   _log_sizes(spec)
   _log_open_dimensions(spec, in_full)
   for warning in audit.undivided(spec.weights, spec.layout):
     log(f"warning: {warning}")
-  _refuse_idle_axes(spec)
-  _check_replication(spec)
+
+  problems = Problems()
+  with problems.noting():
+    _refuse_idle_axes(spec)
+    _check_replication(spec)  # which an idle axis would fail too
+  with problems.noting():
+    spec.microbatch_size()
+    _ = spec.pipeline
+  problems.refuse()
   _log_mesh_and_batch(spec)
 
 

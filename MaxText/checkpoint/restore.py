@@ -13,8 +13,8 @@ from etils import epath
 from MaxText.checkpoint import literal_paths, prediction_layers
 from MaxText.checkpoint.checksums import by_path, checksums
 from MaxText.checkpoint.metadata import Damaged
-from MaxText.system import storage
-from MaxText.system.errors import RunError, UsageError, first_line
+from MaxText.system import reach, storage
+from MaxText.system.errors import OutOfReach, RunError, UsageError, first_line
 from MaxText.system.log import warn
 from MaxText.system.phrases import abbreviate, shape_differences
 
@@ -37,6 +37,8 @@ def reading(items: epath.Path) -> Iterator[None]:
 
 def saved_steps(folder: epath.Path) -> list[int]:
   """Newest first. A save that did not finish has a temporary name or, in a bucket, lacks its commit file."""
+  if reach.is_confined() and not reach.is_here(folder):
+    return []
   paths = [path for path in folder.iterdir() if path.name.isdecimal()] if folder.exists() else []
   is_whole = ocp.utils.is_checkpoint_finalized if ocp.utils.is_gcs_path(folder) else lambda path: path.is_dir()
   return sorted((int(path.name) for path in paths if is_whole(path)), reverse=True)
@@ -47,6 +49,7 @@ def find_items(path: str, cited: str) -> epath.Path:
   if not storage.is_remote(path) and (obstacle := storage.obstacle_to_checkpoints(storage.absolute(path))):
     raise UsageError(f"{cited} cannot be read, since {obstacle}. Move or rename it.")
 
+  reach.require(path, cited)
   folder = storage.locate(path)
   for candidate in (folder, folder / "items"):
     if (candidate / "_METADATA").exists():
@@ -75,6 +78,8 @@ def add_missing_index(items: epath.Path) -> None:
   with reading(items):
     has_checksums = (items.parent / "run" / "metadata").exists()  # which would tell of a missing part
     if has_checksums and not (items / "manifest.ocdbt").exists() and any(items.glob("ocdbt.process_*")):
+      if reach.is_confined():
+        raise OutOfReach(f"the index of {items}, which a run would first write")
       warn(f"{items} lacks the index of its parts, which is now written there.")
       use_zarr3 = json.loads((items / "_METADATA").read_bytes())["use_zarr3"]
       context = ocp.type_handlers.get_ts_context()

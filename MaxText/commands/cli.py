@@ -12,6 +12,7 @@ from typing import Any
 
 from MaxText.commands.output_guard import check_outputs
 from MaxText.config import Config, load_config, reference, summary
+from MaxText.config.refusal import Refusal
 from MaxText.config.schema import Command
 from MaxText.system import garbage, mishaps, secrets, streams
 from MaxText.system.errors import RunError, UsageError
@@ -20,6 +21,9 @@ from MaxText.system.live import terminal
 from MaxText.system.log import print_error
 from MaxText.system.secrets import without_tokens
 from MaxText.system.transcript import transcribing
+
+Work = Callable[[Config], None]
+DryRun = Callable[[Config, Sequence[str]], None]
 
 # These check their outputs once they have joined their job, so that one process's refusal ends the others too.
 _RUN_AS_JOBS = ("train", "decode", "evaluate", "harness")
@@ -117,8 +121,25 @@ def configure(arguments: Sequence[str], command: Command, **of_fit: Any) -> Conf
   return config
 
 
-def run(command: Command, usage: str, work: Callable[[Config], None], arguments: Sequence[str]) -> int:
-  """Runs a command that takes a config, and returns its exit status."""
+def _work_or_check(arguments: Sequence[str], command: Command, work: Work, dry_run: DryRun | None) -> None:
+  """A dry run goes on after a config's problems where it can, so that its refusal has those of the mesh too."""
+  try:
+    config = configure(arguments, command)
+  except Refusal as refusal:
+    if not (dry_run and refusal.config and refusal.config.run.dry_run):
+      raise
+    secrets.keep_secret(refusal.config.data.hf_access_token.get_secret_value())
+    dry_run(refusal.config, refusal.problems)
+    raise
+
+  if dry_run and config.run.dry_run:
+    dry_run(config, ())
+  else:
+    work(config)
+
+
+def run(command: Command, usage: str, work: Work, arguments: Sequence[str], dry_run: DryRun | None = None) -> int:
+  """Runs a command that takes a config, and returns its exit status. `dry_run` is called for the key of that name."""
 
   def show_help() -> int:
     topics = [word for word in arguments if re.fullmatch(r"[\w.]+", word) and not word.endswith((".yml", ".yaml"))]
@@ -130,9 +151,7 @@ def run(command: Command, usage: str, work: Callable[[Config], None], arguments:
       if command == "train":
         watching.enter_context(transcribing())
         watching.enter_context(terminal.live_display())
-      config = configure(arguments, command)
-      if not config.run.dry_run:
-        work(config)
+      _work_or_check(arguments, command, work, dry_run)
     return 0
 
   if {"-h", "--help"} & set(arguments):

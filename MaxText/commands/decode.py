@@ -50,7 +50,7 @@ def _given_prompts(config: Config) -> Iterator[tuple[Any, str, dict[str, Any]]]:
     ) from None
 
 
-def _prompts(config: Config, tokenizer: Tokenizer) -> list[Prompt]:
+def read_prompts(config: Config, tokenizer: Tokenizer) -> list[Prompt]:
   encoder = PromptEncoder(config, tokenizer, config.decode.use_chat_template)
   prompts = [encoder.fitting(given, where, record) for given, where, record in _given_prompts(config)]
   if not prompts:
@@ -70,7 +70,7 @@ def _complete(source: ModelSource, out: TextIO) -> list[dict[str, Any]]:
   """Prints the completions, and gives a record of each."""
   config = source.config
   tokenizer = source.tokenizer
-  prompts = _prompts(config, tokenizer)
+  prompts = read_prompts(config, tokenizer)
 
   length = config.data.max_target_length
   decoder = decoder_for(source.model, length, source.target.platform)

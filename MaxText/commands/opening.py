@@ -1,10 +1,13 @@
 """From a config to a model with its weights, on the devices."""
 
+from etils import epath
+
 from MaxText.analysis.remedies.memory import advising
 from MaxText.config import Config
 from MaxText.config.loader import with_settings
 from MaxText.config.paths import run_folder
 from MaxText.sharding.table import sharding_table
+from MaxText.system import reach
 from MaxText.system.errors import UsageError
 from MaxText.system.log import log, warn
 from MaxText.training import compatibility, loading, resume
@@ -16,6 +19,10 @@ from MaxText.training.setup.run_spec import make_run_spec
 from MaxText.training.step import StepFunctions
 
 
+def _exists(folder: epath.Path) -> bool:
+  return reach.is_here(folder) if reach.is_confined() else folder.exists()
+
+
 def _with_runs_checkpoint(config: Config) -> Config:
   """`run_name` alone names that run's newest."""
   if config.is_auto("run_name"):
@@ -23,13 +30,15 @@ def _with_runs_checkpoint(config: Config) -> Config:
   folder = run_folder(config) / "checkpoints"
   cited = config.cite("run_name")
   if key := config.stored_weights_key:
-    if config.lora.enable_lora and folder.exists():  # as when a training command's keys are given again
+    if config.lora.enable_lora and _exists(folder):  # as when a training command's keys are given again
       warn(f"the weights that {cited} trained are not used, since {config.cite(key)} names others. Remove that key.")
     return config
 
-  if folder.exists():
+  if _exists(folder):
     return with_settings(config, {"load_parameters_path": str(folder)}, "from run_name")
-  if config.command != "load":  # which takes the arguments of a run that may not have begun
+  # `load` takes the arguments of a run that may not have begun, and a run without checkpointing never has any.
+  if config.command != "load" and config.checkpoints.enable_checkpointing:
+    reach.require(folder, f"the checkpoints of {cited}")
     raise UsageError(f"{cited} has no checkpoints in {folder}. Name weights with load_parameters_path.")
   return config
 

@@ -139,7 +139,7 @@ def _check_new_folder(config: Config) -> None:
 def check_outputs(config: Config, writes: bool = True) -> None:
   """Raises a UsageError unless each output replaces nothing but an earlier one of its kind. Devices and pipes pass.
 
-  `writes` is false in the other processes of a job, whose hosts need not have the folders.
+  `writes` is false in a dry run and in the other processes of a job, whose hosts need not have the folders.
   """
   files = [output for output in paths.outputs(config) if not storage.is_stream(storage.absolute(output.path))]
   if config.command == "train":
@@ -150,7 +150,8 @@ def check_outputs(config: Config, writes: bool = True) -> None:
   for first, second in itertools.permutations(files, 2):
     _check_apart(first, second)
   for output in files:
-    _check_file(config, output, writes)
+    if not (config.run.dry_run and storage.is_remote(output.path)):
+      _check_file(config, output, writes)
 
 
 def other_use(config: Config, url: str, kind: file_kinds.Kind) -> str | None:

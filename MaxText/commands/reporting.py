@@ -31,8 +31,7 @@ def review(spec: RunSpec) -> ReportBuilder:
   with builder.reporting():
     builder.review(spec.config.mesh.debug_sharding)
     refuse_unusable_axes(spec)
-    if shortfall := memory.state_shortfall(spec):
-      raise memory.OutOfMemory(shortfall, spec, memory.Oversized.STATE)
+    memory.refuse_oversized_state(spec)
   return builder
 
 

@@ -75,8 +75,9 @@ def train(config: Config) -> None:
 
 def run(config: Config, signals: Signals, caller: Caller) -> Any:
   """Trains, and returns the model."""
-  if config.data.show_rows:
-    raise UsageError(f"{config.cite('show_rows')} trains nothing. Give it to python -m MaxText.train, and not to fit.")
+  for key in ("show_rows", "dry_run"):
+    if config[key]:
+      raise UsageError(f"{config.cite(key)} trains nothing. Give it to python -m MaxText.train, and not to fit.")
   with status.waiting("Starting the devices"):
     target = local_devices(config, joins_job=True)
   if target.platform == "cpu":

@@ -34,8 +34,8 @@ from MaxText.config.sources import (
   read_environment,
   read_yaml_chain,
 )
+from MaxText.system import reach
 from MaxText.system.errors import UsageError
-from MaxText.system.hub import reach
 from MaxText.system.log import warn
 from MaxText.system.parts import name_of
 from MaxText.system.phrases import suggest

@@ -17,6 +17,7 @@ class Refusal(UsageError):
 
   def __init__(self, problems: Problems, config: Config | None = None) -> None:
     super().__init__("\n".join(problems.messages))
+    self.problems = problems.messages
     self.config = config
 
 

@@ -15,7 +15,7 @@ from MaxText.checkpoint.metadata import BaseRecord, CheckpointMetadata, Damaged,
 from MaxText.config import Config
 from MaxText.config.paths import run_folder
 from MaxText.sharding.weights import Params
-from MaxText.system import job, storage
+from MaxText.system import job, reach, storage
 from MaxText.system.errors import UsageError
 from MaxText.system.hub.repository import is_hub_name
 from MaxText.system.log import log, warn
@@ -100,6 +100,8 @@ def named_start(config: Config, whole: bool = True) -> ResumePoint:
   cited = config.cite("lora.lora_restore_path")
   if model.base:
     raise UsageError(f"{cited} and {config.cite('load_parameters_path')} both name adapters. Keep one.")
+  if not is_hub_name(path):
+    reach.require(path, cited)
   if is_hub_name(path) or (storage.locate(path) / "adapter_config.json").exists():
     return dataclasses.replace(model, peft_adapter=path)
 

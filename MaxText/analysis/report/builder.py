@@ -108,7 +108,8 @@ class ReportBuilder:
       self._has_logged_findings = True
       _log(terminal.findings(self.findings))
 
-  def _explain(self, pattern: str) -> None:
+  def explain(self, pattern: str) -> None:
+    """Logs why the arrays that match are split as they are."""
     self.spec.microbatch_size()  # without which there are no activations
     known = self._weights
     if not pattern.startswith("params"):
@@ -128,7 +129,7 @@ class ReportBuilder:
     if show_table:
       log(spec.table + "\n")
     if spec.config.mesh.explain_sharding:
-      self._explain(spec.config.mesh.explain_sharding)
+      self.explain(spec.config.mesh.explain_sharding)
     try:
       preflight.review(spec, show_table)
     finally:

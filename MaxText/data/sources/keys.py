@@ -21,6 +21,7 @@ from MaxText.system.log import warn
 from MaxText.system.phrases import abbreviate
 
 _TFDS_FILE = re.compile(r"/(\d+)\.(\d+)\.(\d+)/[^/-]+-([^/]+)\.(tfrecord|array_record|parquet)-\d+-of-\d+$")
+_MIXTURE_KEYS = {"text": ("dataset_path", "eval_dataset_path"), "grain": ("grain_train_files", "grain_eval_files")}
 
 
 @dataclass(frozen=True)
@@ -64,16 +65,31 @@ def _weight(value: object, cited: str) -> float:
   return weight
 
 
-def _mixture(config: DataConfig, key: str, for_evaluation: bool, fallback: str = "") -> list[Source]:
+def _parts(config: DataConfig, key: str, for_evaluation: bool) -> list[tuple[str, str, object]]:
+  """Of the key's mixture, as `_weighted` takes them. Nothing, if the key names a single source."""
   parts = split_mixture(config[key])
-  cited = config.cite(key)
   if len(parts) <= 1:
-    return [Source(cited, _files(config, parts[0][0] if parts else config[key], cited, fallback, for_evaluation))]
+    return []
   if any(weight is None for _, weight in parts) and not for_evaluation:
-    raise UsageError(f"{cited} is a mixture, and each part needs a weight, as in 'web/*.jsonl,0.7;code,0.3'.")
+    raise UsageError(
+      f"{config.cite(key)} is a mixture, and each part needs a weight, as in 'web/*.jsonl,0.7;code,0.3'."
+    )
+  return [(f"{pattern} in {key}", pattern, weight or 1) for pattern, weight in parts]
 
-  named = [(f"{pattern} in {key}", pattern, weight or 1) for pattern, weight in parts]
-  return _weighted(config, named, key, fallback, for_evaluation)
+
+def _mixture(config: DataConfig, key: str, for_evaluation: bool, fallback: str = "") -> list[Source]:
+  if parts := _parts(config, key, for_evaluation):
+    return _weighted(config, parts, key, fallback, for_evaluation)
+  cited = config.cite(key)
+  pattern = next((pattern for pattern, _ in split_mixture(config[key])), config[key])
+  return [Source(cited, _files(config, pattern, cited, fallback, for_evaluation))]
+
+
+def _weights(parts: Sequence[Sequence[Any]], place: str, for_evaluation: bool) -> list[float]:
+  weights = [_weight(weight, cited) for cited, _, weight in parts]
+  if not (for_evaluation or any(weights)):
+    raise UsageError(f"Every part in {place} has the weight 0. Give one a positive weight.")
+  return weights
 
 
 def _weighted(
@@ -81,13 +97,18 @@ def _weighted(
 ) -> list[Source]:
   """The sources of the mixture in `place`, from how to cite each ("NAME in PLACE"), its pattern and its weight."""
   names_of_parts = short_names([cited.removesuffix(f" in {place}") for cited, _, _ in parts])
-  sources = [
-    Source(cited, _files(config, pattern, cited, fallback, for_evaluation), _weight(weight, cited), name)
-    for name, (cited, pattern, weight) in zip(names_of_parts, parts)
+  return [
+    Source(cited, _files(config, pattern, cited, fallback, for_evaluation), weight, name)
+    for name, (cited, pattern, _), weight in zip(names_of_parts, parts, _weights(parts, place, for_evaluation))
   ]
-  if not (for_evaluation or any(source.weight for source in sources)):
-    raise UsageError(f"Every part in {place} has the weight 0. Give one a positive weight.")
-  return sources
+
+
+def check_mixtures(config: DataConfig) -> None:
+  """Refuses the weights that `find_sources` would, without looking for any file."""
+  keys = _MIXTURE_KEYS.get(config.data.kind, ())
+  for key, for_evaluation in zip(keys, (False, True) if config.evaluates else (False,)):
+    if parts := _parts(config, key, for_evaluation):
+      _weights(parts, key, for_evaluation)
 
 
 def _mixture_file(config: DataConfig) -> list[Source]:

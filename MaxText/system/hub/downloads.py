@@ -12,9 +12,8 @@ import huggingface_hub as library
 from huggingface_hub import constants, errors
 from huggingface_hub.file_download import repo_folder_name
 
-from MaxText.system import storage
+from MaxText.system import reach, storage
 from MaxText.system.errors import OutOfReach, RunError, UsageError
-from MaxText.system.hub import reach
 from MaxText.system.hub.cache import ModelCache
 from MaxText.system.live.status import waiting
 from MaxText.system.log import warn

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from MaxText.system.errors import OutOfReach, UsageError, first_line
-from MaxText.system.hub import reach
+from MaxText.system import reach, storage
+from MaxText.system.errors import UsageError, first_line
 
 if TYPE_CHECKING:
   from MaxText.system.hub.downloads import HubModel
@@ -25,9 +25,9 @@ class Repository:
   token: str = field(default="", repr=False)
 
   def _folder(self) -> Path:
+    if not storage.is_remote(self.name):  # which no host could read
+      reach.require(self.name, self.cited)
     if not (folder := Path(os.path.expanduser(self.name))).is_dir():
-      if reach.is_confined() and not folder.exists():
-        raise OutOfReach(f"{self.cited}, which is not on this host")
       raise UsageError(f"{self.cited} is no local folder. Name one, or a model on the hub as ORG/NAME.")
     return folder
 

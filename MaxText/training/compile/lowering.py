@@ -9,6 +9,7 @@ from MaxText.sharding.mesh import ring_sizes
 from MaxText.system.hardware.topologies import torus_of
 from MaxText.system.log import log_progress
 from MaxText.training.setup.context import make_context
+from MaxText.training.setup.devices import DeviceSet
 from MaxText.training.setup.run_spec import RunSpec
 from MaxText.training.step import StepFunctions
 
@@ -23,20 +24,23 @@ _TPU_DEVICES = {
 _LOWERING_PLATFORMS = {"tpu": "tpu", "gpu": "cuda"}
 
 
-def _abstract_mesh(spec: RunSpec) -> AbstractMesh:
-  target = spec.target
-  assert target.chip
+def _abstract_device(target: DeviceSet) -> AbstractDevice | None:
+  if not target.chip:
+    return None
   kind, cores = (f"NVIDIA {target.chip.name}", target.gpu.cores) if target.gpu else _TPU_DEVICES[target.chip.name]
+  return AbstractDevice(kind, cores, target.platform)
+
+
+def _abstract_mesh(spec: RunSpec) -> AbstractMesh:
   sizes = spec.layout.sizes
-  device = AbstractDevice(kind, cores, target.platform)
+  device = _abstract_device(spec.target)
   return AbstractMesh(tuple(sizes.values()), tuple(sizes), (AxisType.Auto,) * len(sizes), abstract_device=device)
 
 
 def steps_without_devices(spec: RunSpec) -> StepFunctions:
   """The step functions on an abstract mesh. A `custom_mesh` is checked as it would be on the devices."""
   target = spec.target
-  assert target.chip
-  if spec.config.mesh.custom_mesh and (torus := torus_of(target.chip, target.devices_per_slice)):
+  if spec.config.mesh.custom_mesh and target.chip and (torus := torus_of(target.chip, target.devices_per_slice)):
     ring_sizes(spec.config.mesh.custom_mesh, list(spec.ici.values()), is_16_by_16=torus[0] == (16, 16))
   # Tracing reads only a mesh's names and sizes, which an abstract one has too.
   return StepFunctions(spec, make_context(spec, mesh=cast(Mesh, _abstract_mesh(spec))))

@@ -92,6 +92,11 @@ def state_shortfall(spec: RunSpec) -> str | None:
   return f"Weights{other}, gradients and optimizer state need {_against_capacity(spec, needed)}."
 
 
+def refuse_oversized_state(spec: RunSpec) -> None:
+  if shortfall := state_shortfall(spec):
+    raise OutOfMemory(shortfall, spec, Oversized.STATE)
+
+
 def refuse_oversized_weights(spec: RunSpec) -> None:
   needed = sum(weight.bytes_per_device(spec.layout) for weight in (*spec.weights, *spec.reference_weights))
   if needed > spec.target.memory_bytes:

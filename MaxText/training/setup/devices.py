@@ -23,6 +23,7 @@ from MaxText.system.hardware.topologies import MOST_CPU_DEVICES, gpus_in_a_slice
 from MaxText.system.log import warn
 from MaxText.system.phrases import abbreviate, human_bytes
 
+SIMULATED = "this CPU (cpu_devices=N simulates another number)"
 _STARTS_ONCE = "It does so once in a process."
 _MOST_RESERVED = 0.1  # of a device's memory, which its driver or runtime may keep from JAX
 _counts_that_we_set: set[int] = set()  # an earlier run's count of devices is no wish of the user's for the next
@@ -63,7 +64,8 @@ def use_platform(platform: str) -> None:
     jax.config.update("jax_platforms", "cuda,cpu" if platform == "gpu" else "cpu")
 
 
-def _fixed_product(config: Config, network: str) -> int:
+def fixed_product(config: Config, network: str) -> int:
+  """Of the `ici` or `dcn` sizes that are not -1."""
   return math.prod(max(config[parallelism_key(network, axis)], 1) for axis in config.mesh.mesh_axes)
 
 
@@ -74,6 +76,13 @@ def _refuse_other_platform(platform: str) -> None:
       f"This config needs a {platform.upper()}, but JAX has already started on a {started.upper()}. {_STARTS_ONCE} "
       "Use the same `hardware` throughout, or a new process."
     )
+
+
+def slice_size(count: int, slices: int) -> int:
+  """Of so many simulated devices."""
+  if count % slices:
+    raise UsageError(f"{count} CPU devices do not make {slices} slices. Set cpu_devices to a multiple of {slices}.")
+  return count // slices
 
 
 def simulated_target(name: str, count: int, slices: int) -> DeviceSet:
@@ -91,11 +100,7 @@ def simulated_target(name: str, count: int, slices: int) -> DeviceSet:
     )
 
   devices = jax.devices() if jax.process_count() > 1 else jax.devices()[:count]
-  if len(devices) % slices:
-    raise UsageError(
-      f"{len(devices)} CPU devices do not make {slices} slices. Set cpu_devices to a multiple of {slices}."
-    )
-  size = len(devices) // slices
+  size = slice_size(len(devices), slices)
   groups = [devices[start : start + size] for start in range(0, len(devices), size)]
   return DeviceSet("cpu", name, size, slices, None, host.memory_bytes() // count, lambda: groups)
 
@@ -115,17 +120,23 @@ def _refuse_too_many(config: Config, count: int, is_asked_of_jax: bool) -> None:
   )
 
 
-def _simulated(config: Config, processes: int) -> DeviceSet:
-  slices = config.mesh.num_slices if config.mesh.num_slices > 0 else _fixed_product(config, "dcn")
-  in_all = slices * (QUICKSTART_DEVICES if config.run.quickstart else _fixed_product(config, "ici"))
-  needed = math.lcm(in_all, processes) // processes
+def usual_shape(config: Config) -> tuple[int, int]:
+  """The slices that are simulated where no key counts the devices, and the devices in each."""
+  slices = config.mesh.num_slices if config.mesh.num_slices > 0 else fixed_product(config, "dcn")
+  return slices, QUICKSTART_DEVICES if config.run.quickstart else fixed_product(config, "ici")
+
+
+def simulated_count(config: Config, processes: int) -> tuple[int, int]:
+  """The CPU devices of each process, and the slices that those of all make."""
+  slices, in_a_slice = usual_shape(config)
+  needed = math.lcm(slices * in_a_slice, processes) // processes
 
   configured = jax.config.values["jax_num_cpu_devices"]
   is_users = configured > 0 and configured not in _counts_that_we_set
   asked_of_jax = configured if is_users else host.cpu_devices_in_environment()
   count = config.mesh.cpu_devices or asked_of_jax or needed
   _refuse_too_many(config, count, bool(asked_of_jax))
-  return simulated_target("this CPU (cpu_devices=N simulates another number)", count, slices)
+  return count, slices
 
 
 def _gpu_of(device: Any) -> Gpu:
@@ -252,7 +263,10 @@ def local_devices(config: Config, joins_job: bool = False) -> DeviceSet:
     gpu_environment.raise_pinned_memory_limit()
   use_platform(platform)
   processes = join_job(config, platform) if joins_job or platform == "tpu" else 1
-  target = _simulated(config, processes) if platform == "cpu" else _accelerators(config, platform)
+  if platform == "cpu":
+    target = simulated_target(SIMULATED, *simulated_count(config, processes))
+  else:
+    target = _accelerators(config, platform)
   if jax.process_index():
     messages.mute()
   return with_chip_file(config, target)

@@ -111,21 +111,7 @@ class RunSpec:
     return " and ".join(self.config.cite(parallelism_key(network, axis)) for network in sized)
 
   def microbatch_size(self, key: str = "per_device_batch_size") -> int:
-    """The rows of one forward pass over all devices, which must share them evenly."""
-    devices = self.target.devices
-    rows = self.config[key] * devices
-    axes = self.layout.requested_axes(RESIDUAL)[0]
-    ways = self.layout.size(axes)
-    if abs(rows - round(rows)) <= 1e-3 and round(rows) and round(rows) % ways == 0:
-      return round(rows)
-
-    why = f", the size of the axes that split the batch ({abbreviate(axes)})" if axes else ""
-    nearest = sorted({max(int(rows // ways), 1), int(rows // ways) + 1})
-    sizes = abbreviate(f"{count * ways / devices:.10g}" for count in nearest)
-    raise UsageError(
-      f"{self.config.cite(key)} on {devices} devices makes {rows:g} rows, but that must be a whole multiple of "
-      f"{ways}{why}.\nSizes that work: {sizes}."
-    )
+    return microbatch_size(self.config, self.layout, key)
 
   def moment_axes(self, weight: WeightInfo) -> tuple[Axes, ...]:
     """The optimizer's state lies where its weight does, and with ZeRO-1 over `data` too."""
@@ -250,6 +236,24 @@ class RunSpec:
     return self.flops_per_token * self.tokens_per_device
 
 
+def microbatch_size(config: Config, layout: Layout, key: str = "per_device_batch_size") -> int:
+  """The rows of one forward pass over all devices, which must share them evenly."""
+  devices = layout.devices
+  rows = config[key] * devices
+  axes = layout.requested_axes(RESIDUAL)[0]
+  ways = layout.size(axes)
+  if abs(rows - round(rows)) <= 1e-3 and round(rows) and round(rows) % ways == 0:
+    return round(rows)
+
+  why = f", the size of the axes that split the batch ({abbreviate(axes)})" if axes else ""
+  nearest = sorted({max(int(rows // ways), 1), int(rows // ways) + 1})
+  sizes = abbreviate(f"{count * ways / devices:.10g}" for count in nearest)
+  raise UsageError(
+    f"{config.cite(key)} on {devices} devices makes {rows:g} rows, but that must be a whole multiple of "
+    f"{ways}{why}.\nSizes that work: {sizes}."
+  )
+
+
 def _rules(config: Config) -> tuple[Rule, ...]:
   """The config's rules. A list that says nothing about the batch must not make every device work on all of it."""
   rules = [(name, axes) for name, axes in config.mesh.logical_axis_rules if axes != AUTO]
@@ -258,6 +262,10 @@ def _rules(config: Config) -> tuple[Rule, ...]:
     rules = [(name, axes or DECODING_AXES[1:] if name == "cache_sequence" else axes) for name, axes in rules]
   names = {name for name, _ in rules}
   return (*((name, batch) for name in (RESIDUAL[0], LOGITS[0]) if name not in names), *rules)
+
+
+def layout_of(config: Config, ici: dict[str, int], dcn: dict[str, int]) -> Layout:
+  return Layout(tuple((axis, ici[axis] * dcn[axis]) for axis in ici), _rules(config))
 
 
 def plain_context(config: Config) -> LayerContext:
@@ -290,7 +298,7 @@ def _described(config: Config, model: Any, axis_sizes: dict[str, int]) -> ModelI
 
 def lay_out(config: Config, target: DeviceSet, ici: dict[str, int], dcn: dict[str, int], of: Any) -> RunSpec:
   """Gives every weight its axes on this mesh. `of` is the abstract model, or its ModelInfo or RunSpec for like keys."""
-  layout = Layout(tuple((axis, ici[axis] * dcn[axis]) for axis in ici), _rules(config))
+  layout = layout_of(config, ici, dcn)
   of = of.info if isinstance(of, RunSpec) else of
   info = of if isinstance(of, ModelInfo) else _described(config, of, layout.sizes)
   spec = RunSpec(config=config, target=target, ici=ici, dcn=dcn, layout=layout, info=info, weights=info.weights)

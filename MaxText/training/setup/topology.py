@@ -24,25 +24,33 @@ def described_target(topology: Topology) -> DeviceSet:
   return DeviceSet(platform, name, topology.devices, topology.slices, chip, chip.memory_bytes, slices, gpu)
 
 
-def named_devices(config: Config, name: str, slices: int = 1) -> DeviceSet:
-  """The devices of any topology, under the config's `chip_file`."""
+def named_topology(config: Config, name: str, slices: int) -> Topology:
   known = chip_named(name)
   chip = described_chip(config, known) if known else None
   try:
-    topology = find_topology(name, slices, chip)
+    return find_topology(name, slices, chip)
   except UsageError as error:
     raise UsageError(f"{name} {error}") from None
 
+
+def named_devices(config: Config, name: str, slices: int = 1) -> DeviceSet:
+  """The devices of any topology, under the config's `chip_file`."""
+  topology = named_topology(config, name, slices)
   use_platform("cpu")
   if topology.platform == "cpu":
     return with_chip_file(config, simulated_target(name, topology.devices * topology.slices, topology.slices))
   return described_target(topology)
 
 
-def topology_devices(config: Config) -> DeviceSet:
-  target = named_devices(config, config.compile.compile_topology, config.compile.compile_topology_num_slices)
-  if config.mesh.num_slices not in (-1, target.num_slices):
+def refuse_other_slices(config: Config, slices: int) -> None:
+  """`slices` are those of `compile_topology`."""
+  if config.mesh.num_slices not in (-1, slices):
     raise UsageError(
       f"{config.cite('num_slices')} disagrees with {config.cite('compile_topology_num_slices')}. Remove it."
     )
+
+
+def topology_devices(config: Config) -> DeviceSet:
+  target = named_devices(config, config.compile.compile_topology, config.compile.compile_topology_num_slices)
+  refuse_other_slices(config, target.num_slices)
   return target

@@ -1,0 +1,148 @@
+"""Lays a command's model out on devices that are not started, with the checks that a real run makes there."""
+
+import contextlib
+import io
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+
+from MaxText.analysis import preflight
+from MaxText.analysis.remedies.memory import advising
+from MaxText.commands.dry_run import devices
+from MaxText.commands.dry_run.start import Start
+from MaxText.config import Config, limits
+from MaxText.sharding.layout import Layout
+from MaxText.system.errors import UsageError
+from MaxText.system.log import silence
+from MaxText.system.problems import Problems
+from MaxText.training.compile import lowering, memory
+from MaxText.training.setup.context import refuse_unusable_axes
+from MaxText.training.setup.devices import DeviceSet, axis_sizes
+from MaxText.training.setup.run_spec import RunSpec, abstract_model, lay_out, layout_of, microbatch_size
+from MaxText.training.step import StepFunctions
+
+
+@dataclass
+class Trial:
+  """How far a command got on some devices."""
+
+  target: DeviceSet
+  problems: Problems = field(default_factory=Problems)
+  warnings: list[str] = field(default_factory=list)
+  layout: Layout | None = None
+  spec: RunSpec | None = None  # if the model is known
+  steps: StepFunctions | None = None
+
+
+@contextlib.contextmanager
+def _keeping_warnings(trial: Trial) -> Iterator[None]:
+  """Holds the log back, since the trial may not be the one that counts."""
+  held = io.StringIO()
+  with contextlib.redirect_stdout(held), contextlib.redirect_stderr(held):
+    yield
+  kept = (line for line in held.getvalue().splitlines() if line.startswith(("warning: ", "Not using")))
+  trial.warnings += [line.removeprefix("warning: ") for line in kept]
+
+
+def _check_batches(config: Config, layout: Layout, problems: Problems) -> None:
+  evaluates = config.command == "train" and config.measures_eval_loss and config.run.eval_per_device_batch_size
+  for key in ("per_device_batch_size", "eval_per_device_batch_size") if evaluates else ("per_device_batch_size",):
+    with problems.noting():
+      microbatch_size(config, layout, key)
+
+
+def _check_layout(trial: Trial, start: Start, like: RunSpec | None) -> None:
+  """All that depends on the number of the devices alone. `like` saves tracing the model again."""
+  config = start.config
+  problems = trial.problems
+  sizes = []
+  for network in ("ici", "dcn"):
+    with problems.noting():
+      sizes.append(axis_sizes(config, network, trial.target))
+  if problems:
+    return
+
+  ici, dcn = sizes
+  trial.layout = layout_of(config, ici, dcn)
+  if config.trains:
+    _check_batches(config, trial.layout, problems)
+  if not start.knows_model or (problems and like):
+    return
+  with problems.noting():
+    trial.spec = lay_out(config, trial.target, ici, dcn, like or abstract_model(config))
+  if not trial.spec:
+    return
+
+  if not config.compile.skip_compile:
+    with problems.noting():
+      refuse_unusable_axes(trial.spec)
+  if config.trains:
+    with problems.noting():
+      preflight.review(trial.spec, in_full=False)
+
+
+def _check_kernels(trial: Trial, config: Config) -> None:
+  """All that depends on the kind of the devices."""
+  if config.command == "train" and trial.target.platform == "cpu":
+    with trial.problems.noting():
+      limits.refuse_beyond_a_cpu(config)
+  if trial.spec and not config.compile.skip_compile:
+    with trial.problems.noting():
+      trial.steps = lowering.steps_without_devices(trial.spec)
+
+
+def _check_memory(trial: Trial, spec: RunSpec) -> None:
+  """Another host may have more memory than this one, so for CPUs it only warns."""
+  check = memory.refuse_oversized_state if spec.config.trains else memory.refuse_oversized_weights
+  try:
+    with advising():
+      check(spec)
+  except UsageError as error:
+    if spec.target.platform == "cpu" or spec.config.compile.skip_compile:
+      trial.warnings.append(str(error))
+    else:
+      trial.problems.add(str(error))
+
+
+def on_named_devices(start: Start) -> Trial:
+  trial = Trial(devices.named_devices(start.config))
+  with _keeping_warnings(trial):
+    _check_layout(trial, start, None)
+    _check_kernels(trial, start.config)
+    if trial.spec:
+      _check_memory(trial, trial.spec)
+    if trial.steps:
+      preflight.log_backends(trial.steps.spec, trial.steps.ctx, compiles=False)
+  return trial
+
+
+def _of_each_kind(laid_out: Trial, start: Start, targets: list[DeviceSet]) -> Iterator[Trial]:
+  for target in targets:
+    spec = laid_out.spec and replace(laid_out.spec, target=target)
+    trial = Trial(target, Problems(laid_out.problems.messages), laid_out.warnings, laid_out.layout, spec)
+    with silence():  # of kernels that the job may never meet
+      _check_kernels(trial, start.config)
+    yield trial
+
+
+def on_any_devices(start: Start) -> tuple[Trial, Trial]:
+  """The trial on the fewest devices of this host's kind, and the first that passes. If none does, the best.
+
+  A command is refused only if no job could run it.
+  """
+  sizes = devices.possible_devices(start.config)
+  laid_out: list[Trial] = []
+  for targets in sizes:
+    trial = Trial(targets[0])
+    with _keeping_warnings(trial):
+      _check_layout(trial, start, laid_out[0].spec if laid_out else None)
+    laid_out.append(trial)
+    if not trial.problems or (start.knows_model and not laid_out[0].spec):  # more devices mend no model
+      break
+
+  chosen = 0 if laid_out[-1].problems else len(laid_out) - 1
+  tried = []
+  for trial in _of_each_kind(laid_out[chosen], start, sizes[chosen]):
+    tried.append(trial)
+    if len(trial.problems.messages) == len(laid_out[chosen].problems.messages):
+      break
+  return laid_out[0] if chosen else tried[0], min(tried, key=lambda trial: len(trial.problems.messages))
