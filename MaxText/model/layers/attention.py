@@ -96,8 +96,8 @@ class SelfAttention(nnx.Module):
     self.out = projection(
       {"heads": heads.count, "kv": heads.v_dim}, {"embed": emb_dim}, ctx, rngs, "out_proj", out_bias
     )
-    if heads.has_sinks:
-      self.sinks = ctx.constant({"sink_heads": heads.count}, 0, role="bias")
+    if heads.has_sinks:  # every device has all of them, as in MaxText: the rules have that name for unsplit heads
+      self.sinks = ctx.constant({"cache_heads_none": heads.count}, 0, role="bias")
 
   @property
   def sink_scores(self) -> jax.Array | None:

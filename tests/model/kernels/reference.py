@@ -17,13 +17,16 @@ def normal(seed, *shapes):
   return [generator.standard_normal(shape, np.float32) for shape in shapes]
 
 
-def plain_attention(q, k, v, segments, window=0, cap=0.0):
+def plain_attention(q, k, v, segments, window=0, cap=0.0, sinks=None):
   k, v = (jnp.repeat(x, q.shape[2] // k.shape[2], axis=2) for x in (k, v))
   scores = jnp.einsum("bqhd,bkhd->bhqk", q, k)
   scores = cap * jnp.tanh(scores / cap) if cap else scores
   band = np.tri(q.shape[1], dtype=bool) & ~np.tri(q.shape[1], k=-(window or q.shape[1]), dtype=bool)
   mask = band[None] & (segments[:, :, None] == segments[:, None, :])
-  return jnp.einsum("bhqk,bkhd->bqhd", jax.nn.softmax(jnp.where(mask[:, None], scores, -jnp.inf)), v)
+  scores = jnp.where(mask[:, None], scores, -jnp.inf)
+  if sinks is not None:  # a further column, whose weight is dropped
+    scores = jnp.concatenate([scores, jnp.broadcast_to(sinks[:, None, None], (*scores.shape[:3], 1))], -1)
+  return jnp.einsum("bhqk,bkhd->bqhd", jax.nn.softmax(scores)[..., : v.shape[1]], v)
 
 
 def assert_same_both_ways(kernel, plain, *inputs, tolerance=2e-5):
