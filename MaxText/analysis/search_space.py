@@ -187,13 +187,14 @@ class Choices:
 
     model = self.config.model
     length = self.config.data.max_target_length
-    heads = [block.count for stack in spec.stacks for block in stack.heads]
+    delta_heads = [block.count for stack in spec.stacks for block in stack.delta_heads]
+    heads = [block.count for stack in spec.stacks for block in stack.heads] + delta_heads
     piece = 2 if self.target.platform == "cpu" else 256  # two for balance, of Splash's or cuDNN's smallest tile
     splits_sequences = length % piece == 0 and not model.is_custom  # a user's block may mix tokens in any way
     return {
       "tensor": math.gcd(*heads) if heads else model.emb_dim,
       "expert": math.gcd(*(expert_count(weight) for weight in spec.weights if has_experts(weight))) or 1,
-      "context": length // piece if splits_sequences else 1,
+      "context": math.gcd(length // piece, *delta_heads) if splits_sequences else 1,  # DeltaNet trades it for heads
     }
 
   def _suits_hardware(self, mesh: Mesh) -> bool:

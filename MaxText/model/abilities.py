@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 from flax import nnx
 
 from MaxText.model.layers.attention import Heads, SelfAttention
+from MaxText.model.layers.delta_net import DeltaHeads, GatedDeltaNet
 from MaxText.model.layers.pattern import blocks_of
 from MaxText.model.layers.stack import Stack
 from MaxText.model.transformer import Transformer
@@ -15,6 +16,7 @@ class StackInfo(NamedTuple):
   depth: int
   heads: tuple[Heads, ...]  # of the attention in one layer
   period: int = 1  # how many of `base_num_decoder_layers` one layer is
+  delta_heads: tuple[DeltaHeads, ...] = ()  # of its blocks that have a Gated DeltaNet in place of attention
 
 
 def _heads_within(module: Any) -> tuple[Heads, ...]:
@@ -22,7 +24,8 @@ def _heads_within(module: Any) -> tuple[Heads, ...]:
 
 
 def _stack_info(stack: Stack, layer: nnx.Module) -> StackInfo:
-  return StackInfo(stack.name, stack.depth, _heads_within(layer), len(blocks_of(layer)))
+  delta_heads = tuple(part.heads for _, part in nnx.iter_modules(layer) if isinstance(part, GatedDeltaNet))
+  return StackInfo(stack.name, stack.depth, _heads_within(layer), len(blocks_of(layer)), delta_heads)
 
 
 def stacks_of(model: Any) -> tuple[StackInfo, ...]:

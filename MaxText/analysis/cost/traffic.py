@@ -17,7 +17,7 @@ from MaxText.analysis.cost.workload import (
   for_each_mesh,
 )
 from MaxText.model.layers.pipeline import Pipeline
-from MaxText.sharding.layout import QUERIES
+from MaxText.sharding.layout import HIDDEN, QUERIES
 from MaxText.sharding.links import ALL_GATHER, ALL_REDUCE, ALL_TO_ALL, PERMUTE, REDUCE_SCATTER
 from MaxText.sharding.report_schema import Traffic
 from MaxText.sharding.rules import Axes, joined, within, without
@@ -88,8 +88,8 @@ def _attention_flows(spec: RunSpec, workload: DeviceWorkload, stack: StackWorklo
   sums = 1 if has_latent_queries else 2
   if remat.recomputes("out_proj"):
     sums += 1
-  yield _repeated(ALL_GATHER, stack.head_axes, "activations", emb_dim, gathers)
-  yield _repeated(REDUCE_SCATTER, stack.head_axes, "activations", emb_dim, sums)
+  yield _repeated(ALL_GATHER, stack.head_axes, "activations", emb_dim, gathers * stack.period)
+  yield _repeated(REDUCE_SCATTER, stack.head_axes, "activations", emb_dim, sums * stack.period)
 
   latents = stack.width("mla_q", "mla_kv")
   yield _repeated(ALL_REDUCE, stack.head_axes, "activations", latents, 3 if remat.recomputes("mla_kv") else 2)
@@ -100,19 +100,40 @@ def _attention_flows(spec: RunSpec, workload: DeviceWorkload, stack: StackWorklo
   yield _repeated(ALL_TO_ALL, trading_axes, "activations", traded, 3 if remat.enabled else 2)
 
 
+def _delta_net_flows(spec: RunSpec, stack: StackWorkload, passes: int) -> Iterator[Flow]:
+  """The axes that split the length trade tokens for heads before the rule, and back after it."""
+  layout = spec.layout
+  length_axes = layout.requested_axes(HIDDEN)[1]
+  for heads in stack.delta_heads:
+    axes = heads.axes(layout)
+    width = 2 * (heads.key_count * heads.key_dim + heads.count * heads.value_dim)
+    here = width / layout.size(without(axes, length_axes))
+    yield _repeated(ALL_TO_ALL, within(axes, length_axes), "activations", here, passes)
+
+    gathering = without(length_axes, axes)  # those that find no heads to split
+    yield _repeated(ALL_GATHER, gathering, "activations", here * layout.size(gathering), passes)
+
+
 def _mlp_axes(stack: StackWorkload) -> Axes:
   outputs = (shard for shard in stack.shards if shard.weight.uses and shard.weight.produces == "mlpwo")
   return next((shard.matmul_axes for shard in outputs), ())
 
 
+def _token_exchanges(spec: RunSpec, stack: StackWorkload, times: int) -> Flow:
+  """So many for each block of a layer whose experts are on other devices."""
+  blocks = {block for shard in stack.shards if shard.expert_axes for block in shard.weight.blocks}
+  width = spec.config.experts.num_experts_per_tok * spec.config.model.emb_dim
+  return _repeated(ALL_TO_ALL, stack.expert_axes, "tokens", width, times * max(len(blocks) // stack.depth, 1))
+
+
 def _mlp_flows(spec: RunSpec, stack: StackWorkload) -> Iterator[Flow]:
   emb_dim = spec.config.model.emb_dim
   axes = _mlp_axes(stack)
-  yield _repeated(ALL_GATHER, axes, "activations", emb_dim, 3)
-  yield _repeated(REDUCE_SCATTER, axes, "activations", emb_dim, 2)
+  yield _repeated(ALL_GATHER, axes, "activations", emb_dim, 3 * stack.period)
+  yield _repeated(REDUCE_SCATTER, axes, "activations", emb_dim, 2 * stack.period)
 
   # Tokens go to their experts and back, and so do their gradients. They go out a third time to be recomputed.
-  yield _repeated(ALL_TO_ALL, stack.expert_axes, "tokens", spec.config.experts.num_experts_per_tok * emb_dim, 5)
+  yield _token_exchanges(spec, stack, 5)
 
 
 def _users_flows(spec: RunSpec, stack: StackWorkload) -> Iterator[Flow]:
@@ -148,6 +169,7 @@ def _flows_by_stack(spec: RunSpec, workload: DeviceWorkload) -> dict[str, list[F
 
   def of_layer(stack: StackWorkload) -> Iterator[Flow]:
     yield from _attention_flows(spec, workload, stack)
+    yield from _delta_net_flows(spec, stack, 3 if spec.remat.enabled else 2)
     yield from _mlp_flows(spec, stack)
     yield from _users_flows(spec, stack)
     yield from _context_flows(spec, stack)
@@ -190,9 +212,10 @@ def _forward_flows(spec: RunSpec, stack: StackWorkload) -> Iterator[Flow]:
   """Of one layer that has no backward pass, with elements for each token in place of bytes."""
   emb_dim = spec.config.model.emb_dim
   for axes in (stack.head_axes, _mlp_axes(stack)):
-    yield _repeated(ALL_GATHER, axes, "activations", emb_dim, 1)
-    yield _repeated(REDUCE_SCATTER, axes, "activations", emb_dim, 1)
-  yield _repeated(ALL_TO_ALL, stack.expert_axes, "tokens", spec.config.experts.num_experts_per_tok * emb_dim, 2)
+    yield _repeated(ALL_GATHER, axes, "activations", emb_dim, stack.period)
+    yield _repeated(REDUCE_SCATTER, axes, "activations", emb_dim, stack.period)
+  yield _token_exchanges(spec, stack, 2)
+  yield from _delta_net_flows(spec, stack, 1)
 
   context_axes = spec.layout.requested_axes(QUERIES)[1]
   kind = PERMUTE if spec.config.mesh.context_parallel_strategy == "ring" else ALL_GATHER

@@ -11,8 +11,10 @@ import numpy as np
 from MaxText.analysis.cost.trace.costs import PartCosts, Trace, trace_of
 from MaxText.analysis.cost.trace.graph import Split
 from MaxText.analysis.cost.trace.layer import LAYER_INPUT
+from MaxText.model.abilities import StackInfo
 from MaxText.model.kernels.exchange import SLACK
 from MaxText.model.layers.attention import Heads
+from MaxText.model.layers.delta_net import DeltaHeads
 from MaxText.model.layers.pipeline import Pipeline
 from MaxText.sharding.layout import HIDDEN, QUERIES, RESIDUAL, Layout
 from MaxText.sharding.rules import Axes, dividing_axes, joined, within, without
@@ -75,7 +77,9 @@ class StackWorkload:
   depth: int
   frozen_first: int  # unscanned layers before the model's first weight that trains, which have no backward pass
   shards: list[WeightShard]
+  period: int  # blocks in a layer that is a pattern
   heads: Sequence[Heads]  # of each attention block in a layer
+  delta_heads: Sequence[DeltaHeads]  # of each that has a Gated DeltaNet instead
   head_axes: Axes
   widths: dict[str, float]  # of the tensors that travel, by the names that remat policies have
   expert_axes: Axes
@@ -143,7 +147,7 @@ class DeviceWorkload:
     self.residual_axes = without(joined(layout.requested_axes(RESIDUAL)), self.token_axes)
 
     self.shards = [self._shard(weight) for weight in spec.weights]
-    self.stacks = [self._stack(stack.name, stack.depth, stack.heads) for stack in spec.stacks]
+    self.stacks = [self._stack(stack) for stack in spec.stacks]
     self._exchanges_tokens = any(stack.expert_axes for stack in self.stacks)
     self.totals = _totals(self.shards)
     self.by_path = {shard.weight.path: shard for shard in self.shards}
@@ -268,7 +272,7 @@ class DeviceWorkload:
       sides=self._sides(weight, dims, parallel_axes),
     )
 
-  def _head_axes(self, heads: Heads) -> Axes:
+  def _head_axes(self, heads: Heads | DeltaHeads) -> Axes:
     layout = self.spec.layout
     return dividing_axes(without(layout.requested_axes(QUERIES)[2], self.token_axes), heads.count, layout.sizes)
 
@@ -291,13 +295,13 @@ class DeviceWorkload:
     layers = {shard.weight.layer_index for shard in shards}
     return len(layers - {None, *(shard.weight.layer_index for shard in shards if shard.weight.blocks.start >= first)})
 
-  def _stack(self, name: str, depth: int, heads: Sequence[Heads]) -> StackWorkload:
+  def _stack(self, stack: StackInfo) -> StackWorkload:
     emb_dim = self.spec.config.model.emb_dim
-    shards = [shard for shard in self.shards if shard.weight.stack == name]
+    shards = [shard for shard in self.shards if shard.weight.stack == stack.name]
 
     residual = emb_dim / self.spec.layout.size(self.residual_axes)
     widths = {LAYER_INPUT: residual}
-    for block in heads:
+    for block in stack.heads:
       for tensor, width in self._attention_widths(block).items():
         widths[tensor] = widths.get(tensor, 0) + width
 
@@ -306,14 +310,17 @@ class DeviceWorkload:
         widths[shard.weight.produces] = shard.sides[1]
 
     gathered = [shard for shard in shards if shard.storage_axes]
-    layers_here = depth / self.stages
+    mixers: list[Heads | DeltaHeads] = [*stack.delta_heads, *stack.heads]
+    layers_here = stack.depth / self.stages
     return StackWorkload(
-      name=name,
-      depth=depth,
+      name=stack.name,
+      depth=stack.depth,
       frozen_first=self._frozen_first(shards),
       shards=shards,
-      heads=heads,
-      head_axes=self._head_axes(heads[-1]) if heads else (),
+      period=stack.period,
+      heads=stack.heads,
+      delta_heads=stack.delta_heads,
+      head_axes=self._head_axes(mixers[-1]) if mixers else (),
       widths=widths,
       expert_axes=next((shard.expert_axes for shard in shards if shard.expert_axes), ()),
       gathered=sum(shard.gathered for shard in gathered if not has_experts(shard.weight)) / layers_here,

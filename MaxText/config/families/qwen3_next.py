@@ -29,14 +29,14 @@ class DeltaNetKeys(Section):
   use_qk_norm_in_gdn: bool = key("Gated DeltaNet: gives each query and key a length of 1.")
 
 
-def problems(config: ModelConfig) -> Iterator[str]:
+def _problems(config: ModelConfig) -> Iterator[str]:
   cite = config.cite
   if config["gdn_num_value_heads"] % config["gdn_num_key_heads"]:
     yield f"{cite('gdn_num_value_heads')} must be a multiple of {cite('gdn_num_key_heads')}."
   if config.attention.attention_type == "mla":
     yield f"{cite('attention_type')} is not implemented for the gated attention of {cite('decoder_block')}. Remove it."
-  if config.regularization.use_qk_clip:
-    yield f"{cite('use_qk_clip')} scales queries and keys, which the norms of {cite('decoder_block')} undo. Remove it."
+  if not config.attention.use_qk_norm:
+    yield f"{cite('use_qk_norm')}, but the attention of {cite('decoder_block')} always has those norms. Remove it."
   if config.has_experts and config.experts.shared_experts != 1:
     yield f"{cite('shared_experts')} must be 1 in {cite('decoder_block')}. base_mlp_dim is that expert's width."
 
@@ -77,10 +77,7 @@ class DeltaNetModel(HFModel):
     "linear_num_key_heads": "gdn_num_key_heads",
     "linear_num_value_heads": "gdn_num_value_heads",
   }
-  # Attention has its norms whatever `use_qk_norm` says, as in MaxText.
-  implied = {name: value for name, value in HFModel.implied.items() if name != "use_qk_norm"} | {
-    "use_qk_norm_in_gdn": True
-  }
+  implied = HFModel.implied | {"use_qk_norm": True, "use_qk_norm_in_gdn": True}
   tensors = HFModel.tensors | {
     "self_attention/output_gate": "self_attn.q_proj",
     **{f"delta_net/{name}": "linear_attn.in_proj_qkv" for name in ("query", "key", "value")},
@@ -198,7 +195,8 @@ class Qwen3Next(DeltaNetMoe):
 FAMILY = Family(
   reads=("inhomogeneous_layer_cycle_interval", "norm_topk_prob", "shared_experts"),
   own_keys=DeltaNetKeys,
-  problems=problems,
+  defaults={"use_qk_norm": True},
+  problems=_problems,
   block_size=_block_size,
   has_experts=True,
   has_zero_centered_norms=True,

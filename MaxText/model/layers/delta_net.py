@@ -134,7 +134,7 @@ class GatedDeltaNet(nnx.Module):
   def _read(self, inputs: _Inputs, segment_ids: jax.Array) -> jax.Array:
     """Runs the rule on each device's rows and heads. Returns [batch, length, heads, value_dim]."""
     layout = self.ctx.layout
-    batch_axes, length_axes = layout.dividing_axes(QUERIES[:2], segment_ids.shape)
+    batch_axes, length_axes = layout.dividing(layout.requested_axes(QUERIES)[:2], segment_ids.shape)
     head_axes = self.heads.axes(layout)
     is_balanced = context.balanced_order(layout, segment_ids.shape[1]) is not None
     on_a_device = functools.partial(

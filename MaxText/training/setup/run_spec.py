@@ -214,9 +214,8 @@ class RunSpec:
   @functools.cached_property
   def _attention_flops_per_token(self) -> float:
     length = self.config.data.max_target_length
-    of_second = self._second_model.attention_heads if self._second_model else []
-    own = 3 * sum(heads.flops_per_token(length) for heads in self.info.attention_heads)
-    return own + sum(heads.flops_per_token(length) for heads in of_second)
+    of_second = self._second_model.mixing_flops_per_token(length) if self._second_model else 0
+    return 3 * self.info.mixing_flops_per_token(length) + of_second
 
   @functools.cached_property
   def flops_per_token(self) -> float:

@@ -46,6 +46,11 @@ class ModelInfo:
   def distinct_attention_heads(self) -> list[Heads]:
     return list(dict.fromkeys(self.attention_heads))
 
+  def mixing_flops_per_token(self, length: int) -> float:
+    """Of the forward pass's products between tokens: attention's, and those of any Gated DeltaNet."""
+    delta_heads = [heads for stack in self.stacks for heads in stack.delta_heads * stack.depth]
+    return sum(heads.flops_per_token(length) for heads in (*self.attention_heads, *delta_heads))
+
   def optimizer_bytes(self, config: Config) -> Counter[str]:
     """The bytes of the real optimizer's state for each weight, by its path."""
     if config.optimizer not in self._optimizer_bytes:

@@ -1,0 +1,17 @@
+decoder_block: qwen3_5_dense
+base_emb_dim: 4096
+base_num_decoder_layers: 32
+base_num_query_heads: 16
+base_num_kv_heads: 4
+head_dim: 256
+vocab_size: 248320
+normalization_layer_epsilon: 1.0e-06
+base_mlp_dim: 12288
+inhomogeneous_layer_cycle_interval: 4
+gdn_conv_kernel_dim: 4
+gdn_key_head_dim: 128
+gdn_value_head_dim: 128
+gdn_num_key_heads: 16
+gdn_num_value_heads: 32
+rope_max_timescale: 10000000
+partial_rotary_factor: 0.25
