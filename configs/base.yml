@@ -17,6 +17,7 @@ base_num_decoder_layers: 16
 inhomogeneous_layer_cycle_interval: 1
 head_dim: 128
 vocab_size: 32000
+trainable_position_size: -1
 mlp_activations: [silu, linear]
 mlp_activations_limit: -1.0
 swiglu_alpha: 1.702
@@ -25,6 +26,8 @@ mlp_bias: false
 use_post_attn_norm: false
 use_post_ffw_norm: false
 query_pre_attn_scalar: 0
+scale_attn_weights: true
+scale_attn_by_inverse_layer_idx: false
 logits_via_embedding: false
 normalize_embedding_logits: true
 final_logits_soft_cap: 0.0

@@ -44,6 +44,7 @@ class Family:
     canonical_keys: Where several values of its keys mean one model: those that its `HFModel.to_keys` gives.
     block_size: Where its blocks are not the usual ones, for the list of presets: from the keys, a block's index and
       the usual size, to that block's.
+    has_rope: False if none of its layers has RoPE, whose keys are then neither read nor checked.
     has_experts: Whether it routes tokens to experts, and so reads the keys that all such families do.
     has_dense_mlp: False if experts take the place of every MLP. `base_mlp_dim` then sizes the experts.
     has_zero_centered_norms: Whether its RMSNorms multiply by 1 + `scale`, so that weight decay draws them to 1.
@@ -61,6 +62,7 @@ class Family:
   block_size: Callable[[Mapping[str, Any], int, BlockSize], BlockSize] | None = None
   has_experts: bool = False
   has_dense_mlp: bool = True
+  has_rope: bool = True
   has_zero_centered_norms: bool = False
   same_layers_as: str = ""
   hf_models: tuple["HFModel", ...] = ()

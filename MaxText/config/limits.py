@@ -34,7 +34,7 @@ KEYS_BY_LIMIT = {
   10**9: (
     *("vocab_size", "sliding_window_size", "max_position_embeddings", "original_max_position_embeddings"),
     *("llama3_original_length", "jax_distributed_initialization_timeout", "heartbeat_timeout_seconds"),
-    *("hang_timeout_seconds", "chunk_attn_window_size"),
+    *("hang_timeout_seconds", "chunk_attn_window_size", "trainable_position_size"),
   ),
   2**31: ("num_epoch", "eval_steps"),
   10**18: ("plan_tokens",),

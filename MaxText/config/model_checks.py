@@ -72,6 +72,15 @@ def _chunk_problems(config: Config) -> Iterator[str]:
     yield f"{cite('decoder_block')} has its own local and global layers. Remove {cite('attention_type')}."
 
 
+def _position_problems(config: Config) -> Iterator[str]:
+  size = config.model.trainable_position_size
+  if config.model.learns_positions and config.data.max_target_length > size:
+    yield (
+      f"{config.cite('max_target_length')} is longer than the table of learned positions, "
+      f"{config.cite('trainable_position_size')}. Use max_target_length={size} or less."
+    )
+
+
 def _expert_problems(config: Config) -> Iterator[str]:
   cite = config.cite
   if config.experts.num_experts_per_tok > config.experts.num_experts:
@@ -94,7 +103,9 @@ def problems(config: Config) -> Iterator[str]:
   family = config.model.family
   yield from _choice_problems(config)
   yield from _attention_problems(config)
-  yield from _rope_problems(config)
+  yield from _position_problems(config)
+  if family is None or family.has_rope:
+    yield from _rope_problems(config)
   yield from _chunk_problems(config)
   if family is None or family.has_experts:
     yield from _expert_problems(config)

@@ -8,6 +8,7 @@ from MaxText.config.family import BlockSize, Family, mlp_size
 from MaxText.config.hf import architecture
 from MaxText.config.parsing import parse, parse_sections
 from MaxText.config.resolve import without_auto
+from MaxText.config.schema import SECTION_OF
 from MaxText.config.sources import CONFIGS, Layer, Origin, OriginKind, Setting, base_layer, read_yaml
 from MaxText.system.errors import UsageError
 from MaxText.system.hub.repository import Repository
@@ -64,6 +65,7 @@ def preset_size(keys: Mapping[str, Any]) -> Size:
   sparse_layers = sum(block.has_experts for block in blocks)
 
   embeddings = keys["vocab_size"] * width * (1 if keys["logits_via_embedding"] else 2)
+  embeddings += max(keys["trainable_position_size"], 0) * width
   routers = sparse_layers * width * keys["num_experts"]
   always = embeddings + routers + sum(block.attention + block.mlp for block in blocks)
   routed = sparse_layers * mlp_size(keys, keys["base_moe_mlp_dim"])
@@ -87,8 +89,11 @@ def _read_preset(name: str, settings: Layer) -> Layer:
 
 
 def _conflicts(layer: Layer, preset: Layer) -> list[Setting]:
-  """The layer's settings to which the preset gives another value. Rules are merged instead."""
-  shared = [key for key in layer if key in preset and key != "logical_axis_rules"]
+  """The layer's settings to which the preset gives another value.
+
+  Rules are merged instead, and a key that is not implemented changes nothing.
+  """
+  shared = [key for key in layer if key in preset and key in SECTION_OF and key != "logical_axis_rules"]
   spelt_otherwise = [key for key in shared if layer[key].value != preset[key].value]
   return [layer[key] for key in spelt_otherwise if parse(layer[key]) != parse(preset[key])]
 

@@ -124,6 +124,15 @@ def _rule_for_adapters(config: Config) -> Layer:
   return {setting.key: replace(setting, value=[*rules, (RANK_AXIS, ())], item_origins=(*origins, origin))}
 
 
+def _length_within_positions(config: Config) -> Layer:
+  """A length that the user has not chosen comes down to the learned positions. One of theirs is refused instead."""
+  size = config.model.trainable_position_size
+  is_too_long = config.model.learns_positions and config.data.max_target_length > size
+  if not is_too_long or config.is_set("max_target_length"):
+    return {}
+  return {"max_target_length": _derived("max_target_length", size, "all of the model's learned positions")}
+
+
 def following(config: Config) -> Layer:
   """The settings that follow other keys, where they have yet to. A checkpoint may change those other keys."""
   decode = config.decode
@@ -146,7 +155,7 @@ def following(config: Config) -> Layer:
     values["prompt"] = "def " if config.data.kind == "built-in" else "The "
   settings = config.settings
   changed = {key: replace(settings[key], value=value) for key, value in values.items() if value != settings[key].value}
-  return changed | _rule_for_adapters(config)
+  return changed | _rule_for_adapters(config) | _length_within_positions(config)
 
 
 def for_decoding(asked: Config, trained_dtype: str, platform: str) -> dict[str, Any]:

@@ -91,6 +91,7 @@ class Config(KeyView):
     return DataConfig(
       data=self.data,
       vocab_size=self.model.vocab_size,
+      learned_positions=self.model.trainable_position_size if self.model.learns_positions else None,
       max_prompt_length=self.dpo.max_prompt_length,
       evaluates=self.measures_eval_loss,
       generates=self.command in ("decode", "harness", "convert"),

@@ -63,6 +63,14 @@
     profile_power_events: false
 
 - status: no effect
+  reason: >-
+    Queries, keys and values, and an MLP's two input projections, are always separate weights and separate products
+    here. They compute the same as fused ones, but a checkpoint that MaxText wrote with fused weights does not load.
+  defaults:
+    fused_qkv: false
+    fused_mlp: false
+
+- status: no effect
   reason: Checkpoints are written with Orbax's own storage settings.
   defaults:
     enable_single_replica_ckpt_restoring: false
@@ -477,10 +485,7 @@
     moba: false
     moba_chunk_size: 1024
     moba_topk: 8
-    fused_qkv: false
-    fused_mlp: false
     use_untrainable_positional_embedding: false
-    trainable_position_size: -1
     attention_output_dim: -1
     global_head_dim: 0
     global_num_kv_heads: 0

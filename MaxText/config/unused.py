@@ -22,6 +22,7 @@ from MaxText.system.log import warn
 _EXPERT_KEYS = ("num_experts*", "base_moe_mlp_dim", "load_balance_loss_weight", "capacity_factor", "use_random_routing")
 _TPU_EXPERT_KERNEL_KEYS = ("megablox", "sparse_matmul", "wi_tile_*", "wo_tile_*")
 _LATENT_ATTENTION_KEYS = ("*_lora_rank", "qk_*_head_dim", "v_head_dim", "mscale", "mla_q", "mla_kv")
+_ROPE_KEYS = ("rope_*", "llama3_*", "longrope_*", "beta_*", "partial_rotary_factor", "*max_position_embeddings")
 _EVALUATION_KEYS = tuple(key for key in SECTION_OF if "eval" in key.split("_") and key != "eval_interval")
 _SAMPLE_KEYS = ("decode_*", "max_new_tokens", "use_chat_template", "system_prompt")
 _MODEL_SECTIONS = ("model", "attention", "experts", "family_keys", "remat")
@@ -43,6 +44,8 @@ _ROPE_TYPES_READING_LENGTHS: dict[tuple[str, ...], tuple[str, ...]] = {
 
 def _by_family(family: Family) -> Iterator[Unused]:
   """Derived from what the families declare."""
+  if not family.has_rope:
+    yield Unused(_ROPE_KEYS, "in a model without RoPE")
   if not family.has_experts:
     yield Unused((*_EXPERT_KEYS, *_TPU_EXPERT_KERNEL_KEYS, "grouped_matmul", "expert_exchange"), "in a dense model")
 

@@ -97,6 +97,7 @@ class ModelConfig(KeyView):
 class DataConfig(KeyView):
   data: DataKeys
   vocab_size: int
+  learned_positions: int | None  # how many the model has, if it has a table of them
   max_prompt_length: int | None  # of a preference pair
   evaluates: bool
   generates: bool  # the tokenizer serves generation, now or in an export

@@ -39,6 +39,15 @@ def check_vocabulary(arrays: Arrays, config: DataConfig, where: str) -> None:
     )
 
 
+def _check_positions(arrays: Arrays, config: DataConfig, where: str) -> None:
+  largest = arrays["positions"].max(initial=0)
+  if config.learned_positions and largest >= config.learned_positions:
+    raise UsageError(
+      f"{where} has the position {largest}, but {config.cite('trainable_position_size')}. "
+      "Shorten it, or count its positions from 0."
+    )
+
+
 class TextEncoder:
   """The run's tokenizer, as an objective's `rows` gets it. It is loaded when it is first used."""
 
@@ -209,6 +218,8 @@ class ExampleReader:
   def read(self, example: Any, where: str) -> Arrays:
     arrays = _from_fields(example, where) if isinstance(example, Mapping) else _from_ids(self._ids(example, where))
     check_vocabulary(arrays, self._config, where)
+    if isinstance(example, Mapping):  # text and bare ids are split over rows, and counted anew in each
+      _check_positions(arrays, self._config, where)
     return arrays
 
   def read_record(self, record: Any, rows: RowsMethod, where: str) -> Arrays:

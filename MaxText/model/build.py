@@ -3,25 +3,25 @@
 import functools
 import importlib
 from dataclasses import replace
+from types import ModuleType
 
 from flax import nnx
 
 from MaxText.config.views import ModelConfig
-from MaxText.model import lora, own
+from MaxText.model import lora, own, parts
 from MaxText.model.layers.context import LayerContext
 from MaxText.model.layers.pattern import Pattern, blocks_of
 from MaxText.model.layers.stack import MakeLayer, StackSpec
 from MaxText.model.protocol import LanguageModel
-from MaxText.model.transformer import Transformer
+from MaxText.model.transformer import MakeNorm, Transformer
 from MaxText.system.errors import UsageError
 from MaxText.system.parts import is_part_name
 
 
-def _stacks(config: ModelConfig, ctx: LayerContext) -> list[StackSpec]:
+def _family(config: ModelConfig) -> ModuleType | None:
+  """None for a block of the user's."""
   name = config.model.decoder_block
-  if is_part_name(name):
-    return own.block_stacks(config, ctx)
-  return importlib.import_module(f"MaxText.model.families.{name}").stacks(config, ctx)
+  return None if is_part_name(name) else importlib.import_module(f"MaxText.model.families.{name}")
 
 
 def _transformed_layer(config: ModelConfig, ctx: LayerContext, make: MakeLayer, rngs: nnx.Rngs) -> nnx.Module:
@@ -46,11 +46,13 @@ def _users_model(config: ModelConfig, ctx: LayerContext, rngs: nnx.Rngs) -> Lang
 
 def _transformer(config: ModelConfig, ctx: LayerContext, rngs: nnx.Rngs) -> Transformer:
   """A transform and LoRA change each layer before it is stacked, so that new weights are scanned like the others."""
-  specs = _stacks(config, ctx)
+  family = _family(config)
+  specs = family.stacks(config, ctx) if family else own.block_stacks(config, ctx)
+  make_norm: MakeNorm = getattr(family, "final_norm", parts.norm)
   if config.model.model_transform:
     specs = [spec._replace(make=functools.partial(_transformed_layer, config, ctx, spec.make)) for spec in specs]
   if not config.lora.enable_lora:
-    return Transformer(config, specs, ctx, rngs)
+    return Transformer(config, specs, make_norm, ctx, rngs)
 
   if config.mtp.mtp_num_layers:  # here, since a checkpoint may have turned LoRA on after the keys were checked
     raise UsageError(
@@ -58,7 +60,7 @@ def _transformer(config: ModelConfig, ctx: LayerContext, rngs: nnx.Rngs) -> Tran
       "Remove one of the two. trainable_parameters_mask=[mtp_] trains those layers alone."
     )
   specs = [spec._replace(make=functools.partial(_adapted_layer, config, ctx, spec)) for spec in specs]
-  model = Transformer(config, specs, ctx, rngs)
+  model = Transformer(config, specs, make_norm, ctx, rngs)
   layers = [stack.layer(model.decoder) for stack in model.decoder.stacks]
   lora.refuse_without_adapters(layers, config)
   return model

@@ -82,7 +82,8 @@ def up_to_head(
   """
   if isinstance(model, Transformer) and not keeps_order:
     fields = dict(zip(fields, model.in_stored_order(*fields.values())))
-    hidden, aux = model.decoder(model.token_embedder(fields["inputs"]), fields["positions"], fields["segment_ids"])
+    embedded = model.embed(fields["inputs"], fields["positions"])
+    hidden, aux = model.decoder(embedded, fields["positions"], fields["segment_ids"])
   else:
     hidden, aux = model.hidden(fields["inputs"], fields["positions"], fields["segment_ids"])
   with scope("loss"):

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -17,10 +18,9 @@ from MaxText.model.kernels.cross_entropy import LossOptions, cross_entropy
 from MaxText.model.kernels.head_losses import Head
 from MaxText.model.layers import mtp
 from MaxText.model.layers.context import LayerContext
-from MaxText.model.layers.embedding import Embedding
+from MaxText.model.layers.embedding import Embedding, Table
 from MaxText.model.layers.linear import Linear
 from MaxText.model.layers.moe import Experts
-from MaxText.model.layers.norm import RMSNorm
 from MaxText.model.layers.pattern import FlatStack, Pattern, blocks_of
 from MaxText.model.layers.pipeline import Pipeline
 from MaxText.model.layers.remat import Remat
@@ -30,6 +30,8 @@ from MaxText.sharding.activations import note, scope
 from MaxText.sharding.layout import LOGITS, RESIDUAL
 from MaxText.sharding.weights import WeightInfo, annotate, info_of
 from MaxText.system.errors import UsageError
+
+MakeNorm = Callable[[ModelConfig, LayerContext], Any]  # gives the module that follows the last layer
 
 
 def _stack(
@@ -65,10 +67,13 @@ def _has_aux_losses(spec: StackSpec, layer: nnx.Module) -> list[bool]:
 class Decoder(nnx.Module):
   """The stacks of layers and the final norm.
 
-  An untied head is stored here too, as in MaxText's checkpoints, and so are the layers of multi-token prediction.
+  An untied head is stored here too, as in MaxText's checkpoints, and so are any learned positions and the
+  layers of multi-token prediction.
   """
 
-  def __init__(self, config: ModelConfig, specs: Sequence[StackSpec], ctx: LayerContext, rngs: nnx.Rngs) -> None:
+  def __init__(
+    self, config: ModelConfig, specs: Sequence[StackSpec], make_norm: MakeNorm, ctx: LayerContext, rngs: nnx.Rngs
+  ) -> None:
     model = config.model
     remat = Remat.named(config.remat.remat_policy, config.remat.model_dump(exclude={"remat_policy"}))
     specs = [spec for spec in specs if spec.depth]
@@ -87,9 +92,11 @@ class Decoder(nnx.Module):
     self.stacks = tuple(stacks)
     self.layers_with_aux_loss = sum(spec.depth * sum(losses[spec.name]) for spec in specs)
 
-    self.decoder_norm = RMSNorm(model.emb_dim, ctx)
+    self.decoder_norm = make_norm(config, ctx)
     if not model.logits_via_embedding:
       self.logits_dense = Linear({"embed": model.emb_dim}, {"vocab": model.vocab_size}, ctx, rngs, role="head")
+    if model.learns_positions:
+      self.position_embedder = Table(model.trainable_position_size, model.emb_dim, "positions", ctx, rngs)
 
     # Drawn last, so that all other weights start as they would without them.
     depths = range(1, config.mtp.mtp_num_layers + 1)
@@ -112,11 +119,14 @@ class Decoder(nnx.Module):
 class Transformer(nnx.Module):
   """Every built-in family, and a user's block, as a LanguageModel."""
 
-  def __init__(self, config: ModelConfig, specs: Sequence[StackSpec], ctx: LayerContext, rngs: nnx.Rngs) -> None:
+  def __init__(
+    self, config: ModelConfig, specs: Sequence[StackSpec], make_norm: MakeNorm, ctx: LayerContext, rngs: nnx.Rngs
+  ) -> None:
     model = config.model
     self.ctx = ctx
     self.sections = config.sections  # so that `fit` can tell whether it is given the same model
     self.has_users_layers = model.is_custom
+    self.learns_positions = model.learns_positions
     self.is_tied = model.logits_via_embedding
     self.logit_scale = model.emb_dim**-0.5 if self.is_tied and model.normalize_embedding_logits else 1.0
     self.logit_dtype = "float32" if config.compute.logits_dot_in_fp32 else ctx.dtype
@@ -130,17 +140,25 @@ class Transformer(nnx.Module):
     )
 
     self.token_embedder = Embedding(model.vocab_size, model.emb_dim, self.is_tied, ctx, rngs)
-    self.decoder = Decoder(config, specs, ctx, rngs)
+    self.decoder = Decoder(config, specs, make_norm, ctx, rngs)
     prediction_norms = [getattr(self.decoder, stack.name).final_norm for stack in self.decoder.prediction_stacks]
     if self.is_tied:
       annotate([self.decoder.decoder_norm, *prediction_norms], logit_scale=self.logit_scale)
     if prediction_norms:
       self._head.set_metadata(uses=1.0 + len(prediction_norms))
 
+  def embed(self, tokens: jax.Array, positions: jax.Array) -> jax.Array:
+    """The first layer's input, [batch, length, embed]. Each argument: [batch, length]."""
+    if not self.learns_positions:
+      return self.token_embedder(tokens)
+    with scope("position_embedder"):
+      of_positions = self.decoder.position_embedder.vectors(positions)
+    return self.token_embedder(tokens, of_positions)
+
   def hidden(self, tokens: jax.Array, positions: jax.Array, segment_ids: jax.Array) -> tuple[jax.Array, StepAux]:
     """Each argument: [batch, length]. Returns [batch, length, embed]."""
     tokens, positions, segment_ids = self.in_stored_order(tokens, positions, segment_ids)
-    x, aux = self.decoder(self.token_embedder(tokens), positions, segment_ids)
+    x, aux = self.decoder(self.embed(tokens, positions), positions, segment_ids)
     order = balanced_order(self.ctx.layout, tokens.shape[1])
     return (x if order is None else x[:, np.argsort(order)]), aux
 
@@ -185,7 +203,7 @@ class Transformer(nnx.Module):
     tokens, positions, segment_ids, targets, weights = self.in_stored_order(
       tokens, positions, segment_ids, targets, weights
     )
-    x, aux = self.decoder(self.token_embedder(tokens), positions, segment_ids)
+    x, aux = self.decoder(self.embed(tokens, positions), positions, segment_ids)
 
     with scope("loss"):
       x, matrix, stored, options, einsum = self.head(x)
@@ -209,6 +227,8 @@ class Transformer(nnx.Module):
     tokens = jnp.asarray(tokens)
     _check_tokens(tokens, vocab_size=self.token_embedder.embedding.shape[0])
     positions = np.arange(tokens.shape[1]) if positions is None else positions
+    if self.learns_positions:
+      _check_positions(positions, table_size=self.decoder.position_embedder.embedding.shape[0])
     segment_ids = 1 if segment_ids is None else segment_ids
     fields = [jnp.broadcast_to(jnp.asarray(field), tokens.shape) for field in (tokens, positions, segment_ids)]
     return self._compiled_logits(*[field.astype(jnp.int32) for field in fields])
@@ -245,4 +265,15 @@ def _check_tokens(tokens: jax.Array, vocab_size: int) -> None:
   if not isinstance(is_outside, jax.core.Tracer) and is_outside:
     raise UsageError(
       f"Token ids must be from 0 to below vocab_size={vocab_size}, but span {tokens.min()} to {tokens.max()}."
+    )
+
+
+def _check_positions(positions: ArrayLike, table_size: int) -> None:
+  if isinstance(positions, jax.core.Tracer):
+    return
+  known = np.asarray(positions)
+  if ((known < 0) | (known >= table_size)).any():
+    raise UsageError(
+      f"Positions must be from 0 to below trainable_position_size={table_size}, but span {known.min()} to "
+      f"{known.max()}. The model has learned no others: give it shorter sequences."
     )

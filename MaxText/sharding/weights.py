@@ -14,7 +14,9 @@ from MaxText.sharding.layout import Layout
 from MaxText.sharding.rules import Axes
 
 Params = dict[str, Any]  # nested by the parts of each weight's path
-Role = Literal["embedding", "matrix", "expert_matrix", "norm", "bias", "router", "router_bias", "head", "other"]
+Role = Literal[
+  "embedding", "positions", "matrix", "expert_matrix", "norm", "bias", "router", "router_bias", "head", "other"
+]
 REMAINDER = "_remainder"  # ends the name of the stack that has the blocks which a pattern leaves over
 
 

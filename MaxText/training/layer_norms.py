@@ -16,8 +16,10 @@ def _layers_of(weight: WeightInfo) -> list[str]:
   """The layer that holds a weight, or all that do if they are scanned."""
   if weight.blocks:
     return [f"layer_{block}" for block in weight.blocks]
-  if weight.role in ("embedding", "head") or weight.makes_logits:
-    return ["embedding" if weight.role == "embedding" else "head"]
+  if weight.role in ("embedding", "positions"):
+    return ["embedding"]
+  if weight.role == "head" or weight.makes_logits:
+    return ["head"]
 
   # Any other module counts as a layer, and so does an element of a user's list of modules.
   names = list(itertools.takewhile(lambda key: not isinstance(key, int), weight.keys))

@@ -59,7 +59,19 @@ class PromptEncoder:
     if not 0 < count < self._config.data.max_target_length:
       limit = self._config.cite("max_target_length")
       raise UsageError(f"{where} has {count} tokens, but needs at least 1 and fewer than {limit}.")
+    self._check_positions(count, where)
     return prompt
+
+  def _check_positions(self, count: int, where: str) -> None:
+    """A shorter `max_target_length` may end an answer early, but the table of positions must not."""
+    config = self._config
+    size = config.model.trainable_position_size
+    is_the_limit = config.model.learns_positions and config.data.max_target_length == size
+    if is_the_limit and count + config.decode.max_new_tokens > size:
+      raise UsageError(
+        f"{where} has {count} tokens, and with {config.cite('max_new_tokens')} would run beyond the learned positions, "
+        f"{config.cite('trainable_position_size')}. Use max_new_tokens={size - count} or less."
+      )
 
   def warn_of_unused_system_prompt(self, prompts: Sequence[Prompt]) -> None:
     """The keys alone do not tell whether a file holds messages, or a tokenizer has a template."""

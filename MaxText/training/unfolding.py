@@ -25,10 +25,12 @@ def _keys(path: jax.tree_util.KeyPath) -> tuple[Any, ...]:
 
 def _broadcastable(scale: np.ndarray, weight: WeightInfo) -> np.ndarray:
   """A scalar if the factors are all alike, and otherwise of the weight's rank."""
-  if (scale == scale[0]).all():
-    return np.asarray(scale[0])
-  last = max(dim for dim in range(len(weight.shape)) if dim != weight.stacked_on)
-  return scale.reshape([-1 if dim == last else 1 for dim in range(len(weight.shape))])
+  if (scale == scale.flat[0]).all():
+    return np.asarray(scale.flat[0])
+  rank = len(weight.shape)
+  last = max(dim for dim in range(rank) if dim != weight.stacked_on)
+  dims = [last] if weight.stacked_on is None or scale.ndim == 1 else [weight.stacked_on, last]
+  return np.moveaxis(scale.reshape(*scale.shape, *[1] * (rank - scale.ndim)), range(scale.ndim), dims)
 
 
 def _folds_by_keys(config: Config, weights: Sequence[WeightInfo]) -> dict[tuple[Any, ...], Fold]:

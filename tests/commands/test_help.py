@@ -103,5 +103,5 @@ def test_every_listed_topology_can_be_named(main):
 def test_refusals(main):
   main.refuses("train steps=3", saying=["python -m MaxText.train"])
   main.refuses("preset", saying=["Did you mean presets?"])
-  main.refuses("presets gpt", saying=["No preset"])
+  main.refuses("presets bloom", saying=["No preset"])
   main.refuses("topologies h1000", saying=["Did you mean h100?"])

@@ -289,7 +289,7 @@ class DeviceWorkload:
 
   def _frozen_first(self, shards: Sequence[WeightShard]) -> int:
     trained = [shard.weight for shard in self.shards if shard.weight.trainable]
-    if any(weight.role == "embedding" for weight in trained):
+    if any(weight.role in ("embedding", "positions") for weight in trained):
       return 0
     first = min((weight.blocks.start for weight in trained if weight.stack), default=0)
     layers = {shard.weight.layer_index for shard in shards}

@@ -33,7 +33,7 @@ class Piece(NamedTuple):
 class Fold(NamedTuple):
   """What one side keeps in a weight and the other applies as it computes. Theirs is ours * `scale` + `shift`."""
 
-  scale: np.ndarray  # for each element of one layer's last dimension
+  scale: np.ndarray  # for each element of one layer's last dimension: [last], or [layers, last] if those differ
   shift: float
 
 
@@ -83,7 +83,7 @@ class WeightMap:
   @property
   def own_shape(self) -> tuple[int, ...]:
     """Of one layer's and one expert's values in a tensor of their own: [outputs, inputs], without heads."""
-    if self.weight.role == "embedding":
+    if self.weight.role in ("embedding", "positions"):
       return tuple(self._outputs)
     if self._inputs:
       return math.prod(self._outputs), math.prod(self._inputs)
@@ -140,6 +140,10 @@ class WeightMap:
   def _ordered(self, index: Index) -> tuple[slice | np.ndarray, ...]:
     return index if self.order is None else (*index[:-1], self.order[index[-1]])
 
+  def _scale_of(self, piece: Piece) -> np.ndarray:
+    of_layer = self.scale[self.weight.blocks.index(piece.block)] if self.scale.ndim > 1 else self.scale
+    return of_layer[piece.in_tensor[-1]]
+
   def read(self, index: Index, tensor_named: Callable[[str], np.ndarray]) -> np.ndarray:
     """The chunk `weight[index]`."""
     weight = self.weight
@@ -148,7 +152,7 @@ class WeightMap:
       part = self._part(tensor_named(piece.name), piece.expert)
       values = self._view(part)[self._ordered(piece.in_tensor)].astype(np.float32)
       values -= self.shift
-      values /= self.scale[piece.in_tensor[-1]]
+      values /= self._scale_of(piece)
       chunk[piece.in_chunk] = values
     return chunk
 
@@ -156,7 +160,7 @@ class WeightMap:
     """Stores our values for a piece, and says whether all are finite in the tensor's type."""
     index = piece.in_tensor
     with np.errstate(over="ignore", invalid="ignore"):
-      stored = (values.astype(np.float32) * self.scale[index[-1]] + self.shift).astype(tensor.dtype)
+      stored = (values.astype(np.float32) * self._scale_of(piece) + self.shift).astype(tensor.dtype)
 
     part = self._part(tensor, piece.expert)
     view = self._view(part)
@@ -209,6 +213,12 @@ def _rope_order(weight: WeightInfo, they_pair_neighbours: bool) -> np.ndarray | 
   return order
 
 
+def _their_score_scale(weight: WeightInfo, hf_model: HFModel, hf_config: HFConfig) -> np.ndarray:
+  """A scalar, or [layers, 1] if it differs between the weight's layers."""
+  scales = np.array([hf_model.score_scale_in_block(hf_config, block) for block in weight.blocks or [0]])
+  return scales[0] if (scales == scales[0]).all() else scales[:, None]
+
+
 def _scale(weight: WeightInfo, config: ModelConfig, hf_model: HFModel, hf_config: HFConfig) -> np.ndarray:
   embedding_scale = config.model.emb_dim**-0.5 if hf_model.scales_embedding else 1.0
   scale = np.asarray(hf_model.weight_scales(config).get(matrix_path(weight), 1.0))
@@ -217,8 +227,8 @@ def _scale(weight: WeightInfo, config: ModelConfig, hf_model: HFModel, hf_config
   if weight.logit_scale is not None:  # their head is their embedding, so the last norm makes up for its scale too
     scale = scale * weight.logit_scale / embedding_scale
   if weight.score_scale is not None:
-    scale = scale * weight.score_scale / hf_model.score_scale(hf_config)
-  return np.broadcast_to(scale.astype(np.float32), _last_length(weight))
+    scale = scale * weight.score_scale / _their_score_scale(weight, hf_model, hf_config)
+  return np.broadcast_to(scale.astype(np.float32), (*scale.shape[:-1], _last_length(weight)))
 
 
 def _fold(weight: WeightInfo, config: ModelConfig, hf_model: HFModel, hf_config: HFConfig) -> Fold:

@@ -21,6 +21,8 @@ def context_length(config: Config) -> tuple[int, str]:
   published = model_name.removeprefix("hf:") if model_name.startswith("hf:") else config.checkpoints.hf_model_path
   if not published or not config.leaves_length_to_model:
     return stated
+  if config.model.learns_positions:
+    return config.model.trainable_position_size, config.cite("trainable_position_size")
 
   try:
     repository = Repository(published, published, config.data.hf_access_token.get_secret_value())

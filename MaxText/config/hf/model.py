@@ -25,7 +25,18 @@ SIZE_ENTRIES = {
 }
 
 # Their names, and ours. An export takes the first of theirs.
-_ACTIVATIONS = {"silu": "silu", "gelu_pytorch_tanh": "gelu", "relu": "relu", "swish": "silu", "gelu_new": "gelu"}
+_ACTIVATIONS = {
+  "silu": "silu",
+  "gelu_pytorch_tanh": "gelu",
+  "relu": "relu",
+  "swish": "silu",
+  "gelu_new": "gelu",
+  "gelu_fast": "gelu",
+  "gelu_python_tanh": "gelu",
+  "gelu": "gelu_exact",
+  "gelu_python": "gelu_exact",
+  "tanh": "tanh",
+}
 _NULL_IF_ZERO = ("sliding_window", "q_lora_rank", "final_logit_softcapping", "attn_logit_softcapping")
 
 _REQUIRED_OF_ALL: HFConfig = {"is_causal": True, "per_layer_config": {}}  # transformers reads these for any model
@@ -65,6 +76,7 @@ class HFModel:
   # Our keys that have one value in this architecture, unless `entries` has them.
   implied: ClassVar[Keys] = {
     "global_parameter_scale": 1,
+    "trainable_position_size": -1,
     "attention_type": "global",
     "use_qk_norm": False,
     "attention_sink": False,
@@ -185,6 +197,10 @@ class HFModel:
   def score_scale(self, hf_config: HFConfig) -> float:
     """What transformers multiplies attention's scores by."""
     return hf_config["head_dim"] ** -0.5
+
+  def score_scale_in_block(self, hf_config: HFConfig, block: int) -> float:
+    """The same, for a model in which it depends on the block's number, counted from 0."""
+    return self.score_scale(hf_config)
 
   def rope_pairs_neighbours(self, hf_config: HFConfig) -> bool:
     """False if transformers pairs element i with i + d/2."""

@@ -23,7 +23,7 @@ from MaxText.config.sections.values import (
 
 DType = Literal["bfloat16", "float32"]
 Placement = Literal["remat", "device", "offload"]
-Activation = Literal["silu", "swish", "gelu", "relu", "sigmoid", "tanh", "linear"]
+Activation = Literal["silu", "swish", "gelu", "gelu_exact", "relu", "sigmoid", "tanh", "linear"]
 RematPolicy = Literal[
   "auto",
   "full",
@@ -96,10 +96,14 @@ class ModelKeys(Section):
   )
   head_dim: Size = key("Width of an attention head.")
   vocab_size: Size = key("Rows of the embedding table.")
-  mlp_activations: Annotated[tuple[Activation, ...], AsList, Field(min_length=1, max_length=2)] = key(
-    "One activation for each input projection of an MLP; the results are multiplied."
+  trainable_position_size: SizeOrAuto = key(
+    "Rows of a table of learned positions, which are added to the tokens' embeddings; -1 is none. "
+    "No sequence can be longer, so the default `max_target_length` comes down to it."
   )
-  normalization_layer_epsilon: Positive = key("Epsilon of RMSNorm.")
+  mlp_activations: Annotated[tuple[Activation, ...], AsList, Field(min_length=1, max_length=2)] = key(
+    "One activation for each input projection of an MLP; the results are multiplied. `gelu` is the tanh form."
+  )
+  normalization_layer_epsilon: Positive = key("Epsilon of the norms.")
   mlp_bias: bool = key(
     "Adds a bias to each projection of a dense MLP. Routed experts have none, except in `gpt_oss`.",
     affects={Effect.WEIGHT_NAMES},
@@ -133,6 +137,11 @@ class ModelKeys(Section):
   def is_custom(self) -> bool:
     """Whether code of the user's is part of the model, which may then read any key and mix tokens in any way."""
     return ":" in self.decoder_block or bool(self.model_class or self.model_transform)
+
+  @property
+  def learns_positions(self) -> bool:
+    """A whole model of the user's has its own positions."""
+    return self.trainable_position_size > 0 and not self.model_class
 
   def _scaled(self, size: int, least_remainder: int) -> int:
     """Of every three doublings of global_parameter_scale, the first widens heads and MLPs, the second the embedding,

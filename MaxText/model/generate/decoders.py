@@ -52,9 +52,10 @@ def _empty_caches(layers: Any, stack: Stack | None, rows: int, slots: int) -> La
 
 
 @_with_leaves
-def _embed(embedder: Any, tokens: jax.Array, start: jax.Array, pads: jax.Array) -> tuple[jax.Array, jax.Array]:
+def _embed(ends: Transformer, tokens: jax.Array, start: jax.Array, pads: jax.Array) -> tuple[jax.Array, jax.Array]:
   """tokens: [rows, count]. Returns their embeddings, and their positions, which are negative for padding."""
-  return embedder(tokens), start + jnp.arange(tokens.shape[1])[None] - pads[:, None]
+  positions = start + jnp.arange(tokens.shape[1])[None] - pads[:, None]
+  return ends.embed(tokens, positions), positions
 
 
 def _layer(
@@ -115,11 +116,12 @@ def _without_layers(model: Transformer) -> Transformer:
 
 def _parts(model: Transformer) -> Iterator[tuple[nnx.Module, Stack | None]]:
   """The modules that a token passes. A stack's scanned layers are one, and come with their Stack."""
-  yield model.token_embedder, None
+  ends = _without_layers(model)
+  yield ends, None
   for stack in model.decoder.stacks:
     for attribute in stack.attributes:
       yield getattr(model.decoder, attribute), stack if stack.scan else None
-  yield _without_layers(model), None
+  yield ends, None
 
 
 def _stretches(model: Transformer) -> set[Stretch]:

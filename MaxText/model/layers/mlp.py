@@ -1,5 +1,6 @@
 """The dense MLP, gated or plain."""
 
+import functools
 from collections.abc import Callable, Sequence
 
 import jax
@@ -15,6 +16,7 @@ ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
   "silu": jax.nn.silu,
   "swish": jax.nn.silu,
   "gelu": jax.nn.gelu,
+  "gelu_exact": functools.partial(jax.nn.gelu, approximate=False),
   "relu": jax.nn.relu,
   "sigmoid": jax.nn.sigmoid,
   "tanh": jnp.tanh,

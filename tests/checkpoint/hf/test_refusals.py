@@ -51,7 +51,7 @@ def test_every_preset_has_a_config_json_that_reads_back(name):
     ({"model_type": "mistral", "attention_bias": True}, "attention_bias=True"),
     ({"model_type": "qwen2", "use_sliding_window": True}, "use_sliding_window=True"),
     ({"rope_parameters": {"full_attention": {"rope_theta": 5}}}, "RoPE for each type of layer"),
-    ({"hidden_act": "gelu"}, "hidden_act='gelu'"),
+    ({"hidden_act": "mish"}, "hidden_act='mish'"),
     ({"rope_scaling": {"rope_type": "proportional"}}, "'proportional'"),
     ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
     ({"quantization_config": {"quant_method": "gptq"}}, "gptq"),

@@ -1,0 +1,13 @@
+decoder_block: gpt3
+base_emb_dim: 768
+base_num_query_heads: 12
+base_num_kv_heads: 12
+base_mlp_dim: 3072
+base_num_decoder_layers: 12
+head_dim: 64
+trainable_position_size: 1024
+mlp_activations: [gelu]
+vocab_size: 50257
+normalization_layer_epsilon: 1.0e-05
+logits_via_embedding: true
+normalize_embedding_logits: false
