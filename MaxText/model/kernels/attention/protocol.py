@@ -68,8 +68,8 @@ class AttentionKernel:
   Under context parallelism q is a part of the sequence, and k and v are all of it. A kernel that `fetches_keys` gets
   only its device's part of those too, and reaches the rest by collectives over the mesh axes `options.context`.
 
-  Only a kernel that `takes_sinks` serves layers with attention sinks. For those its `attend` also gets `sinks=`,
-  float32 [heads]: a further score of each query, which is not capped, takes part in the softmax, and has no value.
+  Only a kernel that `takes_sinks` serves layers with attention sinks. Its `attend` ends in `sinks=None`, and for
+  those layers gets float32 [heads]: a further score, which is not capped, takes part in the softmax, and has no value.
   """
 
   attend: Attend
