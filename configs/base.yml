@@ -170,6 +170,7 @@ skip_jax_distributed_system: false
 jax_distributed_initialization_timeout: 300
 mesh_axes: [data, stage, fsdp, fsdp_transpose, sequence, context, context_autoregressive, tensor, tensor_transpose, tensor_sequence, expert, autoregressive]
 override_logical_axis_rules: false
+custom_mesh_and_rule: ""
 auto_shard: true
 data_sharding: [[data, stage, fsdp, fsdp_transpose, sequence, context, context_autoregressive, tensor, tensor_transpose, tensor_sequence, expert, autoregressive]]
 custom_mesh: ""
@@ -412,6 +413,8 @@ system_prompt: ""
 eval_prompts: []
 use_chat_template: false
 max_new_tokens: 0
+max_prefill_predict_length: auto  # no limit but max_target_length
+autoregressive_decode_assert: ""
 decode_sampling_strategy: auto  # greedy, unless a key below asks for sampling
 decode_sampling_temperature: auto  # 1
 decode_sampling_top_k: 0

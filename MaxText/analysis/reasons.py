@@ -16,7 +16,7 @@ from MaxText.model import head
 from MaxText.sharding import activations
 from MaxText.sharding.layout import ACTIVATIONS, Layout, Names
 from MaxText.sharding.report_schema import ArrayRecord
-from MaxText.sharding.rules import Axes, Rule, joined, rulings
+from MaxText.sharding.rules import Axes, Rule, joined, narrowed, rulings
 from MaxText.training.setup.run_spec import RunSpec, plain_context
 
 
@@ -55,7 +55,7 @@ def _lost_axes(requested: Axes, dividing: Axes, length: int, sizes: dict[str, in
 def _reason(spec: RunSpec, split: _Split, dim: int) -> str:
   """Why one dimension is split as it is: the outcome, and after semicolons the details."""
   layout = spec.layout
-  name = split.names[dim]
+  name = narrowed(split.names, layout.rules)[dim]
   axes = split.dividing[dim]
   outcome = f"split over {' x '.join(f'{axis}={layout.sizes[axis]}' for axis in axes)}" if axes else "not split"
 

@@ -79,7 +79,7 @@ def _complete(source: ModelSource, out: TextIO) -> list[dict[str, Any]]:
   sampler = sampler_of(config, tokenizer)
   if source.point.is_tuned or any(prompt.is_chat for prompt in prompts):
     tokenizer = stopping_at_turns(config.for_data, tokenizer)
-  limits = Limits(length, tokenizer.stops, min(keys.max_new_tokens, length))
+  limits = Limits(length, tokenizer.stops, config.most_new_tokens)
   size = source.batch_size
 
   began = time.perf_counter()
@@ -101,6 +101,14 @@ def _complete(source: ModelSource, out: TextIO) -> list[dict[str, Any]]:
   return records
 
 
+def _check_completions(config: Config, records: list[dict[str, Any]]) -> None:
+  expected = config.decode.autoregressive_decode_assert.lstrip()
+  for record in records:
+    if not record["completion"].lstrip().startswith(expected):
+      cited = config.cite("autoregressive_decode_assert")
+      raise RunError(f"The completion {record['completion']!r:.200} does not start with {cited}.")
+
+
 def decode(config: Config) -> None:
   """Only the text goes to standard output."""
   out = sys.stdout
@@ -110,4 +118,7 @@ def decode(config: Config) -> None:
     with job.ending_together():
       check_outputs(config, writes=jax.process_index() == 0)
       source = ModelSource(config, target)
-      _write_completions(config, converse(source, out) if config.decode.chat else _complete(source, out))
+      records = converse(source, out) if config.decode.chat else _complete(source, out)
+      _write_completions(config, records)
+      if not config.decode.chat:
+        _check_completions(config, records)

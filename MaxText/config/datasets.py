@@ -1,8 +1,8 @@
 """Which keys each kind of data reads, and the checks on them."""
 
 from collections.abc import Iterator
-from pathlib import Path
 
+from MaxText.config.maxtext.tokenizers import is_absent_asset
 from MaxText.config.schema import Config
 from MaxText.config.sections.data import HF_FORMATS, DataKeys
 from MaxText.config.teacher import cite_teacher
@@ -25,17 +25,6 @@ KEYS_OF_KIND = {
   "grain": ("grain_train_files", "grain_eval_files", "grain_train_mixture_config_path", "grain_file_type"),
 }
 SOURCE_KEYS = [key for key in DataKeys.model_fields if any(key in keys for keys in KEYS_OF_KIND.values())]
-
-# Tokenizers that MaxText ships and this project does not, and their Hugging Face equivalents.
-_BUNDLED_TOKENIZERS = {
-  "tokenizer.llama2": "meta-llama/Llama-2-7b-hf",
-  "tokenizer_llama3.tiktoken": "meta-llama/Llama-3.1-8B",
-  "tokenizer.mistral-v1": "mistralai/Mistral-7B-v0.1",
-  "tokenizer.mistral-v3": "mistralai/Mistral-7B-v0.3",
-  "tokenizer.gemma": "google/gemma-7b",
-  "tokenizer.gemma3": "google/gemma-3-4b-pt",
-  "qwen3-tokenizer": "Qwen/Qwen3-0.6B",
-}
 
 
 def _format_problems(config: Config) -> Iterator[str]:
@@ -76,12 +65,10 @@ def _source_problems(config: Config, command: str) -> Iterator[str]:
 def _tokenizer_problems(config: Config) -> Iterator[str]:
   data = config.data
   cite = config.cite
-  path = Path(data.tokenizer_path)
-  is_missing = "://" not in data.tokenizer_path and not path.exists()
-  if is_missing and (path.name in _BUNDLED_TOKENIZERS or path.parent.name == "assets"):
+  if is_absent_asset(data.tokenizer_path):
     yield (
-      f"{cite('tokenizer_path')} is one of MaxText's bundled files, which this project does not ship. Use its Hugging "
-      f"Face equivalent: tokenizer_type=huggingface tokenizer_path={_BUNDLED_TOKENIZERS.get(path.name, 'ORG/NAME')}"
+      f"{cite('tokenizer_path')} does not exist, and is none of MaxText's files that the hub is known to have. "
+      "Copy the file, or name its model on the hub: tokenizer_path=ORG/NAME."
     )
   elif data.tokenizer_type not in ("", "bytes") and not data.tokenizer_path:
     yield f"{cite('tokenizer_type')} needs tokenizer_path: the tokenizer's file, its folder or a Hugging Face name."

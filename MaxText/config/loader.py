@@ -17,6 +17,7 @@ from MaxText.config.copies import (
 )
 from MaxText.config.effects import Effect, keys_affecting
 from MaxText.config.hf.adapter import adapter_layer
+from MaxText.config.maxtext import defaults, rule_sets
 from MaxText.config.parsing import BadValues, parse, parse_sections
 from MaxText.config.presets import preset_layer, preset_names
 from MaxText.config.quickstart import quickstart_layer
@@ -30,6 +31,7 @@ from MaxText.config.sources import (
   Setting,
   base_layer,
   find_config,
+  maxtext_defaults,
   read_arguments,
   read_environment,
   read_yaml_chain,
@@ -63,10 +65,12 @@ class _Files(NamedTuple):
   packaged: list[Layer]  # without base.yml, which lies below everything anyway
   own: list[Layer]  # the user's, without what a copy of base.yml leaves unchanged
   as_written: Layer  # all that the user's say
+  offered: Layer  # MaxText's data and tokenizer, if the file is named by its path
 
   def without(self, keys: Collection[str]) -> "_Files":
     packaged = [_without(layer, keys) for layer in self.packaged]
-    return _Files(packaged, [_without(layer, keys) for layer in self.own], _without(self.as_written, keys))
+    own = [_without(layer, keys) for layer in self.own]
+    return _Files(packaged, own, _without(self.as_written, keys), self.offered)
 
 
 def _without(layer: Layer, keys: Collection[str]) -> Layer:
@@ -98,10 +102,13 @@ def _read_base() -> Layer:
 
 
 def _read_files(path: str | None, base: Layer) -> _Files:
-  chain = read_yaml_chain(find_config(path)) if path else []
+  chain: list[Layer] = []
+  if path:
+    found = find_config(path)
+    chain = [*maxtext_defaults(path, found), *read_yaml_chain(found)]
   own = [layer for layer in chain if not layer or any(setting.origin.is_users for setting in layer.values())]
-  packaged = [layer for layer in chain if layer not in own and layer != base]
-  return _Files(packaged, without_copied_defaults(own, base), _flatten(own))
+  packaged, offered = defaults.split_off([layer for layer in chain if layer not in own and layer != base])
+  return _Files(packaged, without_copied_defaults(own, base), _flatten(own), offered)
 
 
 def _environment_layer() -> Layer:
@@ -131,7 +138,10 @@ def _joined(first: Layer, second: Layer, problems: Problems) -> Layer:
 
 
 def _merge_rules(files: Sequence[Layer], preset: Layer, overrides: Layer, replace_all: bool) -> Setting:
-  """The user's YAML states the whole list. A preset or an override replaces only the rules of the names it mentions."""
+  """The user's YAML states the whole list, and so does a preset or a rule set with mesh axes of its own.
+
+  Any other preset, and an override, replaces only the rules of the names that it mentions.
+  """
   rules: list[tuple[validation.Rule, Origin]] = []
   cited = files[0][_RULES]  # the setting that messages name
   for layer in (*files, preset, overrides):
@@ -140,14 +150,18 @@ def _merge_rules(files: Sequence[Layer], preset: Layer, overrides: Layer, replac
     new = layer[_RULES]
     added = list(zip(parse(new), new.item_origins or itertools.repeat(new.origin)))
 
-    if new.origin.is_users and (replace_all or layer is not overrides):
+    if layer is preset and "mesh_axes" in preset:
+      rules = added
+      cited = new
+    elif new.origin.is_users and (replace_all or layer is not overrides):
       rules = added
     elif not (replace_all and cited.origin.is_users):
       names = {name for (name, _), _ in added}
       rules = [(rule, origin) for rule, origin in rules if rule[0] not in names] + added
     if new.origin.is_users:
       cited = new
-  return replace(cited, value=[rule for rule, _ in rules], item_origins=tuple(origin for _, origin in rules))
+  merged = replace(cited, value=[rule for rule, _ in rules], item_origins=tuple(origin for _, origin in rules))
+  return rule_sets.with_decembers_names(merged)
 
 
 def _changed(config: Config, changes: Layer) -> Config:
@@ -183,6 +197,14 @@ def _reads_text(settings: Layer, command: Command, has_own_data: bool) -> bool:
   if has_own_data:
     return parse(settings["eval_interval"]) > 0
   return command in ("train", "prepare_data", "evaluate") and settings["dataset_type"].value != "synthetic"
+
+
+def _with_maxtexts_defaults(config: Config, offered: Layer, reads_text: bool) -> Config:
+  if reads_text:
+    config = _changed(config, defaults.implied_data(config, offered))
+  if reads_text or config.command in ("decode", "harness"):
+    config = _changed(config, defaults.implied_tokenizer(config, offered))
+  return config
 
 
 def _check(config: Config, users_layers: Sequence[Layer], reads_text: bool, problems: ConfigProblems) -> bool:
@@ -240,7 +262,7 @@ def _read_sources(
   overrides = _flatten([_joined(typed, _environment_layer(), problems)])
   overrides = _joined(overrides, _parts_layer(parts), problems)
   base = _read_base()
-  files = _Files([], [], {})
+  files = _Files([], [], {}, {})
   with problems.doubting(SECTION_OF.keys() - overrides.keys()):
     files = _read_files(path, base)
   overrides = given_to_a_run(_flatten(files.own)) | overrides
@@ -265,6 +287,7 @@ def _layered(files: _Files, overrides: Layer, quickstart: Layer, problems: Confi
       below_preset.append(adapter_layer(_flatten([*below_preset, overrides])))
       preset = preset_layer(_flatten([*below_preset, overrides]), in_files, overrides, problems)
 
+  preset = preset | rule_sets.rule_set_layer(_flatten([*below_preset, preset, overrides]))
   settings = teacher.of_the_run(_flatten([*below_preset, preset, overrides]))
   settings[_RULES] = _merge_rules(below_preset, preset, overrides, parse(settings["override_logical_axis_rules"]))
   return resolve.filled_in(settings, base), preset
@@ -283,6 +306,7 @@ def _attempt(files: _Files, overrides: Layer, problems: ConfigProblems, **facts:
     settings, preset = _layered(files, overrides, quickstart, problems)
     reads_text = _reads_text(settings, facts["command"], facts["has_own_data"])
     config = Config(**parse_sections(settings), settings=settings, **facts)
+    config = _with_maxtexts_defaults(config, files.offered, reads_text)
     config = _changed(config, resolve.following(config))
     limits.check(config)
 

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from MaxText.config.families import all_families
 from MaxText.config.family import BlockSize, Family, mlp_size
 from MaxText.config.hf import architecture
+from MaxText.config.maxtext.tokenizers import hub_names
 from MaxText.config.parsing import parse, parse_sections
 from MaxText.config.resolve import without_auto
 from MaxText.config.schema import SECTION_OF
@@ -82,6 +83,8 @@ def _read_preset(name: str, settings: Layer) -> Layer:
     return {key: Setting(key, value, origin) for key, value in keys.items()}
 
   names = preset_names()
+  if name in hub_names():  # MaxText's llama3.1-8b-Instruct is llama3.1-8b with another tokenizer
+    name = name.removesuffix("-Instruct")
   if name not in names:
     hint = f" For a Hugging Face model, write model_name=hf:{name}." if "/" in name else suggest(name, names)
     raise UsageError(f"{cited} is not one of the presets.{hint}\nThe presets: default, {', '.join(names)}.")

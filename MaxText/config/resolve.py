@@ -11,6 +11,7 @@ from typing import Any
 
 from MaxText.config.families import all_families
 from MaxText.config.hf.architecture import is_published
+from MaxText.config.maxtext.tokenizers import from_the_hub
 from MaxText.config.schema import Config
 from MaxText.config.sections.fine_tuning import RANK_AXIS
 from MaxText.config.sections.mesh import parallelism_key
@@ -43,6 +44,7 @@ USUAL: dict[str, Any] = {
   "hf_model_path": "",
   "log_config": "true",
   "jax_cache_dir": "~/jax_cache",
+  "max_prefill_predict_length": "64",
   "decode_sampling_strategy": "greedy",
   "decode_sampling_temperature": "1.0",
 }
@@ -50,7 +52,8 @@ USUAL: dict[str, Any] = {
 
 def without_auto(setting: Setting) -> Setting:
   """The setting with its key's usual value in place of `auto`."""
-  if setting.key in USUAL and setting.value == "auto":
+  is_unset_width = setting.key == "base_moe_mlp_dim" and str(setting.value) == "-1"  # as MaxText writes it
+  if setting.key in USUAL and (setting.value == "auto" or is_unset_width):
     return replace(setting, value=USUAL[setting.key], is_auto=True)
   return setting
 
@@ -110,7 +113,7 @@ def filled_in(given: Layer, base: Layer) -> Layer:
   _fill_in_family_defaults(settings)
   _fill_in_expert_width(settings)
   _fill_in_hf_model(settings)
-  return settings
+  return settings | from_the_hub(settings["tokenizer_path"], settings["tokenizer_type"])
 
 
 def _rule_for_adapters(config: Config) -> Layer:

@@ -178,6 +178,14 @@ class Config(KeyView):
     return not self.is_set("max_target_length")
 
   @property
+  def most_new_tokens(self) -> int:
+    """Those that `decode` adds to a prompt. 0 goes on to `max_target_length`."""
+    keys = self.decode
+    if keys.max_new_tokens or self.is_auto("max_prefill_predict_length"):
+      return min(keys.max_new_tokens, self.data.max_target_length)
+    return max(0, self.data.max_target_length - keys.max_prefill_predict_length)
+
+  @property
   def own_tiles(self) -> dict[str, int]:
     """The keys of the TPU kernels' tiles that are not left to the kernels."""
     return {key: int(self[key]) for key in TileKeys.model_fields if self[key] and not self.is_auto(key)}

@@ -5,6 +5,7 @@ import functools
 import hashlib
 import itertools
 import os
+import re
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,6 +14,7 @@ from typing import Any
 import yaml
 
 from MaxText.config.bounded_yaml import MOST_CHARACTERS, Unbounded, YamlLoader, check_bounds
+from MaxText.config.maxtext.config_paths import packaged
 from MaxText.system.errors import UsageError, first_line
 from MaxText.system.file_kinds import RUN_CONFIG_HEADING
 from MaxText.system.hardware.host import expand
@@ -28,7 +30,7 @@ REST_PART = "# --- The rest: defaults, and what followed from other keys."
 _PACKAGE = Path(__file__).resolve().parents[1]
 # A checkout made without symbolic links has the configs only beside the package.
 CONFIGS = (_PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs").resolve()
-_PACKAGED_PREFIXES = ("configs/", "MaxText/configs/", "src/MaxText/configs/")
+_QUOTED = re.compile(r"'(?:[^'\n]|'')*'" + r'|"(?:[^"\\\n]|\\.)*"')
 _DEFAULTS = ("base.yml", "quickstart.yml", "quickstart_recipe.yml")
 # How the SHA-256 of each earlier release's base.yml starts. An exact copy of one stands for today's.
 _EARLIER_BASES = (
@@ -41,7 +43,7 @@ _EARLIER_BASES = (
 
 
 class OriginKind(enum.Enum):
-  DEFAULT = enum.auto()  # configs/base.yml or configs/quickstart.yml
+  DEFAULT = enum.auto()  # configs/base.yml, configs/quickstart.yml, or one of MaxText's
   PRESET = enum.auto()  # or a Hugging Face model's config.json
   FILE = enum.auto()
   ENVIRONMENT = enum.auto()
@@ -99,17 +101,24 @@ def find_config(name: str) -> Path:
   path = expand(name)
   if os.path.isfile(path):
     return path
-  for prefix in _PACKAGED_PREFIXES:
-    relative = path.as_posix().removeprefix(prefix)
-    if relative != path.as_posix() and os.path.isfile(CONFIGS / relative):
-      return CONFIGS / relative
+  ours = packaged(path.as_posix())
+  if ours and os.path.isfile(CONFIGS / ours.config):
+    return CONFIGS / ours.config
+  if ours and ours.defaults:
+    raise UsageError(
+      f"The config file {name} does not exist. Of MaxText's own, only base.yml, sft.yml, dpo.yml and the presets in "
+      "models/ are known here. Copy the file from MaxText, and name the copy."
+    )
   raise UsageError(f"The config file {name} does not exist. Name a YAML file, or leave it out to use configs/base.yml.")
 
 
 def _file_origin(path: Path, content: bytes) -> Origin:
   """An exact copy of a packaged config, under its name, is that config."""
-  if path.resolve().parent == CONFIGS / "models":
-    return Origin(OriginKind.PRESET, f"configs/models/{path.name}")
+  folder = path.resolve().parent
+  if folder in (CONFIGS / "models", CONFIGS / "maxtext" / "rule_sets"):
+    return Origin(OriginKind.PRESET, f"configs/{folder.relative_to(CONFIGS).as_posix()}/{path.name}")
+  if folder == CONFIGS / "maxtext":
+    return Origin(OriginKind.DEFAULT, f"configs/maxtext/{path.name}")
   if path.name in _DEFAULTS and content == (CONFIGS / path.name).read_bytes():
     return Origin(OriginKind.DEFAULT, f"configs/{path.name}")
   return Origin(OriginKind.FILE, str(path))
@@ -187,6 +196,14 @@ def base_layer() -> Layer:
   return read_yaml(CONFIGS / "base.yml")
 
 
+def maxtext_defaults(name: str, found: Path) -> list[Layer]:
+  """The defaults that go with a config, if it is named by MaxText's path and `found` is our file for that."""
+  ours = packaged(expand(name).as_posix())
+  if ours is None or found.resolve() != CONFIGS / ours.config:
+    return []
+  return [read_yaml(CONFIGS / file) for file in ours.defaults]
+
+
 def read_yaml_chain(path: Path, children: tuple[Path, ...] = ()) -> list[Layer]:
   """The file and its `base_config` ancestors, oldest first."""
   layer = read_yaml(path)
@@ -195,8 +212,8 @@ def read_yaml_chain(path: Path, children: tuple[Path, ...] = ()) -> list[Layer]:
     return [layer]
 
   name = str(parent.value)
-  packaged = [name.removeprefix(prefix) for prefix in _PACKAGED_PREFIXES]
-  places = [path.parent / expand(name), *(CONFIGS / relative for relative in packaged)]
+  ours = packaged(name)
+  places = [path.parent / expand(name), CONFIGS / (ours.config if ours else name)]
   found = next(filter(os.path.isfile, places), None)
   if found is None:
     raise UsageError(f"{parent} is neither beside that file nor among the packaged configs. Correct the path.")
@@ -207,11 +224,21 @@ def read_yaml_chain(path: Path, children: tuple[Path, ...] = ()) -> list[Layer]:
     raise UsageError(f"{parent} makes a cycle: {cycle}. Remove one base_config.")
   if len(children) == MOST_FILES_IN_A_CHAIN:
     raise UsageError(f"{parent} makes a chain of more than {MOST_FILES_IN_A_CHAIN} files. Merge some of them.")
-  return [*read_yaml_chain(found, children), layer]
+  return [*maxtext_defaults(name, found), *read_yaml_chain(found, children), layer]
 
 
 def _is_path(argument: str) -> bool:
   return not argument.startswith("-") and ("=" not in argument or os.path.isfile(argument))
+
+
+def _unquoted(value: str) -> str:
+  """MaxText reads a value as YAML, so its scripts pass quotes that the shell leaves in it."""
+  if not _QUOTED.fullmatch(value):
+    return value
+  try:
+    return str(yaml.load(value, yaml.BaseLoader))
+  except yaml.YAMLError:  # a backslash that starts no escape
+    return value
 
 
 def read_arguments(arguments: Sequence[str]) -> tuple[str | None, Layer]:
@@ -229,8 +256,8 @@ def read_arguments(arguments: Sequence[str]) -> tuple[str | None, Layer]:
         f"Cannot read the argument {shown!r}. Give an optional YAML file first, then key=value pairs, "
         "without dashes or spaces around the =."
       )
-    # Scripts pass key='""' for an empty value, and repeat a key to override it: the last one wins.
-    layer[name] = Setting(name, "" if value in ('""', "''") else value, COMMAND_LINE)
+    # Scripts repeat a key to override it: the last one wins.
+    layer[name] = Setting(name, _unquoted(value), COMMAND_LINE)
   return path, layer
 
 
@@ -240,5 +267,5 @@ def read_environment(keys: Collection[str]) -> Layer:
   for name, value in os.environ.items():
     key = name.removeprefix("M_").lower()
     if name.startswith("M_") and key in keys:
-      layer[key] = Setting(key, value, Origin(OriginKind.ENVIRONMENT, f"environment variable {name}"))
+      layer[key] = Setting(key, _unquoted(value), Origin(OriginKind.ENVIRONMENT, f"environment variable {name}"))
   return layer

@@ -1,4 +1,4 @@
-# MaxText's keys that this project does not implement, with MaxText's defaults. See foreign.py.
+# MaxText's keys that this project does not implement, with MaxText's defaults. See unsupported.py.
 
 - status: no effect
   reason: Google Cloud and monitoring services are not used.
@@ -61,6 +61,8 @@
     xprof_e2e_enable_fw_power_level_event: false
     xprof_e2e_enable_fw_thermal_event: false
     profile_power_events: false
+    mtp_eval_target_module: 0
+    max_checkify: false
 
 - status: no effect
   reason: >-
@@ -148,6 +150,12 @@
     local_sa_fuse_reciprocal: None
     local_sa_use_base2_exp: None
     force_q_layout: false
+    wi_tile_fwd_buffer_count: 2
+    wi_tile_dlhs_buffer_count: 2
+    wi_tile_drhs_buffer_count: 2
+    wo_tile_fwd_buffer_count: 2
+    wo_tile_dlhs_buffer_count: 2
+    wo_tile_drhs_buffer_count: 2
 
 - status: no effect
   reason: Attention scores, router logits, the experts' weighted sum and the loss always accumulate in float32.
@@ -165,12 +173,11 @@
     optimize_mesh_for_tpu_v6e: false
 
 - status: no effect
-  reason: It tunes MaxText's own machinery.
+  reason: It tunes MaxText's own machinery. The compiler's flags come from XLA_FLAGS and LIBTPU_INIT_ARGS.
   defaults:
     use_tunix_gradient_accumulation: false
     shard_mode: auto
     max_corpus_chars: 10000000
-    max_prefill_predict_length: 64
     mla_naive_kvcache: true
     shardy: true
     enable_nnx: false
@@ -179,6 +186,8 @@
     remove_size_one_mesh_axis_from_type: true
     pure_nnx_decoder: true
     pure_nnx: true
+    force_unroll: false
+    compile_xla_flags: ""
 
 - status: no effect
   reason: The input pipeline sizes itself, packs and shuffles in its own way, cuts long documents into rows and pads the last batch.
@@ -201,99 +210,20 @@
     grain_data_source_max_workers: 16
     colocated_python_data_input: false
     grain_index_storage_option: null
+    expansion_factor_real_data: -1.0
 
 - status: no effect
   reason: A run always saves when it gets SIGTERM or SIGUSR1.
   defaults:
     enable_autocheckpoint: false
 
-- status: refused
-  reason: Every host reads its own rows, from the formats that dataset_type lists.
-  about_data: true
-  defaults:
-    expansion_factor_real_data: -1.0
-    olmo_index_path: ""
-    olmo_path_remap_from: ""
-    olmo_path_remap_to: ""
-    olmo_apply_ngram_filter: true
-
 - status: no effect
   reason: It chooses one of MaxText's libraries, and `quantization` needs none.
   defaults:
     use_qwix_quantization: false
 
-- status: refused
-  reason: Only `quantization=fp8` and `int8` are implemented, for training, with scales from each step's largest values. Sparsity is not.
-  defaults:
-    constant_bound_config: ""
-    replicate_quant_scale: false
-    quant_cfg_path: ""
-    quantize_kvcache: false
-    kv_quant_axis: heads_and_dkv
-    kv_quant_dtype: int8
-    checkpoint_is_quantized: false
-    save_quantized_params_path: ""
-    weight_quantization_calibration_method: absmax
-    act_quantization_calibration_method: absmax
-    bwd_quantization_calibration_method: absmax
-    quantization_local_shard_count: -1
-    use_manual_quantization: false
-    weight_sparsity_n: null
-    weight_sparsity_m: null
-    weight_sparsity_update_step: 10
-    weight_sparsity_start_step: 50
-    experimental_sa_quant_q_fp8: false
-    experimental_sa_quant_k_fp8: false
-
-- status: refused
-  reason: Only the `context` and `sequence` axes split a row in attention.
-  defaults:
-    expert_shard_attention_option: fsdp
-    context_sharding: context
-    ulysses_context_sharding: context_usp_ulysses
-    dcn_context_usp_ulysses_parallelism: 1
-    ici_context_usp_ulysses_parallelism: 1
-
-- status: refused
-  reason: DiLoCo and elastic training are not implemented.
-  defaults:
-    enable_single_controller: false
-    subslice_shape: ""
-    dcn_diloco_parallelism: 1
-    ici_diloco_parallelism: 1
-    enable_diloco: false
-    diloco_sync_period: 36
-    diloco_outer_lr: 0.3
-    diloco_outer_momentum: 0.9
-    dcn_bandwidth_limit: ""
-    dcn_bandwidth_burst: "10mb"
-    dcn_bandwidth_latency: "50ms"
-    dcn_bandwidth_interface: eth0
-    enable_streaming_diloco: false
-    num_diloco_fragments: null
-    use_sequential_layers: false
-    num_communication_overlapping_steps: 0
-    communication_overlapping_alpha: 0.0
-    elastic_enabled: false
-    elastic_backup_kind: snapshot
-    elastic_timeout_seconds: 300
-    elastic_max_retries: 10
-    elastic_min_slice_count: -1
-
-- status: refused
-  reason: Only logical_axis_rules decide where weights lie.
-  defaults:
-    fsdp_shard_on_exp: false
-    use_2d_fsdp_sharding: false
-    parameter_memory_host_offload: false
-    input_data_sharding_logical_axes: [activation_embed_and_logits_batch, activation_norm_length]
-    shard_exp_on_fsdp: false
-    custom_mesh_and_rule: ""
-    custom_mesh_and_rule_for_eval: ""
-    logical_axis_rules_for_eval: []
-
-- status: refused
-  reason: That tensor has no name of its own here; see the keys of remat_policy=custom.
+- status: no effect
+  reason: That tensor has no name of its own here, so it is recomputed. See the keys of remat_policy=custom.
   defaults:
     indexer_cutoff_threshold: remat
     moe_mlpwi_0: remat
@@ -305,57 +235,84 @@
     attention_out: remat
     engram: remat
 
-- status: refused
-  reason: Only periodic Orbax checkpoints in the run's folder are implemented.
+- status: no effect
+  reason: Evaluation has the layout of training, and a batch is put on the devices by `data_sharding`. The results are the same.
   defaults:
-    enable_continuous_checkpointing: false
-    force_unroll: false
-    checkpoint_conversion_fn: none
-    source_checkpoint_layout: orbax
-    enable_multi_tier_checkpointing: false
+    input_data_sharding_logical_axes: [activation_embed_and_logits_batch, activation_norm_length]
+    custom_mesh_and_rule_for_eval: ""
+    logical_axis_rules_for_eval: []
+
+- status: no effect
+  reason: It tunes MaxText's server, its cache or its benchmarks. `decode` has one cache, and reads a long prompt in pieces.
+  defaults:
+    prefill_cache_dir: ""
+    inference_microbenchmark_prefill_lengths: "64,128,256,512,1024"
+    inference_microbenchmark_stages: "prefill,generate"
+    inference_microbenchmark_loop_iters: 10
+    inference_microbenchmark_log_file_path: ""
+    inference_microbenchmark_num_samples: [1, 2, 3, 4, 5]
+    inference_metadata_file: ""
+    inference_server: MaxtextInterleavedServer
+    prefill_slice: v5e-16
+    generate_slice: v5e-16
+    inference_benchmark_test: false
+    enable_model_warmup: false
+    enable_llm_inference_pool: false
+    stack_prefill_result_cache: false
+    prefill_cache_axis_order: "1,2,0,3"
+    ar_cache_axis_order: "1,2,0,3"
+    use_ragged_attention: false
+    ragged_block_size: 256
+    pagedattn_num_pages: 64
+    pagedattn_tokens_per_page: 32
+    pagedattn_pages_per_compute_block: 4
+    pagedattn_max_pages_per_group: -1
+    pagedattn_head_dim_alignment: 128
+    prefill_chunk_size: 256
+    use_chunked_prefill: false
+    enable_prefix_caching: false
+    prefix_caching_hbm_byte: 10000000000
+    prefix_caching_dram_byte: 100000000000
+
+- status: no effect
+  reason: It belongs to a feature that is off, since the key that turns it on is refused.
+  defaults:
+    olmo_index_path: ""
+    olmo_path_remap_from: ""
+    olmo_path_remap_to: ""
+    olmo_apply_ngram_filter: true
+    kv_quant_axis: heads_and_dkv
+    kv_quant_dtype: int8
+    weight_sparsity_update_step: 10
+    weight_sparsity_start_step: 50
+    ulysses_context_sharding: context_usp_ulysses
+    diloco_sync_period: 36
+    diloco_outer_lr: 0.3
+    diloco_outer_momentum: 0.9
+    dcn_bandwidth_burst: "10mb"
+    dcn_bandwidth_latency: "50ms"
+    dcn_bandwidth_interface: eth0
+    num_diloco_fragments: null
+    use_sequential_layers: false
+    num_communication_overlapping_steps: 0
+    communication_overlapping_alpha: 0.0
+    elastic_backup_kind: snapshot
+    elastic_timeout_seconds: 300
+    elastic_max_retries: 10
+    elastic_min_slice_count: -1
     multi_tier_checkpointing_backup_interval_minutes: 0
     mtc_data_parallelism: 0
-    enable_emergency_checkpoint: false
     local_checkpoint_directory: ""
     local_checkpoint_period: 0
-    checkpoint_todelete_subdir: None
-    checkpoint_todelete_full_path: None
     multi_tier_checkpointing_backup_interval_steps: null
-
-- status: refused
-  reason: Reinforcement learning and serving several adapters are not implemented.
-  defaults:
-    debug: {rl: false}
-    lora_input_adapters_path: ""
-    vllm_hf_config_path: ""
-    vllm_additional_config: {}
-    default_prompt: ""
-    vllm_hf_overrides: {}
-
-- status: refused
-  reason: Distillation compares logits alone, with a constant weight and temperature.
-  defaults:
-    distill_beta: 0.0
     distill_feature_loss_type: cosine
     distill_layer_indices: None
-    distill_alpha_end: None
-    distill_alpha_schedule: constant
-    distill_temperature_end: None
-    distill_temperature_schedule: constant
-    distill_beta_end: None
-    distill_beta_schedule: constant
-
-- status: refused
-  reason: Images, video and audio are not implemented.
-  defaults:
     train_image_column: image
     eval_image_column: image
-    use_multimodal: false
     freeze_vision_encoder_params: true
     dtype_mm: float32
     remat_policy_for_vit: minimal
     image_size_for_vit: 896
-    image_path: ""
     image_placeholder: "<|image|>"
     posemb_type_for_vit: learn
     max_num_images_per_example: -1
@@ -378,10 +335,7 @@
     temporal_patch_size_for_vit: 2
     num_position_embeddings_for_vit: 1024
     deepstack_visual_indexes_for_vit: []
-    use_audio: false
     freeze_audio_encoder_params: true
-    video_path: ""
-    audio_path: ""
     video_placeholder: "<|video|>"
     audio_placeholder: "<|audio|>"
     use_audio_in_video: false
@@ -407,46 +361,140 @@
     num_conv_layers_for_audio: 3
     max_timescale_for_audio: 10000.0
     max_sample_len_for_audio: 10000
-    use_mrope: false
     mrope_section: [24, 20, 20]
     position_id_per_seconds: 25
+    per_device_batch_size_start: 4.0
+    per_device_batch_size_increment: 2.0
+    global_rampup_samples: 500
+    causal_block_size: 32
+    block_diffusion_mask_id: -1
+    block_diffusion_min_noise: 0.001
+    block_diffusion_logit_alignment: same_position
+    block_diffusion_canvas_policy: all_masked
+    moba_chunk_size: 1024
+    moba_topk: 8
+    indexer_head_dim: 128
+    indexer_n_heads: 64
+    indexer_topk: 2048
+    indexer_use_approx_top_k: false
+    indexer_approx_top_k_recall: 0.95
+    indexer_mask_exact_topk: true
+    compressed_rope_max_timescale: 160000
+    sinkhorn_iterations: 20
+    enable_mhc_lite: false
+    use_mhc_pallas_kernel: false
+    mhc_pallas_kernel_fwd_block_size: 256
+    mhc_pallas_kernel_bwd_block_size: 128
+    engram_max_ngram_size: 3
+    engram_num_heads: 8
+    engram_head_dim: 1280
+    engram_vocab_bases: []
+    engram_kernel_size: 4
+    engram_seed: 0
 
 - status: refused
-  reason: Serving and its benchmarks are not implemented.
+  reason: Records are read as messages, as prompt and completion, or in the forms of ShareGPT and Alpaca. Convert others first.
+  about_data: true
+  defaults:
+    formatting_func_path: ""
+    formatting_func_kwargs: {}
+
+- status: refused
+  reason: Only `quantization=fp8` and `int8` are implemented, for training, with scales from each step's largest values. Sparsity is not.
+  defaults:
+    constant_bound_config: ""
+    replicate_quant_scale: false
+    quant_cfg_path: ""
+    quantize_kvcache: false
+    checkpoint_is_quantized: false
+    save_quantized_params_path: ""
+    weight_quantization_calibration_method: absmax
+    act_quantization_calibration_method: absmax
+    bwd_quantization_calibration_method: absmax
+    quantization_local_shard_count: -1
+    use_manual_quantization: false
+    weight_sparsity_n: null
+    weight_sparsity_m: null
+    experimental_sa_quant_q_fp8: false
+    experimental_sa_quant_k_fp8: false
+
+- status: refused
+  reason: Only the `context` and `sequence` axes split a row in attention.
+  defaults:
+    expert_shard_attention_option: fsdp
+    context_sharding: context
+    dcn_context_usp_ulysses_parallelism: 1
+    ici_context_usp_ulysses_parallelism: 1
+
+- status: refused
+  reason: DiLoCo, Pathways and elastic training are not implemented.
+  defaults:
+    enable_single_controller: false
+    subslice_shape: ""
+    dcn_diloco_parallelism: 1
+    ici_diloco_parallelism: 1
+    enable_diloco: false
+    dcn_bandwidth_limit: ""
+    enable_streaming_diloco: false
+    elastic_enabled: false
+
+- status: refused
+  reason: Only logical_axis_rules decide where weights lie.
+  defaults:
+    fsdp_shard_on_exp: false
+    use_2d_fsdp_sharding: false
+    parameter_memory_host_offload: false
+    shard_exp_on_fsdp: false
+
+- status: refused
+  reason: Only periodic Orbax checkpoints in the run's folder are implemented.
+  defaults:
+    enable_continuous_checkpointing: false
+    checkpoint_conversion_fn: none
+    source_checkpoint_layout: orbax
+    enable_multi_tier_checkpointing: false
+    enable_emergency_checkpoint: false
+    checkpoint_todelete_subdir: None
+    checkpoint_todelete_full_path: None
+
+- status: refused
+  reason: Reinforcement learning and serving several adapters are not implemented.
+  defaults:
+    debug: {rl: false}
+    lora_input_adapters_path: ""
+    vllm_hf_config_path: ""
+    vllm_additional_config: {}
+    default_prompt: ""
+    vllm_hf_overrides: {}
+
+- status: refused
+  reason: Distillation compares logits alone, with a constant weight and temperature.
+  defaults:
+    distill_beta: 0.0
+    distill_alpha_end: None
+    distill_alpha_schedule: constant
+    distill_temperature_end: None
+    distill_temperature_schedule: constant
+    distill_beta_end: None
+    distill_beta_schedule: constant
+
+- status: refused
+  reason: Images, video and audio are not implemented.
+  defaults:
+    use_multimodal: false
+    image_path: ""
+    use_audio: false
+    video_path: ""
+    audio_path: ""
+    use_mrope: false
+
+- status: refused
+  reason: Serving is not implemented.
   defaults:
     model_call_mode: ""
     load_from_prefill_dir: false
-    prefill_cache_dir: ""
-    autoregressive_decode_assert: ""
-    inference_microbenchmark_prefill_lengths: "64,128,256,512,1024"
-    inference_microbenchmark_stages: "prefill,generate"
-    inference_microbenchmark_loop_iters: 10
-    inference_microbenchmark_log_file_path: ""
-    inference_microbenchmark_num_samples: [1, 2, 3, 4, 5]
-    inference_metadata_file: ""
-    inference_server: MaxtextInterleavedServer
-    prefill_slice: v5e-16
-    generate_slice: v5e-16
-    inference_benchmark_test: false
-    enable_model_warmup: false
-    enable_llm_inference_pool: false
     multi_sampling: false
     return_log_prob: false
-    stack_prefill_result_cache: false
-    prefill_cache_axis_order: "1,2,0,3"
-    ar_cache_axis_order: "1,2,0,3"
-    use_ragged_attention: false
-    ragged_block_size: 256
-    pagedattn_num_pages: 64
-    pagedattn_tokens_per_page: 32
-    pagedattn_pages_per_compute_block: 4
-    pagedattn_max_pages_per_group: -1
-    pagedattn_head_dim_alignment: 128
-    prefill_chunk_size: 256
-    use_chunked_prefill: false
-    enable_prefix_caching: false
-    prefix_caching_hbm_byte: 10000000000
-    prefix_caching_dram_byte: 100000000000
 
 - status: refused
   reason: Only `capacity_factor` bounds the tokens that an expert takes.
@@ -454,37 +502,24 @@
     ragged_buffer_factor: -1.0
 
 - status: refused
-  reason: Compiler flags come from XLA_FLAGS and LIBTPU_INIT_ARGS.
+  reason: Only `compile_topology` names the devices to compile for.
   defaults:
     internal_compile: false
     internal_compile_num_devices: -1
-    compile_xla_flags: ""
 
 - status: refused
   reason: That training option is not implemented.
   defaults:
     activations_in_float32: false
-    mtp_eval_target_module: 0
     enable_rampup_batch_size: false
-    per_device_batch_size_start: 4.0
-    per_device_batch_size_increment: 2.0
-    global_rampup_samples: 500
-    max_checkify: false
     dense_init_scale: 1.0
-    causal_block_size: 32
     training_objective: causal_lm
-    block_diffusion_mask_id: -1
-    block_diffusion_min_noise: 0.001
-    block_diffusion_logit_alignment: same_position
-    block_diffusion_canvas_policy: all_masked
     eval_start_step: 0
 
 - status: refused
   reason: That architecture option is not implemented.
   defaults:
     moba: false
-    moba_chunk_size: 1024
-    moba_topk: 8
     use_untrainable_positional_embedding: false
     attention_output_dim: -1
     global_head_dim: 0
@@ -499,32 +534,14 @@
     num_kv_shared_layers: 0
     use_double_wide_mlp: false
     use_indexer: false
-    indexer_head_dim: 128
-    indexer_n_heads: 64
-    indexer_topk: 2048
-    indexer_use_approx_top_k: false
-    indexer_approx_top_k_recall: 0.95
-    indexer_mask_exact_topk: true
     indexer_sparse_training: false
     indexer_loss_scaling_factor: 0.0
     o_lora_rank: 0
     o_groups: 0
     compress_ratios: []
-    compressed_rope_max_timescale: 160000
     global_rope_max_timescale: -1
     global_rope_proportion: 0.25
     local_rope_proportion: 1.0
     rope_pairwise: false
     mhc_expansion_rate: 1
-    sinkhorn_iterations: 20
-    enable_mhc_lite: false
-    use_mhc_pallas_kernel: false
-    mhc_pallas_kernel_fwd_block_size: 256
-    mhc_pallas_kernel_bwd_block_size: 128
     engram_layers: []
-    engram_max_ngram_size: 3
-    engram_num_heads: 8
-    engram_head_dim: 1280
-    engram_vocab_bases: []
-    engram_kernel_size: 4
-    engram_seed: 0

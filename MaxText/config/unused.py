@@ -25,6 +25,7 @@ _LATENT_ATTENTION_KEYS = ("*_lora_rank", "qk_*_head_dim", "v_head_dim", "mscale"
 _ROPE_KEYS = ("rope_*", "llama3_*", "longrope_*", "beta_*", "partial_rotary_factor", "*max_position_embeddings")
 _EVALUATION_KEYS = tuple(key for key in SECTION_OF if "eval" in key.split("_") and key != "eval_interval")
 _SAMPLE_KEYS = ("decode_*", "max_new_tokens", "use_chat_template", "system_prompt")
+_OF_A_COMPLETION = ("max_prefill_predict_length", "autoregressive_decode_assert")
 _MODEL_SECTIONS = ("model", "attention", "experts", "family_keys", "remat")
 _READ_FOR_ANY_MODEL = ("model_name", "override_model_config", "model_class", "model_transform", "vocab_size")
 
@@ -188,13 +189,15 @@ def _in_generation(config: Config) -> Iterator[Unused]:
   if config.command == "harness":
     yield Unused(_SAMPLE_KEYS, "in harness, which has --gen_kwargs, --apply_chat_template and --system_instruction")
   if config.command != "decode":
-    yield Unused(["prompts_file", "completions_file", "chat"], "outside decode")
+    yield Unused(["prompts_file", "completions_file", "chat", *_OF_A_COMPLETION], "outside decode")
+  if keys.max_new_tokens:
+    yield Unused(["max_prefill_predict_length"], "with max_new_tokens")
   if not config.trains:
     yield Unused(["eval_prompts"], "outside train")
   if config.command != "decode" and not (config.trains and keys.eval_prompts):
     yield Unused(_SAMPLE_KEYS, "outside decode, without eval_prompts")
   if keys.chat and config.command == "decode":
-    yield Unused(["prompt"], "with chat")
+    yield Unused(["prompt", *_OF_A_COMPLETION], "with chat")
   if config.command != "decode" and not config.run.quickstart:
     yield Unused(["prompt"], "outside decode and the first run")
   if keys.prompts_file:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from MaxText.config import datasets, limits, model_checks, recipes
 from MaxText.config.chip_file import check_chip_file, described_chip
+from MaxText.config.maxtext import rule_sets
 from MaxText.config.schema import Config
 from MaxText.config.sections.fine_tuning import RANK_AXIS
 from MaxText.config.sections.mesh import AUTO, MESH_AXES, parallelism_key
@@ -53,7 +54,7 @@ def rule_name_problems(config: Config, own_names: Collection[str] = ()) -> Itera
   rules = config.settings["logical_axis_rules"]
   if not rules.origin.is_users:
     return
-  names = [name for name, _ in base_layer()[rules.key].value] + [RANK_AXIS, *sorted(own_names)]
+  names = [name for name, _ in base_layer()[rules.key].value] + [RANK_AXIS, *rule_sets.NAMES, *sorted(own_names)]
   yield from (
     f"logical_axis_rules ({rules.origin}) has a rule for the unknown logical name {name!r}."
     f"{suggest(name, names) or ' The names are those of configs/base.yml.'}"
@@ -243,8 +244,13 @@ def _sampling_problems(config: Config) -> Iterator[str]:
   if keys.decode_sampling_strategy == "topk" and not keys.decode_sampling_top_k:
     yield f"{config.cite('decode_sampling_strategy')} needs decode_sampling_top_k, such as 40."
   asks_for_nucleus = keys.decode_sampling_strategy == "nucleus" or keys.decode_sampling_nucleus_p != -1
-  if asks_for_nucleus and keys.decode_sampling_nucleus_p <= 0:
-    yield f"{config.cite('decode_sampling_nucleus_p')} must be above 0 for nucleus sampling, such as 0.9."
+  if asks_for_nucleus and keys.decode_sampling_nucleus_p < 0:
+    yield f"{config.cite('decode_sampling_nucleus_p')} must be from 0 to 1 for nucleus sampling, such as 0.9."
+
+  prefill = "max_prefill_predict_length"
+  sets_length = config.command == "decode" and config.is_set(prefill) and not keys.max_new_tokens
+  if sets_length and keys.max_prefill_predict_length >= config.data.max_target_length:
+    yield f"{config.cite(prefill)} leaves nothing of {config.cite('max_target_length')} to generate. Lower it."
 
 
 def _remote_path_problems(config: Config, command: str) -> Iterator[str]:

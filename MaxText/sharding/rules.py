@@ -6,6 +6,14 @@ from typing import NamedTuple
 Axes = tuple[str, ...]
 Rule = tuple[str, Axes]
 
+# In an array that has the first name, the second has a narrower name too.
+_NARROWER = {
+  ("vocab", "embed"): "embed_vocab",
+  ("exp", "embed_no_exp"): "embed_moe",
+  ("exp", "mlp"): "mlp_moe",
+  ("router_exp", "embed"): "embed_moe",
+}
+
 
 class Ruling(NamedTuple):
   """One rule, tried on one dimension."""
@@ -15,13 +23,22 @@ class Ruling(NamedTuple):
   clashes: dict[str, int]  # the rule's axes that other dimensions have; with none, it decides
 
 
+def narrowed(names: Sequence[str | None], rules: Sequence[Rule]) -> list[str | None]:
+  """The names by which the rules know an array's dimensions: the narrower of two, where a rule mentions it."""
+  found = list(names)
+  for (mark, wider), narrower in _NARROWER.items():
+    if mark in names and wider in names and any(name == narrower for name, _ in rules):
+      found[names.index(wider)] = narrower
+  return found
+
+
 def rulings(names: Sequence[str | None], rules: Sequence[Rule]) -> Iterator[Ruling]:
   """Tries the rules in order on an array's logical names.
 
   A rule takes the first free dimension of its name, unless one of its axes is in use already. Axes of size 1 count as
   in use, so which rule decides a dimension does not depend on the mesh.
   """
-  free = list(names)
+  free = narrowed(names, rules)
   holders: dict[str, int] = {}  # the dimension that has each axis
   for name, axes in rules:
     if name in free:

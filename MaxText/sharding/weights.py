@@ -11,7 +11,7 @@ import numpy as np
 from flax import nnx, traverse_util
 
 from MaxText.sharding.layout import Layout
-from MaxText.sharding.rules import Axes
+from MaxText.sharding.rules import Axes, narrowed
 
 Params = dict[str, Any]  # nested by the parts of each weight's path
 Role = Literal[
@@ -102,7 +102,7 @@ class WeightInfo:
   def open_dims(self, layout: Layout) -> list[bool]:
     """Which dimensions have no name, or one that no rule mentions."""
     ruled = {name for name, _ in layout.rules}
-    return [name not in ruled for name in self.logical_axes]
+    return [name not in ruled for name in narrowed(self.logical_axes, layout.rules)]
 
   def requested_axes(self, layout: Layout) -> tuple[Axes, ...]:
     return self.filled or layout.requested_axes(self.logical_axes)

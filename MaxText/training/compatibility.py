@@ -168,7 +168,7 @@ def _names_tokenizer(config: Config, recorded: dict[str, Any]) -> bool:
 def _with_moved_tokenizer(config: Config, metadata: CheckpointMetadata) -> CheckpointMetadata:
   """A tokenizer that lay with LoRA's base is looked for where the keys now say that the base is."""
   was_with_base = metadata.base and metadata.config.get("tokenizer_path") == metadata.base.source
-  if not (was_with_base and config.data.tokenizer_path):
+  if not was_with_base or config.origin("tokenizer_path").kind is OriginKind.DEFAULT or not config.data.tokenizer_path:
     return metadata
   return metadata.model_copy(update={"config": metadata.config | {"tokenizer_path": config.data.tokenizer_path}})
 
@@ -209,6 +209,8 @@ def inherit_data(config: Config, source: str, metadata: CheckpointMetadata | Non
 
   recorded = _recorded_data_keys(_with_moved_tokenizer(config, metadata)) if metadata else {}
   names_data = data.kind != "built-in" or (config.command == "evaluate" and data.names_held_out)
+  if data.hf_path and config.origin("hf_path").kind is OriginKind.DEFAULT:  # that of MaxText's sft.yml or dpo.yml
+    names_data = not any(config[key] and recorded.get(key) for key in ("use_sft", "use_dpo"))
   _refuse_unknown_data(config, source, recorded, names_data)
 
   wanted = {}

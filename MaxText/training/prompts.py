@@ -82,10 +82,10 @@ class PromptEncoder:
 def sampler_of(config: Config, tokenizer: Tokenizer) -> Sampler:
   keys = config.decode
   strategy = keys.decode_sampling_strategy
-  has_nucleus = strategy in ("nucleus", "composite") and keys.decode_sampling_nucleus_p > 0
+  nucleus_p = keys.decode_sampling_nucleus_p if strategy in ("nucleus", "composite") else -1
   return Sampler(
-    temperature=0 if strategy == "greedy" else keys.decode_sampling_temperature,
+    temperature=0 if strategy == "greedy" or nucleus_p == 0 else keys.decode_sampling_temperature,
     top_k=keys.decode_sampling_top_k if strategy in ("topk", "composite") else 0,
-    nucleus_p=keys.decode_sampling_nucleus_p if has_nucleus else 1,
+    nucleus_p=nucleus_p if nucleus_p > 0 else 1,
     known_ids=tokenizer.size,
   )

@@ -84,6 +84,11 @@ class DecodeKeys(Section):
   max_new_tokens: Count = key(
     "The most tokens to add to a prompt. 0 goes on to `max_target_length`, and is 64 for `eval_prompts`."
   )
+  max_prefill_predict_length: Size = key(
+    "`decode` without `max_new_tokens` makes `max_target_length` less this many tokens, as MaxText does. "
+    "`auto` goes on to `max_target_length`."
+  )
+  autoregressive_decode_assert: str = key("`decode` ends with status 1 unless each completion starts with this text.")
   decode_sampling_strategy: Literal["greedy", "weighted", "topk", "nucleus", "composite"] = key(
     "`weighted` uses the temperature alone, and `composite` all three keys below. "
     "`auto` is `composite` if any of them has a value, and otherwise `greedy`."
@@ -93,7 +98,7 @@ class DecodeKeys(Section):
   )
   decode_sampling_top_k: Count = key("Samples among so many likeliest tokens; 0 is off.")
   decode_sampling_nucleus_p: Annotated[float, Field(ge=-1, le=1)] = key(
-    "Samples among the fewest likeliest tokens that hold this probability; -1 is off."
+    "Samples among the fewest likeliest tokens that hold this probability; 0 is the likeliest alone, and -1 is off."
   )
   decode_seed: Seed = key("Seed of the sampling.")
 

@@ -8,7 +8,7 @@ from MaxText.config.sections.section import Effect, Section, key
 from MaxText.config.sections.values import (
   AsList,
   Count,
-  Names,
+  MeshAxes,
   NonNegative,
   Rules,
   Size,
@@ -33,6 +33,7 @@ MESH_AXES = {
 }
 
 AUTO = ("auto",)  # in a rule, in place of mesh axes
+RuleSet = Literal["", "cp-as-ep", "ep-as-cp", "ep-as-dp", "pipeline-large-moe", "pure-fsdp", "shard-exp-on-fsdp"]
 
 
 def parallelism_key(network: str, axis: str) -> str:
@@ -53,7 +54,7 @@ class MeshKeys(Section):
   num_slices: SizeOrAuto = key("Slices to expect, or to simulate on a CPU; -1 takes what is there.")
   skip_jax_distributed_system: bool = key("Runs as one process, whatever cluster the environment describes.")
   jax_distributed_initialization_timeout: Size = key("Seconds to wait for all processes of a job to start.")
-  mesh_axes: Names = key(
+  mesh_axes: MeshAxes = key(
     "The mesh axes, outermost first. An axis of size 1 may be left out.",
     affects={Effect.COMPILED_STEP, Effect.PLAN_SIZE},
   )
@@ -62,12 +63,15 @@ class MeshKeys(Section):
     affects={Effect.COMPILED_STEP, Effect.PLAN_SIZE},
   )
   override_logical_axis_rules: bool = key("Makes your `logical_axis_rules` replace the whole list.")
+  custom_mesh_and_rule: Annotated[RuleSet, nothing_means("")] = key(
+    "One of [MaxText's rule sets](maxtext.md#rule-sets), in place of the mesh axes and all rules."
+  )
   auto_shard: bool = key(
     "Fills in the dimensions of weights that no rule covers, and constrains the values within a block or model of "
     "your own; false leaves those weights replicated.",
     affects={Effect.COMPILED_STEP},
   )
-  data_sharding: Names = key(
+  data_sharding: MeshAxes = key(
     "Of the axes that split the batch, those that already split it as it is put on the devices.",
     affects={Effect.COMPILED_STEP},
   )

@@ -13,6 +13,7 @@ from MaxText.system.parts import is_part_name
 from MaxText.system.phrases import suggest
 
 _NOTHING = ("", "none", "null")
+_ABSENT_AXES = ("diloco", "context_usp_ulysses")  # MaxText's lists name them, and their sizes can only be 1 here
 
 
 def is_nothing(value: Any) -> bool:
@@ -38,6 +39,10 @@ def as_list(value: Any) -> Any:
     return yaml.load(value, yaml.BaseLoader)
   except yaml.YAMLError:
     raise ValueError("write a list, such as [a, b] or [[a, [b, c]]], and quote it for the shell") from None
+
+
+def _without_absent_axes(axes: tuple[str, ...]) -> tuple[str, ...]:
+  return tuple(axis for axis in axes if axis not in _ABSENT_AXES)
 
 
 def _mesh_axes(value: Any) -> Any:
@@ -86,7 +91,9 @@ Decay = Annotated[float, Field(ge=0, lt=1)]
 AsList = BeforeValidator(as_list)
 Span = Annotated[tuple[Count, ...], Field(max_length=2), BeforeValidator(_span)]
 Names = Annotated[tuple[str, ...], BeforeValidator(_flattened)]
-Rules = Annotated[tuple[tuple[str, Annotated[tuple[str, ...], BeforeValidator(_mesh_axes)]], ...], AsList]
+MeshAxes = Annotated[Names, AfterValidator(_without_absent_axes)]
+_RuleAxes = Annotated[tuple[str, ...], BeforeValidator(_mesh_axes), AfterValidator(_without_absent_axes)]
+Rules = Annotated[tuple[tuple[str, _RuleAxes], ...], AsList]
 
 
 def _name_or_part(choices: tuple[str, ...], value: str) -> str:

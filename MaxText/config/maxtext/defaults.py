@@ -1,0 +1,124 @@
+"""The data and the tokenizer that MaxText takes where a command names none.
+
+They never replace what a command means here: text under `dataset_path`, the first run, or a byte tokenizer for a small
+vocabulary. So they apply under MaxText's config paths, and elsewhere only where the command could not run without them.
+"""
+
+import os
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+
+from MaxText.config.maxtext import tokenizers
+from MaxText.config.maxtext.config_paths import SFT_DATA
+from MaxText.config.schema import Config
+from MaxText.config.sections.data import DataKeys
+from MaxText.config.sources import CONFIGS, Layer, Origin, OriginKind, Setting, read_yaml
+from MaxText.system import storage
+
+_C4 = ("c4/en:3.0.1", "c4/en:3.1.0")  # the `dataset_name` of each version
+_FILES = re.compile(r".*([*?\[;,].*|/[^/]+\.[A-Za-z]\w*)")  # a glob, a mixture, or a name with a suffix
+
+
+def split_off(layers: Sequence[Layer]) -> tuple[list[Layer], Layer]:
+  """The packaged layers without MaxText's keys of data and tokenizer, and those keys, which `implied` offers later."""
+  offered = {
+    key: setting
+    for layer in layers
+    for key, setting in layer.items()
+    if key in DataKeys.model_fields and setting.origin.place.startswith("configs/maxtext/")
+  }
+  kept = [{key: setting for key, setting in layer.items() if key not in offered} for layer in layers]
+  return kept, offered
+
+
+def _default(key: str, value: str, reason: str) -> Layer:
+  return {key: Setting(key, value, Origin(OriginKind.DEFAULT, reason))}
+
+
+def _is_folder(path: str, asks_bucket: bool) -> bool:
+  if not storage.is_remote(path):
+    return os.path.isdir(os.path.expanduser(path))
+  try:
+    return asks_bucket and bool(storage.file_system(path).isdir(path))
+  except Exception:  # whoever lists the data next says what is wrong with the bucket
+    return False
+
+
+def _tfds(config: Config, offered: Layer) -> Layer:
+  """`dataset_path` is a root of TFDS if it holds C4. Under MaxText's config it is one unless it looks like text."""
+  data = config.data
+  of_version = {key: offered[key] for key in ("dataset_type", "dataset_name") if key in offered}
+  if data.dataset_type == "tfds":
+    return of_version
+
+  root = data.dataset_path.rstrip("/")
+  if data.dataset_type or not root or _FILES.fullmatch(f"/{root.rpartition('://')[2]}"):
+    return {}
+  if offered and not os.path.exists(os.path.expanduser(root)):
+    return of_version | _default("dataset_type", "tfds", "MaxText's default")
+
+  names = dict.fromkeys([offered.get("dataset_name", config.settings["dataset_name"]).value, *_C4])
+  for name in names:
+    if _is_folder(f"{root}/{name.replace(':', '/')}", asks_bucket=not config.run.dry_run):
+      reason = "found under dataset_path"
+      return _default("dataset_type", "tfds", reason) | _default("dataset_name", name, reason)
+  return {}
+
+
+def _hub_data_set(config: Config, offered: Layer) -> Layer:
+  """That of MaxText's sft.yml or dpo.yml."""
+  data = config.data
+  is_offered = "hf_path" in offered
+  has_preset = config.model.model_name in tokenizers.hub_names()
+  if data.kind not in ("built-in", "hf") or not (is_offered or (data.use_sft and (offered or has_preset))):
+    return {}
+
+  theirs = offered if is_offered else read_yaml(CONFIGS / SFT_DATA)
+  keys = ["dataset_type", "hf_path", "train_split", "hf_eval_split", "train_data_columns"]
+  if data.hf_train_files:
+    return {}
+  if data.hf_path not in ("", theirs["hf_path"].value) and not is_offered:
+    return {}
+  return {key: theirs[key] for key in keys if key in theirs}
+
+
+def implied_data(config: Config, offered: Layer) -> Layer:
+  """The keys of the data, for a command that reads some. `offered` is empty without a config of MaxText's."""
+  if config.has_own_data or (config.run.quickstart and config.data.kind == "built-in"):
+    return {}
+  found = _tfds(config, offered) or _hub_data_set(config, offered)
+  return {key: setting for key, setting in found.items() if not (config.is_set(key) and config[key])}
+
+
+def _takes_maxtexts_tokenizer(config: Config, offered: Layer) -> bool:
+  """Whether MaxText would read the same text, or the same prompt."""
+  if config.command in ("decode", "harness"):
+    return bool(offered)
+  if config.origin("dataset_type").kind is OriginKind.DEFAULT and config.data.dataset_type:
+    return True
+  is_of_august = "tokenizer_path" in offered and not offered["tokenizer_path"].value
+  return is_of_august or (bool(offered) and config.data.kind in ("tfds", "hf", "grain"))
+
+
+def implied_tokenizer(config: Config, offered: Layer) -> Layer:
+  """The tokenizer's keys, for a command that needs one. One that a checkpoint records wins over them."""
+  data = config.data
+  kind = config.settings["tokenizer_type"]
+  if data.tokenizer_path or data.tokenizer_type == "bytes" or config.has_own_data:
+    return {}
+  is_asked_for = bool(data.tokenizer_type)
+  if not is_asked_for and (config.model.vocab_size < tokenizers.SMALLEST_VOCABULARY or not data.tokenize_train_data):
+    return {}
+
+  is_maxtexts = _takes_maxtexts_tokenizer(config, offered)
+  shipped = offered.get("tokenizer_path")
+  if is_maxtexts and shipped and shipped.value and data.tokenizer_type in ("", "sentencepiece"):
+    return {shipped.key: shipped} | tokenizers.from_the_hub(shipped, kind)
+
+  name = tokenizers.hub_names().get(config.model.model_name)
+  if name and (is_maxtexts or is_asked_for or config.checkpoints.load_parameters_path):
+    return _default("tokenizer_path", name, "from model_name") | tokenizers.without_file_format(kind)
+  if is_maxtexts and data.tokenizer_type in ("", "sentencepiece"):
+    return _default("tokenizer_path", tokenizers.LLAMA2, "MaxText's default") | {kind.key: replace(kind, value="")}
+  return {}

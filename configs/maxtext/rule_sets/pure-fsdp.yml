@@ -1,0 +1,18 @@
+# One axis splits the batch and stores the weights.
+mesh_axes: [fsdp]
+data_sharding: [[fsdp]]
+logical_axis_rules:
+  - [activation_batch, [fsdp]]
+  - [activation_batch_attn, [fsdp]]
+  - [activation_batch_moe, [fsdp]]
+  - [activation_embed_and_logits_batch, [fsdp]]
+  - [activation_embed_and_logits_batch_sequence, [fsdp]]
+  - [activation_prefill_kv_batch, [fsdp]]
+  - [activation_kv_batch, [fsdp]]
+  - [decode_batch, [fsdp]]
+  - [embed, [fsdp]]
+  - [embed_vocab, [fsdp]]
+  - [embed_moe, [fsdp]]
+  - [q_lora, [fsdp]]
+  - [kv_lora, [fsdp]]
+  - [exp_with_fsdp, fsdp]
