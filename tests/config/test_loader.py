@@ -1,4 +1,5 @@
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -213,7 +214,7 @@ def test_a_users_class_may_read_the_models_keys_and_a_users_optimizer_adams(own,
 
 def test_a_transform_leaves_the_familys_warnings(capsys):
   load("decoder_block=llama2 model_transform=mine:lora norm_topk_prob=true")
-  assert "without decoder_block=qwen3_moe: norm_topk_prob=true" in capsys.readouterr().err
+  assert re.search("without decoder_block=.*qwen3_moe.*: norm_topk_prob=true", capsys.readouterr().err)
 
 
 def test_a_users_model_is_told_of_a_preset_and_of_keys_that_it_ignores(capsys):

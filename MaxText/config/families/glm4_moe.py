@@ -1,5 +1,6 @@
 """GLM-4.5: DeepSeek-V3's experts and prediction layer, with grouped-query attention that turns half of each head."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 
 from MaxText.config.families import deepseek
@@ -39,6 +40,11 @@ class Glm4Moe(deepseek.DeepSeekMoe):
     """transformers also takes the number of experts under Mixtral's name for it."""
     whole = super().completed(hf_config)
     return whole | {"n_routed_experts": whole.get("num_local_experts") or whole["n_routed_experts"]}
+
+  def unimplemented(self, hf_config: HFConfig) -> Iterator[str]:
+    yield from super().unimplemented(hf_config)
+    if not 0 < hf_config["topk_group"] <= hf_config["n_group"]:
+      yield f"topk_group={hf_config['topk_group']} of n_group={hf_config['n_group']}"
 
 
 FAMILY = replace(deepseek.FAMILY, reads=(*deepseek.FAMILY.reads, "norm_topk_prob"), hf_models=(Glm4Moe(),))
