@@ -99,10 +99,8 @@ def _log_mesh_and_batch(spec: RunSpec) -> None:
   )
 
 
-def review(spec: RunSpec, in_full: bool) -> None:
-  """Sums up the table, and refuses a wasteful layout, or a batch or a pipeline that does not fit it."""
-  _log_sizes(spec)
-  _log_open_dimensions(spec, in_full)
+def check(spec: RunSpec) -> None:
+  """Refuses a wasteful layout, and a batch or a pipeline that does not fit it."""
   for warning in audit.undivided(spec.weights, spec.layout):
     log(f"warning: {warning}")
 
@@ -114,6 +112,13 @@ def review(spec: RunSpec, in_full: bool) -> None:
     spec.microbatch_size()
     _ = spec.pipeline
   problems.refuse()
+
+
+def review(spec: RunSpec, in_full: bool) -> None:
+  """Sums up the table, and checks the layout."""
+  _log_sizes(spec)
+  _log_open_dimensions(spec, in_full)
+  check(spec)
   _log_mesh_and_batch(spec)
 
 

@@ -13,8 +13,10 @@ from MaxText.commands.reporting import warn_of_ignored_model_keys
 from MaxText.config import Config
 from MaxText.system.log import log, warn
 from MaxText.system.problems import Problems
+from MaxText.training import qk_clip
+from MaxText.training.optimizers import make_optimizer
 from MaxText.training.setup.devices import use_platform
-from MaxText.training.setup.run_spec import abstract_model
+from MaxText.training.setup.run_spec import RunSpec, abstract_model
 from MaxText.training.setup.weights import describe_model
 
 
@@ -29,6 +31,19 @@ def _try_devices(start: Start) -> tuple[Trial | None, Trial | None]:
     return trials.on_any_devices(start)
   trial = trials.on_named_devices(start)
   return trial, trial
+
+
+def _check_training(spec: RunSpec, problems: Problems) -> None:
+  """What a real run finds out as it builds its step."""
+  config = spec.config
+  with problems.noting():
+    make_optimizer(config, spec.trainable_weights)
+  if config.regularization.use_qk_clip and not config.compile.skip_compile:
+    with problems.noting():
+      qk_clip.check(spec)
+  if config.mesh.explain_sharding:
+    with problems.noting():
+      ReportBuilder(spec).explain(config.mesh.explain_sharding)
 
 
 def check_and_describe(config: Config, earlier_problems: Sequence[str]) -> None:
@@ -48,10 +63,10 @@ def check_and_describe(config: Config, earlier_problems: Sequence[str]) -> None:
     problems.add(*trial.problems.messages)
     for text in trial.warnings:
       warn(text)
-  if trial and trial.spec and config.trains and config.mesh.explain_sharding:
-    with problems.noting():
-      ReportBuilder(trial.spec).explain(config.mesh.explain_sharding)
-  check_inputs(start, trial.steps if trial else None, problems)
+  if trial and trial.spec and config.trains:
+    _check_training(trial.spec, problems)
+  if config.command != "train_compile":
+    check_inputs(start, trial, problems)
 
   problems.refuse()
   if trial and trial.spec and config.mesh.debug_sharding and not config.is_auto("debug_sharding"):

@@ -15,7 +15,6 @@ from MaxText.config.unused import unused_keys
 from MaxText.sharding.stand_ins import COMPILERS, HOW_TO_INSTALL, has_compiler
 from MaxText.system import reach, storage
 from MaxText.system.phrases import human_bytes
-from MaxText.training.compile import memory
 from MaxText.training.setup.run_spec import microbatch_size
 
 _ACTIONS = {"train": "train", "train_compile": "compile the training step", "decode": "generate text"}
@@ -169,11 +168,8 @@ def _unseen_devices(config: Config, first: Trial, trial: Trial) -> Iterator[str]
   if devices.names_topology(config) and insists and not has_compiler(target.platform):
     yield f"The compiler. This host lacks {COMPILERS[target.platform]}. {HOW_TO_INSTALL[target.platform]}."
 
-  if trial.spec and config.trains:
-    held = human_bytes(sum(memory.state_bytes(trial.spec)))
-    yield f"The step's peak memory. Weights and optimizer state alone take {held} on each device of that mesh."
-  elif trial.spec:
-    held = human_bytes(memory.state_bytes(trial.spec)[0])
+  if spec := trial.spec:
+    held = human_bytes(sum(weight.bytes_per_device(spec.layout) for weight in spec.weights))
     yield f"The peak memory. The weights alone take {held} on each device of that mesh."
 
 

@@ -1,9 +1,11 @@
 """The checks on a command's weights, data and prompts that need none of their content."""
 
 import contextlib
+from functools import partial
 
 from MaxText.commands import decode
 from MaxText.commands.dry_run.start import Start
+from MaxText.commands.dry_run.trials import Trial
 from MaxText.config import Config
 from MaxText.data.chat.encoding import Chat
 from MaxText.data.corpus import open_datasets
@@ -18,22 +20,21 @@ from MaxText.training.hooks.samples import samples_of
 from MaxText.training.lora import keys as lora_keys
 from MaxText.training.prompts import PromptEncoder
 from MaxText.training.resume import ResumePoint
-from MaxText.training.step import StepFunctions
 
 
-def _check_weights(steps: StepFunctions, point: ResumePoint) -> None:
+def _check_weights(trial: Trial, config: Config, point: ResumePoint) -> None:
   """A checkpoint's metadata tells its shapes. LoRA's base and a Hugging Face model would have to be opened."""
-  if point.items and not steps.config.lora.enable_lora:
-    loading.check_start(steps, point)
+  if trial.ctx and point.items and not config.lora.enable_lora:
+    loading.check_start(trial.steps, point)
   else:
-    lora_keys.check(steps.config, point)
+    lora_keys.check(config, point)
 
 
-def _check_resume(steps: StepFunctions, point: ResumePoint) -> None:
+def _check_resume(trial: Trial, config: Config, point: ResumePoint) -> None:
   """Whether the keys keep the order of the rows, if the files still give the same tokens."""
-  if (metadata := point.metadata) and point.whole:
+  if trial.ctx and point.whole and (metadata := point.metadata):
     same_tokens = Dataset(None, lambda _: iter(()), metadata.data_fingerprint, metadata.rows_version)
-    compatibility.first_row(steps.spec, metadata, same_tokens, is_own=point.step is not None)
+    compatibility.first_row(trial.steps.spec, metadata, same_tokens, is_own=point.step is not None)
 
 
 def _check_template(config: Config) -> None:
@@ -53,7 +54,10 @@ def _has_bytes_for_tokens(start: Start) -> bool:
   return has_template and not data.tokenizer_path and bool(start.point or data.tokenizer_type)
 
 
-def _check_prompts(config: Config) -> None:
+def _check_prompts(start: Start) -> None:
+  config = start.config
+  if not _has_bytes_for_tokens(start):
+    return
   tokenizer = open_tokenizer(config.for_data)
   if config.decode.chat:
     PromptEncoder(config, tokenizer, uses_template=True).encode("Hello.", "the first turn")
@@ -61,34 +65,29 @@ def _check_prompts(config: Config) -> None:
     decode.read_prompts(config, tokenizer)
 
 
-def _check_training_data(config: Config, steps: StepFunctions | None) -> None:
+def _check_samples(start: Start, trial: Trial | None) -> None:
+  if trial and trial.ctx and start.config.decode.eval_prompts and _has_bytes_for_tokens(start):
+    samples_of(trial.steps)
+
+
+def _check_data(config: Config, trial: Trial | None) -> None:
   if config.data.kind != "synthetic":
     check_mixtures(config.for_data)
-  elif steps:
-    open_datasets(config.for_data, rows=steps.spec.objective.rows)
+  elif trial and trial.spec:
+    open_datasets(config.for_data, rows=trial.spec.objective.rows)
 
 
-def check_inputs(start: Start, steps: StepFunctions | None, problems: Problems) -> None:
+def check_inputs(start: Start, trial: Trial | None, problems: Problems) -> None:
+  """For `train` and `decode`."""
   config = start.config
-  if config.command == "train_compile":
-    return
-
-  with problems.noting():
-    _check_template(config)
-  if steps and start.point:
-    with problems.noting(), contextlib.suppress(OutOfReach):
-      _check_weights(steps, start.point)
+  checks = [partial(_check_template, config)]
   if config.command == "decode":
-    if _has_bytes_for_tokens(start):
-      with problems.noting():
-        _check_prompts(config)
-    return
+    checks.append(partial(_check_prompts, start))
+  else:
+    checks += [partial(_check_data, config, trial), partial(_check_samples, start, trial)]
+  if trial and start.point:
+    checks += [partial(of_point, trial, config, start.point) for of_point in (_check_weights, _check_resume)]
 
-  with problems.noting():
-    _check_training_data(config, steps)
-  if steps and start.point:
-    with problems.noting():
-      _check_resume(steps, start.point)
-  if steps and _has_bytes_for_tokens(start):
-    with problems.noting():
-      samples_of(steps)
+  for check in checks:
+    with problems.noting(), contextlib.suppress(OutOfReach):
+      check()

@@ -1,6 +1,7 @@
 """Lays a command's model out on devices that are not started, with the checks that a real run makes there."""
 
 import contextlib
+import functools
 import io
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
@@ -10,6 +11,7 @@ from MaxText.analysis.remedies.memory import advising
 from MaxText.commands.dry_run import devices
 from MaxText.commands.dry_run.start import Start
 from MaxText.config import Config, limits
+from MaxText.model.layers.context import LayerContext
 from MaxText.sharding.layout import Layout
 from MaxText.system.errors import UsageError
 from MaxText.system.log import silence
@@ -30,7 +32,13 @@ class Trial:
   warnings: list[str] = field(default_factory=list)
   layout: Layout | None = None
   spec: RunSpec | None = None  # if the model is known
-  steps: StepFunctions | None = None
+  ctx: LayerContext | None = None  # once the kernels are chosen
+
+  @functools.cached_property
+  def steps(self) -> StepFunctions:
+    """This traces the model a second time, which most dry runs can do without."""
+    assert self.spec and self.ctx
+    return StepFunctions(self.spec, self.ctx)
 
 
 @contextlib.contextmanager
@@ -77,7 +85,7 @@ def _check_layout(trial: Trial, start: Start, like: RunSpec | None) -> None:
       refuse_unusable_axes(trial.spec)
   if config.trains:
     with problems.noting():
-      preflight.review(trial.spec, in_full=False)
+      preflight.check(trial.spec)
 
 
 def _check_kernels(trial: Trial, config: Config) -> None:
@@ -87,7 +95,7 @@ def _check_kernels(trial: Trial, config: Config) -> None:
       limits.refuse_beyond_a_cpu(config)
   if trial.spec and not config.compile.skip_compile:
     with trial.problems.noting():
-      trial.steps = lowering.steps_without_devices(trial.spec)
+      trial.ctx = lowering.context_without_devices(trial.spec)
 
 
 def _check_memory(trial: Trial, spec: RunSpec) -> None:
@@ -110,8 +118,8 @@ def on_named_devices(start: Start) -> Trial:
     _check_kernels(trial, start.config)
     if trial.spec:
       _check_memory(trial, trial.spec)
-    if trial.steps:
-      preflight.log_backends(trial.steps.spec, trial.steps.ctx, compiles=False)
+    if trial.spec and trial.ctx and start.config.trains:
+      preflight.log_backends(trial.spec, trial.ctx, compiles=False)
   return trial
 
 

@@ -5,6 +5,7 @@ from typing import cast
 import jax
 from jax.sharding import AbstractDevice, AbstractMesh, AxisType, Mesh
 
+from MaxText.model.layers.context import LayerContext
 from MaxText.sharding.mesh import ring_sizes
 from MaxText.system.hardware.topologies import torus_of
 from MaxText.system.log import log_progress
@@ -37,13 +38,17 @@ def _abstract_mesh(spec: RunSpec) -> AbstractMesh:
   return AbstractMesh(tuple(sizes.values()), tuple(sizes), (AxisType.Auto,) * len(sizes), abstract_device=device)
 
 
-def steps_without_devices(spec: RunSpec) -> StepFunctions:
-  """The step functions on an abstract mesh. A `custom_mesh` is checked as it would be on the devices."""
+def context_without_devices(spec: RunSpec) -> LayerContext:
+  """The layers' context on an abstract mesh. A `custom_mesh` is checked as it would be on the devices."""
   target = spec.target
   if spec.config.mesh.custom_mesh and target.chip and (torus := torus_of(target.chip, target.devices_per_slice)):
     ring_sizes(spec.config.mesh.custom_mesh, list(spec.ici.values()), is_16_by_16=torus[0] == (16, 16))
   # Tracing reads only a mesh's names and sizes, which an abstract one has too.
-  return StepFunctions(spec, make_context(spec, mesh=cast(Mesh, _abstract_mesh(spec))))
+  return make_context(spec, mesh=cast(Mesh, _abstract_mesh(spec)))
+
+
+def steps_without_devices(spec: RunSpec) -> StepFunctions:
+  return StepFunctions(spec, context_without_devices(spec))
 
 
 def lower(steps: StepFunctions) -> jax.stages.Lowered:
