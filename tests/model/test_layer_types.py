@@ -8,6 +8,7 @@ import pytest
 
 import MaxText
 from MaxText.config import load_config
+from MaxText.config.families import gemma3
 from MaxText.config.hf import architecture, matching
 from MaxText.config.presets import preset_names
 from MaxText.system.errors import UsageError
@@ -86,6 +87,21 @@ def test_gemma_3_is_taken_from_beside_its_vision_tower(is_tied, capsys):
 
   np.testing.assert_allclose(logits(), published.logits("hf"), atol=1e-4)
   assert "Only its text model is loaded" in capsys.readouterr().out
+
+
+def test_the_rows_for_images_may_be_left_out(monkeypatch, capsys):
+  published.save("gemma3_global_first")
+  keys = words("model_name=hf:hf dtype=float32 cpu_devices=1 log_config=false override_model_config=true")
+  monkeypatch.setitem(gemma3.Gemma3.defaults, "vocab_size", 200)
+  monkeypatch.setattr(gemma3, "_TEXT_VOCAB_SIZE", 192)
+
+  tokens = TOKENS % 192
+  expected = published.logits("hf", tokens)[..., :192]
+  np.testing.assert_allclose(MaxText.load(*keys, "vocab_size=192")(tokens), expected, atol=1e-4)
+  out, err = capsys.readouterr()
+  assert "leaves out the last 8 tokens" in out and "another model" not in err
+  with pytest.raises(UsageError, match="do not fit"):
+    MaxText.load(*keys, "vocab_size=184")
 
 
 @pytest.mark.parametrize(

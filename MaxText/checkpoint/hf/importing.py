@@ -47,6 +47,8 @@ class Importer:
     self._maps = {weight_map.weight.keys: weight_map for weight_map in weight_maps(config, self.weights, hf_config)}
     self._check_shapes(config.mtp.mtp_num_layers)
     self._review_prediction_layers(config, stored_depth)
+    if (unused_rows := self._hf_config["vocab_size"] - config.model.vocab_size) > 0:
+      log(f"{config.cite('vocab_size')} leaves out the last {unused_rows} tokens of {self._source}. No text has them.")
 
   def read(self, weight: WeightInfo, index: Index) -> np.ndarray:
     """The chunk `weight[index]`."""
@@ -76,11 +78,13 @@ class Importer:
     return names
 
   def _needed_shapes(self) -> Shapes:
+    vocab_size = self._hf_config["vocab_size"]
     needed: Shapes = {}
     for weight_map in self._maps.values():
       shape = weight_map.shape
       if weight_map.weight.role in ("embedding", "head"):  # our vocabulary may be padded
-        shape = (min(self._hf_config["vocab_size"], shape[0]), *shape[1:])
+        has_all_text = shape[0] >= self._hf_model.text_vocab_size(vocab_size)
+        shape = (vocab_size if has_all_text else shape[0], *shape[1:])
       needed |= dict.fromkeys(weight_map.tensor_names, shape)
     return needed
 

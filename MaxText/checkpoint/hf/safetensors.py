@@ -202,8 +202,8 @@ class TensorReader:
     if self._tensors[name].code == _FP8:
       scales = self._tensors[name + _SCALES].mapped().repeat(self._fp8_block[0], 0).repeat(self._fp8_block[1], 1)
       values = values.astype(np.float32) * scales[: values.shape[0], : values.shape[1]]
-    if rows == len(values):
-      return values
+    if rows <= len(values):
+      return values[:rows]
 
     mean = values.mean(0, dtype=np.float32).astype(values.dtype)
     return np.concatenate([values, np.broadcast_to(mean, (rows - len(values), *mean.shape))])

@@ -9,6 +9,8 @@ from MaxText.config.hf.model import HFConfig
 from MaxText.config.hf.windows import TwoRopes
 from MaxText.config.sections.model import windows_then_full
 
+_TEXT_VOCAB_SIZE = 262144  # as in MaxText's presets. After it come the token that stands for an image, and padding
+
 
 class Gemma3(TwoRopes, Gemma2):
   model_types = ("gemma3_text",)
@@ -43,6 +45,9 @@ class Gemma3(TwoRopes, Gemma2):
   def layer_types(self, hf_config: HFConfig) -> list[str]:
     layers = hf_config["num_hidden_layers"]
     return repeated(windows_then_full(min(hf_config["sliding_window_pattern"], layers + 1)), layers)
+
+  def text_vocab_size(self, vocab_size: int) -> int:
+    return _TEXT_VOCAB_SIZE if vocab_size == self.defaults["vocab_size"] else vocab_size
 
 
 FAMILY = Family(

@@ -22,11 +22,11 @@ class SmolLM3Keys(Section):
   )
 
 
-def rope_pattern(config: ModelConfig) -> list[int]:
-  """What the layers repeat: 1 for one with RoPE."""
+def interval_pattern(config: ModelConfig) -> list[int]:
+  """The `no_rope_layers` that `nope_layer_interval` stands for."""
   interval = config.attention.nope_layer_interval
   has_effect = 0 < interval <= config.model.num_layers
-  return list(config["no_rope_layers"]) or ([*[1] * (interval - 1), 0] if has_effect else [1])
+  return [*[1] * (interval - 1), 0] if has_effect else [1]
 
 
 def _rope_keys(flags: list[int]) -> Keys:
@@ -38,7 +38,7 @@ def _rope_keys(flags: list[int]) -> Keys:
 
 
 def canonical_keys(config: ModelConfig) -> Keys:
-  flags = intervals.repeated(rope_pattern(config), config.model.num_layers)
+  flags = intervals.repeated(config["no_rope_layers"] or interval_pattern(config), config.model.num_layers)
   return windows.canonical_keys(config) | _rope_keys(flags)
 
 

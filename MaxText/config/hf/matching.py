@@ -60,6 +60,8 @@ def _differences(config: Config, hf_config: HFConfig, cited: str) -> dict[str, s
   """A line for each key in which the two models differ."""
   ours = _canonical_keys(config)
   theirs = architecture.to_keys(hf_config, cited)
+  _, hf_model = architecture.find_architecture(hf_config)
+  theirs["vocab_size"] = hf_model.text_vocab_size(theirs["vocab_size"])
   if theirs["decoder_block"] in _families_alike(ours["decoder_block"]):
     ignored = {"decoder_block", *unused_keys(config)}
     ignored |= {*keys_affecting(Effect.FOLDED_SCALE), *keys_affecting(Effect.STACKING)}

@@ -194,6 +194,10 @@ class HFModel:
       hf_config["partial_rotary_factor"] = keys["partial_rotary_factor"]
     return hf_config | rope.from_keys(keys)
 
+  def text_vocab_size(self, vocab_size: int) -> int:
+    """Without any last rows that no text uses, which an import may leave out."""
+    return vocab_size
+
   def score_scale(self, hf_config: HFConfig) -> float:
     """What transformers multiplies attention's scores by."""
     return hf_config["head_dim"] ** -0.5

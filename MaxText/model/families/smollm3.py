@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from flax import nnx
 
-from MaxText.config.families.smollm3 import rope_pattern
+from MaxText.config.families.smollm3 import interval_pattern
 from MaxText.config.sections.model import SLIDING
 from MaxText.config.views import ModelConfig
 from MaxText.model import parts
@@ -17,7 +17,7 @@ from MaxText.model.layers.stack import StackSpec
 
 def stacks(config: ModelConfig, ctx: LayerContext) -> list[StackSpec]:
   heads = parts.heads(config)
-  has_rope = rope_pattern(config)
+  has_rope = config["no_rope_layers"] or interval_pattern(config)
   types = config.layer_types
 
   def make_block(index: int, rngs: nnx.Rngs) -> LlamaLayer:

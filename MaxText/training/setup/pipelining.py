@@ -11,14 +11,11 @@ from MaxText.sharding.weights import WeightInfo
 from MaxText.system.errors import UsageError
 
 
-def _in_patterns(config: Config, key: str, period: int) -> int:
+def _in_patterns(blocks: int, period: int, cited: str) -> int:
   """The keys count blocks, but a pipeline moves whole patterns of them."""
-  if config[key] % period:
-    raise UsageError(
-      f"{config.cite(key)} cuts through the pattern of {period} layers that {config.cite('decoder_block')} repeats. "
-      f"Make it a multiple of {period}."
-    )
-  return config[key] // period
+  if blocks % period:
+    raise UsageError(f"{cited} cuts through the model's pattern of {period} layers. Make it a multiple of {period}.")
+  return blocks // period
 
 
 def plan_pipeline(config: Config, stages: int, stack: StackInfo, rows: int, ways: int) -> Pipeline:
@@ -26,14 +23,15 @@ def plan_pipeline(config: Config, stages: int, stack: StackInfo, rows: int, ways
   keys = config.pipeline
   cite = config.cite
   period = stack.period
-  is_limited = keys.pipeline_parallel_layers >= 0
-  layers = _in_patterns(config, "pipeline_parallel_layers", period) if is_limited else stack.depth
+  layers = stack.depth
+  if keys.pipeline_parallel_layers >= 0:
+    layers = _in_patterns(keys.pipeline_parallel_layers, period, cite("pipeline_parallel_layers"))
   microbatches = stages if keys.num_pipeline_microbatches < 0 else keys.num_pipeline_microbatches
 
   per_stage = 1
   repeats = keys.num_pipeline_repeats
   if not config.is_auto("num_layers_per_pipeline_stage"):
-    per_stage = _in_patterns(config, "num_layers_per_pipeline_stage", period)
+    per_stage = _in_patterns(keys.num_layers_per_pipeline_stage, period, cite("num_layers_per_pipeline_stage"))
   elif repeats > 0 or microbatches % stages:
     per_stage = max(layers // (stages * max(repeats, 1)), 1)
   if repeats < 0:
