@@ -154,9 +154,10 @@ def from_keys(keys: Mapping[str, Any]) -> dict[str, Any]:
       scaling["attention_factor"] = gain
   elif kind == "longrope":
     original_length = keys["original_max_position_embeddings"]
-    scaling["factor"] = max(keys["max_position_embeddings"] / original_length, 1.0)
+    factor = max(keys["max_position_embeddings"] / original_length, 1.0)
+    scaling["factor"] = factor
     gain = keys["rope_attention_factor"] or 1.0
-    if not math.isclose(gain, _longrope_gain(scaling["factor"], original_length)):
+    if not math.isclose(gain, _longrope_gain(factor, original_length)):
       scaling["attention_factor"] = gain
 
   entries = {"rope_theta": keys["rope_max_timescale"], "rope_scaling": None if kind == "default" else scaling}
