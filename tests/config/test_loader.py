@@ -271,7 +271,8 @@ def test_a_bad_config_is_refused_before_jax_loads():
 @needs_recordings
 def test_presets_hold_maxtexts_values():
   later = recorded("2026-08/models.json")
-  presets = recorded("models.json") | {name: later[name] for name in later if name.startswith("qwen2")}
+  added = [name for name in later if name.startswith(("qwen2", "qwen3-1.7b")) or re.fullmatch("qwen3.*-base", name)]
+  presets = recorded("models.json") | {name: later[name] for name in later if name in added}
   for name, keys in presets.items():
     values = load(f"model_name={name}").to_dict()
     for key in keys.keys() - {"enable_dropout", "tokenizer_type", "logical_axis_rules"}:

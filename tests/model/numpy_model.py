@@ -60,6 +60,8 @@ def attention(c, x, w):
   out = np.zeros((*q.shape[:2], v.shape[2]))
   for token, head in np.ndindex(q.shape[:2]):
     first = max(token + 1 - c["sliding_window_size"], 0) if c["sliding_window_size"] else 0
+    if c["attention_type"] == "chunk":
+      first = token - token % c["chunk_attn_window_size"]
     seen = slice(first, token + 1), head * k.shape[1] // q.shape[1]
     out[token, head] = softmax(capped(k[seen] @ q[token, head], c["attn_logits_soft_cap"])) @ v[seen]
   return np.tensordot(out, w["out"]["kernel"], 2)

@@ -48,10 +48,11 @@ def test_recorded_logits_and_losses(family):
     f"{DENSE} logits_via_embedding=true final_logits_soft_cap=2 attn_logits_soft_cap=1 attention=blockwise",
     f"{DENSE} attention_type=local_sliding sliding_window_size=3 rope_linear_scaling_factor=2 mlp_activations=relu",
     f"{MIXTRAL} rope_type=llama3.1 rope_interleave=false head_dim=32",
+    f"{DENSE} attention_type=chunk chunk_attn_window_size=3 attention=blockwise",
     f"{DEEPSEEK} rope_truncate=false rope_attention_scaling=true shared_experts=2",
     f"{DEEPSEEK} routed_score_func=softmax q_lora_rank=0 shared_experts=0 max_position_embeddings=4096",
   ],
-  ids=["tied", "window", "mixtral", "deepseek3", "deepseek2"],
+  ids=["tied", "window", "mixtral", "chunks", "deepseek3", "deepseek2"],
 )
 def test_packed_rows_match_a_numpy_model_of_each_document_alone(arguments):
   steps = make_steps(arguments, "scan_layers=false per_device_batch_size=3 load_balance_loss_weight=0.5")
