@@ -96,6 +96,7 @@ use_random_routing: false
 norm_topk_prob: false
 first_num_dense_layers: 0
 interleave_moe_layer_step: 1
+moe_layers: []
 shared_experts: 1
 routed_score_func: ""
 routed_bias: false

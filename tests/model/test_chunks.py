@@ -9,14 +9,13 @@ import pytest
 import MaxText
 from MaxText.config import load_config
 from MaxText.config.hf import matching
-from MaxText.system.errors import UsageError
-from MaxText.system.hardware.gpus import Gpu
 from MaxText.model.generate.decoders import CachedDecoder
-
 from MaxText.model.kernels.attention.cudnn import stretch
 from MaxText.model.kernels.attention.forms import Form
 from MaxText.model.layers.attention import Heads
 from MaxText.model.layers.rope import NO_ROPE
+from MaxText.system.errors import UsageError
+from MaxText.system.hardware.gpus import Gpu
 from MaxText.training.setup import attention_kernel
 from MaxText.training.step import StepFunctions
 from tests.helpers import DENSE, make_steps, packed_batch, words

@@ -1,29 +1,51 @@
 """Llama 4: attention in chunks between layers without RoPE, and experts in every layer or in every few."""
 
 from collections.abc import Iterator, Mapping
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar
 
+from MaxText.config import nope
 from MaxText.config.family import BlockSize, Family, mlp_size
 from MaxText.config.hf import intervals
 from MaxText.config.hf.model import HFConfig, HFModel, Keys, mlp_tensors
 from MaxText.config.hf.storage import Storage, fused
-from MaxText.config.sections.section import Effect, Section, Unused, key
-from MaxText.config.sections.values import NonNegative, Size
+from MaxText.config.sections.section import Effect, Unused, key
+from MaxText.config.sections.values import AsList, Count, NonNegative, Size
 from MaxText.config.views import ModelConfig
 
 _EXPERTS = "Llama4MoEBlock_0/MoeBlock_0"
 
 
-class Llama4Keys(Section):
+class Llama4Keys(nope.NopeKeys):
   interleave_moe_layer_step: Size = key(
     "Llama 4: the last of every so many layers has experts, and the others a dense MLP.", affects={Effect.WEIGHT_NAMES}
+  )
+  moe_layers: Annotated[tuple[Count, ...], AsList] = key(
+    "Llama 4: in place of that step, the layers that have experts, counted from 0.", affects={Effect.WEIGHT_NAMES}
   )
   temperature_tuning: bool = key("Llama 4: layers without RoPE sharpen the attention of a document's later tokens.")
   temperature_tuning_floor_scale: Size = key("Llama 4: that sharpens a step further after every so many tokens.")
   temperature_tuning_scale: NonNegative = key("Llama 4: the s in 1 + s ln(1 + steps), which multiplies the scores.")
 
 
+def _layers_with_experts(keys: ModelConfig | Mapping[str, Any], layers: int) -> list[int]:
+  return sorted(set(keys["moe_layers"])) or intervals.last_of_every(keys["interleave_moe_layer_step"], layers)
+
+
+def _expert_keys(with_experts: list[int], layers: int) -> Keys:
+  """The one way to name these layers, with a step if there is one."""
+  if intervals.is_regular(with_experts, layers):
+    return {"interleave_moe_layer_step": min(with_experts, default=layers) + 1, "moe_layers": []}
+  return {"interleave_moe_layer_step": 1, "moe_layers": with_experts}
+
+
+def _canonical_keys(config: ModelConfig) -> Keys:
+  layers = config.model.num_layers
+  return nope.to_keys(nope.flags(config)) | _expert_keys(_layers_with_experts(config, layers), layers)
+
+
 def _problems(config: ModelConfig) -> Iterator[str]:
+  if max(config["moe_layers"], default=0) >= config.model.num_layers:
+    yield f"{config.cite('moe_layers')} counts from 0, so each must be below {config.cite('base_num_decoder_layers')}."
   if config.attention.attention_type not in ("global", "chunk"):
     yield (
       f"{config.cite('decoder_block')} attends within chunk_attn_window_size where it has RoPE, and otherwise "
@@ -32,11 +54,15 @@ def _problems(config: ModelConfig) -> Iterator[str]:
 
 
 def _unused(config: ModelConfig) -> Iterator[Unused]:
-  if not 0 < config.attention.nope_layer_interval <= config.model.num_layers:
+  layers = config.model.num_layers
+  yield from nope.unused(config)
+  if all(nope.flags(config)):
     yield Unused(["temperature_tuning*"], "where every layer has RoPE")
   if not config["temperature_tuning"]:
     yield Unused(["temperature_tuning_*"], "without temperature_tuning")
-  if config["interleave_moe_layer_step"] == 1:
+  if config["moe_layers"]:
+    yield Unused(["interleave_moe_layer_step"], "with moe_layers")
+  if len(_layers_with_experts(config, layers)) == layers:
     yield Unused(["base_mlp_dim"], "where every layer has experts, which have base_moe_mlp_dim")
 
 
@@ -96,7 +122,7 @@ class Llama4(HFModel):
     if whole.get("moe_layers") is None:
       whole["moe_layers"] = intervals.last_of_every(whole["interleave_moe_layer_step"], layers)
     whole["moe_layers"] = sorted({index for index in whole["moe_layers"] if 0 <= index < layers})
-    whole["no_rope_layers"] = intervals.rope_flags(whole)
+    whole["no_rope_layers"] = nope.hf_flags(whole)
     whole["attn_temperature_tuning"] = bool(whole["attn_temperature_tuning"])
 
     if whole.get("layer_types") == ["full_attention"] * layers and any(whole["no_rope_layers"]):
@@ -107,24 +133,16 @@ class Llama4(HFModel):
     with_rope = "chunked_attention" if hf_config["attention_chunk_size"] else "full_attention"
     return [with_rope if has_rope else "full_attention" for has_rope in hf_config["no_rope_layers"]]
 
-  def unimplemented(self, hf_config: HFConfig) -> Iterator[str]:
-    yield from super().unimplemented(hf_config)
-    yield from intervals.irregular_rope(hf_config)
-    if not intervals.is_regular(hf_config["moe_layers"], hf_config["num_hidden_layers"]):
-      yield f"moe_layers={hf_config['moe_layers']!r:.60}, which are not the last of every so many layers"
-
   def to_keys(self, hf_config: HFConfig) -> Keys:
-    beyond_the_last = max(hf_config["interleave_moe_layer_step"], hf_config["num_hidden_layers"] + 1)
-    return super().to_keys(hf_config) | {
-      "nope_layer_interval": intervals.nope_interval(hf_config),
-      "interleave_moe_layer_step": hf_config["moe_layers"][0] + 1 if hf_config["moe_layers"] else beyond_the_last,
-    }
+    of_experts = _expert_keys(hf_config["moe_layers"], hf_config["num_hidden_layers"])
+    return super().to_keys(hf_config) | nope.to_keys(hf_config["no_rope_layers"]) | of_experts
 
   def from_keys(self, keys: Keys) -> HFConfig:
     return {
       **super().from_keys(keys),
-      **intervals.rope_entries(keys),
+      **nope.from_keys(keys),
       "interleave_moe_layer_step": keys["interleave_moe_layer_step"],
+      "moe_layers": _layers_with_experts(keys, keys["base_num_decoder_layers"]),
       "attention_chunk_size": keys["chunk_attn_window_size"] or None,
     }
 
@@ -137,7 +155,7 @@ class Llama4(HFModel):
 
 
 def _block_size(keys: Mapping[str, Any], index: int, usual: BlockSize) -> BlockSize:
-  if (index + 1) % keys["interleave_moe_layer_step"] == 0:
+  if index in _layers_with_experts(keys, keys["base_num_decoder_layers"]):
     return usual
   return usual._replace(mlp=mlp_size(keys, keys["base_mlp_dim"]), has_experts=False)
 
@@ -147,6 +165,7 @@ FAMILY = Family(
   own_keys=Llama4Keys,
   problems=_problems,
   unused=_unused,
+  canonical_keys=_canonical_keys,
   block_size=_block_size,
   has_experts=True,
   hf_models=(Llama4(),),

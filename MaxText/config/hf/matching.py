@@ -31,8 +31,6 @@ def _canonical_keys(config: Config) -> Keys:
   keys |= rope.gain_keys(attention.rope_gain, attention.rope_factor if attention.rope_type == "yarn" else 1)
   keys["mlp_activations"] = ["silu" if name == "swish" else name for name in model.mlp_activations]
 
-  if not 0 < attention.nope_layer_interval <= model.num_layers:
-    keys["nope_layer_interval"] = -1
   if keys["n_routing_groups"] == 1:
     keys["n_routing_groups"] = -1
   if attention.rope_type == "llama3.1" and not attention.rope_use_scale:

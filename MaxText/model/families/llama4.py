@@ -1,12 +1,13 @@
 """Llama 4: attention in chunks between layers without RoPE, and experts in every layer or in every few."""
 
-import functools
 import math
 from dataclasses import replace
 
 import jax
 from flax import nnx
 
+from MaxText.config import nope
+from MaxText.config.hf import intervals
 from MaxText.config.views import ModelConfig
 from MaxText.model import parts
 from MaxText.model.families.deepseek import RoutedAndSharedExperts
@@ -38,11 +39,8 @@ def _attention(config: ModelConfig, ctx: LayerContext, rngs: nnx.Rngs, has_rope:
 
 
 class Llama4Block(nnx.Module):
-  def __init__(self, config: ModelConfig, ctx: LayerContext, index: int, rngs: nnx.Rngs) -> None:
-    nope_interval = config.attention.nope_layer_interval
-    has_rope = nope_interval < 1 or (index + 1) % nope_interval != 0
-    self.has_experts = (index + 1) % config["interleave_moe_layer_step"] == 0
-
+  def __init__(self, config: ModelConfig, ctx: LayerContext, rngs: nnx.Rngs, has_rope: bool, has_experts: bool) -> None:
+    self.has_experts = has_experts
     self.layout = ctx.layout
     self.dropout = Dropout()
     self.pre_self_attention_layer_norm = parts.norm(config, ctx)
@@ -76,8 +74,20 @@ class Llama4Block(nnx.Module):
     return self.layout.constrain(x, RESIDUAL), aux
 
 
+def _expert_pattern(config: ModelConfig) -> list[bool]:
+  """What the layers repeat: whether each has experts."""
+  layers = config.model.num_layers
+  with_experts = config["moe_layers"] or intervals.last_of_every(config["interleave_moe_layer_step"], layers)
+  return intervals.shortest_period([index in with_experts for index in range(layers)])
+
+
 def stacks(config: ModelConfig, ctx: LayerContext) -> list[StackSpec]:
-  """A cycle that the two intervals do not divide is lengthened until they do."""
-  cycle = config.model.inhomogeneous_layer_cycle_interval
-  period = math.lcm(cycle, max(config.attention.nope_layer_interval, 1), config["interleave_moe_layer_step"])
-  return parts.patterned_stacks(config, period, functools.partial(Llama4Block, config, ctx), has_aux_loss=True)
+  """A cycle that the patterns of RoPE and of experts do not divide is lengthened until they do."""
+  has_rope = config["no_rope_layers"] or nope.interval_pattern(config)
+  has_experts = _expert_pattern(config)
+  period = math.lcm(config.model.inhomogeneous_layer_cycle_interval, len(has_rope), len(has_experts))
+
+  def make_block(index: int, rngs: nnx.Rngs) -> Llama4Block:
+    return Llama4Block(config, ctx, rngs, bool(has_rope[index % len(has_rope)]), has_experts[index % len(has_experts)])
+
+  return parts.patterned_stacks(config, period, make_block, has_aux_loss=any(has_experts))

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from flax import nnx
 
-from MaxText.config.families.smollm3 import interval_pattern
+from MaxText.config.nope import interval_pattern
 from MaxText.config.sections.model import SLIDING
 from MaxText.config.views import ModelConfig
 from MaxText.model import parts
