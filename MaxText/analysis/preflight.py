@@ -4,8 +4,11 @@ from MaxText.analysis.cost.workload import expert_axes, has_experts
 from MaxText.analysis.hardware_notes import log_described_figures
 from MaxText.model.kernels.attention.choice import workspace
 from MaxText.model.layers.context import LayerContext
+from MaxText.model.layers.delta_net import DeltaHeads
 from MaxText.model.lora import projection_name
 from MaxText.sharding import audit
+from MaxText.sharding.layout import HIDDEN
+from MaxText.sharding.rules import without
 from MaxText.system.errors import UsageError
 from MaxText.system.log import log, log_detail, warn
 from MaxText.system.phrases import abbreviate, human_bytes
@@ -114,11 +117,25 @@ def check(spec: RunSpec) -> None:
   problems.refuse()
 
 
+def _delta_heads(spec: RunSpec) -> list[DeltaHeads]:
+  return list(dict.fromkeys(heads for stack in spec.stacks for heads in stack.delta_heads))
+
+
+def _warn_of_repeated_rows(spec: RunSpec) -> None:
+  for heads in _delta_heads(spec):
+    if idle := without(spec.layout.requested_axes(HIDDEN)[1], heads.axes(spec.layout)):
+      warn(
+        f"Gated DeltaNet needs whole rows, so an axis that splits them must split its {heads.count} heads instead. "
+        f"{' and '.join(map(spec.cite_axis, idle))} cannot, and its devices all repeat that work. Make it smaller."
+      )
+
+
 def review(spec: RunSpec, in_full: bool) -> None:
   """Sums up the table, and checks the layout."""
   _log_sizes(spec)
   _log_open_dimensions(spec, in_full)
   check(spec)
+  _warn_of_repeated_rows(spec)
   _log_mesh_and_batch(spec)
 
 
@@ -169,6 +186,8 @@ def log_backends(spec: RunSpec, ctx: LayerContext, compiles: bool = True) -> Non
 
   if backends.attention == "cudnn":
     _log_cudnn_form(spec, ctx)
+  for heads in _delta_heads(spec):
+    log(f"Gated DeltaNet runs as XLA's matmuls, in chunks of {heads.chunk} tokens with a scan between them.")
   if compiles:
     for sentence in stand_ins(ctx):
       log(sentence)

@@ -83,6 +83,14 @@ def test_axes_that_split_the_length_give_the_gradients_of_one_device(mesh):
     np.testing.assert_allclose(split, whole, atol=1e-5, rtol=1e-4)
 
 
+def test_repeated_work_and_keys_without_effect_are_named(train_compile):
+  keys = "ici_context_parallelism=8 dataset_type=synthetic"
+  said = train_compile(WITHOUT_ATTENTION, keys, "max_target_length=64 compile_topology=v5p-16 skip_compile=true")
+  assert "ici_context_parallelism=8 (command line) cannot, and its devices all repeat that work" in said.err
+  said = train_compile(DELTA, "inhomogeneous_layer_cycle_interval=1 skip_compile=true")
+  assert "which leaves only attention: gdn_num_key_heads=2" in said.err
+
+
 def test_the_cache_on_a_mesh_keeps_its_size_and_forgets_the_padding(monkeypatch):
   """A sigmoid makes something of the padding's zeros, which only the reset removes."""
   monkeypatch.setattr("MaxText.model.generate.decoders._LEAST_SLOTS", 16)

@@ -8,7 +8,7 @@ from pydantic import Field
 from MaxText.config.family import BlockSize, Family, mlp_size
 from MaxText.config.hf.model import HFConfig, HFModel, Keys, mlp_tensors
 from MaxText.config.hf.storage import Storage, fused
-from MaxText.config.sections.section import Effect, Section, key
+from MaxText.config.sections.section import Effect, Section, Unused, key
 from MaxText.config.sections.values import Size
 from MaxText.config.views import ModelConfig
 from MaxText.system.errors import UsageError
@@ -39,6 +39,11 @@ def _problems(config: ModelConfig) -> Iterator[str]:
     yield f"{cite('use_qk_norm')}, but the attention of {cite('decoder_block')} always has those norms. Remove it."
   if config.has_experts and config.experts.shared_experts != 1:
     yield f"{cite('shared_experts')} must be 1 in {cite('decoder_block')}. base_mlp_dim is that expert's width."
+
+
+def _unused(config: ModelConfig) -> Iterator[Unused]:
+  if config.model.inhomogeneous_layer_cycle_interval == 1:
+    yield Unused(DeltaNetKeys.model_fields, "with inhomogeneous_layer_cycle_interval=1, which leaves only attention")
 
 
 def _block_size(keys: Mapping[str, Any], index: int, usual: BlockSize) -> BlockSize:
@@ -197,6 +202,7 @@ FAMILY = Family(
   own_keys=DeltaNetKeys,
   defaults={"use_qk_norm": True},
   problems=_problems,
+  unused=_unused,
   block_size=_block_size,
   has_experts=True,
   has_zero_centered_norms=True,

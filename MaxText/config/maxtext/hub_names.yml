@@ -73,4 +73,5 @@ qwen3-1.7b-base: Qwen/Qwen3-1.7B-Base
 qwen3-14b-base: Qwen/Qwen3-14B-Base
 qwen3-4b-base: Qwen/Qwen3-4B-Base
 qwen3-8b-base: Qwen/Qwen3-8B-Base
+qwen3.5-9b: Qwen/Qwen3.5-9B
 smollm3-3b: HuggingFaceTB/SmolLM3-3B
