@@ -18,8 +18,9 @@ import MaxText
 PROMPTS = ("The three most important things to know about the sea are", "def fibonacci(n):\n", "Zürich — 東京 is")
 NEW_TOKENS = 32
 TEXT = (Path(__file__).parents[1] / "LICENSE").read_text()  # longer than GPT-2's 1,024 positions
-# Its logits reach 300, where float32 takes steps of 3e-5. So the gap is measured against the largest of them.
-TOLERANCE = 1e-5
+# At a few tokens GPT-2 magnifies float32's rounding a hundredfold. So the reference is transformers in float64, and we
+# may be so many times as far from that as transformers in float32 is.
+MOST_RATIO = 3
 
 
 def run(command: str, *keys: str) -> str:
@@ -38,13 +39,17 @@ def compare_logits(name: str, ours: str) -> np.ndarray:
   tokenizer = transformers.AutoTokenizer.from_pretrained(name)
   tokens = tokenizer(TEXT, return_tensors="pt", truncation=True, max_length=model.config.n_positions).input_ids
   with torch.no_grad():
-    expected = model(tokens).logits.numpy()
+    theirs = model(tokens).logits.numpy()
+    exact = model.double()(tokens).logits.float().numpy()
+  del model
   logits = np.asarray(MaxText.load(ours, "dtype=float32")(tokens.numpy()))
 
-  gap = np.abs(logits - expected).max()
-  largest = np.abs(expected).max()
-  print(f"Over {tokens.shape[1]:,} tokens, logits of up to {largest:.0f} differ by at most {gap:.2g}.", flush=True)
-  assert gap < TOLERANCE * largest
+  print(f"Over {tokens.shape[1]:,} tokens, with logits of up to {np.abs(exact).max():.0f}, the gap to float64 is:")
+  our_gaps, their_gaps = (np.abs(each - exact).max(-1) for each in (logits, theirs))  # [1, tokens]
+  for summary in (np.median, np.max):
+    print(f"  {summary.__name__}: {summary(our_gaps):.2g}, and transformers' own {summary(their_gaps):.2g}", flush=True)
+    assert summary(our_gaps) < MOST_RATIO * summary(their_gaps)
+  assert (logits.argmax(-1) == exact.argmax(-1)).all()
   return logits[0, -1].copy()
 
 
