@@ -1,4 +1,4 @@
-"""From a checkpoint that also has a vision tower, the text model is loaded. transformers' whole model is the reference."""
+"""From a checkpoint that also has a vision tower, the text model is loaded. The reference is the whole model."""
 
 import copy
 
