@@ -44,6 +44,7 @@ def problems(config: ModelConfig) -> Iterator[str]:
 class GptOss(Windowed):
   model_types = ("gpt_oss",)
   architecture = "GptOssForCausalLM"
+  marks_experts_transposed = True
   defaults = Windowed.defaults | {
     "num_hidden_layers": 36,
     "hidden_size": 2880,
