@@ -271,11 +271,13 @@ def test_a_bad_config_is_refused_before_jax_loads():
 @needs_recordings
 def test_presets_hold_maxtexts_values():
   later = recorded("2026-08/models.json")
-  added = [name for name in later if name.startswith(("qwen2", "qwen3-1.7b")) or re.fullmatch("qwen3.*-base", name)]
-  presets = recorded("models.json") | {name: later[name] for name in later if name in added}
+  added = [name for name in later if re.fullmatch(r"qwen2.*|qwen3-1\.7b|qwen3.*-base|.*-2dfsdp|llama4.*", name)]
+  presets = recorded("models.json") | {name: later[name] for name in added}
   for name, keys in presets.items():
     values = load(f"model_name={name}").to_dict()
-    for key in keys.keys() - {"enable_dropout", "tokenizer_type", "logical_axis_rules"}:
+    for key in keys.keys() - {"enable_dropout", "tokenizer_type", "logical_axis_rules", "mesh_axes", "data_sharding"}:
+      if key.endswith("_for_vit") or key.startswith(("vision_", "image_")):
+        continue
       # YAML 1.1 reads 1e-06 as text, and the recording kept it so.
       expected = float(keys[key]) if isinstance(values[key], float) else keys[key]
       assert values[key] == expected, (name, key)

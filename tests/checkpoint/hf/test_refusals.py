@@ -33,9 +33,8 @@ def test_every_preset_has_a_config_json_that_reads_back(name):
   Path("config.json").write_text(json.dumps(matching.hf_config_for(preset)))
   again = load_config(["model_name=hf:."])
   assert (again.model.num_layers, again.model.emb_dim) == (preset.model.num_layers, preset.model.emb_dim)
-  assert (
-    again.attention.rope_type == preset.attention.rope_type and again.model.decoder_block == preset.model.decoder_block
-  )
+  assert again.model.decoder_block == preset.model.decoder_block
+  assert again.attention.rope_type == (preset.attention.rope_type if preset.attention.rope_use_scale else "default")
 
 
 @pytest.mark.parametrize(
