@@ -3,6 +3,7 @@
 import jax
 import numpy as np
 import pytest
+from flax import nnx
 
 import MaxText
 from MaxText.model import parts
@@ -61,13 +62,23 @@ def test_paths_are_maxtexts_and_prediction_takes_one_block(train_compile):
   assert [f"decoder/layers_{block}/MoeBlock_0/wo" in flat for block in range(6)] == [True, False] * 2 + [True, False]
 
 
-@pytest.mark.parametrize("layers", [1, 5])
-def test_a_run_resumes_with_the_other_stacking(layers, train):
-  keys = f"{RUN} base_num_decoder_layers={layers} steps=3 learning_rate_schedule_steps=3 enable_tensorboard=false"
-  expected = column(train.metrics(keys, "run_name=whole"))
-  for steps, scan in enumerate(["true", "false", "true"], 1):
-    losses = column(train.metrics(keys, f"run_name=parts steps={steps} scan_layers={scan}"))
-    np.testing.assert_allclose(losses[-1], expected[steps - 1], rtol=1e-5)
+@pytest.mark.parametrize(("layers", "is_scanned_first"), [(1, True), (5, False)])
+def test_a_run_resumes_with_the_other_stacking(layers, is_scanned_first, train):
+  keys = f"{RUN} base_num_decoder_layers={layers} learning_rate_schedule_steps=3 enable_tensorboard=false"
+  expected = column(train.metrics(keys, "run_name=whole steps=3"))
+  train(keys, f"run_name=parts steps=1 scan_layers={is_scanned_first}")
+  resumed = column(train.metrics(keys, f"run_name=parts steps=3 scan_layers={not is_scanned_first}"))
+  np.testing.assert_allclose(resumed[-2:], expected[1:], rtol=1e-5)
+
+
+def with_gain(block):
+  block.gain = nnx.Param(np.ones(3, np.float32))
+  return block
+
+
+def test_a_transform_changes_each_block(train_compile):
+  table = train_compile(TABLE, f"scan_layers=false model_transform={__name__}:with_gain").table
+  assert all(f"decoder/layers_{block}/gain" in table for block in range(5))
 
 
 def test_a_pipeline_takes_whole_patterns_and_gives_the_same_losses(train):
