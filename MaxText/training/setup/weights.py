@@ -48,8 +48,9 @@ class ModelInfo:
 
   def mixing_flops_per_token(self, length: int) -> float:
     """Of the forward pass's products between tokens: attention's, and those of any Gated DeltaNet."""
+    of_attention = sum(heads.flops_per_token(length) for heads in self.attention_heads)
     delta_heads = [heads for stack in self.stacks for heads in stack.delta_heads * stack.depth]
-    return sum(heads.flops_per_token(length) for heads in (*self.attention_heads, *delta_heads))
+    return of_attention + sum(heads.flops_per_token(length) for heads in delta_heads)
 
   def optimizer_bytes(self, config: Config) -> Counter[str]:
     """The bytes of the real optimizer's state for each weight, by its path."""
