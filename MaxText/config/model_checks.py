@@ -72,7 +72,7 @@ def _chunk_problems(config: Config) -> Iterator[str]:
     yield f"{cite('decoder_block')} has its own local and global layers. Remove {cite('attention_type')}."
 
 
-def _position_problems(config: Config) -> Iterator[str]:
+def position_problems(config: Config) -> Iterator[str]:
   size = config.model.trainable_position_size
   if config.model.learns_positions and config.data.max_target_length > size:
     yield (
@@ -103,7 +103,7 @@ def problems(config: Config) -> Iterator[str]:
   family = config.model.family
   yield from _choice_problems(config)
   yield from _attention_problems(config)
-  yield from _position_problems(config)
+  yield from position_problems(config)
   if family is None or family.has_rope:
     yield from _rope_problems(config)
   yield from _chunk_problems(config)

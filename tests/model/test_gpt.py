@@ -99,7 +99,7 @@ def test_presets_set_all_that_maxtexts_do(name):
   assert {key: config.to_dict()[key] for key in expected} == expected
 
 
-def test_nothing_is_longer_than_the_table(decode):
+def test_nothing_is_longer_than_the_table(decode, convert, train):
   assert config_of(SMALL).data.max_target_length == 24
   with pytest.raises(UsageError, match="max_target_length=24 or less"):
     config_of(SMALL, "max_target_length=25")
@@ -112,6 +112,12 @@ def test_nothing_is_longer_than_the_table(decode):
   keys = "model_name=hf:hf tokenizer_type=bytes add_bos=false cpu_devices=1"
   decode.refuses(keys, f"prompt={'a' * 64}", saying=["has 64 tokens", "learned positions"])
   decode.refuses(keys, f"prompt={'a' * 60} max_new_tokens=5", saying=["trainable_position_size=64", "max_new_tokens=4"])
+
+  convert("model_name=hf:hf convert_output=imported")
+  too_long = "dataset_type=synthetic steps=1 cpu_devices=1 max_target_length=65"
+  train.refuses("load_parameters_path=imported", too_long, saying=["max_target_length=64 or less"])
+  student = "model_name=gpt3-52k override_model_config=true vocab_size=300"
+  train.refuses(student, "teacher.load_parameters_path=imported", too_long, saying=["teacher.trainable_position_size"])
 
 
 def test_a_new_model_starts_near_an_even_guess_and_learns():

@@ -11,6 +11,7 @@ import numpy as np
 from flax import nnx
 
 from MaxText.config import Config
+from MaxText.config.model_checks import position_problems
 from MaxText.model import abilities, own
 from MaxText.model.layers.attention import Heads
 from MaxText.sharding.weights import WeightInfo, abstract_params, describe, leaves_with_weights
@@ -114,6 +115,8 @@ def _types_of_copies(config: Config, model: Any, weights: Sequence[WeightInfo]) 
 
 def describe_model(config: Config, model: Any, axis_sizes: dict[str, int]) -> ModelInfo:
   """Also refuses a model, an objective or an optimizer of the user's that does not meet its protocol."""
+  for problem in position_problems(config):  # again, since a checkpoint may have brought the table
+    raise UsageError(problem)
   if config.model.model_class:
     has_aux = own.check_results(model, config.for_model, axis_sizes, config.data.max_target_length)
   else:
