@@ -13,7 +13,6 @@ The einsums have n chunks, b rows, h key heads, g value heads for each, i and j 
 """
 
 import functools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -127,7 +126,7 @@ def gated_delta_rule(
   values = einsum("nbhgij,nbhgjv->nbhgiv", mixing, v)
   erasing = einsum("nbhgij,nbhjk->nbhgik", mixing * since_chunk[..., None, :], k).astype(dtype)
 
-  def step(state: jax.Array, of_chunk: Any) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
+  def step(state: jax.Array, of_chunk: tuple[jax.Array, ...]) -> tuple[jax.Array, tuple[jax.Array, ...]]:
     k, values, erasing, until_end, over_chunk = of_chunk
     written = values - einsum("bhgik,bhgkv->bhgiv", erasing, state)
     added = einsum("bhjk,bhgjv->bhgkv", k, written * until_end[..., None])
