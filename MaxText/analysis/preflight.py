@@ -167,6 +167,8 @@ def _log_routing(spec: RunSpec) -> None:
   if factor > 0:
     dropping = f"An expert drops what exceeds {factor:g} times its share of a row"
   log(f"{dropping}. The loss includes the balance loss, times {spec.config['load_balance_loss_weight']:g}.")
+  if spec.config.experts.use_random_routing:
+    log("Training steps draw each token's experts at random. That serves to time them, and not to train a model.")
 
 
 def log_backends(spec: RunSpec, ctx: LayerContext, compiles: bool = True) -> None:
