@@ -134,7 +134,8 @@ def gated_delta_rule(
 
   shape = (batch, *grouped, key_dim, value_dim)
   first = jnp.zeros(shape, jnp.float32) if state is None else state.reshape(shape)
-  last, (states, written) = jax.lax.scan(step, first, (k, values, erasing, between[..., -1, :], since_chunk[..., -1]))
+  last, of_chunks = jax.lax.scan(step, first, (k, values, erasing, between[..., -1, :], since_chunk[..., -1]))
+  states, written = of_chunks
 
   scores = einsum("nbhik,nbhjk->nbhij", q, k)[:, :, :, None] * between
   results = einsum("nbhik,nbhgkv->nbhgiv", q, states) * since_chunk[..., None]
