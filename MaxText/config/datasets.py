@@ -54,7 +54,8 @@ def _source_problems(config: Config, command: str) -> Iterator[str]:
     yield "dataset_type=grain needs either grain_train_files=GLOB or grain_train_mixture_config_path=FILE. Set one."
   if config.measures_eval_loss and not data.has_evaluation_data:
     key = {"hf": "hf_eval_files", "grain": "grain_eval_files"}.get(kind, "eval_dataset_path")
-    yield f"{cite('eval_interval')} needs text to evaluate on. Add {key}=GLOB."
+    or_splits = ", or dataset_type=tfds if dataset_path is a root of TFDS" if kind == "text" else ""
+    yield f"{cite('eval_interval')} needs text to evaluate on. Add {key}=GLOB{or_splits}."
 
   if command == "prepare_data" and kind == "built-in":
     yield "No data is named. Add dataset_path=GLOB, or the keys of another dataset_type."

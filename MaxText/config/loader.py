@@ -43,7 +43,15 @@ from MaxText.system.parts import name_of
 from MaxText.system.phrases import suggest
 from MaxText.system.problems import Problems
 
-__all__ = ["ALIASES", "default_rules", "load_config", "preset_names", "to_arguments", "with_settings"]
+__all__ = [
+  "ALIASES",
+  "default_rules",
+  "load_config",
+  "preset_names",
+  "to_arguments",
+  "with_settings",
+  "with_tfds_in_bucket",
+]
 
 ALIASES = {
   "learning_rate_final_fraction": "cosine_learning_rate_final_fraction",
@@ -207,6 +215,14 @@ def _with_maxtexts_defaults(config: Config, offered: Layer, reads_text: bool) ->
   return config
 
 
+def with_tfds_in_bucket(config: Config) -> Config:
+  """The config for a run whose `dataset_path` turns out to be a root of TFDS."""
+  if not (found := defaults.tfds_in_bucket(config)):
+    return config
+  config = _with_maxtexts_defaults(_changed(config, found), {}, reads_text=True)
+  return _changed(config, resolve.following(config))
+
+
 def _check(config: Config, users_layers: Sequence[Layer], reads_text: bool, problems: ConfigProblems) -> bool:
   """Adds the problems that span keys, and tells whether the step could be laid out despite them."""
   users_rules = [(layer[_RULES], parse(layer[_RULES])) for layer in users_layers if _RULES in layer]
@@ -304,6 +320,7 @@ def _attempt(files: _Files, overrides: Layer, problems: ConfigProblems, **facts:
 
   with reach.this_host_only() if parse((base | given)["dry_run"]) else contextlib.nullcontext():
     settings, preset = _layered(files, overrides, quickstart, problems)
+    settings, idle = unsupported.without_idle_values(settings)
     reads_text = _reads_text(settings, facts["command"], facts["has_own_data"])
     config = Config(**parse_sections(settings), settings=settings, **facts)
     config = _with_maxtexts_defaults(config, files.offered, reads_text)
@@ -311,11 +328,11 @@ def _attempt(files: _Files, overrides: Layer, problems: ConfigProblems, **facts:
     limits.check(config)
 
     with problems.noting():
-      unsupported.screen([setting for key, setting in settings.items() if key not in SECTION_OF], reads_text)
+      unsupported.screen([*idle, *(setting for key, setting in settings.items() if key not in SECTION_OF)], reads_text)
     has_step = _check(config, [*files.own, overrides], reads_text, problems)
     with problems.losing_the_model(()):
       config = _with_teacher(config, [*files.packaged, *files.own], overrides, problems)
-  problems.add_certain(datasets.objective_problems(config))
+  problems.add_certain([*datasets.objective_problems(config), *defaults.problems(config, files.offered)])
 
   config = replace(config, out_of_reach=tuple(problems.out_of_reach))
   if problems:
@@ -324,6 +341,9 @@ def _attempt(files: _Files, overrides: Layer, problems: ConfigProblems, **facts:
 
   dropped = {key: setting for key, setting in files.as_written.items() if key not in given and key not in preset}
   warn_of_values_read_as_auto(config, dropped)
+  rule_sets.warn_of_rules_without_effect(config.settings[_RULES])
+  if reads_text:
+    defaults.warn_of_bytes(config)
   if not config.out_of_reach:
     unused.warn_of_unused_keys(config, unused.unused_keys(config))
   return config

@@ -121,6 +121,8 @@ def _markdown_lines() -> Iterator[str]:
   for group in unsupported.groups():
     exception = " Synthetic runs and `train_compile` read no data, and only warn." if group.about_data else ""
     yield f"| {', '.join(f'`{name}`' for name in group.defaults)} | {group.status} | {group.reason}{exception} |"
+  values = [f"`{name}={value}`" for name, idle in unsupported.IDLE_VALUES.items() for value in idle]
+  yield f"\nThese values have no effect either, and leave their key at its default: {', '.join(values)}."
 
 
 def markdown() -> str:

@@ -11,12 +11,14 @@ import yaml
 from MaxText.config.bounded_yaml import YamlLoader, check_bounds
 from MaxText.config.schema import SECTION_OF
 from MaxText.config.sections.values import is_nothing
-from MaxText.config.sources import Layer, Setting
+from MaxText.config.sources import Layer, Setting, base_layer
 from MaxText.system.errors import UsageError
 from MaxText.system.log import warn
 from MaxText.system.phrases import suggest
 
 MOST_PROBLEMS = 50  # in one error: finding a hint for each takes time
+# Values of keys that work. They choose a profiler, or another way to the same attention, that is not here.
+IDLE_VALUES = {"profiler": ("nsys",), "context_parallel_strategy": ("ulysses", "usp")}
 _TRUTH = {"true": 1.0, "yes": 1.0, "on": 1.0, "false": 0.0, "no": 0.0, "off": 0.0}
 
 
@@ -79,11 +81,20 @@ def refuse_unknown(settings: Layer) -> None:
     raise UsageError("\n".join(lines))
 
 
+def without_idle_values(settings: Layer) -> tuple[Layer, list[Setting]]:
+  """The settings with the default in place of each of IDLE_VALUES, and those that had one."""
+  idle = [settings[key] for key, values in IDLE_VALUES.items() if settings[key].value in values]
+  return settings | {setting.key: base_layer()[setting.key] for setting in idle}, idle
+
+
 def screen(settings: Sequence[Setting], reads_text: bool) -> None:
-  """Refuses or warns of those of these unsupported keys that are not at their defaults."""
+  """Refuses or warns of those of these unsupported keys and idle values that are not at their defaults."""
   without_effect = []
   refused = []
   for setting in settings:
+    if setting.key in IDLE_VALUES:
+      without_effect.append(str(setting))
+      continue
     group = keys()[setting.key]
     default = group.defaults[setting.key]
     if _comparable(setting.value) == _comparable(default):

@@ -213,6 +213,11 @@
     expansion_factor_real_data: -1.0
 
 - status: no effect
+  reason: Pathways is not used, and JAX_PLATFORMS=proxy is refused. Start the same command on each host.
+  defaults:
+    enable_single_controller: false
+
+- status: no effect
   reason: A run always saves when it gets SIGTERM or SIGUSR1.
   defaults:
     enable_autocheckpoint: false
@@ -419,7 +424,7 @@
     experimental_sa_quant_k_fp8: false
 
 - status: refused
-  reason: Only the `context` and `sequence` axes split a row in attention.
+  reason: The `context` and `sequence` axes split a row in attention, and so does `expert` with custom_mesh_and_rule=ep-as-cp.
   defaults:
     expert_shard_attention_option: fsdp
     context_sharding: context
@@ -427,9 +432,8 @@
     ici_context_usp_ulysses_parallelism: 1
 
 - status: refused
-  reason: DiLoCo, Pathways and elastic training are not implemented.
+  reason: DiLoCo, subslices and elastic training are not implemented.
   defaults:
-    enable_single_controller: false
     subslice_shape: ""
     dcn_diloco_parallelism: 1
     ici_diloco_parallelism: 1
@@ -439,7 +443,7 @@
     elastic_enabled: false
 
 - status: refused
-  reason: Only logical_axis_rules decide where weights lie.
+  reason: Only the rules decide where weights lie, such as those of custom_mesh_and_rule=shard-exp-on-fsdp, and only the optimizer's state goes to the host.
   defaults:
     fsdp_shard_on_exp: false
     use_2d_fsdp_sharding: false

@@ -1,6 +1,7 @@
 """Checks that span several keys. Each function yields its problems, and one error names them all."""
 
 import itertools
+import os
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 
@@ -219,8 +220,17 @@ def _dry_run_problems(config: Config) -> Iterator[str]:
     )
 
 
+def _pathways_problems(config: Config) -> Iterator[str]:
+  if "enable_single_controller" in config.settings and "proxy" in os.environ.get("JAX_PLATFORMS", "").split(","):
+    yield (
+      "JAX_PLATFORMS=proxy asks for Pathways, which is not supported. "
+      "Unset it, and start the same command on each host."
+    )
+
+
 def _command_problems(config: Config, command: str) -> Iterator[str]:
   cite = config.cite
+  yield from _pathways_problems(config)
   yield from _dry_run_problems(config)
   if command == "train":
     yield from _training_problems(config)

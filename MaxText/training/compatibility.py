@@ -8,7 +8,7 @@ from MaxText.checkpoint.metadata import CheckpointMetadata
 from MaxText.config import Config, validation
 from MaxText.config.datasets import HF_FORMATS
 from MaxText.config.effects import Effect, keys_affecting
-from MaxText.config.loader import with_settings
+from MaxText.config.loader import with_settings, with_tfds_in_bucket
 from MaxText.config.mixtures import split_mixture
 from MaxText.config.parsing import parse
 from MaxText.config.sections.section import Section, attribute_of
@@ -199,8 +199,21 @@ def _refuse_unknown_data(config: Config, source: str, recorded: dict[str, Any], 
     raise UsageError(f"{source} does not record what it was trained with. Name the {' and the '.join(missing)}.")
 
 
+def _with_kind_of_dataset_path(config: Config, source: str, recorded: dict[str, Any]) -> Config:
+  """Whether it holds text or TFDS's data sets, where no key says: as a run on it has recorded, or as it is found."""
+  path = config.data.dataset_path
+  if not path or config.is_set("dataset_type") or config.is_set("dataset_name"):
+    return config
+  if "dataset_type" not in recorded or recorded.get("dataset_path") != storage.absolute(path):
+    return with_tfds_in_bucket(config)
+  if "tfds" in (config.data.kind, recorded["dataset_type"]):
+    return _inherit(config, source, recorded, ["dataset_type", "dataset_name"])
+  return config
+
+
 def inherit_data(config: Config, source: str, metadata: CheckpointMetadata | None) -> Config:
   """Trained weights never meet the default text or tokenizer by accident: these are named, or as recorded."""
+  config = _with_kind_of_dataset_path(config, source, metadata.config if metadata else {})
   data = config.data
   if not source or data.kind == "synthetic":
     return config

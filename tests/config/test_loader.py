@@ -95,7 +95,7 @@ def test_values_are_parsed_by_their_keys_types(source, monkeypatch):
     ("grain_train_files=a eval_interval=1", ["grain_eval_files=GLOB"]),
     ("dataset_path=a.txt eval_interval=5", ["eval_dataset_path"]),
     ("dataset_type=synthetic eval_interval=5", ["eval_steps"]),
-    ("tokenizer_path=assets/tokenizer_llama3.tiktoken", ["tokenizer_path=meta-llama/Llama-3.1-8B"]),
+    ("tokenizer_path=assets/tokenizer.mine", ["does not exist", "tokenizer_path=ORG/NAME"]),
     ("base_output_directory=s3://bucket", ["local path or a gs://"]),
     ("run_name=../elsewhere", ["base_output_directory"]),
   ],
@@ -248,10 +248,10 @@ def test_a_changed_config_is_parsed_and_its_auto_keys_follow():
 
 
 def test_runs_that_read_no_text_accept_data_keys():
-  keys = "tokenizer_path=assets/tokenizer.llama2 tokenizer_type=sentencepiece dataset_path=gs://c4 hf_path=allenai/c4"
+  keys = "tokenizer_path=assets/tokenizer.mine tokenizer_type=sentencepiece dataset_path=gs://c4 hf_path=allenai/c4"
   assert load(keys, "dataset_type=synthetic")["dataset_type"] == "synthetic"
   assert load(keys, "dataset_type=tfds", command="train_compile")["dataset_type"] == "tfds"
-  assert "bundled files" in refusal(keys)
+  assert "none of MaxText's files" in refusal(keys)
 
 
 def test_secrets_reach_no_message_or_record():

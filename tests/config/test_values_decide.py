@@ -122,7 +122,7 @@ def test_the_keys_that_take_auto_are_those_that_base_yml_gives_it():
 def test_only_the_planner_and_inheritance_ask_who_set_a_key():
   package = ROOT / "MaxText"
   asking = [path for path in package.rglob("*.py") if re.search(r"config\.is_set\b", path.read_text())]
-  names = {path.relative_to(package).as_posix() for path in asking if path.parent.name != "config"}
+  names = {path.relative_to(package).as_posix() for path in asking if package / "config" not in path.parents}
   inheriting = {
     f"training/{name}.py" for name in ("compatibility", "cooldown", "reference", "lora/keys", "lora/peft_import")
   }

@@ -6,7 +6,7 @@ vocabulary. So they apply under MaxText's config paths, and elsewhere only where
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 from MaxText.config.maxtext import tokenizers
@@ -15,6 +15,7 @@ from MaxText.config.schema import Config
 from MaxText.config.sections.data import DataKeys
 from MaxText.config.sources import CONFIGS, Layer, Origin, OriginKind, Setting, read_yaml
 from MaxText.system import storage
+from MaxText.system.log import warn
 
 _C4 = ("c4/en:3.0.1", "c4/en:3.1.0")  # the `dataset_name` of each version
 _FILES = re.compile(r".*([*?\[;,].*|/[^/]+\.[A-Za-z]\w*)")  # a glob, a mixture, or a name with a suffix
@@ -36,34 +37,41 @@ def _default(key: str, value: str, reason: str) -> Layer:
   return {key: Setting(key, value, Origin(OriginKind.DEFAULT, reason))}
 
 
-def _is_folder(path: str, asks_bucket: bool) -> bool:
-  if not storage.is_remote(path):
-    return os.path.isdir(os.path.expanduser(path))
-  try:
-    return asks_bucket and bool(storage.file_system(path).isdir(path))
-  except Exception:  # whoever lists the data next says what is wrong with the bucket
-    return False
+def _possible_root(config: Config) -> str:
+  """`dataset_path`, if no key says what it holds, and it may be a folder."""
+  root = config.data.dataset_path.rstrip("/")
+  return "" if config.data.dataset_type or _FILES.fullmatch(f"/{root.rpartition('://')[2]}") else root
+
+
+def _c4_under(root: str, first_choice: str, is_folder: Callable[[str], bool]) -> Layer:
+  for name in dict.fromkeys([first_choice, *_C4]):
+    if is_folder(f"{root}/{name.replace(':', '/')}"):
+      reason = "found under dataset_path"
+      return _default("dataset_type", "tfds", reason) | _default("dataset_name", name, reason)
+  return {}
 
 
 def _tfds(config: Config, offered: Layer) -> Layer:
   """`dataset_path` is a root of TFDS if it holds C4. Under MaxText's config it is one unless it looks like text."""
-  data = config.data
-  of_version = {key: offered[key] for key in ("dataset_type", "dataset_name") if key in offered}
-  if data.dataset_type == "tfds":
-    return of_version
-
-  root = data.dataset_path.rstrip("/")
-  if data.dataset_type or not root or _FILES.fullmatch(f"/{root.rpartition('://')[2]}"):
-    return {}
+  of_version = {key: offered[key] for key in ("dataset_name",) if key in offered}
+  root = _possible_root(config)
+  if not root:
+    return of_version if config.data.kind == "tfds" else {}
   if offered and not os.path.exists(os.path.expanduser(root)):
     return of_version | _default("dataset_type", "tfds", "MaxText's default")
+  name = of_version["dataset_name"].value if of_version else config.data.dataset_name
+  return _c4_under(os.path.expanduser(root), name, os.path.isdir)
 
-  names = dict.fromkeys([offered.get("dataset_name", config.settings["dataset_name"]).value, *_C4])
-  for name in names:
-    if _is_folder(f"{root}/{name.replace(':', '/')}", asks_bucket=not config.run.dry_run):
-      reason = "found under dataset_path"
-      return _default("dataset_type", "tfds", reason) | _default("dataset_name", name, reason)
-  return {}
+
+def tfds_in_bucket(config: Config) -> Layer:
+  """The keys for a bucket that holds C4. Only a run that is about to read it asks, never the loader."""
+  root = _possible_root(config)
+  if not storage.is_remote(root) or config.run.dry_run:
+    return {}
+  try:
+    return _c4_under(root, config.data.dataset_name, storage.file_system(root).isdir)
+  except Exception:  # the search for the files comes next, and says what is wrong with the bucket
+    return {}
 
 
 def _hub_data_set(config: Config, offered: Layer) -> Layer:
@@ -75,12 +83,10 @@ def _hub_data_set(config: Config, offered: Layer) -> Layer:
     return {}
 
   theirs = offered if is_offered else read_yaml(CONFIGS / SFT_DATA)
-  keys = ["dataset_type", "hf_path", "train_split", "hf_eval_split", "train_data_columns"]
-  if data.hf_train_files:
+  names_another = data.hf_path not in ("", theirs["hf_path"].value)
+  if data.hf_train_files or (names_another and not is_offered):
     return {}
-  if data.hf_path not in ("", theirs["hf_path"].value) and not is_offered:
-    return {}
-  return {key: theirs[key] for key in keys if key in theirs}
+  return {key: setting for key, setting in theirs.items() if key not in ("dataset_name", "tokenizer_path")}
 
 
 def implied_data(config: Config, offered: Layer) -> Layer:
@@ -122,3 +128,19 @@ def implied_tokenizer(config: Config, offered: Layer) -> Layer:
   if is_maxtexts and data.tokenizer_type in ("", "sentencepiece"):
     return _default("tokenizer_path", tokenizers.LLAMA2, "MaxText's default") | {kind.key: replace(kind, value="")}
   return {}
+
+
+def warn_of_bytes(config: Config) -> None:
+  """Without one of its config paths, a line of MaxText's cannot be told from one that relies on our default."""
+  data = config.data
+  name = tokenizers.hub_names().get(config.model.model_name)
+  is_unnamed = not (data.tokenizer_path or data.tokenizer_type or config.stored_weights_key)
+  is_published_size = config.model.vocab_size >= tokenizers.SMALLEST_VOCABULARY
+  if name and is_unnamed and is_published_size and data.dataset_type in ("tfds", "hf", "grain"):
+    warn(f"no tokenizer is named, so text is read as bytes. For the model's own, add tokenizer_path={name}.")
+
+
+def problems(config: Config, offered: Layer) -> Iterator[str]:
+  """Keys that have no effect here, but change the result where a config of MaxText's is meant to run."""
+  if offered and config.command == "decode" and config.compute.quantization:
+    yield f"{config.cite('quantization')} rounds only in training here, and in MaxText in decode too. Remove it."
