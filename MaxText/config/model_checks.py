@@ -68,7 +68,7 @@ def _chunk_problems(config: Config) -> Iterator[str]:
     return
   if not config.attention.chunk_attn_window_size:
     yield f"{cite('attention_type')} needs chunks, but {cite('chunk_attn_window_size')}. Give them a size."
-  if config.for_model.has_sliding_window:
+  if config.model.family and "sliding_window_size" in config.model.family.reads:
     yield f"{cite('decoder_block')} has its own local and global layers. Remove {cite('attention_type')}."
 
 

@@ -150,7 +150,8 @@ class Llama4(HFModel):
     return True
 
   def storage(self, hf_config: HFConfig) -> dict[str, Storage]:
-    gate_and_up = dict.fromkeys([f"{_EXPERTS}/wi_0", f"{_EXPERTS}/wi_1"], hf_config["intermediate_size"])
+    width: int = hf_config["intermediate_size"]
+    gate_and_up = {f"{_EXPERTS}/wi_0": width, f"{_EXPERTS}/wi_1": width}
     return fused(gate_and_up, inputs_first=True) | {f"{_EXPERTS}/wo": Storage(inputs_first=True)}
 
 
