@@ -1,9 +1,10 @@
 """Replays MaxText's command lines through the dry run, with only the module's name changed.
 
     python -m end_to_end.replay_commands [FILE]       the shares that pass, the refusals, and the keys without effect
-    python -m end_to_end.replay_commands --show 7 12  those lines of the file, each with all that it printed
+    python -m end_to_end.replay_commands --show 7 12  only those lines of the file, each with all that it printed
+    python -m end_to_end.replay_commands --run 20     really runs so many lines that pass, shrunk to a CPU's size
 
-It exits with 1 if a share is below its target, or if a line ends with a status other than 0 or 2.
+It exits with 1 if a share is below its target, if a dry run ends with neither 0 nor 2, or if a real run fails.
 """
 
 import argparse
@@ -15,7 +16,7 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
-from end_to_end.replay.lines import AUGUST, DECEMBER, Answer, dry_run, read_lines
+from end_to_end.replay.lines import AUGUST, DECEMBER, Answer, Line, dry_run, read_lines
 
 RECORDED_LINES = Path(__file__).resolve().parents[2] / "shared" / "maxtext" / "commands.jsonl"
 TARGETS = {DECEMBER: 0.85, AUGUST: 0.75}
@@ -63,10 +64,23 @@ def print_shares(answers: Sequence[Answer]) -> None:
     print(f"{group}: {round(share * totals[group])} of {totals[group]} lines pass, {share:.1%}{target}")
 
 
+def run_some(passing: Sequence[Line], count: int, seed: int) -> int:
+  from end_to_end.replay import running  # loads the writers of data
+
+  chosen = running.spread(passing, count, seed)
+  failed = [line.number for line in chosen if not running.run_shrunk(line)]
+  print(
+    f"\n{len(chosen) - len(failed)} of {len(chosen)} shrunk lines ran.{f' These failed: {failed}' if failed else ''}"
+  )
+  return int(bool(failed) or not chosen)
+
+
 def main() -> int:
   parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
   parser.add_argument("file", nargs="?", type=Path, default=RECORDED_LINES, help="one JSON object a line")
   parser.add_argument("--show", type=int, nargs="+", metavar="NUMBER", help="lines of the file, from 1")
+  parser.add_argument("--run", type=int, metavar="COUNT", help="spread over the commands, dates and families")
+  parser.add_argument("--seed", type=int, default=0, help="of the choice of the lines to run")
   options = parser.parse_args()
   if not options.file.is_file():
     parser.error(f"{options.file} does not exist. Name a file of recorded command lines.")
@@ -74,6 +88,8 @@ def main() -> int:
 
   with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):  # where no relative path exists
     answers = [dry_run(line) for line in lines]
+  if options.run:
+    return run_some([answer.line for answer in answers if answer.passes], options.run, options.seed)
   if options.show:
     print("\n".join(f"{one.line.number}: {one.line}\n{one.output}status {one.status}\n" for one in answers))
     return 0

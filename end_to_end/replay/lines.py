@@ -16,7 +16,9 @@ AUGUST = "August 2026"
 RECIPES = "recipes"
 _DATE_OF_COMMIT = {"36029ceb9": DECEMBER, "e591f30cb": AUGUST}
 
-_ORIGIN = r" \((?:command line|[^()]*:\d+|environment variable \w+|(?:from|implied|for|the|made|config\.json) [^()]*)\)"
+_ORIGIN = (
+  r" \((?:command line[^()]*|[^()]*:\d+|environment variable \w+|(?:from|implied|for|the|made|config\.json) [^()]*)\)"
+)
 _CITATION = re.compile(rf"([\w.]+)=((?:(?! [\w.]+=).)*?){_ORIGIN}")
 _NAMES_ITS_VALUE = ("model_name", "decoder_block")  # each value is a cause of its own
 

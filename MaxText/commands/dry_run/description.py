@@ -101,7 +101,8 @@ def _data(start: Start) -> str:
 def _prompts(start: Start) -> str:
   keys = start.config.decode
   source = "the turns that are typed" if keys.chat else keys.prompts_file or repr(keys.prompt)
-  most = f", for at most {keys.max_new_tokens:,} new tokens" if keys.max_new_tokens else ""
+  new_tokens = start.config.most_new_tokens
+  most = f", for at most {new_tokens:,} new tokens" if new_tokens else ""
   return f"{source}, with {keys.decode_sampling_strategy} sampling{most}; the tokenizer is {_tokenizer(start)}"
 
 

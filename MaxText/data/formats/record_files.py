@@ -28,7 +28,7 @@ _EXAMPLE = """
 
 
 @functools.cache
-def _example_class() -> Any:
+def example_class() -> Any:
   """A message class that reads tf.train.Example."""
   from google.protobuf import descriptor_pb2, descriptor_pool, message_factory, text_format
 
@@ -63,7 +63,7 @@ def parse_record(data: bytes, where: str, whole: bool = False) -> Any:
   try:
     if data.startswith(b"{"):
       return json.loads(data)
-    return {entry.key: content(entry.value) for entry in _example_class().FromString(data).features.entries}
+    return {entry.key: content(entry.value) for entry in example_class().FromString(data).features.entries}
   except (DecodeError, ValueError, RecursionError):
     raise UsageError(f"{where}: this is neither a tf.train.Example nor a JSON object. Write the records so.") from None
 
