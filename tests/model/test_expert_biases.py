@@ -10,8 +10,9 @@ BIASES = np.arange(6, dtype=np.float32).reshape(3, 2)
 
 
 def test_unused_rows_reach_no_gradient():
-  rows, pull = jax.vjp(lambda biases: expert_biases.of_sorted_rows(biases, jnp.array([1, 0, 2]), 4, None), BIASES)
-  np.testing.assert_array_equal(rows[:3], BIASES[[0, 2, 2]])
+  sizes = jnp.array([1, 0, 2])
+  rows, pull = jax.vjp(lambda biases: expert_biases.added_to_rows(jnp.ones((4, 2)), biases, sizes, None), BIASES)
+  np.testing.assert_array_equal(rows[:3], 1 + BIASES[[0, 2, 2]])
   np.testing.assert_array_equal(pull(jnp.ones((4, 2)).at[3].set(jnp.nan))[0], [[1, 1], [0, 0], [2, 2]])
 
 

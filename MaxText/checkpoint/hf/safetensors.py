@@ -190,8 +190,8 @@ class TensorReader:
     One in MXFP4 comes as `PackedExperts`, since all of it would take gigabytes.
     """
     if name in self._packed:
-      blocks, scales = self._packed[name]
-      return mxfp4.PackedExperts(name, blocks.mapped(), scales.mapped())
+      blocks, exponents = self._packed[name]
+      return mxfp4.PackedExperts(name, blocks.mapped(), exponents.mapped())
     if self._tensors[name].code not in _FLOATS:
       raise UsageError(
         f"{name} of {self._cited} has the type {self._tensors[name].code}, which is not implemented. "

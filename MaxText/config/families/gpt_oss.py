@@ -90,7 +90,8 @@ class GptOss(Windowed):
   }
 
   def completed(self, hf_config: HFConfig) -> HFConfig:
-    whole = super().completed(hf_config) | {"hidden_act": "silu"}  # which transformers does not read here
+    whole = super().completed(hf_config)
+    whole["hidden_act"] = "silu"  # which transformers does not read here
     whole["num_local_experts"] = whole.get("num_experts", whole["num_local_experts"])
     if whole.get("rope_parameters") is None and not whole.get("rope_scaling"):
       whole["rope_scaling"] = _USUAL_ROPE

@@ -26,8 +26,8 @@ from MaxText.sharding.layout import RESIDUAL
 class ClampedExperts(Experts):
   """With the activations [sigmoid, linear], the hidden values are gate * sigmoid(alpha * gate) * (linear + 1)."""
 
-  def __init__(self, *arguments: Any, alpha: float, limit: float, use_bias: bool) -> None:
-    super().__init__(*arguments, use_bias=use_bias)
+  def __init__(self, *arguments: Any, alpha: float, limit: float, **options: Any) -> None:
+    super().__init__(*arguments, **options)
     self.alpha = alpha
     self.limit = limit  # below 0, there is none
 

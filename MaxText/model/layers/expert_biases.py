@@ -4,14 +4,15 @@ import jax
 import jax.numpy as jnp
 
 
-def of_sorted_rows(biases: jax.Array, sizes: jax.Array, rows: int, precision: str | None) -> jax.Array:
-  """[rows, width]: each row's, where rows are sorted by expert. biases: [experts, width]. sizes: [experts]."""
-  row = jnp.arange(rows)[:, None]
+def added_to_rows(rows: jax.Array, biases: jax.Array, sizes: jax.Array, precision: str | None) -> jax.Array:
+  """rows: [rows, width], sorted by expert. biases: [experts, width]. sizes: [experts]."""
+  row = jnp.arange(len(rows))[:, None]
   ends = jnp.cumsum(sizes)[None]
   is_member = (row >= ends - sizes[None]) & (row < ends)  # [rows, experts]
   looked_up = jnp.dot(is_member.astype(biases.dtype), biases, precision=precision)
   # The gradients of rows past the last expert's may hold anything, which a factor of 0 would not keep out.
-  return jnp.where(row < sizes.sum(), looked_up, 0)
+  # Masking the sum gives both terms the same gradient, so that it is stored once.
+  return jnp.where(row < sizes.sum(), rows + looked_up, 0)
 
 
 def of_tokens(biases: jax.Array, chosen: jax.Array, gates: jax.Array, precision: str | None) -> jax.Array:

@@ -232,8 +232,8 @@ class Experts(nnx.Module):
     activated = multiply(rows, wi_0, weights[0], input_major)
     linear = multiply(rows, wi_1, weights[1], input_major)
     if biases:
-      activated += expert_biases.of_sorted_rows(biases[0][:, 0], sizes, len(rows), self.ctx.precision)
-      linear += expert_biases.of_sorted_rows(biases[1][:, 0], sizes, len(rows), self.ctx.precision)
+      activated = expert_biases.added_to_rows(activated, biases[0][:, 0], sizes, self.ctx.precision)
+      linear = expert_biases.added_to_rows(linear, biases[1][:, 0], sizes, self.ctx.precision)
 
     hidden = self.combine(activated, linear)  # [rows, mlp]
     if not scales_input:
