@@ -129,7 +129,7 @@ def _work_or_check(arguments: Sequence[str], command: Command, work: Work, dry_r
     if not (dry_run and refusal.config and refusal.config.run.dry_run):
       raise
     secrets.keep_secret(refusal.config.data.hf_access_token.get_secret_value())
-    dry_run(refusal.config, refusal.problems)
+    dry_run(refusal.config, refusal.messages)
     raise
 
   if dry_run and config.run.dry_run:

@@ -7,17 +7,16 @@ from collections.abc import Iterable, Iterator
 from MaxText.config.parsing import BadValues
 from MaxText.config.schema import Config
 from MaxText.system.errors import OutOfReach, UsageError
-from MaxText.system.problems import Problems
+from MaxText.system.problems import Problems, SeveralProblems
 
 _KEY = re.compile(r"[a-z][\w.]*(?==)|\b[a-z][a-z\d.]*_[\w.]*\w")
 
 
-class Refusal(UsageError):
+class Refusal(SeveralProblems):
   """All of a config's problems. It has the `config` if they leave the model and the mesh as they were meant."""
 
   def __init__(self, problems: Problems, config: Config | None = None) -> None:
-    super().__init__("\n".join(problems.messages))
-    self.problems = problems.messages
+    super().__init__(problems.messages)
     self.config = config
 
 

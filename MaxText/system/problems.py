@@ -1,9 +1,15 @@
 """Gathers all that stands in a command's way, so that one refusal can list it."""
 
 import contextlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 from MaxText.system.errors import UsageError
+
+
+class SeveralProblems(UsageError):
+  def __init__(self, messages: Sequence[str]) -> None:
+    super().__init__("\n".join(messages))
+    self.messages = messages
 
 
 class Problems:
@@ -24,10 +30,12 @@ class Problems:
     """A refusal within the block ends only the block."""
     try:
       yield
+    except SeveralProblems as error:
+      self.add(*error.messages)
     except UsageError as error:
       self.add(str(error))
 
   def refuse(self) -> None:
     """Raises them all as one error, if there are any."""
     if self.messages:
-      raise UsageError("\n".join(self.messages))
+      raise SeveralProblems(self.messages)

@@ -51,15 +51,28 @@ def _keeping_warnings(trial: Trial) -> Iterator[None]:
   trial.warnings += [line.removeprefix("warning: ") for line in kept]
 
 
-def _check_batches(config: Config, layout: Layout, problems: Problems) -> None:
-  evaluates = config.command == "train" and config.measures_eval_loss and config.run.eval_per_device_batch_size
-  for key in ("per_device_batch_size", "eval_per_device_batch_size") if evaluates else ("per_device_batch_size",):
+def _batch_problems(config: Config, layout: Layout) -> Problems:
+  problems = Problems()
+  keys = ["per_device_batch_size"] if config.trains else []
+  if config.command == "train" and config.measures_eval_loss and config.run.eval_per_device_batch_size:
+    keys.append("eval_per_device_batch_size")
+  for key in keys:
     with problems.noting():
       microbatch_size(config, layout, key)
+  return problems
+
+
+def _check_spec(spec: RunSpec, problems: Problems) -> None:
+  if spec.config.trains:
+    with problems.noting():
+      preflight.check(spec)
+  if not spec.config.compile.skip_compile:
+    with problems.noting():
+      refuse_unusable_axes(spec)
 
 
 def _check_layout(trial: Trial, start: Start, like: RunSpec | None) -> None:
-  """All that depends on the number of the devices alone. `like` saves tracing the model again."""
+  """All that depends on the number of the devices alone. `like` is an earlier trial's, which saves tracing again."""
   config = start.config
   problems = trial.problems
   sizes = []
@@ -71,21 +84,12 @@ def _check_layout(trial: Trial, start: Start, like: RunSpec | None) -> None:
 
   ici, dcn = sizes
   trial.layout = layout_of(config, ici, dcn)
-  if config.trains:
-    _check_batches(config, trial.layout, problems)
-  if not start.knows_model or (problems and like):
-    return
-  with problems.noting():
-    trial.spec = lay_out(config, trial.target, ici, dcn, like or abstract_model(config))
-  if not trial.spec:
-    return
-
-  if not config.compile.skip_compile:
+  of_batch = _batch_problems(config, trial.layout)
+  if start.knows_model and not (like and of_batch):  # only the first trial must find all problems
     with problems.noting():
-      refuse_unusable_axes(trial.spec)
-  if config.trains:
-    with problems.noting():
-      preflight.check(trial.spec)
+      trial.spec = lay_out(config, trial.target, ici, dcn, like or abstract_model(config))
+      _check_spec(trial.spec, problems)
+  problems.add(*of_batch.messages)
 
 
 def _check_kernels(trial: Trial, config: Config) -> None:
