@@ -38,6 +38,28 @@ CASES = {
 }
 
 
+def _preset(name: str, gpus: int, keys: str = "") -> tuple[str, str]:
+  across_nodes = _ACROSS_NODES if gpus > 8 else ""
+  return name, f"model_name={name} compile_topology=h100-{gpus} {_ONE_SEQUENCE} {across_nodes} {keys}"
+
+
+# One full-size preset of other families. The tests compile none of these.
+FAMILIES = dict(
+  [
+    _preset("gemma3-12b", 8),
+    _preset("gpt-oss-20b", 8),
+    _preset("qwen3-next-80b-a3b", 64, "ici_expert_parallelism=8"),
+    _preset("qwen3.5-35b-a3b", 32),
+    _preset("llama4-17b-16e", 64, "ici_expert_parallelism=8"),
+    _preset("olmo3-7b", 8),
+    _preset("glm4.5-air-106b", 64),
+    _preset("smollm3-3b", 8),
+    _preset("phi4-14b", 8),
+    _preset("gpt3-6b", 8, "override_model_config=true"),
+  ]
+)
+
+
 class Figures(NamedTuple):
   peak_bytes: int
   estimated_peak_bytes: float
@@ -86,15 +108,16 @@ def _row(name: str, found: Figures) -> str:
 
 
 def main(arguments: list[str]) -> None:
+  cases = CASES | FAMILIES
   overrides = [word for word in arguments if "=" in word]
-  names = [word for word in arguments if "=" not in word] or list(CASES)
-  if unknown := set(names) - set(CASES):
-    sys.exit(f"error: no case is named {', '.join(sorted(unknown))}. There are {', '.join(CASES)}.")
+  names = [word for word in arguments if "=" not in word] or list(cases)
+  if unknown := set(names) - set(cases):
+    sys.exit(f"error: no case is named {', '.join(sorted(unknown))}. There are {', '.join(cases)}.")
 
   print("| Case | Peak, GiB | Estimate | Collectives, GiB | Over the least | Overlapped | Host waits | Seconds |")
   for name in names:
     with silence():
-      found = measure([*CASES[name].split(), *overrides])
+      found = measure([*cases[name].split(), *overrides])
     print(_row(name, found), flush=True)
 
 

@@ -21,10 +21,10 @@ from MaxText.model.layers.context import LayerContext
 from MaxText.model.layers.embedding import Embedding, Table
 from MaxText.model.layers.linear import Linear
 from MaxText.model.layers.moe import Experts
-from MaxText.model.layers.pattern import FlatStack, Pattern, blocks_of
+from MaxText.model.layers.pattern import Pattern, blocks_of
 from MaxText.model.layers.pipeline import Pipeline
 from MaxText.model.layers.remat import Remat
-from MaxText.model.layers.stack import SingleLayer, Stack, StackSpec
+from MaxText.model.layers.stack import FlatStack, SingleLayer, Stack, StackSpec
 from MaxText.model.protocol import StepAux
 from MaxText.sharding.activations import note, scope
 from MaxText.sharding.layout import LOGITS, RESIDUAL
@@ -49,7 +49,7 @@ def _stack(
     depth=spec.depth,
     scan=scan and not spec.is_remainder,
     scan_axis=config.model.param_scan_axis,
-    remat=remat,
+    remat=remat.keeping_inputs() if spec.period > 1 else remat,
     call=spec.call,
     layout=ctx.layout,
     pipeline=pipeline,

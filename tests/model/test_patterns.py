@@ -1,17 +1,21 @@
 """Blocks that differ in turn, with a remainder. Here: experts, dense, experts, dense, experts."""
 
+import re
+
 import jax
 import numpy as np
 import pytest
 from flax import nnx
 
 import MaxText
+from MaxText.analysis.cost.activations import activations
+from MaxText.analysis.cost.workload import DeviceWorkload
 from MaxText.model import parts
 from MaxText.model.families import mixtral
 from MaxText.model.families.llama2 import LlamaLayer
 from MaxText.model.layers import dropout
 from MaxText.sharding.weights import describe
-from tests.helpers import MIXTRAL, QUIET, column, packed_batch, words
+from tests.helpers import MIXTRAL, QUIET, column, make_steps, packed_batch, words
 
 MODEL = f"{MIXTRAL} num_experts=4 base_num_decoder_layers=5"
 RUN = f"{MODEL} dataset_type=synthetic steps=2 adam_eps=1e-4 warmup_steps_fraction=0"
@@ -69,6 +73,45 @@ def test_a_run_resumes_with_the_other_stacking(layers, is_scanned_first, train):
   train(keys, f"run_name=parts steps=1 scan_layers={is_scanned_first}")
   resumed = column(train.metrics(keys, f"run_name=parts steps=3 scan_layers={not is_scanned_first}"))
   np.testing.assert_allclose(resumed[-2:], expected[1:], rtol=1e-5)
+
+
+def recomputed_together(jaxpr):
+  """For each recomputation behind a barrier in the backward pass, the blocks that it runs."""
+  for equation in jaxpr.eqns:
+    inner = list(jax.extend.core.jaxprs_in_params(equation.params))
+    scopes = " ".join(str(one.source_info.name_stack) for body in inner for one in body.eqns)
+    if equation.params.get("differentiated") and (blocks := set(re.findall(r"layers_\d", scopes))):
+      yield blocks if equation.params["prevent_cse"] else None
+    for body in inner:
+      yield from recomputed_together(body)
+
+
+@pytest.mark.parametrize(
+  "keys",
+  [
+    "remat_policy=full",
+    "remat_policy=minimal_offloaded scan_layers=false",
+    "remat_policy=custom decoder_layer_input=offload context=device",
+  ],
+)
+def test_each_block_is_recomputed_by_itself(keys):
+  steps = make_steps(RUN, "base_num_decoder_layers=4", keys)
+  jaxpr = jax.make_jaxpr(steps.gradients)(steps.abstract_weights, packed_batch())
+  patterns = 1 if steps.config.model.scan_layers else 2
+  assert list(recomputed_together(jaxpr)) == [{"layers_1"}, {"layers_0"}] * patterns
+
+
+def test_a_pattern_of_like_blocks_is_estimated_as_its_blocks_are(monkeypatch):
+  def estimate(period):
+    def stacks(config, ctx):
+      return parts.patterned_stacks(config, period, lambda index, rngs: LlamaLayer(config, ctx, rngs))
+
+    monkeypatch.setattr(mixtral, "stacks", stacks)
+    spec = make_steps(RUN, "base_num_decoder_layers=8 remat_policy=save_qkv_proj").spec
+    held = activations(spec, DeviceWorkload(spec))
+    return held.saved, max(layer.traced for layer in held.layers)
+
+  assert estimate(4) == pytest.approx(estimate(1), rel=0.1)
 
 
 def with_gain(block):

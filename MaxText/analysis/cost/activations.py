@@ -4,10 +4,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from MaxText.analysis.cost.trace.layer import LAYER_INPUT
-from MaxText.analysis.cost.workload import FLOAT32_BYTES, DeviceWorkload, compute_itemsize, for_each_mesh
+from MaxText.analysis.cost.workload import FLOAT32_BYTES, DeviceWorkload, StackWorkload, compute_itemsize, for_each_mesh
 from MaxText.model.kernels.attention.choice import expected_form, workspace
 from MaxText.model.kernels.choice import LOSS_PIECE_TOKENS
+from MaxText.model.layers.pipeline import Pipeline
+from MaxText.model.layers.remat import LAYER_INPUT
 from MaxText.sharding.layout import QUERIES
 from MaxText.training.setup.attention_kernel import may_use_cudnn
 from MaxText.training.setup.run_spec import RunSpec
@@ -80,6 +81,11 @@ def _attention_workspace(spec: RunSpec, workload: DeviceWorkload) -> float:
   return size
 
 
+def _recomputes_one_by_one(pipeline: Pipeline, stack: StackWorkload) -> bool:
+  """Or else a stage recomputes all of its layers before the first backward pass."""
+  return pipeline.remats_layers or stack.period > 1
+
+
 def _layer(spec: RunSpec, workload: DeviceWorkload, sizes: _Sizes) -> Layer:
   pipeline = workload.pipeline_of(spec, sizes.stack)
   tokens = _tokens_in_a_layer(spec, workload) if pipeline else workload.tokens(spec) / workload.stages
@@ -87,7 +93,7 @@ def _layer(spec: RunSpec, workload: DeviceWorkload, sizes: _Sizes) -> Layer:
   gathered_input = tokens * workload.emb_dim * compute_itemsize(spec) if is_split else 0
 
   earlier = 0.0
-  if pipeline and not pipeline.remats_layers:  # a stage recomputes all of its layers before the first backward pass
+  if pipeline and not _recomputes_one_by_one(pipeline, workload.stack(sizes.stack)):
     earlier = (pipeline.per_stage - 1) * (_most(sizes.recomputed, tokens) + 2 * gathered_input)
   return Layer(
     stack=sizes.stack,
@@ -99,22 +105,23 @@ def _layer(spec: RunSpec, workload: DeviceWorkload, sizes: _Sizes) -> Layer:
 
 
 def _kept(spec: RunSpec, workload: DeviceWorkload, sizes: _Sizes) -> tuple[float, float]:
-  """What one run of a stack leaves for the backward pass: on the device, and on the host."""
+  """What one run of a stack leaves of this block for the backward pass: on the device, and on the host."""
+  stack = workload.stack(sizes.stack)
   pipeline = workload.pipeline_of(spec, sizes.stack)
   if not pipeline:
     tokens = workload.tokens(spec) / workload.stages
-    depth = workload.stack(sizes.stack).depth
-    return depth * _most(sizes.saved, tokens), depth * _most(sizes.offloaded, tokens)
+    return stack.depth * _most(sizes.saved, tokens), stack.depth * _most(sizes.offloaded, tokens)
 
   # The bubble's iterations keep as much as the others.
   tokens = _tokens_in_a_layer(spec, workload)
   on_device = pipeline.per_stage * _most(sizes.saved, tokens)
-  if spec.remat.recomputes(LAYER_INPUT) and pipeline.remats_iterations:  # then only the stage's is kept
+  keeps_only_stages_input = spec.remat.recomputes(LAYER_INPUT) and pipeline.remats_iterations and stack.period == 1
+  if keeps_only_stages_input:
     on_device -= (pipeline.per_stage - 1) * _most(sizes.saved_input, tokens)
 
   # Each iteration's result is kept too, and with repeats a mask of its size that says where new microbatches enter.
   elements = tokens * workload.emb_dim / spec.layout.size(workload.residual_axes)
-  on_device += elements * (compute_itemsize(spec) + 1)
+  on_device += elements * (compute_itemsize(spec) + 1) / stack.period
   return pipeline.iterations * on_device, pipeline.iterations * pipeline.per_stage * _most(sizes.offloaded, tokens)
 
 

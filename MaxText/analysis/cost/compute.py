@@ -200,7 +200,7 @@ def _part_times(spec: RunSpec, workload: DeviceWorkload) -> list[PartTime]:
     if spec.config.regularization.use_qk_clip:
       multiplying, moving = max_logits.seconds_per_token(spec, stack)
       scores = _NOTHING._replace(attention=[multiplying, 0], elementwise=[moving, 0])
-      times.append(PartTime(stack.name, scores, _NOTHING, stack.depth))
+      times.append(PartTime(stack.name, scores, _NOTHING, stack.depth / stack.period))  # a part is one block
 
   if not isinstance(spec.objective, OwnObjective):
     times.append(PartTime("", _own_loss(spec, workload), _NOTHING, spec.predicted_tokens))
@@ -233,7 +233,7 @@ def microbatch_compute(spec: RunSpec, workload: DeviceWorkload, efficiency: Effi
 
     seconds = part.work.seconds(efficiency, tokens)
     seconds[RECOMPUTATION] = sum(part.recomputation.seconds(efficiency, tokens).values())
-    if pipeline and pipeline.remats_iterations and pipeline.remats_layers:
+    if pipeline and pipeline.remats_iterations and pipeline.remats_layers and workload.stack(part.stack).period == 1:
       seconds[RECOMPUTATION] *= 2
     if part.is_second_models:
       seconds = {SECOND_MODEL: sum(seconds.values())}

@@ -7,7 +7,6 @@ from dataclasses import replace
 from typing import Literal, NamedTuple
 
 from MaxText.analysis.cost.optimizer import orthogonalization
-from MaxText.analysis.cost.trace.layer import LAYER_INPUT
 from MaxText.analysis.cost.workload import (
   FLOAT32_BYTES,
   DeviceWorkload,
@@ -17,6 +16,7 @@ from MaxText.analysis.cost.workload import (
   for_each_mesh,
 )
 from MaxText.model.layers.pipeline import Pipeline
+from MaxText.model.layers.remat import LAYER_INPUT
 from MaxText.sharding.layout import HIDDEN, QUERIES
 from MaxText.sharding.links import ALL_GATHER, ALL_REDUCE, ALL_TO_ALL, PERMUTE, REDUCE_SCATTER
 from MaxText.sharding.report_schema import Traffic

@@ -10,12 +10,12 @@ import numpy as np
 
 from MaxText.analysis.cost.trace.costs import PartCosts, Trace, trace_of
 from MaxText.analysis.cost.trace.graph import Split
-from MaxText.analysis.cost.trace.layer import LAYER_INPUT
 from MaxText.model.abilities import StackInfo
 from MaxText.model.kernels.exchange import SLACK
 from MaxText.model.layers.attention import Heads
 from MaxText.model.layers.delta_net import DeltaHeads
 from MaxText.model.layers.pipeline import Pipeline
+from MaxText.model.layers.remat import LAYER_INPUT
 from MaxText.sharding.layout import HIDDEN, QUERIES, RESIDUAL, Layout
 from MaxText.sharding.rules import Axes, dividing_axes, joined, within, without
 from MaxText.sharding.weights import WeightInfo

@@ -1,11 +1,12 @@
 """Which of a layer's named tensors are kept for the backward pass, and where."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
 
+LAYER_INPUT = "decoder_layer_input"
 _QKV = ("query_proj", "key_proj", "value_proj")
 _MLP_INPUTS = ("mlpwi_0", "mlpwi_1")
 _GROUPS = {"qkv_proj": _QKV, "mlpwi": _MLP_INPUTS}
@@ -43,6 +44,10 @@ class Remat:
 
   def recomputes(self, name: str) -> bool:
     return self.enabled and name not in self.on_device and name not in self.on_host
+
+  def keeping_inputs(self) -> "Remat":
+    """For around several blocks, so that none has to run again for the sake of the next."""
+    return replace(self, on_device=(*self.on_device, LAYER_INPUT)) if self.recomputes(LAYER_INPUT) else self
 
   def __call__(self, layer: Callable[..., Any], in_loop: bool) -> Callable[..., Any]:
     if not self.enabled:

@@ -13,8 +13,9 @@ from jax.ad_checkpoint import checkpoint_name
 
 from MaxText.model.layers import dropout, max_logits, pipeline
 from MaxText.model.layers.attention import SelfAttention
+from MaxText.model.layers.pattern import Pattern, block_name, blocks_of, in_turn, taken_apart
 from MaxText.model.layers.pipeline import Pipeline
-from MaxText.model.layers.remat import Remat
+from MaxText.model.layers.remat import LAYER_INPUT, Remat
 from MaxText.model.protocol import StepAux
 from MaxText.sharding.activations import scope
 from MaxText.sharding.layout import Layout
@@ -131,8 +132,8 @@ class Stack:
       done = self.pipeline.layers
 
     if done < self.depth:
-      in_turn = self._scanned if self.scan and not self.unrolled else self._unrolled
-      x, sums = pipeline.beside(self.layout, functools.partial(in_turn, owner, done), x, *context)
+      run = self._scanned if self.scan and not self.unrolled else self._unrolled
+      x, sums = pipeline.beside(self.layout, functools.partial(run, owner, done), x, *context)
       parts.append(sums)
 
     metrics = jax.tree.map(lambda *arrays: jnp.concatenate(arrays), *parts)
@@ -172,14 +173,19 @@ class Stack:
         if isinstance(module, SelfAttention):
           module.recorder = recorder
 
-    x, aux = self.call(layer, checkpoint_name(x, "decoder_layer_input"), positions, segment_ids)
+    x, aux = self.call(layer, checkpoint_name(x, LAYER_INPUT), positions, segment_ids)
     return x, StepAux(aux.loss, {**aux.metrics, **recorder.metrics})
 
   def _layer_axis(self, stacked: Any) -> int:
     return min(self.scan_axis, stacked.ndim - 1)  # a scalar has no dimension to follow
 
   def _apply(self, owner: Any, layer: Any, index: Any, x: jax.Array, *context: jax.Array) -> tuple[jax.Array, _Sums]:
-    x, aux = self.call_layer(owner, layer, index, x, *context)
+    """Each block of a pattern is recomputed by itself. The `remat` around the whole layer keeps their inputs."""
+    blocks = [functools.partial(self.call_layer, owner, block, index) for block in taken_apart(layer)]
+    if len(blocks) == 1:
+      x, aux = blocks[0](x, *context)
+    else:  # in a loop too, only a barrier makes a block's recomputation wait for its gradient
+      x, aux = in_turn([self.remat(block, in_loop=False) for block in blocks], x, *context)
     return x, {"loss": jnp.asarray(aux.loss, jnp.float32), **aux.metrics}
 
   def _unrolled(self, owner: Any, first: int, x: jax.Array, *context: jax.Array) -> tuple[jax.Array, _Sums]:
@@ -226,9 +232,12 @@ class Stack:
     if owner.microbatch_masks:  # each layer's index goes to its stage as a weight does
       weights.append((jnp.arange(stages.layers), ()))
 
+    is_recomputed = stages.remats_iterations or stages.remats_layers
+    in_stage = self if is_recomputed else replace(self, remat=Remat(enabled=False))
+
     def apply(own: Any, x: jax.Array, *context: jax.Array) -> tuple[jax.Array, _Sums]:
       *own, index = own if owner.microbatch_masks else (*own, None)
-      return self._apply(owner, jax.tree.unflatten(structure, own), index, x, *context)
+      return in_stage._apply(owner, jax.tree.unflatten(structure, own), index, x, *context)
 
     with scope(self.name):
       return pipeline.run(stages, self.layout, self.remat, apply, weights, x, *context)
@@ -240,3 +249,34 @@ class SingleLayer(Stack):
   @property
   def attributes(self) -> list[str]:
     return [self.name]
+
+
+@dataclass(frozen=True, kw_only=True)
+class FlatStack(Stack):
+  """Unscanned Patterns. As in MaxText, the owner holds each block by itself, under its number in the model."""
+
+  period: int
+  first_block: int
+
+  @property
+  def attributes(self) -> list[str]:
+    return [attribute for index in range(self.depth) for attribute in self._attributes_of(index)]
+
+  def layer(self, owner: nnx.Module, index: int = 0) -> Pattern:
+    return Pattern([getattr(owner, attribute) for attribute in self._attributes_of(index)])
+
+  def place_of(self, attribute: str) -> tuple[int | None, str]:
+    index, block = divmod(self.attributes.index(attribute), self.period)
+    return index, block_name(block)
+
+  def _attributes_of(self, index: int) -> list[str]:
+    first = self.first_block + index * self.period
+    return [f"{self.name.removesuffix(REMAINDER)}_{block}" for block in range(first, first + self.period)]
+
+  def _store(self, owner: nnx.Module, index: int, layer: Any) -> None:
+    for attribute, block in zip(self._attributes_of(index), blocks_of(layer), strict=True):
+      setattr(owner, attribute, block)
+
+  def _scope(self, index: int) -> str:
+    """The Patterns share one trace, and so their blocks' scopes are those of scanned ones."""
+    return self.name

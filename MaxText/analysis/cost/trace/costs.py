@@ -10,17 +10,17 @@ import numpy as np
 
 from MaxText.analysis.cost.trace.fusion import Fusion, Kernel, Sizes, live_arrays, sizes_of
 from MaxText.analysis.cost.trace.graph import Array, Graph, Kind, Operation, Split, needed
-from MaxText.analysis.cost.trace.layer import LAYER_INPUT, Layer, read_from
+from MaxText.analysis.cost.trace.layer import Layer, read_from
 from MaxText.analysis.cost.trace.recording import FUSED, attention_to_trace, record, row_prime
 from MaxText.analysis.cost.trace.work import Work, work_of
-from MaxText.model.layers.remat import Remat
+from MaxText.model.layers.remat import LAYER_INPUT, Remat
 from MaxText.system.parts import is_part_name
 from MaxText.training.setup.run_spec import RunSpec
 
 
 @dataclass(frozen=True, kw_only=True)
 class PartCosts:
-  """Of one layer of a stack, or of all that is outside the stacks. Each array has bytes for each of `Trace.splits`."""
+  """Of a stack's layer, a pattern's block, or all outside the stacks. Arrays have bytes for each of `Trace.splits`."""
 
   stack: str
   work: Work  # forward and backward
@@ -79,7 +79,7 @@ class Trace:
   def costs(
     self, remat: Remat, recomputes_experts: bool, fuses_into_matmuls: bool, is_unrolled: bool = False
   ) -> list[PartCosts]:
-    """The part outside the stacks, and then a layer for each time that a stack is run."""
+    """The part outside the stacks, and then a layer, or each block of a pattern, for each run of a stack."""
     key = (remat, recomputes_experts, fuses_into_matmuls, is_unrolled)
     if fuses_into_matmuls not in self._outside:
       self._outside[fuses_into_matmuls] = self._outside_stacks(fuses_into_matmuls)

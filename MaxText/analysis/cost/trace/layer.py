@@ -4,9 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from MaxText.analysis.cost.trace.graph import Array, Kind, Operation, needed
-from MaxText.model.layers.remat import Remat
-
-LAYER_INPUT = "decoder_layer_input"
+from MaxText.model.layers.remat import LAYER_INPUT, Remat
 
 
 def read_from(makers: Sequence[Operation], readers: Sequence[Operation]) -> list[Array]:

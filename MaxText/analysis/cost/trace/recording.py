@@ -22,6 +22,8 @@ from MaxText.model.kernels.attention.protocol import AttentionKernel, no_obstacl
 from MaxText.model.kernels.attention.table import KERNELS
 from MaxText.model.layers import dropout
 from MaxText.model.layers.attention import SelfAttention
+from MaxText.model.layers.pattern import in_turn, taken_apart
+from MaxText.model.layers.remat import LAYER_INPUT
 from MaxText.model.layers.stack import Stack
 from MaxText.model.protocol import StepAux
 from MaxText.sharding.weights import WeightInfo
@@ -94,11 +96,16 @@ class _OneLayer:
     return self.stack.name
 
   def __call__(self, owner: nnx.Module, x: jax.Array, *context: jax.Array) -> tuple[jax.Array, StepAux]:
+    """Each block of a pattern counts as a call, since each is recomputed by itself."""
+    blocks = taken_apart(self.stack.layer(owner, self.index))
+    return in_turn([functools.partial(self._call, owner, block) for block in blocks], x, *context)
+
+  def _call(self, owner: nnx.Module, block: nnx.Module, x: jax.Array, *context: jax.Array) -> tuple[jax.Array, StepAux]:
     scope, x = self.enter(self.stack.name, x)
     keys = self.stack.dropout_keys(owner, x)
     with jax.named_scope(scope):
-      keys = checkpoint_name(keys, "decoder_layer_input")  # like that, the masks differ from layer to layer
-      return self.stack.call_layer(owner, self.stack.layer(owner, self.index), 0, x, *context, *keys)
+      keys = checkpoint_name(keys, LAYER_INPUT)  # like that, the masks differ from layer to layer
+      return self.stack.call_layer(owner, block, 0, x, *context, *keys)
 
 
 def _sampled_layers(info: ModelInfo) -> dict[str, int | None]:
