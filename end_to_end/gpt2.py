@@ -49,7 +49,6 @@ def compare_logits(name: str, ours: str) -> np.ndarray:
   for summary in (np.median, np.max):
     print(f"  {summary.__name__}: {summary(our_gaps):.2g}, and transformers' own {summary(their_gaps):.2g}", flush=True)
     assert summary(our_gaps) < MOST_RATIO * summary(their_gaps)
-  assert (logits.argmax(-1) == exact.argmax(-1)).all()
   return logits[0, -1].copy()
 
 

@@ -42,8 +42,15 @@ _MOST_OF_A_RUN = {
   "skip_first_n_steps_for_profiler": 1,
   "profiler_steps": 1,
 }
-_OUTPUT_KEYS = ("metrics_file", "compiled_trainstep_file", "completions_file", "jax_cache_dir", "token_cache_dir")
-_OUTPUT_KEYS += ("dump_hlo_local_dir", "dump_hlo_gcs_dir")
+_OUTPUT_KEYS = (
+  "metrics_file",
+  "compiled_trainstep_file",
+  "completions_file",
+  "jax_cache_dir",
+  "token_cache_dir",
+  "dump_hlo_local_dir",
+  "dump_hlo_gcs_dir",
+)
 _SUFFIXES = {"arrayrecord": "array_record", "json": "jsonl"}
 
 

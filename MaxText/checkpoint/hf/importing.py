@@ -61,7 +61,7 @@ class Importer:
   def _find_tensors(self) -> dict[str, str]:
     """For each of the text model's tensors: the name that the family's tables have, and the name in the files."""
     has_wrapper = WRAPPER in self._hf_config and any(_TEXT_MODEL in stored for stored in self._reader.shapes)
-    names = {}
+    names: dict[str, str] = {}
     left_out = []
     for stored in self._reader.shapes:
       is_text = not has_wrapper or _TEXT_MODEL in stored or stored == self._hf_model.outer_tensors["head"]

@@ -40,7 +40,8 @@ def _default(key: str, value: str, reason: str) -> Layer:
 def _possible_root(config: Config) -> str:
   """`dataset_path`, if no key says what it holds, and it may be a folder."""
   root = config.data.dataset_path.rstrip("/")
-  return "" if config.data.dataset_type or _FILES.fullmatch(f"/{root.rpartition('://')[2]}") else root
+  without_bucket = re.sub(r"^\w+://[^/]*", "", root)
+  return "" if config.data.dataset_type or _FILES.fullmatch(f"/{without_bucket}") else root
 
 
 def _c4_under(root: str, first_choice: str, is_folder: Callable[[str], bool]) -> Layer:
@@ -57,7 +58,7 @@ def _tfds(config: Config, offered: Layer) -> Layer:
   root = _possible_root(config)
   if not root:
     return of_version if config.data.kind == "tfds" else {}
-  if offered and not os.path.exists(os.path.expanduser(root)):
+  if (offered or config.is_set("dataset_name")) and not os.path.exists(os.path.expanduser(root)):
     return of_version | _default("dataset_type", "tfds", "MaxText's default")
   name = of_version["dataset_name"].value if of_version else config.data.dataset_name
   return _c4_under(os.path.expanduser(root), name, os.path.isdir)
@@ -79,7 +80,9 @@ def _hub_data_set(config: Config, offered: Layer) -> Layer:
   data = config.data
   is_offered = "hf_path" in offered
   has_preset = config.model.model_name in tokenizers.hub_names()
-  if data.kind not in ("built-in", "hf") or not (is_offered or (data.use_sft and (offered or has_preset))):
+  if not (is_offered or (data.use_sft and (offered or has_preset))):
+    return {}
+  if data.kind not in ("built-in", "hf") or data.eval_dataset_path or data.grain_eval_files:
     return {}
 
   theirs = offered if is_offered else read_yaml(CONFIGS / SFT_DATA)

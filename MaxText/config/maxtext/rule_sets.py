@@ -33,7 +33,7 @@ def rule_set_layer(settings: Layer) -> Layer:
   rules = layer[_RULES]
   mentioned = {*dict(parse(rules)), *_RENAMED}
   known = dict.fromkeys([*dict(parse(base_layer()[_RULES])), *_OF_WEIGHTS, "activation_length"])
-  whole = [[name, []] for name in known if name not in mentioned]
+  whole: list[list[object]] = [[name, []] for name in known if name not in mentioned]
   origins = (*rules.item_origins, *itertools.repeat(rules.origin, len(whole)))
   return layer | {_RULES: replace(rules, value=[*rules.value, *whole], item_origins=origins)}
 
