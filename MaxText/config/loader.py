@@ -61,8 +61,10 @@ ALIASES = {
 }
 _RULES = "logical_axis_rules"
 _OF_A_PRESET = {*keys_affecting(Effect.MODEL), "tokenizer_path", "tokenizer_type"}
+# The keys on which the checks of a model on its mesh rest. The optimizer's matter only by the size of its state.
 _OF_THE_STEP = {
-  *keys_affecting(Effect.COMPILED_STEP),
+  *(key for key in keys_affecting(Effect.COMPILED_STEP) if SECTION_OF[key] != "optimizer"),
+  *("opt_type", "mu_dtype"),
   *(key for key, section in SECTION_OF.items() if section in ("mesh", "parallelism", "compile", "planning")),
 }
 

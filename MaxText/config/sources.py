@@ -39,6 +39,7 @@ _EARLIER_BASES = (
   "67bf76e91fa05e6d4f6eeeda2d4657ee",
   "113cbcb82871337af85f9837111a4bfa",
   "c07df04c1764e2b2a4663ab44341d49a",
+  "7411c1f9ac979ae94f2db7e3c3fc9ee2",
 )
 
 
