@@ -13,7 +13,7 @@ COMMANDS = (
   "train src/maxtext/configs/base.yml model_name=gemma3-27b dataset_type=synthetic",
   "train src/maxtext/configs/base.yml model_name=qwen3-next-80b-a3b dataset_type=synthetic ici_expert_parallelism=8",
   "train_compile model_name=deepseek3-671b compile_topology=v5p-1024 per_device_batch_size=1 ici_expert_parallelism=8",
-  "train_compile model_name=llama4-17b-128e compile_topology=h100-256 per_device_batch_size=1 scan_layers=false",
+  "train_compile model_name=gemma3-12b compile_topology=h100-8 per_device_batch_size=1 scan_layers=false",
   "sft_trainer src/maxtext/configs/post_train/sft.yml model_name=gpt-oss-20b load_parameters_path=gs://weights",
   "decode src/MaxText/configs/base.yml model_name=llama2-70b load_parameters_path=gs://weights scan_layers=false",
 )

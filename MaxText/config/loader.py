@@ -45,12 +45,12 @@ from MaxText.system.problems import Problems
 
 __all__ = [
   "ALIASES",
+  "after_a_look_into_bucket",
   "default_rules",
   "load_config",
   "preset_names",
   "to_arguments",
   "with_settings",
-  "with_tfds_in_bucket",
 ]
 
 ALIASES = {
@@ -209,20 +209,29 @@ def _reads_text(settings: Layer, command: Command, has_own_data: bool) -> bool:
   return command in ("train", "prepare_data", "evaluate") and settings["dataset_type"].value != "synthetic"
 
 
-def _with_maxtexts_defaults(config: Config, offered: Layer, reads_text: bool) -> Config:
+def _with_maxtexts_defaults(
+  config: Config, offered: Layer, reads_text: bool, looks_into_buckets: bool = False
+) -> Config:
   if reads_text:
-    config = _changed(config, defaults.implied_data(config, offered))
+    config = _changed(config, defaults.implied_data(config, offered, looks_into_buckets))
   if reads_text or config.command in ("decode", "harness"):
     config = _changed(config, defaults.implied_tokenizer(config, offered))
   return config
 
 
-def with_tfds_in_bucket(config: Config) -> Config:
-  """The config for a run whose `dataset_path` turns out to be a root of TFDS."""
-  if not (found := defaults.tfds_in_bucket(config)):
+def after_a_look_into_bucket(config: Config) -> Config:
+  """The config once it is known what a `dataset_path` in a bucket holds. Only a run that will read it asks."""
+  if config.run.dry_run or not defaults.unseen_root(config):
     return config
-  config = _with_maxtexts_defaults(_changed(config, found), {}, reads_text=True)
-  return _changed(config, resolve.following(config))
+  base = base_layer()
+  offered = _read_files(read_arguments(config.arguments, Problems())[0], base).offered
+  guessed = [key for key in defaults.IMPLIED_KEYS if config.origin(key).kind is OriginKind.DEFAULT]
+  found = _changed(config, {key: resolve.without_auto(base[key]) for key in guessed})
+  found = _with_maxtexts_defaults(found, offered, reads_text=True, looks_into_buckets=True)
+  found = _changed(found, resolve.following(found))
+  if found.data.kind != config.data.kind:
+    validation.check(found, reads_text=True)
+  return found
 
 
 def _check(config: Config, users_layers: Sequence[Layer], reads_text: bool, problems: ConfigProblems) -> bool:
@@ -276,7 +285,7 @@ def _read_sources(
   arguments: Sequence[str], parts: Mapping[str, object], problems: ConfigProblems
 ) -> tuple[_Files, Layer]:
   """The files, and the overrides. Neither has a key that is not known."""
-  path, typed = read_arguments(arguments)
+  path, typed = read_arguments(arguments, problems)
   overrides = _flatten([_joined(typed, _environment_layer(), problems)])
   overrides = _joined(overrides, _parts_layer(parts), problems)
   base = _read_base()

@@ -17,6 +17,17 @@ from MaxText.system.log import warn
 from MaxText.system.phrases import suggest
 from MaxText.system.problems import Problems
 
+_ONLY_IN_MAXTEXT = (
+  "gemma4",
+  "deepseek3.2",
+  "deepseek4",
+  "deepseek-custom",
+  "qwen3-vl",
+  "qwen3-omni",
+  "qwen3-custom",
+  "envy",
+)
+
 
 def preset_names() -> list[str]:
   return sorted(path.stem for path in (CONFIGS / "models").glob("*.yml"))
@@ -69,7 +80,9 @@ def preset_size(keys: Mapping[str, Any]) -> Size:
   embeddings += max(keys["trainable_position_size"], 0) * width
   routers = sparse_layers * width * keys["num_experts"]
   always = embeddings + routers + sum(block.attention + block.mlp for block in blocks)
-  routed = sparse_layers * mlp_size(keys, keys["base_moe_mlp_dim"])
+  has_biases = keys["mlp_bias"] and "mlp_bias" in family.reads
+  biases = 2 * keys["base_moe_mlp_dim"] + width if has_biases else 0
+  routed = sparse_layers * (mlp_size(keys, keys["base_moe_mlp_dim"]) + biases)
   return Size(always + routed * keys["num_experts"], always + routed * keys["num_experts_per_tok"], layers)
 
 
@@ -85,6 +98,10 @@ def _read_preset(name: str, settings: Layer) -> Layer:
   names = preset_names()
   if name in hub_names():  # MaxText's llama3.1-8b-Instruct is llama3.1-8b with another tokenizer
     name = name.removesuffix("-Instruct")
+  if name not in names and name.startswith(_ONLY_IN_MAXTEXT):
+    raise UsageError(
+      f"{cited} is a model of MaxText's that is not implemented. `python -m MaxText presets` lists those that are."
+    )
   if name not in names:
     hint = f" For a Hugging Face model, write model_name=hf:{name}." if "/" in name else suggest(name, names)
     raise UsageError(f"{cited} is not one of the presets.{hint}\nThe presets: default, {', '.join(names)}.")

@@ -19,6 +19,7 @@ from MaxText.system.errors import UsageError, first_line
 from MaxText.system.file_kinds import RUN_CONFIG_HEADING
 from MaxText.system.hardware.host import expand
 from MaxText.system.parts import import_part
+from MaxText.system.problems import Problems
 
 SECRET_KEYS = ("hf_access_token",)
 MOST_FILES_IN_A_CHAIN = 100
@@ -90,7 +91,7 @@ class Setting:
 
   def __str__(self) -> str:
     # The value of a misspelt secret key is still a secret.
-    text = "***" if self.key.endswith("_token") else str(self.value)
+    text = "***" if self.key.lower().endswith("_token") else str(self.value)
     return f"{self.key}={text if len(text) <= 200 else text[:200] + '...'} ({self.origin})"
 
 
@@ -242,7 +243,7 @@ def _unquoted(value: str) -> str:
     return value
 
 
-def read_arguments(arguments: Sequence[str]) -> tuple[str | None, Layer]:
+def read_arguments(arguments: Sequence[str], problems: Problems) -> tuple[str | None, Layer]:
   """The config path, if the first argument is one, and the `key=value` overrides."""
   path = None
   if arguments and _is_path(arguments[0]):
@@ -252,11 +253,12 @@ def read_arguments(arguments: Sequence[str]) -> tuple[str | None, Layer]:
   for previous, argument in itertools.pairwise(["", *arguments]):
     name, equals, value = argument.partition("=")
     if not equals or not name or name.startswith("-"):
-      shown = "***" if previous.endswith("_token=") else name  # a secret, after a stray space
-      raise UsageError(
+      shown = "***" if previous.lower().endswith("_token=") else name  # a secret, after a stray space
+      problems.add(
         f"Cannot read the argument {shown!r}. Give an optional YAML file first, then key=value pairs, "
         "without dashes or spaces around the =."
       )
+      continue
     # Scripts repeat a key to override it: the last one wins.
     layer[name] = Setting(name, _unquoted(value), COMMAND_LINE)
   return path, layer

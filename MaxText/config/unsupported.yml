@@ -63,6 +63,7 @@
     profile_power_events: false
     mtp_eval_target_module: 0
     max_checkify: false
+    log_moe_bias_norms: false
 
 - status: no effect
   reason: >-
@@ -316,6 +317,7 @@
     eval_image_column: image
     freeze_vision_encoder_params: true
     dtype_mm: float32
+    vision_encoder_block: ""
     remat_policy_for_vit: minimal
     image_size_for_vit: 896
     image_placeholder: "<|image|>"

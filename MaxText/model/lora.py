@@ -19,7 +19,7 @@ from MaxText.model.layers.context import LayerContext
 from MaxText.model.layers.linear import Linear
 from MaxText.model.layers.moe import Experts
 from MaxText.model.layers.router import Router
-from MaxText.sharding.weights import WeightInfo, info_of, parameter
+from MaxText.sharding.weights import REMAINDER, WeightInfo, info_of, parameter
 from MaxText.system.errors import UsageError
 
 
@@ -114,7 +114,8 @@ def adapted(module: nnx.Module, config: ModelConfig, ctx: LayerContext, rngs: nn
   quantization = quantization_of(config.lora)
 
   def is_named(name: str) -> bool:
-    return bool(pattern.search(name) or (stack and pattern.search(f"decoder/{stack}/{name}")))
+    stacks = (stack, stack.removesuffix(REMAINDER)) if stack else ()  # the blocks left over belong to their pattern
+    return any(pattern.search(path) for path in (name, *(f"decoder/{each}/{name}" for each in stacks)))
 
   for projection in _projections(module):
     # A router is adapted only if the pattern singles it out, and is never quantized.

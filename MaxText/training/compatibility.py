@@ -8,7 +8,7 @@ from MaxText.checkpoint.metadata import CheckpointMetadata
 from MaxText.config import Config, validation
 from MaxText.config.datasets import HF_FORMATS
 from MaxText.config.effects import Effect, keys_affecting
-from MaxText.config.loader import with_settings, with_tfds_in_bucket
+from MaxText.config.loader import after_a_look_into_bucket, with_settings
 from MaxText.config.mixtures import split_mixture
 from MaxText.config.parsing import parse
 from MaxText.config.sections.section import Section, attribute_of
@@ -78,14 +78,18 @@ def changes(config: Config, metadata: CheckpointMetadata, keys: Iterable[str]) -
   ]
 
 
+def _keys_of_model(config: Config) -> tuple[str, ...]:
+  """Those that change what it computes. Some only say how weights are stored, unless the family reads them."""
+  family = config.model.family
+  return (*MODEL_KEYS, *(key for key in keys_affecting(Effect.STACKING) if family and key in family.reads))
+
+
 def model_changes(config: Config, metadata: CheckpointMetadata) -> list[str]:
   """A transform that the checkpoint lacks is none: it is there to be applied to stored weights."""
   ignored = set(unused_keys(config))
   if not metadata.config.get("model_transform"):
     ignored.add("model_transform")
-  family = config.model.family
-  read = [key for key in keys_affecting(Effect.STACKING) if family and key in family.reads]
-  return changes(config, metadata, [key for key in (*MODEL_KEYS, *read) if key not in ignored])
+  return changes(config, metadata, [key for key in _keys_of_model(config) if key not in ignored])
 
 
 def warn_of_changes(config: Config, metadata: CheckpointMetadata, is_resume: bool) -> None:
@@ -108,7 +112,7 @@ def warn_of_another_model(config: Config, sections: Iterable[Section]) -> None:
   """`sections` are those that a built-in model in memory was made from."""
   ignored = {*unused_keys(config), *_CODE_KEYS}
   values = {key: getattr(section, attribute_of(key)) for section in sections for key in section.declared()}
-  compared = (*MODEL_KEYS, "lora.lora_alpha") if values.get("lora.enable_lora") else MODEL_KEYS
+  compared = (*_keys_of_model(config), *(["lora.lora_alpha"] if values.get("lora.enable_lora") else []))
   made_with = {key: value for key, value in values.items() if key in compared and key not in ignored}
   lines = [f"{config.cite(key)}, where it has {value!r}" for key, value in made_with.items() if config[key] != value]
   if lines:
@@ -205,7 +209,7 @@ def _with_kind_of_dataset_path(config: Config, source: str, recorded: dict[str, 
   if not path or config.is_set("dataset_type") or config.is_set("dataset_name"):
     return config
   if "dataset_type" not in recorded or recorded.get("dataset_path") != storage.absolute(path):
-    return with_tfds_in_bucket(config)
+    return after_a_look_into_bucket(config)
   if "tfds" in (config.data.kind, recorded["dataset_type"]):
     return _inherit(config, source, recorded, ["dataset_type", "dataset_name"])
   return config

@@ -228,3 +228,13 @@ def test_decode_takes_random_weights_for_a_run_that_keeps_no_checkpoints(decode)
   arguments = f"{DENSE} run_name=none prompt=a max_new_tokens=1"
   decode.refuses(arguments, saying=["has no checkpoints"])
   assert "so they are random" in decode(arguments, "enable_checkpointing=false").err
+
+
+def test_conversations_cannot_come_from_the_built_in_text(train):
+  for dry in ("", DRY):
+    train.refuses(DENSE, QUIET, "use_dpo=true", dry, saying=["use_dpo=true", "needs pairs of answers"])
+
+
+def test_a_bad_rate_does_not_hide_the_problems_of_the_batch(train):
+  keys = "learning_rate=fast per_device_batch_size=0.3"
+  train.refuses(SYNTHETIC, keys, DRY, saying=["learning_rate=fast", "per_device_batch_size=0.3"])

@@ -59,12 +59,16 @@ def test_a_run_finds_c4_in_a_bucket_and_resumes_on_it(train, bucket):
   assert column(resumed)[-1] == column(named)[-1]
 
 
-def test_a_run_on_text_in_a_bucket_resumes_under_maxtexts_path(train, bucket):
+def test_text_in_a_bucket_stays_text_under_maxtexts_path(train, bucket):
   (bucket.root / "data").mkdir()
   (bucket.root / "data/a.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in TEXTS))
-  keys = f"{SMALL} learning_rate_schedule_steps=2 enable_tensorboard=false dataset_path=gs://data run_name=old"
-  train(keys, "steps=1")
-  assert "completed step: 1" in train(DECEMBER, keys, "steps=2").out
+  keys = f"{SMALL} vocab_size=32000 learning_rate_schedule_steps=2 enable_tensorboard=false dataset_path=gs://data"
+  assert "Whether dataset_path holds c4/en/" in train(DECEMBER, keys, "dry_run=true").out
+
+  new = train.metrics(DECEMBER, keys, "steps=2")
+  train(keys, "steps=1 run_name=old")
+  resumed = train.metrics(DECEMBER, keys, "steps=2 run_name=old")
+  assert column(resumed)[-1] == column(new)[-1]
 
 
 def test_decode_makes_maxtexts_count_of_tokens_and_checks_them(decode):

@@ -57,6 +57,7 @@ def test_maxtexts_other_files_are_refused(name):
     (f"{DECEMBER} dataset_path=gs://data/*", "text"),
     (f"{DECEMBER} dataset_path=gs://data dataset_type=text", "text"),
     (DECEMBER, "built-in"),
+    ("src/MaxText/configs/sft.yml dataset_path=/elsewhere", "text"),
     ("dataset_path=root", "tfds"),
     ("dataset_path=/elsewhere", "text"),
     ("dataset_path=/elsewhere dataset_name=c4/en:3.0.1", "tfds"),
@@ -163,6 +164,20 @@ def test_quotes_around_a_whole_value_go(typed, read):
 )
 def test_decodes_length(arguments, expected):
   assert load(arguments, command="decode").most_new_tokens == expected
+
+
+def test_under_maxtexts_path_a_temperature_alone_does_not_turn_sampling_on(capsys):
+  assert load(DECEMBER, "decode_sampling_temperature=0.7", command="decode")["decode_sampling_strategy"] == "greedy"
+  assert "no effect with greedy sampling: decode_sampling_temperature" in capsys.readouterr().err
+
+
+def test_a_model_of_maxtexts_that_is_not_here_is_not_taken_for_a_typo():
+  assert "is a model of MaxText's that is not implemented" in refusal("model_name=gemma4-26b")
+
+
+def test_stray_words_are_listed_with_the_other_problems():
+  message = refusal(DECEMBER, "steps=2 foo --bar use_multimodal=true HF_TOKEN=secret")
+  assert all(part in message for part in ("'foo'", "'--bar'", "use_multimodal=true", "HF_TOKEN=***"))
 
 
 def test_what_decode_cannot_do_as_maxtext_would_is_refused():

@@ -25,7 +25,8 @@ ONLY_CHECK += ("config/model_checks", "config/unused", "config/validation")
 # Code loops over the keys of these sections. The tests of the kernels, of the stack and of axis sizes cover them.
 READ_WHOLE = ("tiles", "remat", "parallelism")
 READ_BY_A_CHOSEN_NAME = ("grouped_matmul", "expert_exchange", "eval_dataset_name", "train_split", "eval_split")
-ONLY_TRANSLATED = {"query_pre_attn_scalar"}  # into a config.json, which tests/checkpoint/hf/test_torch_step.py covers
+# Into a config.json, which tests/checkpoint/hf/test_torch_step.py and tests/model/test_families.py cover.
+ONLY_TRANSLATED = {"query_pre_attn_scalar", "scale_attn_weights", "scale_attn_by_inverse_layer_idx"}
 
 
 def maxtext_defaults():

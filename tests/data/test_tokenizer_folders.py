@@ -149,6 +149,26 @@ def test_a_folder_and_its_export_give_the_ids_of_transformers(kind, monkeypatch)
     assert exported.apply_chat_template(TURNS, tools=tools, return_dict=False) == ids
 
 
+@pytest.mark.parametrize("stated", ["Qwen2Tokenizer", None])
+@pytest.mark.parametrize(
+  "model_type",
+  ["qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_next", "gpt_oss", "smollm3", "llama4", "olmo3", "phi3"],
+)
+def test_the_model_type_has_its_say_in_the_class(model_type, stated):
+  _, transformers = published.libraries()
+  turns = [user("नमस्ते दुनिया 1234"), bot("yo")]
+  write_tokenizer(TEMPLATE, special=["<|endoftext|>"], texts=[turns[0]["content"]] * 9, tokenizer_class=stated)
+  put("config.json", {"model_type": model_type})
+  ids = transformers.AutoTokenizer.from_pretrained("tok").apply_chat_template(turns, return_dict=False)
+  assert encoder()({"messages": turns})[0] == ids
+
+  if model_type == "qwen3_5":  # whose export has another type, which leaves the class to the folder
+    Path("out").mkdir()
+    config = load_config(words(DENSE, "tokenizer_path=tok convert_output=out run_name=r"), command="convert")
+    export(config.for_data, Path("out"))
+    assert transformers.AutoTokenizer.from_pretrained("out").apply_chat_template(turns, return_dict=False) == ids
+
+
 @pytest.mark.parametrize(
   "make", [write_json, write_pieces, lambda: (write_pieces(), Path("tok/tokenizer_config.json").unlink())]
 )

@@ -31,6 +31,7 @@ TRAINING = (
 )
 GEMMA = "mlp_activations=[gelu,linear] logits_via_embedding=true"
 EXPERTS = "num_experts=4 num_experts_per_tok=2"
+LOCAL_AND_GLOBAL = "sliding_window_size=4 inhomogeneous_layer_cycle_interval=2"
 FAMILIES = {
   "llama2": "rope_type=llama3.1 llama3_original_length=16",
   "mistral": "decoder_block=mistral attention_type=local_sliding sliding_window_size=4",
@@ -49,6 +50,15 @@ FAMILIES = {
     "v_head_dim=8 rope_type=yarn routed_score_func=sigmoid routed_bias=true routed_bias_update_rate=0.01 "
     "routed_scaling_factor=2.5 n_routing_groups=4 topk_routing_group=2"
   ),
+  "gemma3": f"decoder_block=gemma3 {GEMMA} {LOCAL_AND_GLOBAL} local_rope_max_timescale=100",
+  "gpt_oss": f"decoder_block=gpt_oss {EXPERTS} {LOCAL_AND_GLOBAL} attention_sink=true mlp_bias=true routed_bias=true",
+  "qwen3_next": (
+    f"decoder_block=qwen3_next {EXPERTS} base_moe_mlp_dim=16 inhomogeneous_layer_cycle_interval=2 gdn_chunk_size=8 "
+    "gdn_num_key_heads=2 gdn_num_value_heads=4 gdn_key_head_dim=8 gdn_value_head_dim=8 partial_rotary_factor=0.5"
+  ),
+  "llama4": "decoder_block=llama4 num_experts=4 base_moe_mlp_dim=16 nope_layer_interval=2 chunk_attn_window_size=8",
+  "olmo3": f"decoder_block=olmo3 use_qk_norm=true {LOCAL_AND_GLOBAL}",
+  "gpt3": "decoder_block=gpt3 mlp_activations=[gelu] trainable_position_size=24 logits_via_embedding=true",
 }
 METRICS = ("learning/loss", "learning/raw_grad_norm", "learning/param_norm")
 

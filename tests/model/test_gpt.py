@@ -135,3 +135,15 @@ def test_any_family_can_learn_its_positions():
     steps = make_steps(DENSE, f"base_num_decoder_layers=1 trainable_position_size={size}")
     model = build_model(steps.config.for_model, steps.ctx)
     assert (np.abs(model(tokens) - model(tokens, shifted)).max() > 0.01) == depends_on_start
+
+
+def test_an_adapter_with_a_trained_embedding_is_read_back(train, convert):
+  published.save("gpt2")
+  plain = "dtype=float32 cpu_devices=1 log_config=false"
+  keys = "lora.enable_lora=true lora.lora_rank=2 lora.lora_train_embeddings=true learning_rate=1e-2 warmup_steps=0"
+  train(plain, keys, "model_name=hf:hf dataset_type=synthetic steps=1 max_target_length=8 run_name=r")
+  convert("run_name=r convert_output=adapter convert_adapter=true")
+
+  trained = MaxText.load(*words(plain, "run_name=r"))
+  read_back = MaxText.load(*words(plain, "model_name=hf:hf lora.lora_restore_path=adapter"))
+  np.testing.assert_allclose(read_back(published.TOKENS), trained(published.TOKENS), atol=1e-5)

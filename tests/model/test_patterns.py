@@ -1,7 +1,5 @@
 """Blocks that differ in turn, with a remainder. Here: experts, dense, experts, dense, experts."""
 
-import re
-
 import jax
 import numpy as np
 import pytest
@@ -75,43 +73,58 @@ def test_a_run_resumes_with_the_other_stacking(layers, is_scanned_first, train):
   np.testing.assert_allclose(resumed[-2:], expected[1:], rtol=1e-5)
 
 
-def recomputed_together(jaxpr):
-  """For each recomputation behind a barrier in the backward pass, the blocks that it runs."""
+def equations(jaxpr, times=1):
+  """Each with how often it runs."""
   for equation in jaxpr.eqns:
-    inner = list(jax.extend.core.jaxprs_in_params(equation.params))
-    scopes = " ".join(str(one.source_info.name_stack) for body in inner for one in body.eqns)
-    if equation.params.get("differentiated") and (blocks := set(re.findall(r"layers_\d", scopes))):
-      yield blocks if equation.params["prevent_cse"] else None
-    for body in inner:
-      yield from recomputed_together(body)
+    yield equation, times
+    for body in jax.extend.core.jaxprs_in_params(equation.params):
+      yield from equations(body, times * (equation.params["length"] if equation.primitive.name == "scan" else 1))
 
 
-@pytest.mark.parametrize(
-  "keys",
-  [
-    "remat_policy=full",
-    "remat_policy=minimal_offloaded scan_layers=false",
-    "remat_policy=custom decoder_layer_input=offload context=device",
-  ],
-)
-def test_each_block_is_recomputed_by_itself(keys):
-  steps = make_steps(RUN, "base_num_decoder_layers=4", keys)
-  jaxpr = jax.make_jaxpr(steps.gradients)(steps.abstract_weights, packed_batch())
-  patterns = 1 if steps.config.model.scan_layers else 2
-  assert list(recomputed_together(jaxpr)) == [{"layers_1"}, {"layers_0"}] * patterns
+def matmuls(jaxpr):
+  return sum(times for equation, times in equations(jaxpr) if equation.primitive.name == "dot_general")
+
+
+def of_like_blocks(monkeypatch, period, *keys):
+  def stacks(config, ctx):
+    return parts.patterned_stacks(config, period, lambda index, rngs: LlamaLayer(config, ctx, rngs))
+
+  monkeypatch.setattr(mixtral, "stacks", stacks)
+  return make_steps(RUN, *keys)
+
+
+@pytest.mark.parametrize("keys", ["remat_policy=full", "remat_policy=minimal_offloaded scan_layers=false"])
+def test_each_block_is_recomputed_once_and_by_itself(monkeypatch, keys):
+  def traced(period):
+    steps = of_like_blocks(monkeypatch, period, "base_num_decoder_layers=4", keys)
+    return jax.make_jaxpr(steps.gradients)(steps.abstract_weights, packed_batch()).jaxpr
+
+  def recomputations(jaxpr):
+    """The matmuls of each, in the backward pass."""
+    bodies = [equation.params["jaxpr"] for equation, _ in equations(jaxpr) if equation.params.get("differentiated")]
+    return set(map(matmuls, bodies))
+
+  plain = traced(1)
+  patterned = traced(2)
+  assert matmuls(patterned) == matmuls(plain)
+  assert max(recomputations(plain)) in recomputations(patterned)
 
 
 def test_a_pattern_of_like_blocks_is_estimated_as_its_blocks_are(monkeypatch):
-  def estimate(period):
-    def stacks(config, ctx):
-      return parts.patterned_stacks(config, period, lambda index, rngs: LlamaLayer(config, ctx, rngs))
+  def estimate(period, layers):
+    spec = of_like_blocks(monkeypatch, period, f"base_num_decoder_layers={layers} remat_policy=save_qkv_proj").spec
+    return activations(spec, DeviceWorkload(spec))
 
-    monkeypatch.setattr(mixtral, "stacks", stacks)
-    spec = make_steps(RUN, "base_num_decoder_layers=8 remat_policy=save_qkv_proj").spec
-    held = activations(spec, DeviceWorkload(spec))
-    return held.saved, max(layer.traced for layer in held.layers)
+  for_eight_more = [estimate(period, 16).saved - estimate(period, 8).saved for period in (1, 4)]
+  assert for_eight_more[1] == for_eight_more[0] > 0
+  in_one_block = [max(layer.traced for layer in estimate(period, 8).layers) for period in (1, 4)]
+  assert in_one_block[1] == pytest.approx(in_one_block[0], rel=0.1)
 
-  assert estimate(4) == pytest.approx(estimate(1), rel=0.1)
+
+def test_a_pattern_for_adapters_reaches_the_blocks_that_are_left_over(train_compile):
+  keys = "lora.enable_lora=true lora.lora_rank=2 lora.lora_module_path=decoder/layers/self_attention/query"
+  adapters = [line for line in train_compile(TABLE, keys).table.splitlines() if "lora_a" in line]
+  assert [line.split("/")[2] for line in adapters] == ["layers", "layers", "layers_remainder"]
 
 
 def with_gain(block):

@@ -156,7 +156,7 @@ def test_eight_devices_match_one(mesh, capfd):
 
 @pytest.mark.parametrize("family", all_families())
 def test_every_family_has_a_layer_like_its_last(family):
-  keys = {"deepseek": DEEPSEEK, "gemma2": f"{DENSE} sliding_window_size=4"}.get(family, DENSE)
+  keys = DEEPSEEK if family == "deepseek" else f"{DENSE} sliding_window_size=4"
   experts = "num_experts=4 num_experts_per_tok=2 base_moe_mlp_dim=16" if "mix" in family or "moe" in family else ""
   steps = make_steps(keys, experts, f"decoder_block={family} scan_layers=false", MTP)
   weights = steps.spec.weights

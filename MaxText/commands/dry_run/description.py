@@ -9,6 +9,7 @@ from MaxText.commands.dry_run.start import Start
 from MaxText.commands.dry_run.trials import Trial
 from MaxText.config import Config, paths
 from MaxText.config.datasets import KEYS_OF_KIND
+from MaxText.config.maxtext.defaults import unseen_root
 from MaxText.config.mixtures import split_mixture
 from MaxText.config.teacher import PREFIX
 from MaxText.config.unused import unused_keys
@@ -180,6 +181,11 @@ def _unchecked(start: Start, first: Trial | None, trial: Trial | None) -> Iterat
     lacking = "; ".join(config.out_of_reach) or "the weights that record it, which are not on this host"
     yield f"The model, its fit to the mesh, and the keys that it leaves unused. That takes {lacking}."
   yield from _unread_files(config)
+  if config.command == "train" and unseen_root(config):
+    yield (
+      "Whether dataset_path holds c4/en/. If so, the run reads that as TFDS's, with MaxText's tokenizer unless one is "
+      "named; if not, it reads the folder as text. dataset_type settles it."
+    )
   if config.command == "train" and storage.is_remote(paths.run_folder(config)):
     yield f"Whether {paths.run_folder(config)} has a checkpoint to resume from."
   if any(paths.outputs(config)):

@@ -13,7 +13,7 @@ from MaxText.data.dataset import Dataset
 from MaxText.data.sources.keys import check_mixtures
 from MaxText.data.tokenizers.tokenizer import BYTES, open_tokenizer
 from MaxText.system import reach
-from MaxText.system.errors import OutOfReach
+from MaxText.system.errors import OutOfReach, UsageError
 from MaxText.system.problems import Problems
 from MaxText.training import compatibility, loading
 from MaxText.training.hooks.samples import samples_of
@@ -70,7 +70,12 @@ def _check_samples(start: Start, trial: Trial | None) -> None:
     samples_of(trial.steps)
 
 
-def _check_data(config: Config, trial: Trial | None) -> None:
+def _check_data(start: Start, trial: Trial | None) -> None:
+  config = start.config
+  if config.data.kind == "built-in" and start.point:  # else the weights may record other data
+    for key, records in (("use_sft", "conversations"), ("use_dpo", "pairs of answers")):
+      if config[key]:
+        raise UsageError(f"{config.cite(key)} needs {records}, and no data is named. Add dataset_path=FILE.")
   if config.data.kind != "synthetic":
     check_mixtures(config.for_data)
   elif trial and trial.spec:
@@ -84,7 +89,7 @@ def check_inputs(start: Start, trial: Trial | None, problems: Problems) -> None:
   if config.command == "decode":
     checks.append(partial(_check_prompts, start))
   else:
-    checks += [partial(_check_data, config, trial), partial(_check_samples, start, trial)]
+    checks += [partial(_check_data, start, trial), partial(_check_samples, start, trial)]
   if trial and start.point:
     checks += [partial(of_point, trial, config, start.point) for of_point in (_check_weights, _check_resume)]
 

@@ -37,9 +37,8 @@ class Gemma3(TwoRopes, Gemma2):
   usual_local_theta = 10_000
 
   def completed(self, hf_config: HFConfig) -> HFConfig:
-    """Beside a vision tower, the logits are never capped. And here `gelu` means what it says."""
+    """Beside a vision tower, the logits are never capped."""
     whole = super().completed(hf_config)
-    whole[self.activation_entry] = hf_config.get(self.activation_entry) or whole[self.activation_entry]
     return whole | {"final_logit_softcapping": None} if WRAPPER in whole else whole
 
   def layer_types(self, hf_config: HFConfig) -> list[str]:

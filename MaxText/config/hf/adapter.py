@@ -16,7 +16,7 @@ from MaxText.system.phrases import abbreviate
 
 CONFIG_FILE = "adapter_config.json"
 MERGE_IN_PEFT = "Merge the adapter with peft's merge_and_unload(), and name the saved model with model_name=hf:FOLDER."
-_EMBEDDING_MODULES = ("embed_tokens", "lm_head")
+_EMBEDDING_MODULES = ("embed_tokens", "wte", "lm_head")
 
 # The fields of which only these values are implemented. Any other field that we do not know must be empty.
 _REQUIRED: dict[str, tuple[Any, ...]] = {

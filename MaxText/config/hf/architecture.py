@@ -63,6 +63,12 @@ def read_config(repository: Repository) -> HFConfig:
 
   if not isinstance(whole.get("text_config"), dict):
     raise UsageError(f"The config.json of {repository.cited} lacks the entry 'text_config'. Add it.")
+  for name in whole.get("architectures") or ():
+    if not str(name).endswith(("ForConditionalGeneration", "ForCausalLM")):
+      raise UsageError(
+        f"The config.json of {repository.cited} cannot be used: the head {name!s:.60} is not implemented. "
+        "Choose a model that generates text."
+      )
   shared = {name: whole[name] for name in _SHARED_WITH_WRAPPER if name in whole}
   text = {"model_type": hf_model.model_types[0]} | whole["text_config"] | {WRAPPER: model_type}
   return text | shared if hf_model.stays_wrapped else shared | text  # the head is then the wrapper's

@@ -4,6 +4,7 @@ They never replace what a command means here: text under `dataset_path`, the fir
 vocabulary. So they apply under MaxText's config paths, and elsewhere only where the command could not run without them.
 """
 
+import contextlib
 import os
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -18,6 +19,7 @@ from MaxText.system import storage
 from MaxText.system.log import warn
 
 _C4 = ("c4/en:3.0.1", "c4/en:3.1.0")  # the `dataset_name` of each version
+IMPLIED_KEYS = ("dataset_type", "dataset_name", "tokenizer_path", "tokenizer_type")  # by a root of TFDS
 _FILES = re.compile(r".*([*?\[;,].*|/[^/]+\.[A-Za-z]\w*)")  # a glob, a mixture, or a name with a suffix
 
 
@@ -38,10 +40,18 @@ def _default(key: str, value: str, reason: str) -> Layer:
 
 
 def _possible_root(config: Config) -> str:
-  """`dataset_path`, if no key says what it holds, and it may be a folder."""
-  root = config.data.dataset_path.rstrip("/")
+  """`dataset_path`, if no key says what it holds, and it may be a folder of plain documents."""
+  data = config.data
+  root = data.dataset_path.rstrip("/")
   without_bucket = re.sub(r"^\w+://[^/]*", "", root)
-  return "" if config.data.dataset_type or _FILES.fullmatch(f"/{without_bucket}") else root
+  is_settled = config.origin("dataset_type").kind is not OriginKind.DEFAULT and data.dataset_type
+  return "" if is_settled or data.use_sft or data.use_dpo or _FILES.fullmatch(f"/{without_bucket}") else root
+
+
+def unseen_root(config: Config) -> str:
+  """`dataset_path`, if only a look into a bucket can tell whether it holds text or is a root of TFDS."""
+  root = _possible_root(config)
+  return root if storage.is_remote(root) and not config.is_set("dataset_name") else ""
 
 
 def _c4_under(root: str, first_choice: str, is_folder: Callable[[str], bool]) -> Layer:
@@ -52,27 +62,20 @@ def _c4_under(root: str, first_choice: str, is_folder: Callable[[str], bool]) ->
   return {}
 
 
-def _tfds(config: Config, offered: Layer) -> Layer:
-  """`dataset_path` is a root of TFDS if it holds C4. Under MaxText's config it is one unless it looks like text."""
+def _tfds(config: Config, offered: Layer, looks_into_buckets: bool) -> Layer:
+  """`dataset_path` is a root of TFDS if it holds C4. Under MaxText's config, so is a folder that cannot be seen."""
   of_version = {key: offered[key] for key in ("dataset_name",) if key in offered}
-  root = _possible_root(config)
+  root = os.path.expanduser(_possible_root(config))
   if not root:
     return of_version if config.data.kind == "tfds" else {}
-  if (offered or config.is_set("dataset_name")) and not os.path.exists(os.path.expanduser(root)):
-    return of_version | _default("dataset_type", "tfds", "MaxText's default")
+
   name = of_version["dataset_name"].value if of_version else config.data.dataset_name
-  return _c4_under(os.path.expanduser(root), name, os.path.isdir)
-
-
-def tfds_in_bucket(config: Config) -> Layer:
-  """The keys for a bucket that holds C4. Only a run that is about to read it asks, never the loader."""
-  root = _possible_root(config)
-  if not storage.is_remote(root) or config.run.dry_run:
-    return {}
-  try:
-    return _c4_under(root, config.data.dataset_name, storage.file_system(root).isdir)
-  except Exception:  # the search for the files comes next, and says what is wrong with the bucket
-    return {}
+  if looks_into_buckets:
+    with contextlib.suppress(Exception):  # the search for the files comes next, and says what is wrong with the bucket
+      return _c4_under(root, name, storage.file_system(root).isdir)
+  if (offered or config.is_set("dataset_name")) and not os.path.exists(root):
+    return of_version | _default("dataset_type", "tfds", "MaxText's default")
+  return _c4_under(root, name, os.path.isdir)
 
 
 def _hub_data_set(config: Config, offered: Layer) -> Layer:
@@ -92,11 +95,11 @@ def _hub_data_set(config: Config, offered: Layer) -> Layer:
   return {key: setting for key, setting in theirs.items() if key not in ("dataset_name", "tokenizer_path")}
 
 
-def implied_data(config: Config, offered: Layer) -> Layer:
+def implied_data(config: Config, offered: Layer, looks_into_buckets: bool) -> Layer:
   """The keys of the data, for a command that reads some. `offered` is empty without a config of MaxText's."""
   if config.has_own_data or (config.run.quickstart and config.data.kind == "built-in"):
     return {}
-  found = _tfds(config, offered) or _hub_data_set(config, offered)
+  found = _tfds(config, offered, looks_into_buckets) or _hub_data_set(config, offered)
   return {key: setting for key, setting in found.items() if not (config.is_set(key) and config[key])}
 
 
@@ -139,7 +142,7 @@ def warn_of_bytes(config: Config) -> None:
   name = tokenizers.hub_names().get(config.model.model_name)
   is_unnamed = not (data.tokenizer_path or data.tokenizer_type or config.stored_weights_key)
   is_published_size = config.model.vocab_size >= tokenizers.SMALLEST_VOCABULARY
-  if name and is_unnamed and is_published_size and data.dataset_type in ("tfds", "hf", "grain"):
+  if name and is_unnamed and is_published_size and data.kind in ("tfds", "hf", "grain"):
     warn(f"no tokenizer is named, so text is read as bytes. For the model's own, add tokenizer_path={name}.")
 
 

@@ -30,6 +30,7 @@ RematPolicy = Literal[
   "none",
   "minimal",
   "minimal_with_context",
+  "minimal_flash",
   "save_dot_with_context_except_mlp",
   "save_dot_except_mlpwi",
   "save_dot_except_mlp",
@@ -364,8 +365,10 @@ def _tile_keys() -> dict[str, Any]:
 
   uses = {"fwd": "the forward pass", "dlhs": "the input's gradient", "drhs": "the weight's gradient"}
   for weight, use, side in itertools.product(("wi", "wo"), uses, ("batch_seq", "embed_dim", "mlp_dim")):
-    description = f"Megablox's tile for `{weight}` in {uses[use]}; `auto` follows the array."
-    keys[f"{weight}_tile_{use}_{side}"] = (_Tile, key(description))
+    is_rows = side == "batch_seq"
+    rounding = "" if is_rows else " It is rounded up to a multiple of 128, or to the whole side."
+    description = f"Megablox's tile for `{weight}` in {uses[use]}; `auto` follows the array.{rounding}"
+    keys[f"{weight}_tile_{use}_{side}"] = (_Tile if is_rows else Size, key(description))
   return keys
 
 
@@ -383,7 +386,8 @@ class RematKeys(Section):
   affects = (Effect.COMPILED_STEP,)
 
   remat_policy: RematPolicy = key(
-    "What a layer keeps for the backward pass. `auto` keeps the most that fits; `custom` reads the keys below."
+    "What a layer keeps for the backward pass. `auto` keeps the most that fits; `custom` reads the keys below. "
+    "`minimal_flash` is an older name of `minimal_with_context`."
   )
   decoder_layer_input: Placement = key("A layer's input. It cannot be recomputed, so `remat` means `device`.")
   query_proj: Placement = key("Queries.")

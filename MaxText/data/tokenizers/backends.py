@@ -9,14 +9,16 @@ from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalize
 from MaxText.data.tokenizers.base import SPACE
 from MaxText.data.tokenizers.folder import ADDED_TOKEN_FIELDS, Folder
 
-_QWEN2_PATTERN = (
-  r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+_QWEN_PATTERN = (
+  r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[LETTERS]+|\p{N}| ?[^\sLETTERS\p{N}]+[\r\n]*"
+  r"|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
+_QWEN_LETTERS = {"Qwen2": r"\p{L}", "Qwen3_5": r"\p{L}\p{M}"}  # the later one keeps combining marks in their words
 # The classes of transformers that keep only a file's vocabulary and merges, and the special tokens that they assume.
 CLASS_TOKENS = {
   "Llama": {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"},
   "Gemma": {"bos_token": "<bos>", "eos_token": "<eos>", "unk_token": "<unk>", "pad_token": "<pad>"},
-  "Qwen2": dict.fromkeys(("eos_token", "unk_token", "pad_token"), "<|endoftext|>"),
+  **{name: dict.fromkeys(("eos_token", "unk_token", "pad_token"), "<|endoftext|>") for name in _QWEN_LETTERS},
   "GPT2": dict.fromkeys(("bos_token", "eos_token", "unk_token"), "<|endoftext|>"),
 }
 
@@ -49,7 +51,7 @@ def add_folders_tokens(backend: Tokenizer, folder: Folder, on_raw_text: bool = F
 
 def from_vocabulary_and_merges(folder: Folder) -> Tokenizer:
   """GPT-2's pair of files."""
-  if folder.class_name not in ("GPT2", "Qwen2") or not (merges := folder.read("merges.txt")):
+  if folder.class_name not in ("GPT2", *_QWEN_LETTERS) or not (merges := folder.read("merges.txt")):
     raise ValueError("vocab.json needs merges.txt, and a tokenizer_config.json that names GPT-2's or Qwen2's class")
   lines = merges.decode().splitlines()
   pairs = [line.partition(" ")[::2] for line in lines if line and not line.startswith("#version")]
@@ -79,8 +81,8 @@ def follow_class(backend: Tokenizer, folder: Folder) -> None:
   elif name == "Gemma":
     backend.normalizer = normalizers.Replace(" ", SPACE)
     backend.pre_tokenizer = None
-  elif name == "Qwen2":
-    words = pre_tokenizers.Split(Regex(_QWEN2_PATTERN), "isolated")
+  elif name in _QWEN_LETTERS:
+    words = pre_tokenizers.Split(Regex(_QWEN_PATTERN.replace("LETTERS", _QWEN_LETTERS[name])), "isolated")
     to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=bool(adds_space), use_regex=False)
     backend.normalizer = normalizers.NFC()
     backend.pre_tokenizer = pre_tokenizers.Sequence([words, to_bytes])

@@ -70,6 +70,8 @@ def _settings(folder: Folder, tokenizer: Tokenizer) -> dict[str, Any]:
   has_own_rules = folder.class_name in backends.CLASS_TOKENS
   named_class = {"tokenizer_class": f"{folder.class_name}Tokenizer"} if has_own_rules else _PLAIN_CLASS
   settings = named_class | tokenizer.special_texts | stated
+  if has_own_rules and not str(settings["tokenizer_class"]).startswith(named_class["tokenizer_class"]):
+    settings |= named_class  # the source's model type overruled its folder, and the export's may not
   if tokenizer.kind == "sentencepiece" and "added_tokens_decoder" in stated:
     # Beside a tokenizer.json, this list must also hold the pieces that SentencePiece itself keeps whole.
     settings["added_tokens_decoder"] = backends.added_tokens(backends.from_sentencepiece(folder.vocabulary[1], folder))

@@ -15,10 +15,19 @@ TEMPLATES_FOLDER = "additional_chat_templates"
 ADDED_TOKEN_FIELDS = ("content", "single_word", "lstrip", "rstrip", "normalized", "special")
 _OF_THE_MODEL = ("config.json", "generation_config.json")
 _ROLES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
-_CLASS_OF_MODEL = {"gpt2": "GPT2", "qwen2": "Qwen2", "qwen3": "Qwen2", "qwen3_moe": "Qwen2"}
-_CLASS_OF_MODEL |= {"gemma": "Gemma", "gemma2": "Gemma", "gemma3_text": "Gemma"}
+# By model type: the class that transformers takes whatever the folder names, and the one for a folder that names none.
+_FORCED_CLASS = {"qwen2": "Qwen2", **dict.fromkeys(("qwen3_5", "qwen3_5_moe", "qwen3_5_moe_text"), "Qwen3_5")}
+_CLASS_OF_MODEL = {
+  "gpt2": "GPT2",
+  "qwen3_5_text": "Qwen3_5",
+  **dict.fromkeys(("qwen3", "qwen3_moe", "qwen3_next"), "Qwen2"),
+  **dict.fromkeys(("gemma", "gemma2", "gemma3", "gemma3_text"), "Gemma"),
+}
 # With any other model, such as Mistral's, transformers passes over the class that the folder names.
-_MODELS_THAT_KEEP_CLASS = ("", "llama", "deepseek_v2", "deepseek_v3", *_CLASS_OF_MODEL)
+_MODELS_THAT_KEEP_CLASS = (
+  *("", "llama", "llama4", "llama4_text", "deepseek_v2", "deepseek_v3", "gpt_oss", "smollm3"),
+  *_CLASS_OF_MODEL,
+)
 
 AddedToken = dict[str, Any]  # of ADDED_TOKEN_FIELDS
 
@@ -64,8 +73,8 @@ class Folder:
     model = self.json("config.json")
     model_type = model.get("model_type", "")
     stated = self.settings.get("tokenizer_class") or model.get("tokenizer_class") or _CLASS_OF_MODEL.get(model_type, "")
-    if model_type == "qwen2":
-      return "Qwen2"
+    if model_type in _FORCED_CLASS:
+      return _FORCED_CLASS[model_type]
     name = stated.removesuffix("Fast").removesuffix("Tokenizer") if model_type in _MODELS_THAT_KEEP_CLASS else ""
     is_misnamed = name == "Llama" and b'"ByteLevel"' in self.vocabulary[1]  # as DeepSeek's are, and transformers knows
     return "" if is_misnamed else name

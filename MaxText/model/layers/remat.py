@@ -14,6 +14,7 @@ _PROJECTIONS = (*_QKV, "out_proj", *_MLP_INPUTS, "mlpwo")
 _ON_DEVICE = {
   "minimal": _PROJECTIONS,
   "minimal_with_context": (*_PROJECTIONS, "context"),
+  "minimal_flash": (*_PROJECTIONS, "context"),
   "save_dot_with_context_except_mlp": (*_QKV, "context", "out_proj"),
   "save_dot_except_mlpwi": (*_QKV, "out_proj", "mlpwo"),
   "save_dot_except_mlp": (*_QKV, "out_proj"),

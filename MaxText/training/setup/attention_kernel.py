@@ -168,14 +168,21 @@ def has_head_norm(gpu: Gpu | None) -> bool:
   return gpu is not None and gpu.capability in MOSAIC_KERNELS and jax.__version_info__ >= OLDEST_JAX_FOR_MOSAIC
 
 
-def _suits_head_norm(config: Config, backends: Backends, heads: Sequence[Heads]) -> bool:
+def _could_fuse_head_norms(config: Config, backends: Backends) -> bool:
   """The kernel goes with cuDNN's attention, so that one key avoids both. A user's code may have norms of its own."""
   if backends.attention != "cudnn" or not config.attention.use_qk_norm or config.model.is_custom:
     return False
-  halves = RopePairing(head_norm.DIM, interleaved=False)
-  suits = all(layer.qk_dim == layer.v_dim == head_norm.DIM and layer.rope.pairing == halves for layer in heads)
-  suits = suits and not any(layer.share_norms for layer in heads)
-  return suits and config.attention.attention_type != "mla" and has_head_norm(backends.gpu)
+  return config.attention.attention_type != "mla" and has_head_norm(backends.gpu)
+
+
+def _why_heads_do_not_suit(heads: Sequence[Heads]) -> str | None:
+  if any(layer.share_norms for layer in heads):
+    return "it normalizes each head by itself, and this model all heads together"
+  if any(layer.qk_dim != head_norm.DIM or layer.v_dim != head_norm.DIM for layer in heads):
+    return f"it needs heads of width {head_norm.DIM}"
+  if any(layer.rope.pairing != RopePairing(head_norm.DIM, interleaved=False) for layer in heads):
+    return "it needs RoPE that pairs the halves of each whole head"
+  return None
 
 
 def with_head_norm(backends: Backends, config: Config, layout: Layout, heads: Sequence[Heads]) -> Backends:
@@ -183,13 +190,14 @@ def with_head_norm(backends: Backends, config: Config, layout: Layout, heads: Se
 
   That is on one GPU. On several, XLA's schedule with it can overlap fewer collectives, and have a higher peak.
   """
-  if layout.devices > 1 or not _suits_head_norm(config, backends, heads):
+  if layout.devices > 1 or not _could_fuse_head_norms(config, backends):
     return backends
 
-  if backends.gpu and backends.gpu.is_present:
+  obstacle = _why_heads_do_not_suit(heads)
+  if not obstacle and backends.gpu and backends.gpu.is_present:
     with ending_if_hung(config, "The trial of the fused norm of heads", "Try attention=blockwise"):
       obstacle = head_norm_check.obstacle()
-    if obstacle:
-      log(f"Not using the fused norm of heads: {obstacle}.")
-      return backends
+  if obstacle:
+    log(f"Not using the fused norm of heads: {obstacle}.")
+    return backends
   return replace(backends, fuses_head_norms=True)

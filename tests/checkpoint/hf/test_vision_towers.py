@@ -56,6 +56,12 @@ def test_the_text_model_is_loaded_and_exported(kind, convert):
   np.testing.assert_allclose(published.logits("back"), expected, atol=1e-4)
 
 
+def test_a_wrapper_with_another_head_is_refused(convert):
+  _, transformers = published.libraries()
+  transformers.Gemma3Config(architectures=["Gemma3ForSequenceClassification"]).save_pretrained("hf")
+  convert.refuses("model_name=hf:hf convert_output=ours", saying=["the head Gemma3ForSequenceClassification"])
+
+
 @pytest.mark.parametrize("kind", ["gemma3", "llama4"])
 def test_adapters_of_the_whole_model_go_to_peft_and_back(kind, convert, capsys):
   """The two have the text model in different places. An export is for what AutoModelForCausalLM loads."""

@@ -59,10 +59,11 @@ def is_chosen(monkeypatch, keys="", attention="cudnn", gpu=ABSENT, devices=1):
   return attention_kernel.with_head_norm(Backends(attention, gpu=gpu), config, layout, heads).fuses_head_norms
 
 
-def test_it_is_chosen_only_for_the_heads_and_gpus_that_it_serves(monkeypatch):
+def test_it_is_chosen_only_for_the_heads_and_gpus_that_it_serves(monkeypatch, capsys):
   assert is_chosen(monkeypatch)
   for keys in ("head_dim=64", "use_qk_norm=false", "rope_type=yarn rope_interleave=true"):
     assert not is_chosen(monkeypatch, keys)
+  assert capsys.readouterr().out.count("Not using the fused norm of heads: it needs") == 2
   assert not is_chosen(monkeypatch, attention="blockwise")
   assert not is_chosen(monkeypatch, devices=2)
   assert not is_chosen(monkeypatch, gpu=Gpu(8, 108, is_present=False))

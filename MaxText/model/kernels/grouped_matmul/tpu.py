@@ -20,7 +20,7 @@ _SMALLEST_SIDE = 384
 def _side(length: int, given: int, itemsize: int) -> int:
   """A tile's side along a matrix's side of this length. One that divides it wastes no work."""
   if given:
-    return min(length, given)
+    return min(length, math.ceil(given / _LANES) * _LANES)
 
   largest = _LARGEST_SIDE_BYTES // itemsize
   if length <= largest:
