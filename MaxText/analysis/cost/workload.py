@@ -83,11 +83,13 @@ class StackWorkload:
   head_axes: Axes
   widths: dict[str, float]  # of the tensors that travel, by the names that remat policies have
   expert_axes: Axes
-  gathered: float  # the elements of one layer's weights that are gathered for their use, without the experts'
+  in_use: float  # the elements of all of a layer's weights, gathered or not
+  gathered_bytes: float  # of those that are gathered for their use, in their types at rest
+
+  # The elements of one layer's weights, or of those of a pattern's largest block:
+  gathered: float  # those that are gathered, without the experts'
   gathered_experts: float
-  in_use: float  # all of a layer's weights, gathered or not
-  dequantized: float  # those of them that are quantized, and have to be widened for their use
-  gathered_bytes: float  # of both kinds that are gathered, in their types at rest
+  dequantized: float  # those that are quantized, and have to be widened for their use
 
   def width(self, *names: str) -> float:
     """Of these tensors together. A layer may lack some."""
@@ -312,6 +314,14 @@ class DeviceWorkload:
     gathered = [shard for shard in shards if shard.storage_axes]
     mixers: list[Heads | DeltaHeads] = [*stack.delta_heads, *stack.heads]
     layers_here = stack.depth / self.stages
+
+    def in_largest_block(shards: Iterable[WeightShard]) -> float:
+      """The blocks of a pattern take turns, as layers do."""
+      blocks = [0.0] * stack.period
+      for shard in shards:
+        blocks[shard.weight.blocks.start % stack.period] += shard.gathered
+      return max(blocks) / layers_here
+
     return StackWorkload(
       name=stack.name,
       depth=stack.depth,
@@ -323,11 +333,11 @@ class DeviceWorkload:
       head_axes=self._head_axes(mixers[-1]) if mixers else (),
       widths=widths,
       expert_axes=next((shard.expert_axes for shard in shards if shard.expert_axes), ()),
-      gathered=sum(shard.gathered for shard in gathered if not has_experts(shard.weight)) / layers_here,
+      gathered=in_largest_block(shard for shard in gathered if not has_experts(shard.weight)),
       in_use=sum(shard.gathered for shard in shards) / layers_here,
-      dequantized=sum(shard.gathered for shard in shards if shard.weight.is_quantized) / layers_here,
+      dequantized=in_largest_block(shard for shard in shards if shard.weight.is_quantized),
       gathered_bytes=sum(shard.gathered * shard.itemsize for shard in gathered) / layers_here,
-      gathered_experts=sum(shard.gathered for shard in gathered if has_experts(shard.weight)) / layers_here,
+      gathered_experts=in_largest_block(shard for shard in gathered if has_experts(shard.weight)),
     )
 
 
