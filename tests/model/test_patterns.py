@@ -121,6 +121,15 @@ def test_a_pattern_of_like_blocks_is_estimated_as_its_blocks_are(monkeypatch):
   assert in_one_block[1] == pytest.approx(in_one_block[0], rel=0.1)
 
 
+def test_the_weights_of_one_block_are_gathered_at_a_time(monkeypatch):
+  def gathered(period):
+    spec = of_like_blocks(monkeypatch, period, "base_num_decoder_layers=8 cpu_devices=8 ici_fsdp_parallelism=8").spec
+    (stack,) = DeviceWorkload(spec).stacks
+    return stack.gathered
+
+  assert gathered(4) == gathered(1) > 0
+
+
 def test_a_pattern_for_adapters_reaches_the_blocks_that_are_left_over(train_compile):
   keys = "lora.enable_lora=true lora.lora_rank=2 lora.lora_module_path=decoder/layers/self_attention/query"
   adapters = [line for line in train_compile(TABLE, keys).table.splitlines() if "lora_a" in line]
