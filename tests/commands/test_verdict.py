@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from end_to_end.benchmark_gpu_compile import FAMILIES
 from tests.helpers import python, read_json
 
 LLAMA = "model_name=llama3.1-8b max_target_length=8192 log_config=false sharding_report=r.json"
@@ -114,3 +115,13 @@ def test_the_step_lowers_with_its_targets_kernels(train_compile, keys, kernels):
   train_compile(SMALL, keys, "dump_hlo=true dump_hlo_local_dir=dump")
   lowered = Path("dump/jit_train_step.stablehlo.txt").read_text()
   assert [name for name in kernels if name not in lowered] == []
+
+
+@pytest.mark.parametrize("preset", FAMILIES)
+def test_each_family_lowers_for_a_tpu_with_its_kernels(train_compile, preset):
+  keys = "compile_topology=v5p-128 per_device_batch_size=1 max_target_length=2048 override_model_config=true"
+  said = train_compile(f"model_name={preset}", keys, "dump_hlo=true dump_hlo_local_dir=dump")
+  lowered = Path("dump/jit_train_step.stablehlo.txt").read_text()
+  assert "splash_mha_fwd" in lowered and "splash_mha_dkv" in lowered
+  has_experts = "/wi_0." in said.table  # a dense MLP has wi_0/kernel
+  assert ("tgmm" in lowered) == has_experts
