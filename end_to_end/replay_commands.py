@@ -84,7 +84,12 @@ def main() -> int:
   options = parser.parse_args()
   if not options.file.is_file():
     parser.error(f"{options.file} does not exist. Name a file of recorded command lines.")
-  lines = [line for line in read_lines(options.file) if not options.show or line.number in options.show]
+  try:
+    lines = [line for line in read_lines(options.file) if not options.show or line.number in options.show]
+  except ValueError as error:
+    parser.error(f"{options.file}: {error}")
+  if not lines:
+    parser.error(f"{options.file} has no command lines{' with these numbers' if options.show else ''}.")
 
   with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):  # where no relative path exists
     answers = [dry_run(line) for line in lines]

@@ -14,6 +14,7 @@ from unittest import mock
 DECEMBER = "December 2025"
 AUGUST = "August 2026"
 RECIPES = "recipes"
+_ENTRIES = ("train", "train_compile", "sft_trainer", "decode")
 _DATE_OF_COMMIT = {"36029ceb9": DECEMBER, "e591f30cb": AUGUST}
 
 _ORIGIN = (
@@ -44,9 +45,19 @@ class Line:
     return f"python -m MaxText.{self.entry} {shlex.join(self.arguments)}"
 
 
+def _parsed(number: int, text: str) -> Line:
+  try:
+    record = json.loads(text)
+    line = Line(number, record["source"], record["entry"], record["config"], tuple(record["args"]))
+  except (ValueError, KeyError, TypeError) as error:
+    raise ValueError(f"Line {number} must be a JSON object with source, entry, config and args: {error!r}") from error
+  if line.entry not in _ENTRIES:
+    raise ValueError(f"Line {number} has the entry {line.entry!r}, which must be one of {', '.join(_ENTRIES)}.")
+  return line
+
+
 def read_lines(path: Path) -> list[Line]:
-  records = [(number, json.loads(text)) for number, text in enumerate(path.read_text().splitlines(), 1) if text.strip()]
-  return [Line(number, one["source"], one["entry"], one["config"], tuple(one["args"])) for number, one in records]
+  return [_parsed(number, text) for number, text in enumerate(path.read_text().splitlines(), 1) if text.strip()]
 
 
 def _cause(problem: str) -> str:

@@ -151,4 +151,6 @@ def shrunk(config: Config, folder: Path) -> Overrides:
   outputs = {key: folder / key for key in _OUTPUT_KEYS if config.is_set(key) and config[key]}
   overrides = of_model(config) | _of_mesh(config) | _of_steps(config)
   overrides |= _of_data(config, folder / "data") | _of_text(config, folder)
+  if config.run.quickstart:  # which a model's keys would turn off
+    overrides["quickstart"] = True
   return overrides | outputs | {"base_output_directory": folder / "out"}

@@ -3,6 +3,8 @@
 import json
 from pathlib import Path
 
+import pytest
+
 from end_to_end import replay_commands
 from end_to_end.replay import running, shrinking
 from end_to_end.replay.lines import AUGUST, DECEMBER, RECIPES, dry_run, read_lines
@@ -35,6 +37,22 @@ def test_the_replay_counts_shares_causes_and_keys_without_effect(capsys, monkeyp
   monkeypatch.setattr("sys.argv", ["", "lines.jsonl"])
   assert replay_commands.main() == 1
   assert "    2    1    1     1  stepz is not a known key (2 3)" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+  ("text", "saying"),
+  [
+    ("", "has no command lines"),
+    ('\n{"entry": "train"}', "Line 2 must be a JSON object with source"),
+    ('{"source": "", "entry": "fit", "config": null, "args": []}', "'fit', which must be one of train"),
+  ],
+)
+def test_a_file_that_holds_no_lines_is_refused(text, saying, capsys, monkeypatch):
+  Path("lines.jsonl").write_text(text)
+  monkeypatch.setattr("sys.argv", ["", "lines.jsonl"])
+  with pytest.raises(SystemExit, match="2"):
+    replay_commands.main()
+  assert saying in capsys.readouterr().err
 
 
 def test_a_shrunk_line_runs_on_the_data_that_is_made_for_it(train, tmp_path):
