@@ -64,6 +64,7 @@ def test_each_policy_keeps_its_tensors():
     "full": (layer_input, 0),
     "minimal": (layer_input + qkv + out + mlp_inputs, 0),
     "minimal_with_context": (layer_input + qkv + context + out + mlp_inputs, 0),
+    "minimal_flash": (layer_input + qkv + context + out + mlp_inputs, 0),
     "save_dot_with_context_except_mlp": (layer_input + qkv + context + out, 0),
     "save_dot_except_mlpwi": (layer_input + qkv + out, 0),
     "save_dot_except_mlp": (layer_input + qkv + out, 0),
