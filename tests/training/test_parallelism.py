@@ -18,14 +18,18 @@ ALL_THREE = "ici_tensor_parallelism=2 ici_expert_parallelism=2"
 
 
 @functools.cache
-def ten_steps(*arguments, tensor_is_intricate=False, **backends):
+def ten_steps(*arguments, tensor_is_intricate=False, each_is_the_first=False, **backends):
   steps = make_steps(*arguments, "steps=10")
   layout = replace(steps.ctx.layout, tensor_is_intricate=tensor_is_intricate)
   steps = StepFunctions(steps.spec, replace(steps.ctx, layout=layout, backends=replace(steps.ctx.backends, **backends)))
   state, step = steps.initial_state(steps.initial_params()), steps.lower_train_step().compile()
   like, history = steps.abstract_field(), []
   for seed in range(10):
-    (state, metrics), _ = step(state, jax.device_put(packed_batch(passes=like.shape[0], seed=seed), like.sharding))
+    batch = jax.device_put(packed_batch(passes=like.shape[0], seed=seed), like.sharding)
+    if each_is_the_first:
+      (_, metrics), _ = step(jax.tree.map(jax.numpy.copy, state), batch)
+    else:
+      (state, metrics), _ = step(state, batch)
     history.append([float(metrics[name]) for name in ("loss", "moe_lb_loss", "raw_grad_norm", "param_norm")])
   return np.array(history)
 

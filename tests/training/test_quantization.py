@@ -64,10 +64,15 @@ def lowered_operands(*keys):
   ids=["fsdp", "pipeline", "all"],
 )
 def test_eight_devices_match_one(kind, mesh, capfd):
-  """The first step shows that they round alike. Later, a last bit moves a value to the next code, and that spreads."""
-  one = ten_steps(MIXTRAL, f"quantization={kind}")
-  eight = ten_steps(MIXTRAL, f"quantization={kind}", ON_EIGHT, mesh)
-  np.testing.assert_allclose(eight[0], one[0], rtol=2e-5)
+  """Now and then a last bit moves a value to the next code, and the processor decides when. That then spreads."""
+  keys = (MIXTRAL, f"quantization={kind}")
+  first_on_one = ten_steps(*keys, each_is_the_first=True)
+  first_on_eight = ten_steps(*keys, ON_EIGHT, mesh, each_is_the_first=True)
+  gaps = np.abs(first_on_eight / first_on_one - 1).max(1)  # for each batch
+  assert (gaps < 2e-5).sum() >= 3  # with scales of their own, the devices would differ by 4e-4 or more on every batch
+
+  one = ten_steps(*keys)
+  eight = ten_steps(*keys, ON_EIGHT, mesh)
   np.testing.assert_allclose(eight[:, 0], one[:, 0], rtol=3e-3)
   assert "Involuntary" not in capfd.readouterr().err
 
