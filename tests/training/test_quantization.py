@@ -73,6 +73,8 @@ def test_eight_devices_match_one(kind, mesh, capfd):
 
   one = ten_steps(*keys)
   eight = ten_steps(*keys, ON_EIGHT, mesh)
+  if kind == "fp8":  # its codes are coarser, so a last bit seldom reaches the next
+    np.testing.assert_allclose(eight[0], one[0], rtol=2e-5)
   np.testing.assert_allclose(eight[:, 0], one[:, 0], rtol=3e-3)
   assert "Involuntary" not in capfd.readouterr().err
 
