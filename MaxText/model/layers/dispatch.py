@@ -1,6 +1,6 @@
 """Takes one device's tokens to their experts and back. Experts stay on their devices, and tokens travel to them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -12,8 +12,8 @@ from MaxText.sharding.layout import position
 from MaxText.sharding.rules import Axes, without
 
 # From rows [rows, embed] sorted by expert, their gates and any dropout keys [rows, 1], each expert's count of rows,
-# and the weights.
-ExpertMLPs = Callable[[jax.Array, jax.Array, jax.Array | None, jax.Array, Sequence[jax.Array]], jax.Array]
+# and the tree of weights.
+ExpertMLPs = Callable[[jax.Array, jax.Array, jax.Array | None, jax.Array, Any], jax.Array]
 
 
 class Sorting(NamedTuple):
@@ -53,7 +53,7 @@ def _on_this_device(
   gates: jax.Array,
   keys: jax.Array | None,
   sorting: Sorting,
-  weights: Sequence[jax.Array],
+  weights: Any,
   mlps: ExpertMLPs,
   may_drop: bool,
 ) -> jax.Array:
@@ -72,7 +72,7 @@ def through_experts(
   x: jax.Array,  # [tokens, embed]
   chosen: jax.Array,  # [tokens, per_token]
   gates: jax.Array,  # [tokens, per_token]
-  weights: Sequence[jax.Array],  # each [this device's experts, ...]
+  weights: Any,  # a tree of arrays, each [this device's experts, ...]
   *,
   keys: jax.Array | None,  # [tokens, per_token]: for dropout
   owners: Axes,  # that split the experts
@@ -82,7 +82,7 @@ def through_experts(
 ) -> jax.Array:
   """The weighted sum of each token's experts, [tokens, embed]. For use inside `Layout.per_device`."""
   peers = ctx.layout.size(owners)
-  local_experts = len(weights[0])
+  local_experts = len(jax.tree.leaves(weights)[0])
   tokens, per_token = chosen.shape
 
   order = jnp.argsort(chosen.ravel())
@@ -100,7 +100,7 @@ def through_experts(
   in_blocks = on_gpus and ctx.backends.exchange == "padded"
   rounds = exchange.Rounds.of(chosen.size, peers, most_from_a_peer, in_blocks=in_blocks)
 
-  def one_round(index: jax.Array, route: Any, x: jax.Array, gates: jax.Array, *weights: jax.Array) -> jax.Array:
+  def one_round(index: jax.Array, route: Any, x: jax.Array, gates: jax.Array, weights: Any) -> jax.Array:
     counts, order, slots, keys = route
     out, back = rounds.transfers(counts, position(owners), index)
     rows = send(_spread(x, order, slots), out, owners, rounds.most_per_peer, rounds.capacity)
@@ -114,4 +114,4 @@ def through_experts(
   # The owners agree already, and a GPU's host would have to wait for that all-reduce.
   lockstep = without(ctx.layout.in_lockstep, owners) if on_gpus else ctx.layout.in_lockstep
   count = jax.lax.pmax(rounds.needed(counts), lockstep)
-  return exchange.sum_of_rounds(one_round, on_gpus, count, (counts, order, slots, keys), (x, gates, *weights))
+  return exchange.sum_of_rounds(one_round, on_gpus, count, (counts, order, slots, keys), (x, gates, weights))

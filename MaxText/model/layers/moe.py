@@ -1,9 +1,9 @@
 """A mixture of experts."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -26,6 +26,13 @@ from MaxText.sharding.rules import Axes, dividing_axes, within, without
 from MaxText.sharding.weights import info_of
 
 INPUT_WEIGHT = ("exp", "embed_no_exp", "mlp")  # the logical axes of wi_0 and wi_1
+
+
+class SmallWeights(NamedTuple):
+  """The weights beside the experts' matrices, or a fact about each. Every array starts with the experts."""
+
+  biases: tuple[Any, ...]  # none, or those of wi_0 and wi_1: [experts, 1, mlp]
+  adapters: tuple[tuple[Any, ...], ...]  # for each matrix none, or its A and B
 
 
 def major_dims(kernel: str, embed: Axes) -> tuple[int, int]:
@@ -117,18 +124,22 @@ class Experts(nnx.Module):
     """Those that split the experts, the embedding and an expert's width."""
     return self.ctx.layout.dividing_axes(self.wi_0.logical_axes, self._matrices()[0].shape)
 
-  def _small_weights(self) -> list[tuple[jax.Array, int | None]]:
-    """Any biases of the inputs [experts, 1, mlp], and then A and B of each matrix that has an adapter.
+  def _small_weights(self) -> tuple[SmallWeights, SmallWeights]:
+    """The arrays, and the dimension of each that runs along an expert's width, or None."""
+    cast = self.ctx.cast
+    biases = (cast(self.wi_0_bias)[:, None], cast(self.wi_1_bias)[:, None]) if self.use_bias else ()
+    bias_dims = (2, 2) if self.use_bias else ()
 
-    Each comes with its dimension along an expert's width, if it has one.
-    """
-    biases = (self.wi_0_bias, self.wi_1_bias) if self.use_bias else ()
-    small: list[tuple[jax.Array, int | None]] = [(self.ctx.cast(bias)[:, None], 2) for bias in biases]
+    adapters: list[tuple[jax.Array, ...]] = []
+    adapter_dims: list[tuple[int | None, ...]] = []
     for name, matrix in zip(self.MATRICES, self._matrices()):
-      if matrix.a is not None and matrix.b is not None:
-        small.append((self.ctx.cast(matrix.a), 1 if name == "wo" else None))
-        small.append((self.ctx.cast(matrix.b), None if name == "wo" else 2))
-    return small
+      if matrix.a is None or matrix.b is None:
+        adapters.append(())
+        adapter_dims.append(())
+      else:
+        adapters.append((cast(matrix.a), cast(matrix.b)))
+        adapter_dims.append((1, None) if name == "wo" else (None, 2))
+    return SmallWeights(biases, tuple(adapters)), SmallWeights(bias_dims, tuple(adapter_dims))
 
   def _on_each_device(self, x: jax.Array, chosen: jax.Array, gates: jax.Array) -> jax.Array:
     """chosen, gates: [batch, length, per_token]. Returns [shards of an expert's width, batch, length, embed]."""
@@ -144,7 +155,7 @@ class Experts(nnx.Module):
     parallel = without(mlp, batch + length)
 
     matrices = self._matrices()
-    small = self._small_weights()
+    small, width_dims = self._small_weights()
     output_bias = ctx.cast(self.wo_bias) if self.use_bias else None
     if matrices[0].scales is not None:  # codes are gathered as they are, before the devices' own work
       embed = ()
@@ -160,19 +171,19 @@ class Experts(nnx.Module):
     keys = folded(masks.keys_of(x)[..., None], chosen) if masks else None  # for each pick, as each expert has its own
 
     def on_device(
-      x: jax.Array, chosen: jax.Array, gates: jax.Array, keys: Any, bias: Any, *weights: jax.Array
+      x: jax.Array, chosen: jax.Array, gates: jax.Array, keys: Any, bias: Any, bases: Any, small: SmallWeights
     ) -> jax.Array:
-      wi_0, wi_1, wo, *shards = weights
+      wi_0, wi_1, wo = bases
       wi_0 = gather_weight(_gather_embed(wi_0, embed, 1, input_major), stored, 2)
       wi_1 = gather_weight(_gather_embed(wi_1, embed, 1, input_major), stored, 2)
       wo = gather_weight(_gather_embed(wo, embed, 2, output_major), stored, 1)
       # Gathered as their matrices are, so that both have an expert's width in the same order.
-      whole = [gather_weight(shard, stored, dim) if dim else shard for shard, (_, dim) in zip(shards, small)]
+      small = jax.tree.map(lambda shard, dim: gather_weight(shard, stored, dim) if dim else shard, small, width_dims)
       y = through_experts(
         x.reshape(-1, x.shape[-1]),
         chosen.reshape(-1, routing.per_token),
         gates.reshape(-1, routing.per_token),
-        [wi_0, wi_1, wo, *whole],
+        ((wi_0, wi_1, wo), small),
         keys=None if keys is None else keys.reshape(-1, routing.per_token),
         owners=owners,
         mlps=mlps,
@@ -184,14 +195,17 @@ class Experts(nnx.Module):
         y += jnp.where(position(parallel) == 0, expert_biases.of_tokens(bias, chosen, gates, ctx.precision), 0)[None]
       return y
 
+    def small_spec(_: jax.Array, width_dim: int | None) -> jax.sharding.PartitionSpec:
+      return partition_spec(owners, mlp if width_dim == 1 else (), mlp if width_dim == 2 else ())
+
     tokens = partition_spec(batch, length)
     inputs = partition_spec(owners, embed, mlp)
     output = partition_spec(owners, mlp, embed)
-    small_specs = [partition_spec(owners, mlp if dim == 1 else (), mlp if dim == 2 else ()) for _, dim in small]
-    in_specs = (tokens, tokens, tokens, tokens, partition_spec(), inputs, inputs, output, *small_specs)
+    small_specs = jax.tree.map(small_spec, small, width_dims)
+    in_specs = (tokens, tokens, tokens, tokens, partition_spec(), [inputs, inputs, output], small_specs)
     sharded = layout.per_device(on_device, in_specs, partition_spec(parallel, batch, length))
     bases = [matrix.base(gathered_over=without(tuple(layout.sizes), owners + parallel)) for matrix in matrices]
-    return sharded(x, chosen, gates, keys, output_bias, *bases, *(weight for weight, _ in small))
+    return sharded(x, chosen, gates, keys, output_bias, bases, small)
 
   def _mlps(
     self,
@@ -199,21 +213,23 @@ class Experts(nnx.Module):
     gates: jax.Array,  # [rows, 1]
     keys: jax.Array | None,  # [rows, 1]: for the adapters' dropout
     sizes: jax.Array,  # [this device's experts]
-    weights: Sequence[jax.Array],  # the three matrices, and then the small weights
+    weights: tuple[tuple[jax.Array, ...], SmallWeights],  # the three matrices, and those beside them
     input_major: int,
     output_major: int,
     features: Callable[[], jax.Array],  # this device's, of an expert's width
   ) -> jax.Array:
     grouped = self.ctx.grouped_matmul
-    wi_0, wi_1, wo = self._matrices()
-    small = iter(weights[len(self.MATRICES) :])
-    biases = (next(small), next(small)) if self.use_bias else None
+    matrices = self._matrices()
+    bases, small = weights
 
-    def multiply(rows: jax.Array, matrix: Matrix, weight: jax.Array, major: int) -> jax.Array:
+    def multiply(rows: jax.Array, name: str, major: int) -> jax.Array:
+      index = self.MATRICES.index(name)
+      matrix = matrices[index]
+      weight = bases[index]
       if matrix.a is None or matrix.b is None:
         return grouped(rows, weight, sizes, matrix.info, major)
-      a = next(small)
-      b = next(small)
+
+      a, b = small.adapters[index]
       merges = matrix.merging_pays(tokens=len(rows) / len(weight))
       if merges:
         weight = jax.lax.stop_gradient(weight + matrix.lora_scale * (a @ b))
@@ -221,7 +237,7 @@ class Experts(nnx.Module):
 
       if matrix.masks and keys is not None:
         masks = replace(matrix.masks, keys=keys[:, 0])
-        rows = masks.drop(rows, masks.lora_rate, features() if matrix is wo else None)
+        rows = masks.drop(rows, masks.lora_rate, features() if name == "wo" else None)
       narrow = grouped(jax.lax.stop_gradient(rows) if merges else rows, a, sizes, info_of(matrix.a))  # [rows, rank]
       change = grouped(matrix.scaled(narrow), b, sizes, info_of(matrix.b))
       return product + (gradient_only(change) if merges else change)
@@ -229,14 +245,14 @@ class Experts(nnx.Module):
     scales_input = self.gate.routing.scales_input
     if scales_input:
       rows = (rows * gates).astype(rows.dtype)
-    activated = multiply(rows, wi_0, weights[0], input_major)
-    linear = multiply(rows, wi_1, weights[1], input_major)
-    if biases:
-      activated = expert_biases.added_to_rows(activated, biases[0][:, 0], sizes, self.ctx.precision)
-      linear = expert_biases.added_to_rows(linear, biases[1][:, 0], sizes, self.ctx.precision)
+    activated = multiply(rows, "wi_0", input_major)
+    linear = multiply(rows, "wi_1", input_major)
+    if small.biases:
+      activated = expert_biases.added_to_rows(activated, small.biases[0][:, 0], sizes, self.ctx.precision)
+      linear = expert_biases.added_to_rows(linear, small.biases[1][:, 0], sizes, self.ctx.precision)
 
     hidden = self.combine(activated, linear)  # [rows, mlp]
     if not scales_input:
       # With the gates applied here, the backward pass needs neither the last matmul's result nor the way back again.
       hidden = hidden * gates
-    return multiply(hidden.astype(rows.dtype), wo, weights[2], output_major)
+    return multiply(hidden.astype(rows.dtype), "wo", output_major)
