@@ -1,7 +1,5 @@
 """From a config to a model with its weights, on the devices."""
 
-from etils import epath
-
 from MaxText.analysis.remedies.memory import advising
 from MaxText.config import Config
 from MaxText.config.loader import with_settings
@@ -19,10 +17,6 @@ from MaxText.training.setup.run_spec import make_run_spec
 from MaxText.training.step import StepFunctions
 
 
-def _exists(folder: epath.Path) -> bool:
-  return reach.is_here(folder) if reach.is_confined() else folder.exists()
-
-
 def _with_runs_checkpoint(config: Config) -> Config:
   """`run_name` alone names that run's newest."""
   if config.is_auto("run_name"):
@@ -30,11 +24,11 @@ def _with_runs_checkpoint(config: Config) -> Config:
   folder = run_folder(config) / "checkpoints"
   cited = config.cite("run_name")
   if key := config.stored_weights_key:
-    if config.lora.enable_lora and _exists(folder):  # as when a training command's keys are given again
+    if config.lora.enable_lora and reach.exists(folder):  # as when a training command's keys are given again
       warn(f"the weights that {cited} trained are not used, since {config.cite(key)} names others. Remove that key.")
     return config
 
-  if _exists(folder):
+  if reach.exists(folder):
     return with_settings(config, {"load_parameters_path": str(folder)}, "from run_name")
   # `load` takes the arguments of a run that may not have begun, and a run without checkpointing never has any.
   if config.command != "load" and config.checkpoints.enable_checkpointing:
@@ -50,7 +44,10 @@ def find_weights(config: Config) -> tuple[Config, resume.ResumePoint]:
   if point.source:
     log(f"The weights come from {point.source}.")
   elif config.command in ("decode", "evaluate", "harness"):
-    warn("no weights are named, so they are random. Add load_parameters_path=FOLDER or model_name=hf:ORG/NAME.")
+    of_run = "" if config.is_auto("run_name") else f" and {config.cite('run_name')} has none"
+    warn(
+      f"no weights are named{of_run}, so they are random. Add load_parameters_path=FOLDER or model_name=hf:ORG/NAME."
+    )
   config = compatibility.inherit_model(config, point.source, point.metadata)
   return lora_keys.inherit(config, point), point
 

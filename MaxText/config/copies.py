@@ -16,6 +16,7 @@ DEFAULTS_IN_A_COPY = 30
 
 _TELLING_KEYS = USUAL.keys() - set(TILE_SIZES)  # those who have no TPU delete the tiles' lines
 _ONLY_PRINT = ("debug_sharding", "log_config")
+_ONLY_IN_MAXTEXTS_BASE = ("max_prefill_predict_length",)  # no release of ours had a value for these
 _FROM_A_COOLDOWN = ("steps", "learning_rate_schedule_steps", "lr_schedule_type", "warmup_steps")
 
 
@@ -63,6 +64,12 @@ def _with_cooldown_as_derived(layer: Layer) -> Layer:
   return layer | {one.key: replace(one, origin=replace(one.origin, kind=OriginKind.DERIVED)) for one in shown}
 
 
+def _maxtexts_defaults(layer: Layer, unchanged: set[str]) -> Layer:
+  """Those of a copy's unchanged lines that hold as they do under MaxText's path: as defaults."""
+  kept = [layer[key] for key in _ONLY_IN_MAXTEXTS_BASE if key in unchanged and layer[key].value != "auto"]
+  return {one.key: replace(one, origin=replace(one.origin, kind=OriginKind.DEFAULT)) for one in kept}
+
+
 def without_copied_defaults(files: Sequence[Layer], base: Layer) -> list[Layer]:
   """The user's files, oldest first, without what a copy leaves unchanged, unless that undoes a parent's value."""
   layers: list[Layer] = []
@@ -71,7 +78,8 @@ def without_copied_defaults(files: Sequence[Layer], base: Layer) -> list[Layer]:
     unchanged = _unchanged_in_a_runs_file(layer, base) if is_a_runs else _unchanged_keys(layer, base)
     if is_a_runs or len(unchanged) >= DEFAULTS_IN_A_COPY:
       unchanged -= {key for parent in layers for key in parent}
-      layer = {key: setting for key, setting in layer.items() if key not in unchanged}
+      changed = {key: setting for key, setting in layer.items() if key not in unchanged}
+      layer = changed | _maxtexts_defaults(layer, unchanged)
     layers.append(_with_cooldown_as_derived(layer) if is_a_runs else layer)
   return layers
 

@@ -354,7 +354,7 @@ def _attempt(files: _Files, overrides: Layer, problems: ConfigProblems, **facts:
   warn_of_values_read_as_auto(config, dropped)
   rule_sets.warn_of_rules_without_effect(config.settings[_RULES])
   if reads_text:
-    defaults.warn_of_bytes(config)
+    defaults.warn_of_guesses(config, files.offered)
   if not config.out_of_reach:
     unused.warn_of_unused_keys(config, unused.unused_keys(config))
   return config

@@ -109,7 +109,8 @@ def find_config(name: str) -> Path:
   if ours and ours.defaults:
     raise UsageError(
       f"The config file {name} does not exist. Of MaxText's own, only base.yml, sft.yml, dpo.yml and the presets in "
-      "models/ are known here. Copy the file from MaxText, and name the copy."
+      "models/ are known here. Copy the file from MaxText, and name the copy. To keep MaxText's defaults, give its "
+      f"base_config as {ours.package}/configs/base.yml."
     )
   raise UsageError(f"The config file {name} does not exist. Name a YAML file, or leave it out to use configs/base.yml.")
 
@@ -198,10 +199,18 @@ def base_layer() -> Layer:
   return read_yaml(CONFIGS / "base.yml")
 
 
-def maxtext_defaults(name: str, found: Path) -> list[Layer]:
-  """The defaults that go with a config, if it is named by MaxText's path and `found` is our file for that."""
+def _is_in_our_checkout(path: Path, within_configs: str) -> bool:
+  """A path to its configs/ looks like one of MaxText's if the checkout's own folder has that name."""
+  above_configs = path.absolute().parents[len(Path(within_configs).parts)]
+  return os.path.isfile(path) and above_configs.resolve() == CONFIGS.parent != _PACKAGE
+
+
+def maxtext_defaults(name: str, found: Path, folder: Path = Path()) -> list[Layer]:
+  """The defaults that go with a config, if MaxText's path names it from `folder`, and `found` is our file for that."""
   ours = packaged(expand(name).as_posix())
-  if ours is None or found.resolve() != CONFIGS / ours.config:
+  if (
+    ours is None or found.resolve() != CONFIGS / ours.config or _is_in_our_checkout(folder / expand(name), ours.config)
+  ):
     return []
   return [read_yaml(CONFIGS / file) for file in ours.defaults]
 
@@ -226,7 +235,7 @@ def read_yaml_chain(path: Path, children: tuple[Path, ...] = ()) -> list[Layer]:
     raise UsageError(f"{parent} makes a cycle: {cycle}. Remove one base_config.")
   if len(children) == MOST_FILES_IN_A_CHAIN:
     raise UsageError(f"{parent} makes a chain of more than {MOST_FILES_IN_A_CHAIN} files. Merge some of them.")
-  return [*maxtext_defaults(name, found), *read_yaml_chain(found, children), layer]
+  return [*maxtext_defaults(name, found, path.parent), *read_yaml_chain(found, children), layer]
 
 
 def _is_path(argument: str) -> bool:

@@ -4,9 +4,13 @@ import contextlib
 import contextvars
 import os
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 from MaxText.system import storage
 from MaxText.system.errors import OutOfReach
+
+if TYPE_CHECKING:
+  from etils import epath
 
 _is_confined = contextvars.ContextVar("is_confined", default=False)
 
@@ -27,6 +31,11 @@ def is_confined() -> bool:
 
 def is_here(path: object) -> bool:
   return not storage.is_remote(path) and os.path.exists(os.path.expanduser(str(path)))
+
+
+def exists(path: "epath.Path") -> bool:
+  """Within `this_host_only`, no bucket is asked."""
+  return is_here(path) if is_confined() else path.exists()
 
 
 def require(path: object, cited: str) -> None:

@@ -103,6 +103,8 @@ def warn_of_changes(config: Config, metadata: CheckpointMetadata, is_resume: boo
     keys += [key for key in _SHORT_RECIPE_KEYS if not config.is_set(key)]
   if not (config["dropout_rate"] or config["lora.lora_dropout"]):  # the switch then has nothing to turn off
     keys.remove("enable_dropout")
+  if "load_balance_loss_weight" not in unused_keys(config):  # whose default depends on the config's path
+    keys.append("load_balance_loss_weight")
   of_training = changes(config, metadata, keys) if is_resume else []
   if of_training:
     warn(f"this run was trained in another way: {'; '.join(of_training)}.")
@@ -164,7 +166,10 @@ def _knows_tokenizer(recorded: dict[str, Any]) -> bool:
 
 
 def _names_tokenizer(config: Config, recorded: dict[str, Any]) -> bool:
-  """The one that `model_name=hf:` implies gives way to the checkpoint's."""
+  """One that only follows from `model_name` gives way to the checkpoint's."""
+  is_guessed = config.data.tokenizer_path and config.origin("tokenizer_path").kind is OriginKind.DEFAULT
+  if is_guessed and recorded.get("tokenizer_path"):  # `tokenizer_type` may be what led to the guess
+    return False
   is_implied = not config.is_set("tokenizer_path") and _knows_tokenizer(recorded)
   return bool(config.data.tokenizer_type or (config.data.tokenizer_path and not is_implied))
 

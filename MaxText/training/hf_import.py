@@ -8,14 +8,17 @@ import jax
 from MaxText.checkpoint.hf.importing import Importer
 from MaxText.config import Config
 from MaxText.config.hf import architecture, matching
+from MaxText.config.hf.model import HFConfig
 from MaxText.sharding.weights import Params, WeightInfo, as_tree
+from MaxText.system import reach
+from MaxText.system.errors import OutOfReach
 from MaxText.system.hub.repository import Repository
 from MaxText.system.log import log_progress
 from MaxText.training.step import StepFunctions
 
 
-def make_importer(config: Config, weights: Iterable[WeightInfo]) -> Importer:
-  """Opens the model that `hf_model_path` names, and refuses it unless it is the config's."""
+def open_same_model(config: Config) -> tuple[Repository, HFConfig]:
+  """Reads the config.json of the model that `hf_model_path` names, and refuses it unless it is the config's."""
   matching.refuse_own_model(config)
   name = config.checkpoints.hf_model_path
   repository = Repository(name, name, config.data.hf_access_token.get_secret_value())
@@ -23,6 +26,13 @@ def make_importer(config: Config, weights: Iterable[WeightInfo]) -> Importer:
   matching.check_same_model(config, hf_config, name)
   if config.command == "train":
     matching.warn_of_training_entries(hf_config, name)
+  return repository, hf_config
+
+
+def make_importer(config: Config, weights: Iterable[WeightInfo]) -> Importer:
+  repository, hf_config = open_same_model(config)
+  if reach.is_confined():
+    raise OutOfReach(f"the weights of {repository.name}, which a dry run does not open")
   return Importer(config.for_model, weights, repository, hf_config)
 
 

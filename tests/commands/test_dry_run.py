@@ -191,6 +191,32 @@ def test_a_published_model_is_checked_once_its_config_is_on_this_host(decode):
   decode.refuses(arguments, "head_dim=4", DRY, saying=["override_model_config=true"])
 
 
+@pytest.mark.parametrize("key", ["hf_model_path", "teacher.hf_model_path"])
+def test_a_config_json_of_another_model_is_refused_as_in_a_real_run(train, key):
+  Path("other").mkdir()
+  Path("other/config.json").write_text(json.dumps(LLAMA_JSON))
+  arguments = f"{SYNTHETIC} {QUIET} {key}=other"
+  if key.startswith("teacher"):
+    arguments += "".join(f" teacher.{word}" for word in DENSE.split()[:7])
+  dry = error_of(train(arguments, DRY, status=2))
+  assert "another model" in dry and dry == error_of(train(arguments, status=2))
+
+
+def test_a_config_json_that_fits_needs_no_weights_beside_it(train):
+  Path("model").mkdir()
+  Path("model/config.json").write_text(json.dumps(LLAMA_JSON))
+  arguments = "model_name=hf:./model dataset_type=synthetic cpu_devices=1 lora.enable_lora=true lora.lora_rank=2"
+  assert "has passed" in train(arguments, DRY).out
+
+
+@pytest.mark.parametrize("prefix", ["", "teacher."])
+def test_the_shapes_of_loras_base_and_of_a_teacher_are_checked(train, prefix):
+  keys = [*DENSE.split()[:7], f"load_parameters_path={ROOT}/tests/fixtures/checkpoint_v2/2/items"]
+  arguments = [SYNTHETIC, QUIET, "lora.enable_lora=true lora.lora_rank=2", *(prefix + key for key in keys)]
+  dry = error_of(train(*arguments, DRY, status=2))
+  assert "does not fit" in dry and dry == error_of(train(*arguments, status=2))
+
+
 def test_it_reads_where_a_run_would_resume_and_changes_nothing_there(train, decode):
   fixtures = ROOT / "tests/fixtures"
   shutil.copytree(fixtures / "checkpoint_v2/2", "maxtext_output/old/checkpoints/2")
@@ -227,7 +253,9 @@ def test_the_functions_refuse_it(function):
 def test_decode_takes_random_weights_for_a_run_that_keeps_no_checkpoints(decode):
   arguments = f"{DENSE} run_name=none prompt=a max_new_tokens=1"
   decode.refuses(arguments, saying=["has no checkpoints"])
-  assert "so they are random" in decode(arguments, "enable_checkpointing=false").err
+  assert (
+    "run_name=none (command line) has none, so they are random" in decode(arguments, "enable_checkpointing=false").err
+  )
 
 
 def test_conversations_cannot_come_from_the_built_in_text(train):

@@ -1,12 +1,13 @@
 """What MaxText's command lines take for granted. tests/commands/test_maxtext_runs.py runs some."""
 
 import json
+import shutil
 from pathlib import Path
 
 import pytest
 import yaml
 
-from MaxText.config import load_config, run_file, unsupported
+from MaxText.config import load_config, run_file, sources, unsupported
 from MaxText.config.effects import Effect, keys_affecting
 from MaxText.config.maxtext.tokenizers import hub_names
 from MaxText.config.presets import preset_names
@@ -42,9 +43,21 @@ def test_a_path_means_the_same_where_it_leads_to_the_package():
   assert load("MaxText/configs/base.yml dataset_path=gs://data").data.kind == "tfds"
 
 
+@pytest.mark.parametrize(
+  ("path", "expected"), [("maxtext/configs/base.yml", 0.01), ("child.yml", 0.01), (AUGUST, 0), ("of_august.yml", 0)]
+)
+def test_a_checkout_in_a_folder_named_maxtext_keeps_our_defaults(monkeypatch, path, expected):
+  shutil.copytree(CONFIGS, "maxtext/configs")
+  monkeypatch.setattr(sources, "CONFIGS", Path("maxtext/configs").resolve())
+  Path("child.yml").write_text("base_config: maxtext/configs/base.yml\n")
+  Path("of_august.yml").write_text(f"base_config: {AUGUST}\n")
+  assert load(path, "dataset_type=synthetic")["load_balance_loss_weight"] == expected
+
+
 @pytest.mark.parametrize("name", ["gpu_smoke_test.yml", "models/gpu/llama2_7b.yml", "post_train/base.yml"])
 def test_maxtexts_other_files_are_refused(name):
-  assert "Copy the file from MaxText" in refusal(f"src/maxtext/configs/{name}")
+  message = refusal(f"src/maxtext/configs/{name}")
+  assert "Copy the file from MaxText" in message and "base_config as maxtext/configs/base.yml" in message
 
 
 @pytest.mark.parametrize(
@@ -79,6 +92,9 @@ def test_dataset_path_is_a_root_of_tfds_unless_it_names_text(arguments, kind):
     (f"{AUGUST} hf_path=a/b", LLAMA2),
     (f"{AUGUST} hf_path=a/b model_name=qwen3-8b tokenizer_path=c/d", "c/d"),
     (f"{AUGUST} hf_path=a/b model_name=qwen3-8b hf_model_path=c/d", "c/d"),
+    (f"{DECEMBER} hf_path=a/b model_name=qwen3-8b hf_model_path=./weights", "Qwen/Qwen3-8B"),
+    (f"{DECEMBER} hf_path=a/b hf_model_path=./weights", ""),
+    (f"{AUGUST} hf_path=a/b hf_model_path=./weights", ""),
     (f"{AUGUST} hf_path=a/b model_name=qwen3-8b tokenizer_type=bytes", ""),
     (f"{AUGUST} hf_path=a/b vocab_size=256", ""),
     (f"{DECEMBER} dataset_path=a.txt model_name=qwen3-8b", ""),
@@ -100,6 +116,12 @@ def test_the_tokenizer(arguments, expected):
 def test_bytes_for_a_preset_on_maxtexts_kinds_of_data_get_a_warning(capsys):
   load("model_name=qwen3-8b dataset_type=hf hf_path=a/b")
   assert "add tokenizer_path=Qwen/Qwen3-8B" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("path", "warns"), [("configs/sft.yml", True), ("src/MaxText/configs/sft.yml", False)])
+def test_maxtexts_conversations_get_a_warning_unless_its_path_asks_for_them(capsys, path, warns):
+  load(path, "model_name=qwen3-8b")
+  assert ("no data is named" in capsys.readouterr().err) == warns
 
 
 @needs_recordings
@@ -209,6 +231,13 @@ def test_a_copy_of_augusts_base_yml_is_taken():
   assert "diloco" not in config.mesh.mesh_axes
   assert config["tokenizer_path"] == "mistralai/Mixtral-8x7B-Instruct-v0.1"
   assert apply_rules(["activation_length_no_exp"], config["logical_axis_rules"]) == (("context",),)
+
+
+@needs_recordings
+@pytest.mark.parametrize(("length", "expected"), [(100, 36), (32, 0)])
+def test_a_copy_of_its_base_yml_has_decodes_length(length, expected):
+  Path("base.yml").write_text(yaml.safe_dump(recorded("2026-08/keys.json")))
+  assert load(f"base.yml max_target_length={length}", command="decode").most_new_tokens == expected
 
 
 # Some arrays' names here, and in MaxText of August 2026.

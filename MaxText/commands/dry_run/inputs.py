@@ -7,6 +7,7 @@ from MaxText.commands import decode
 from MaxText.commands.dry_run.start import Start
 from MaxText.commands.dry_run.trials import Trial
 from MaxText.config import Config
+from MaxText.config.teacher import naming_the_teacher, teacher_config
 from MaxText.data.chat.encoding import Chat
 from MaxText.data.corpus import open_datasets
 from MaxText.data.dataset import Dataset
@@ -16,18 +17,31 @@ from MaxText.system import reach
 from MaxText.system.errors import OutOfReach, UsageError
 from MaxText.system.problems import Problems
 from MaxText.training import compatibility, loading
+from MaxText.training.hf_import import open_same_model
 from MaxText.training.hooks.samples import samples_of
 from MaxText.training.lora import keys as lora_keys
 from MaxText.training.prompts import PromptEncoder
-from MaxText.training.resume import ResumePoint
+from MaxText.training.resume import ResumePoint, named_start
 
 
 def _check_weights(trial: Trial, config: Config, point: ResumePoint) -> None:
-  """A checkpoint's metadata tells its shapes. LoRA's base and a Hugging Face model would have to be opened."""
-  if trial.ctx and point.items and not config.lora.enable_lora:
+  """A checkpoint's metadata tells its shapes, and a config.json its model."""
+  if trial.ctx and point.items:
     loading.check_start(trial.steps, point)
-  else:
-    lora_keys.check(config, point)
+    return
+  lora_keys.check(config, point)
+  if point.hf_model:
+    open_same_model(config)
+
+
+def _check_teacher(trial: Trial, config: Config) -> None:
+  teacher = teacher_config(config)
+  with naming_the_teacher():
+    point = named_start(teacher)
+    if trial.ctx and point.items and trial.steps.teacher:
+      loading.check_start(trial.steps.teacher, point)
+    elif point.hf_model:
+      open_same_model(teacher)
 
 
 def _check_resume(trial: Trial, config: Config, point: ResumePoint) -> None:
@@ -92,6 +106,8 @@ def check_inputs(start: Start, trial: Trial | None, problems: Problems) -> None:
     checks += [partial(_check_data, start, trial), partial(_check_samples, start, trial)]
   if trial and start.point:
     checks += [partial(of_point, trial, config, start.point) for of_point in (_check_weights, _check_resume)]
+  if trial and config.trains and config.has_teacher:
+    checks.append(partial(_check_teacher, trial, config))
 
   for check in checks:
     with problems.noting(), contextlib.suppress(OutOfReach):

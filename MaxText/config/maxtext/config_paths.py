@@ -16,11 +16,13 @@ class Packaged(NamedTuple):
 
   config: str  # ours of the same name, which may not exist
   defaults: tuple[str, ...] = ()  # MaxText's, where they differ from those of that file
+  package: str = ""  # MaxText's name in the path
 
 
 def packaged(path: str) -> Packaged | None:
   """What a path stands for, if it is in our configs/ or in MaxText's."""
   if match := _PATH.fullmatch(path):
     package, name = match.groups()
-    return Packaged(name, (_DECEMBER,) if package == "MaxText" else (_AUGUST, *_OF_AUGUST_FILES.get(name, ())))
+    defaults = (_DECEMBER,) if package == "MaxText" else (_AUGUST, *_OF_AUGUST_FILES.get(name, ()))
+    return Packaged(name, defaults, package)
   return Packaged(path.removeprefix("configs/")) if path.startswith("configs/") else None

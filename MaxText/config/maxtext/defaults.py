@@ -124,21 +124,29 @@ def implied_tokenizer(config: Config, offered: Layer) -> Layer:
     return {}
 
   is_maxtexts = _takes_maxtexts_tokenizer(config, offered)
+  # Llama 2's ids fit any larger vocabulary, so nothing would show that they are wrong for a published model.
+  may_be_llama2 = is_maxtexts and data.tokenizer_type in ("", "sentencepiece") and not config.checkpoints.hf_model_path
   shipped = offered.get("tokenizer_path")
-  if is_maxtexts and shipped and shipped.value and data.tokenizer_type in ("", "sentencepiece"):
+  if may_be_llama2 and shipped and shipped.value:
     return {shipped.key: shipped} | tokenizers.from_the_hub(shipped, kind)
 
   name = tokenizers.hub_names().get(config.model.model_name)
   if name and (is_maxtexts or is_asked_for or config.checkpoints.load_parameters_path):
     return _default("tokenizer_path", name, "from model_name") | tokenizers.without_file_format(kind)
-  if is_maxtexts and data.tokenizer_type in ("", "sentencepiece"):
+  if may_be_llama2:
     return _default("tokenizer_path", tokenizers.LLAMA2, "MaxText's default") | {kind.key: replace(kind, value="")}
   return {}
 
 
-def warn_of_bytes(config: Config) -> None:
-  """Without one of its config paths, a line of MaxText's cannot be told from one that relies on our default."""
+def warn_of_guesses(config: Config, offered: Layer) -> None:
+  """Without one of its config paths, a line of MaxText's cannot be told from one of ours that lacks a key."""
   data = config.data
+  if data.hf_path and config.origin("hf_path").kind is OriginKind.DEFAULT and not offered:
+    warn(
+      f"no data is named, so the conversations are MaxText's, {data.hf_path}, unless a checkpoint records others. "
+      "For your own, add dataset_path=FILE."
+    )
+
   name = tokenizers.hub_names().get(config.model.model_name)
   is_unnamed = not (data.tokenizer_path or data.tokenizer_type or config.stored_weights_key)
   is_published_size = config.model.vocab_size >= tokenizers.SMALLEST_VOCABULARY

@@ -11,7 +11,7 @@ from MaxText.checkpoint.save import Saver
 from MaxText.config import Config
 from MaxText.config.paths import run_folder
 from MaxText.sharding.weights import Params
-from MaxText.system import job, storage
+from MaxText.system import job, reach, storage
 from MaxText.system.errors import UsageError
 from MaxText.system.hub.repository import Repository, is_hub_name
 from MaxText.system.log import log
@@ -26,7 +26,7 @@ def _recorded_items(record: BaseRecord, adapters: epath.Path) -> epath.Path | No
   places = [storage.locate(record.source)]
   if record.within_run:  # first, since the run's folder may have been moved or copied
     places.insert(0, adapters.parent.parent.parent / record.within_run)
-  return next((place for place in places if (place / "_METADATA").exists()), None)
+  return next((place for place in places if reach.exists(place / "_METADATA")), None)
 
 
 def _named_checkpoint(config: Config, recorded: epath.Path | None) -> ResumePoint | None:
@@ -62,6 +62,7 @@ def find_base(config: Config, point: ResumePoint) -> ResumePoint:
   if record.kind == "hf" and (is_hub_name(record.source) or storage.locate(record.source).is_dir()):
     return ResumePoint(hf_model=record.source)
 
+  reach.require(record.source, "the adapters' base")
   key = "hf_model_path" if record.kind == "hf" else "load_parameters_path"
   adapters = "" if point.whole else f" lora.lora_restore_path={point.items}"
   raise UsageError(
