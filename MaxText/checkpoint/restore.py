@@ -48,6 +48,8 @@ def find_items(path: str, cited: str) -> epath.Path:
   """The `items` folder at a path or in a step's folder; or the newest step's in a folder of steps or of a run."""
   if not storage.is_remote(path) and (obstacle := storage.obstacle_to_checkpoints(storage.absolute(path))):
     raise UsageError(f"{cited} cannot be read, since {obstacle}. Move or rename it.")
+  if path.lower() in ("none", "null") and not reach.is_here(path):  # which MaxText reads as no path
+    raise UsageError(f"{cited} names a folder called {path}. For no checkpoint, write nothing after the =.")
 
   reach.require(path, cited)
   folder = storage.locate(path)

@@ -1,22 +1,20 @@
-"""Layers the sources of settings in MaxText's order, and parses the result into a Config."""
+"""Puts a command's layers and its preset in MaxText's order, and parses and checks the result as a Config."""
 
 import contextlib
 import functools
 import itertools
-import os
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 from MaxText.config import datasets, limits, resolve, teacher, unsupported, unused, validation
 from MaxText.config.copies import (
-  given_to_a_run,
   shown_of_a_preset,
   warn_of_values_read_as_auto,
-  without_copied_defaults,
 )
 from MaxText.config.effects import Effect, keys_affecting
 from MaxText.config.hf.adapter import adapter_layer
+from MaxText.config.layering import ALIASES, RULES, Files, flatten, merge_rules, read_files, read_sources, without
 from MaxText.config.maxtext import defaults, rule_sets
 from MaxText.config.parsing import BadValues, parse, parse_sections
 from MaxText.config.presets import preset_layer, preset_names
@@ -24,23 +22,15 @@ from MaxText.config.quickstart import quickstart_layer
 from MaxText.config.refusal import ConfigProblems, Refusal
 from MaxText.config.schema import SECTION_OF, Command, Config
 from MaxText.config.sources import (
-  CONFIGS,
   Layer,
   Origin,
   OriginKind,
   Setting,
   base_layer,
-  find_config,
-  maxtext_defaults,
   read_arguments,
-  read_environment,
-  read_yaml_chain,
 )
 from MaxText.system import reach
-from MaxText.system.errors import UsageError
 from MaxText.system.log import warn
-from MaxText.system.parts import name_of
-from MaxText.system.phrases import suggest
 from MaxText.system.problems import Problems
 
 __all__ = [
@@ -53,13 +43,6 @@ __all__ = [
   "with_settings",
 ]
 
-ALIASES = {
-  "learning_rate_final_fraction": "cosine_learning_rate_final_fraction",
-  "hf_lora_adapter_path": "lora.lora_restore_path",
-  "dpo_beta": "dpo.dpo_beta",
-  "dpo_label_smoothing": "dpo.dpo_label_smoothing",
-}
-_RULES = "logical_axis_rules"
 _OF_A_PRESET = {*keys_affecting(Effect.MODEL), "tokenizer_path", "tokenizer_type"}
 # The keys on which the checks of a model on its mesh rest. The optimizer's matter only by the size of its state.
 _OF_THE_STEP = {
@@ -69,109 +52,9 @@ _OF_THE_STEP = {
 }
 
 
-class _Files(NamedTuple):
-  """The YAML file on the command line and its parents, oldest first."""
-
-  packaged: list[Layer]  # without base.yml, which lies below everything anyway
-  own: list[Layer]  # the user's, without what a copy of base.yml leaves unchanged
-  as_written: Layer  # all that the user's say
-  offered: Layer  # MaxText's data and tokenizer, if the file is named by its path
-
-  def without(self, keys: Collection[str]) -> "_Files":
-    packaged = [_without(layer, keys) for layer in self.packaged]
-    own = [_without(layer, keys) for layer in self.own]
-    return _Files(packaged, own, _without(self.as_written, keys), self.offered)
-
-
-def _without(layer: Layer, keys: Collection[str]) -> Layer:
-  return {name: setting for name, setting in layer.items() if ALIASES.get(name, name) not in keys}
-
-
 @functools.cache
 def default_rules() -> tuple[validation.Rule, ...]:
-  return parse(base_layer()[_RULES])
-
-
-def _flatten(layers: Sequence[Layer]) -> Layer:
-  """One layer, in which later settings win and aliases have their keys' names."""
-  flat = {}
-  for layer in layers:
-    for name, setting in layer.items():
-      if name in ALIASES:
-        setting = replace(setting, key=ALIASES[name])
-      flat[setting.key] = setting
-  return flat
-
-
-def _read_base() -> Layer:
-  base = base_layer()
-  missing = [key for key in SECTION_OF if key not in base]
-  if missing:
-    raise UsageError(f"{CONFIGS / 'base.yml'} has no default for {', '.join(missing)}. Add a line for each key.")
-  return base
-
-
-def _read_files(path: str | None, base: Layer) -> _Files:
-  chain: list[Layer] = []
-  if path:
-    found = find_config(path)
-    chain = [*maxtext_defaults(path, found), *read_yaml_chain(found)]
-  own = [layer for layer in chain if not layer or any(setting.origin.is_users for setting in layer.values())]
-  packaged, offered = defaults.split_off([layer for layer in chain if layer not in own and layer != base])
-  return _Files(packaged, without_copied_defaults(own, base), _flatten(own), offered)
-
-
-def _environment_layer() -> Layer:
-  variables = [name for name in os.environ if name.startswith("M_")]
-  if not variables:  # spares reading the list of unsupported keys
-    return {}
-
-  layer = read_environment({*SECTION_OF, *ALIASES, *unsupported.keys()})
-  for name in variables:
-    hint = "" if name[2:].lower() in layer else suggest(name[2:], SECTION_OF)
-    if hint:
-      warn(f"the environment variable {name} names no key.{hint}")
-  return layer
-
-
-def _parts_layer(parts: Mapping[str, object]) -> Layer:
-  origin = Origin(OriginKind.COMMAND_LINE, "argument of fit")
-  return {key: Setting(key, name_of(part), origin, part=part) for key, part in parts.items()}
-
-
-def _joined(first: Layer, second: Layer, problems: Problems) -> Layer:
-  """The settings of two sources, of which neither wins over the other."""
-  problems.add(
-    *(f"{first[key]} is also given as {second[key]}. Set it in one place." for key in first if key in second)
-  )
-  return second | first
-
-
-def _merge_rules(files: Sequence[Layer], preset: Layer, overrides: Layer, replace_all: bool) -> Setting:
-  """The user's YAML states the whole list, and so does a preset or a rule set with mesh axes of its own.
-
-  Any other preset, and an override, replaces only the rules of the names that it mentions.
-  """
-  rules: list[tuple[validation.Rule, Origin]] = []
-  cited = files[0][_RULES]  # the setting that messages name
-  for layer in (*files, preset, overrides):
-    if _RULES not in layer:
-      continue
-    new = layer[_RULES]
-    added = list(zip(parse(new), new.item_origins or itertools.repeat(new.origin)))
-
-    if layer is preset and "mesh_axes" in preset:
-      rules = added
-      cited = new
-    elif new.origin.is_users and (replace_all or layer is not overrides):
-      rules = added
-    elif not (replace_all and cited.origin.is_users):
-      names = {name for (name, _), _ in added}
-      rules = [(rule, origin) for rule, origin in rules if rule[0] not in names] + added
-    if new.origin.is_users:
-      cited = new
-  merged = replace(cited, value=[rule for rule, _ in rules], item_origins=tuple(origin for _, origin in rules))
-  return rule_sets.with_decembers_names(merged)
+  return parse(base_layer()[RULES])
 
 
 def _changed(config: Config, changes: Layer) -> Config:
@@ -224,7 +107,7 @@ def after_a_look_into_bucket(config: Config) -> Config:
   if config.run.dry_run or not defaults.unseen_root(config):
     return config
   base = base_layer()
-  offered = _read_files(read_arguments(config.arguments, Problems())[0], base).offered
+  offered = read_files(read_arguments(config.arguments, Problems())[0], base).offered
   guessed = [key for key in defaults.IMPLIED_KEYS if config.origin(key).kind is OriginKind.DEFAULT]
   found = _changed(config, {key: resolve.without_auto(base[key]) for key in guessed})
   found = _with_maxtexts_defaults(found, offered, reads_text=True, looks_into_buckets=True)
@@ -236,7 +119,7 @@ def after_a_look_into_bucket(config: Config) -> Config:
 
 def _check(config: Config, users_layers: Sequence[Layer], reads_text: bool, problems: ConfigProblems) -> bool:
   """Adds the problems that span keys, and tells whether the step could be laid out despite them."""
-  users_rules = [(layer[_RULES], parse(layer[_RULES])) for layer in users_layers if _RULES in layer]
+  users_rules = [(layer[RULES], parse(layer[RULES])) for layer in users_layers if RULES in layer]
   found = itertools.chain(
     validation.rule_axis_problems(config, users_rules, default_rules()),
     () if config.model.is_custom else validation.rule_name_problems(config),
@@ -251,15 +134,15 @@ def _teacher_layer(in_files: Layer, overrides: Layer, token: Setting, problems: 
   """The teacher's settings, from those that are given for it by their plain names. They are layered as the run's."""
   base = base_layer()
   below_preset = [base, {token.key: token}, in_files]
-  preset = preset_layer(_flatten([*below_preset, overrides]), in_files, overrides, problems)
-  settings = _flatten([*below_preset, preset, overrides])
-  settings[_RULES] = _merge_rules(below_preset, preset, overrides, parse(settings["override_logical_axis_rules"]))
+  preset = preset_layer(flatten([*below_preset, overrides]), in_files, overrides, problems)
+  settings = flatten([*below_preset, preset, overrides])
+  settings[RULES] = merge_rules(below_preset, preset, overrides, parse(settings["override_logical_axis_rules"]))
   return teacher.with_prefix(resolve.filled_in(settings, base), in_files | preset | overrides)
 
 
 def _with_teacher(config: Config, files: Sequence[Layer], overrides: Layer, of_run: ConfigProblems) -> Config:
   """Adds the `teacher.` settings, if there are any, and checks them."""
-  in_files = teacher.without_prefix(_flatten(files))
+  in_files = teacher.without_prefix(flatten(files))
   typed = teacher.without_prefix(overrides)
   if not any(setting.value for setting in (in_files | typed).values()):
     return config
@@ -281,52 +164,32 @@ def _with_teacher(config: Config, files: Sequence[Layer], overrides: Layer, of_r
   return config
 
 
-def _read_sources(
-  arguments: Sequence[str], parts: Mapping[str, object], problems: ConfigProblems
-) -> tuple[_Files, Layer]:
-  """The files, and the overrides. Neither has a key that is not known."""
-  path, typed = read_arguments(arguments, problems)
-  overrides = _flatten([_joined(typed, _environment_layer(), problems)])
-  overrides = _joined(overrides, _parts_layer(parts), problems)
-  base = _read_base()
-  files = _Files([], [], {}, {})
-  with problems.doubting(SECTION_OF.keys() - overrides.keys()):
-    files = _read_files(path, base)
-  overrides = given_to_a_run(_flatten(files.own)) | overrides
-
-  given = teacher.of_the_run(_flatten([*files.packaged, *files.own, overrides]))
-  with problems.noting():
-    unsupported.refuse_unknown(given)
-  unknown = given.keys() - {*SECTION_OF, *unsupported.keys()}
-  return files.without(unknown), _without(overrides, unknown)
-
-
-def _layered(files: _Files, overrides: Layer, quickstart: Layer, problems: ConfigProblems) -> tuple[Layer, Layer]:
+def _layered(files: Files, overrides: Layer, quickstart: Layer, problems: ConfigProblems) -> tuple[Layer, Layer]:
   """The run's settings, and those of its preset."""
   base = base_layer()
   # If quickstart.yml is among the files, its own key has layered it already.
   packaged = [layer for layer in files.packaged if "quickstart" not in layer]
   below_preset = [base, quickstart, *packaged, *files.own]
-  in_files = shown_of_a_preset(files.as_written) | _flatten(files.own)
+  in_files = shown_of_a_preset(files.as_written) | flatten(files.own)
   preset: Layer = {}
   if not problems.has_lost_the_model:  # an earlier attempt may have waited long for the hub
     with problems.losing_the_model(_OF_A_PRESET - overrides.keys()):
-      below_preset.append(adapter_layer(_flatten([*below_preset, overrides])))
-      preset = preset_layer(_flatten([*below_preset, overrides]), in_files, overrides, problems)
+      below_preset.append(adapter_layer(flatten([*below_preset, overrides])))
+      preset = preset_layer(flatten([*below_preset, overrides]), in_files, overrides, problems)
 
-  preset = preset | rule_sets.rule_set_layer(_flatten([*below_preset, preset, overrides]))
-  settings = teacher.of_the_run(_flatten([*below_preset, preset, overrides]))
-  settings[_RULES] = _merge_rules(below_preset, preset, overrides, parse(settings["override_logical_axis_rules"]))
+  preset = preset | rule_sets.rule_set_layer(flatten([*below_preset, preset, overrides]))
+  settings = teacher.of_the_run(flatten([*below_preset, preset, overrides]))
+  settings[RULES] = merge_rules(below_preset, preset, overrides, parse(settings["override_logical_axis_rules"]))
   return resolve.filled_in(settings, base), preset
 
 
-def _attempt(files: _Files, overrides: Layer, problems: ConfigProblems, **facts: Any) -> Config:
+def _attempt(files: Files, overrides: Layer, problems: ConfigProblems, **facts: Any) -> Config:
   """The config without the values that are known to be bad. Raises BadValues if it finds others."""
   base = base_layer()
-  given = _flatten([*files.packaged, *files.own, overrides])
+  given = flatten([*files.packaged, *files.own, overrides])
   given |= {key: base[key] for key in problems.bad & given.keys()}
   files = files.without(problems.bad)
-  overrides = _without(overrides, problems.bad)
+  overrides = without(overrides, problems.bad)
   quickstart = quickstart_layer(given, facts["command"] == "train" and not files.own, facts["has_own_data"])
 
   with reach.this_host_only() if parse((base | given)["dry_run"]) else contextlib.nullcontext():
@@ -352,9 +215,9 @@ def _attempt(files: _Files, overrides: Layer, problems: ConfigProblems, **facts:
 
   dropped = {key: setting for key, setting in files.as_written.items() if key not in given and key not in preset}
   warn_of_values_read_as_auto(config, dropped)
-  rule_sets.warn_of_rules_without_effect(config.settings[_RULES])
-  if reads_text:
-    defaults.warn_of_guesses(config, files.offered)
+  rule_sets.warn_of_rules_without_effect(config.settings[RULES])
+  defaults.warn_of_implied_data(config, files.offered)
+  defaults.warn_of_implied_tokenizer(config, reads_text)
   if not config.out_of_reach:
     unused.warn_of_unused_keys(config, unused.unused_keys(config))
   return config
@@ -372,7 +235,7 @@ def load_config(
   that it was given the training data.
   """
   problems = ConfigProblems()
-  files, overrides = _read_sources(arguments, parts or {}, problems)
+  files, overrides = read_sources(arguments, parts or {}, problems)
   while True:
     try:
       return _attempt(

@@ -281,6 +281,11 @@
     prefix_caching_dram_byte: 100000000000
 
 - status: no effect
+  reason: Models are text only, and on text multimodal RoPE is the ordinary one.
+  defaults:
+    use_mrope: false
+
+- status: no effect
   reason: It belongs to a feature that is off, since the key that turns it on is refused.
   defaults:
     olmo_index_path: ""
@@ -492,7 +497,6 @@
     use_audio: false
     video_path: ""
     audio_path: ""
-    use_mrope: false
 
 - status: refused
   reason: Serving is not implemented.

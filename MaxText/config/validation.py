@@ -80,7 +80,8 @@ def _axis_size_problems(config: Config, network: str) -> Iterator[str]:
   for axis, key in keys.items():
     is_sized = config[key] > 1 or (config[key] == -1 and config.is_set(key))
     if is_sized and axis not in config.mesh.mesh_axes:
-      yield f"{config.cite(key)} sizes the axis {axis!r}, which {config.cite('mesh_axes')} leaves out. Add it there."
+      remedy = "Add it there" if config.is_set("mesh_axes") else f"Remove {key}, or choose rules that have this axis"
+      yield f"{config.cite(key)} sizes the axis {axis!r}, which {config.cite('mesh_axes')} leaves out. {remedy}."
 
 
 def _mesh_problems(config: Config) -> Iterator[str]:

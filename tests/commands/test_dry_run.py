@@ -112,6 +112,7 @@ REFUSED = {
     f"{SYNTHETIC} max_target_length=300000",
     f"{SYNTHETIC} metrics_file=corpus.jsonl",
     f"{SYNTHETIC} load_parameters_path=corpus.jsonl",
+    f"{SYNTHETIC} load_parameters_path=None",
     f"{SYNTHETIC} eval_interval=1 eval_prompts=[far_too_long_for_such_a_row]",
     f"{DENSE} 'dataset_path=corpus.jsonl,1;corpus.jsonl'",
     f"{DENSE} 'dataset_path=corpus.jsonl,0;corpus.jsonl,0'",
@@ -187,7 +188,7 @@ def test_a_published_model_is_checked_once_its_config_is_on_this_host(decode):
   (folder / "snapshots/abc/config.json").write_text(json.dumps(LLAMA_JSON))
   (folder / "refs").mkdir()
   (folder / "refs/main").write_text("abc")
-  assert "parameters in 3 layers" in decode(arguments, DRY).out
+  assert "with 3 layer(s)" in decode(arguments, DRY).out
   decode.refuses(arguments, "head_dim=4", DRY, saying=["override_model_config=true"])
 
 
@@ -225,7 +226,7 @@ def test_it_reads_where_a_run_would_resume_and_changes_nothing_there(train, deco
   before = files()
 
   assert "resumes at step 3" in train(arguments, DRY).out
-  assert "parameters in 1 layers" in decode("run_name=old prompt=a", DRY).out
+  assert "with 1 layer(s)" in decode("run_name=old prompt=a", DRY).out
   changes = ("base_mlp_dim=8", "per_device_batch_size=4", "opt_type=sgd")
   refusals = [error_of(train(arguments, change, DRY, status=2)) for change in changes]
   assert files() == before

@@ -113,9 +113,24 @@ def test_the_tokenizer(arguments, expected):
   assert config["tokenizer_type"] in ("", "bytes", "huggingface")
 
 
-def test_bytes_for_a_preset_on_maxtexts_kinds_of_data_get_a_warning(capsys):
-  load("model_name=qwen3-8b dataset_type=hf hf_path=a/b")
-  assert "add tokenizer_path=Qwen/Qwen3-8B" in capsys.readouterr().err
+@pytest.mark.parametrize(
+  ("command", "arguments", "result"),
+  [
+    ("train", "model_name=qwen3-8b dataset_type=hf hf_path=a/b", "text is read as bytes"),
+    ("train", "model_name=qwen3-8b dataset_path=a.txt", "text is read as bytes"),
+    ("train", "model_name=qwen3-8b dataset_path=a.txt tokenizer_type=bytes", ""),
+    ("train", "model_name=qwen3-8b hf_path=a/b tokenize_train_data=false", ""),
+    ("train", f"{DECEMBER} model_name=qwen3-8b hf_path=a/b", "it is Llama 2's"),
+    ("train", f"{DECEMBER} model_name=llama2-13b hf_path=a/b", ""),
+    ("train", f"{DECEMBER} model_name=qwen3-8b dataset_type=synthetic", ""),
+    ("decode", f"{DECEMBER} model_name=qwen3-8b load_parameters_path=gs://weights", "it is Llama 2's"),
+    ("decode", f"{AUGUST} model_name=qwen3-8b load_parameters_path=gs://weights", ""),
+  ],
+)
+def test_a_preset_that_gets_another_tokenizer_than_its_own_gets_a_warning(capsys, command, arguments, result):
+  load(arguments, command=command)
+  warnings = capsys.readouterr().err
+  assert result in warnings and ("add tokenizer_path=Qwen/Qwen3-8B" in warnings) == bool(result)
 
 
 @pytest.mark.parametrize(("path", "warns"), [("configs/sft.yml", True), ("src/MaxText/configs/sft.yml", False)])

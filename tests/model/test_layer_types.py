@@ -122,6 +122,7 @@ def test_entries_of_transformers_4_and_those_left_out(name, entries):
   ("entries", "saying"),
   [
     ({"use_bidirectional_attention": True}, "use_bidirectional_attention"),
+    ({"query_pre_attn_scalar": 0}, "query_pre_attn_scalar=0"),
     ({"layer_types": [FULL]}, "1 entries for 62 layers"),
     ({"layer_types": ["chunked_attention"] * 62}, "the layer type 'chunked_attention'"),
     ({"sliding_window": None}, "need a sliding_window"),

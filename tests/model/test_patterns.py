@@ -154,7 +154,7 @@ def test_a_pipeline_takes_whole_patterns_and_gives_the_same_losses(train):
   np.testing.assert_allclose(column(piped)[-2:], expected, rtol=2e-5)
 
   train.refuses(keys, stages, "num_layers_per_pipeline_stage=1", saying=["pattern of 2 layers", "multiple of 2"])
-  train.refuses(keys, stages, "base_num_decoder_layers=3", saying=["need 4 layers in whole patterns", "there are 2"])
+  train.refuses(keys, stages, "base_num_decoder_layers=3", saying=["whole patterns of 2 layers", "only 1 of those"])
 
 
 def test_each_block_has_its_number_and_its_own_dropout_masks(monkeypatch):

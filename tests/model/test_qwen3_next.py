@@ -133,7 +133,7 @@ def test_a_preset_has_the_sizes_that_transformers_takes_by_default(preset, confi
 @pytest.mark.parametrize(
   ("entries", "saying"),
   [
-    ({"layer_types": ["full_attention", "linear_attention"]}, "layer_types that do not repeat"),
+    ({"layer_types": ["full_attention", "linear_attention"]}, "full attention in every Nth layer"),
     ({"mlp_only_layers": [0]}, "mlp_only_layers=[0]"),
     ({"decoder_sparse_step": 2}, "decoder_sparse_step=2"),
     ({"num_experts": 0}, "num_experts=0"),

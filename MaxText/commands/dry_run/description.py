@@ -32,8 +32,8 @@ def _model(config: Config, trial: Trial | None) -> str:
   name = keys.model_class or (keys.decoder_block if keys.model_name == "default" else keys.model_name)
   if not (trial and trial.spec):
     return name if keys.model_name != "default" or config.is_planned else "the one that the weights record"
-  layers = "" if keys.model_class else f" in {keys.num_layers} layers"
-  return f"{name}, with {preflight.parameters_in_words(trial.spec)}{layers}"
+  layers = "" if keys.model_class else f"{keys.num_layers} layer(s) and "
+  return f"{name}, with {layers}{preflight.parameters_in_words(trial.spec)}"
 
 
 def _weights(start: Start) -> str:
@@ -74,7 +74,8 @@ def _batch(config: Config, trial: Trial | None) -> str:
 
 def _steps(config: Config) -> str:
   keys = config.optimizer
-  count = f"as many as the data lasts, up to {config.steps:,}" if config.is_auto("steps") else f"{config.steps:,}"
+  may_run_out = config.is_auto("steps") and config.data.kind != "synthetic"
+  count = f"as many as the data lasts, up to {config.steps:,}" if may_run_out else f"{config.steps:,}"
   return f"{count}, of {keys.opt_type} with a peak learning rate of {keys.learning_rate:g}"
 
 

@@ -1,5 +1,6 @@
 """Gemma 2. As in MaxText, one of its layers is a sliding-window block and a global one."""
 
+from collections.abc import Iterator
 from typing import ClassVar
 
 from MaxText.config.families.gemma import Gemma
@@ -41,6 +42,11 @@ class Gemma2(Gemma):
   layer_pattern: ClassVar[tuple[str, ...]] = ("sliding_attention", "full_attention")
   blocks_per_layer = 2
   activation_entry = "hidden_activation"
+
+  def unimplemented(self, hf_config: HFConfig) -> Iterator[str]:
+    yield from super().unimplemented(hf_config)
+    if not hf_config["query_pre_attn_scalar"]:  # its root divides the scores
+      yield f"query_pre_attn_scalar={hf_config['query_pre_attn_scalar']}"
 
   def to_keys(self, hf_config: HFConfig) -> Keys:
     return super().to_keys(hf_config) | {"query_pre_attn_scalar": hf_config["query_pre_attn_scalar"]}

@@ -133,6 +133,9 @@ class Llama4(HFModel):
     with_rope = "chunked_attention" if hf_config["attention_chunk_size"] else "full_attention"
     return [with_rope if has_rope else "full_attention" for has_rope in hf_config["no_rope_layers"]]
 
+  def other_layer_types(self, ours: list[str]) -> str:
+    return "layer_types other than chunks of attention_chunk_size in just the layers with RoPE"
+
   def to_keys(self, hf_config: HFConfig) -> Keys:
     of_experts = _expert_keys(hf_config["moe_layers"], hf_config["num_hidden_layers"])
     return super().to_keys(hf_config) | nope.to_keys(hf_config["no_rope_layers"]) | of_experts

@@ -116,6 +116,9 @@ class DeltaNetModel(HFModel):
     numbers = range(1, hf_config["num_hidden_layers"] + 1)
     return ["linear_attention" if each % hf_config["full_attention_interval"] else "full_attention" for each in numbers]
 
+  def other_layer_types(self, ours: list[str]) -> str:
+    return "layer_types other than full attention in every Nth layer, and linear attention between"
+
   def from_keys(self, keys: Keys) -> HFConfig:
     hf_config = super().from_keys(keys)
     return hf_config | {"layer_types": self.layer_types(hf_config)}

@@ -88,7 +88,7 @@ def to_keys(hf_config: HFConfig, cited: str) -> Keys:
   try:
     return _keys(hf_config)
   except UsageError as error:
-    raise UsageError(f"The config.json of {cited} cannot be used: {error}. Choose another model.") from None
+    raise UsageError(f"The config.json of {cited} cannot be used: {error}. Mend it, or choose another model.") from None
   except KeyError as error:
     raise UsageError(f"The config.json of {cited} lacks the entry {error}. Add it.") from None
   except (TypeError, ValueError, AttributeError, ArithmeticError) as error:

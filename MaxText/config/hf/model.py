@@ -147,12 +147,16 @@ class HFModel:
     """Those that our layers have, given the other entries."""
     return repeated(self.layer_pattern, hf_config["num_hidden_layers"])
 
+  def other_layer_types(self, ours: list[str]) -> str:
+    """Words for those that differ from ours, in a refusal."""
+    return f"layer_types that do not repeat {shortest_period(ours)}"
+
   def unimplemented(self, hf_config: HFConfig) -> Iterator[str]:
     """Names each thing in config.json that our layers cannot do."""
     layers = hf_config["num_hidden_layers"]
     layer_types = self.layer_types(hf_config)
     if hf_config.get("layer_types") not in (None, layer_types):
-      yield f"layer_types that do not repeat {shortest_period(layer_types)}"
+      yield self.other_layer_types(layer_types)
     for name, value in (_REQUIRED_OF_ALL | self.required).items():
       if hf_config.get(name) not in (None, value):
         yield f"{name}={hf_config[name]!r:.60}"

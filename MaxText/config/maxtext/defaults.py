@@ -138,20 +138,37 @@ def implied_tokenizer(config: Config, offered: Layer) -> Layer:
   return {}
 
 
-def warn_of_guesses(config: Config, offered: Layer) -> None:
+def warn_of_implied_data(config: Config, offered: Layer) -> None:
   """Without one of its config paths, a line of MaxText's cannot be told from one of ours that lacks a key."""
-  data = config.data
-  if data.hf_path and config.origin("hf_path").kind is OriginKind.DEFAULT and not offered:
+  name = config.data.hf_path
+  if name and config.origin("hf_path").kind is OriginKind.DEFAULT and not offered:
     warn(
-      f"no data is named, so the conversations are MaxText's, {data.hf_path}, unless a checkpoint records others. "
+      f"no data is named, so the conversations are MaxText's, {name}, unless a checkpoint records others. "
       "For your own, add dataset_path=FILE."
     )
 
-  name = tokenizers.hub_names().get(config.model.model_name)
-  is_unnamed = not (data.tokenizer_path or data.tokenizer_type or config.stored_weights_key)
-  is_published_size = config.model.vocab_size >= tokenizers.SMALLEST_VOCABULARY
-  if name and is_unnamed and is_published_size and data.kind in ("tfds", "hf", "grain"):
-    warn(f"no tokenizer is named, so text is read as bytes. For the model's own, add tokenizer_path={name}.")
+
+def warn_of_implied_tokenizer(config: Config, reads_text: bool) -> None:
+  """Where a preset of published size gets another tokenizer than its own, only because none is named."""
+  data = config.data
+  model_name = config.model.model_name
+  own = tokenizers.hub_names().get(model_name)
+  if not own or config.model.vocab_size < tokenizers.SMALLEST_VOCABULARY or not data.tokenize_train_data:
+    return
+
+  is_implied = config.origin("tokenizer_path").kind is OriginKind.DEFAULT
+  has_weights = config.stored_weights_key or config.checkpoints.hf_model_path  # which refuse to guess bytes
+  reads_documents = reads_text and data.kind in ("text", "tfds", "hf", "grain")
+  if is_implied and data.tokenizer_path == tokenizers.LLAMA2 and not model_name.startswith("llama2"):
+    result = "it is Llama 2's, as in MaxText"
+  elif reads_documents and not (data.tokenizer_path or data.tokenizer_type or has_weights):
+    result = "text is read as bytes"
+  else:
+    return
+  warn(
+    f"no tokenizer is named, so {result}, unless a checkpoint records another. "
+    f"For the model's own, add tokenizer_path={own}."
+  )
 
 
 def problems(config: Config, offered: Layer) -> Iterator[str]:

@@ -42,6 +42,11 @@ def plan_pipeline(config: Config, stages: int, stack: StackInfo, rows: int, ways
     raise UsageError(
       f"{cite('pipeline_parallel_layers')} is more than the {stack.depth * period} {kind} that the model ends with."
     )
+  if period > 1 and stages > layers:
+    raise UsageError(
+      f"Each of the {stages} stages takes whole patterns of {period} layers, and there are only {layers} of those. "
+      "Lower the stages."
+    )
   if stages * per_stage * repeats > layers:
     raise UsageError(
       f"{stages} stages x {per_stage * period} layers x {repeats} repeats need "
