@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from MaxText.config import unsupported
 from MaxText.config.parsing import parse
 from MaxText.config.resolve import USUAL
 from MaxText.config.schema import Config
@@ -66,6 +67,8 @@ def _with_cooldown_as_derived(layer: Layer) -> Layer:
 
 def _maxtexts_defaults(layer: Layer, unchanged: set[str]) -> Layer:
   """Those of a copy's unchanged lines that hold as they do under MaxText's path: as defaults."""
+  if layer.keys().isdisjoint(unsupported.keys()):  # only a copy of MaxText's own file has some
+    return {}
   kept = [layer[key] for key in _ONLY_IN_MAXTEXTS_BASE if key in unchanged and layer[key].value != "auto"]
   return {one.key: replace(one, origin=replace(one.origin, kind=OriginKind.DEFAULT)) for one in kept}
 
