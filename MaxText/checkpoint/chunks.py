@@ -1,4 +1,7 @@
-"""A checkpoint's arrays a chunk at a time, through TensorStore. Orbax itself reads and writes only whole arrays."""
+"""A checkpoint's arrays a chunk at a time, through TensorStore. Orbax itself reads and writes only whole arrays.
+
+Orbax is imported where it is used, since it is slow to load and most dry runs need none of it.
+"""
 
 import itertools
 import json
@@ -10,7 +13,6 @@ from typing import Any
 from urllib.parse import quote
 
 import numpy as np
-import orbax.checkpoint as ocp
 import tensorstore as ts
 from etils import epath
 
@@ -98,6 +100,8 @@ def write_weights(
   chunk_shape: Callable[[WeightInfo], Sequence[int]] = _chunk_shape,
 ) -> None:
   """Orbax writes the tree with an element for each weight, and each is then replaced by the real array."""
+  import orbax.checkpoint as ocp
+
   tree = {"params": {"params": as_tree(weights, lambda weight: np.zeros((1,) * len(weight.shape), weight.dtype))}}
   literal_paths.install()
   logging.getLogger("absl").addFilter(lambda record: "Skipping merge of OCDBT" not in str(record.msg))

@@ -1,4 +1,7 @@
-"""Reads an `items` folder onto the devices, after checking that it holds exactly what the model needs."""
+"""Reads an `items` folder onto the devices, after checking that it holds exactly what the model needs.
+
+Orbax is imported where it is used, since it is slow to load and most dry runs need none of it.
+"""
 
 import asyncio
 import contextlib
@@ -7,7 +10,6 @@ from collections.abc import Iterator
 from typing import Any
 
 import jax
-import orbax.checkpoint as ocp
 from etils import epath
 
 from MaxText.checkpoint import literal_paths, prediction_layers
@@ -39,6 +41,8 @@ def saved_steps(folder: epath.Path) -> list[int]:
   """Newest first. A save that did not finish has a temporary name or, in a bucket, lacks its commit file."""
   if reach.is_confined() and not reach.is_here(folder):
     return []
+  import orbax.checkpoint as ocp
+
   paths = [path for path in folder.iterdir() if path.name.isdecimal()] if folder.exists() else []
   is_whole = ocp.utils.is_checkpoint_finalized if ocp.utils.is_gcs_path(folder) else lambda path: path.is_dir()
   return sorted((int(path.name) for path in paths if is_whole(path)), reverse=True)
@@ -76,6 +80,8 @@ def add_missing_index(items: epath.Path) -> None:
 
   It changes no file that is there, and is one transaction, so a reader sees all of it or none.
   """
+  import orbax.checkpoint as ocp
+
   literal_paths.install()
   with reading(items):
     has_checksums = (items.parent / "run" / "metadata").exists()  # which would tell of a missing part
@@ -89,6 +95,8 @@ def add_missing_index(items: epath.Path) -> None:
 
 
 def stored_tree(items: epath.Path) -> dict[str, Any]:
+  import orbax.checkpoint as ocp
+
   literal_paths.install()
   with reading(items):
     return ocp.PyTreeCheckpointHandler().metadata(items).tree
@@ -110,6 +118,8 @@ def check_fits(items: epath.Path, wanted: dict[str, Any]) -> None:
 
 def restore(items: epath.Path, wanted: dict[str, Any]) -> dict[str, Any]:
   """Each device reads its own shards, in the shardings and types of the abstract arrays in `wanted`."""
+  import orbax.checkpoint as ocp
+
   how = jax.tree.map(lambda leaf: ocp.ArrayRestoreArgs(sharding=leaf.sharding, dtype=leaf.dtype), wanted)
   literal_paths.install()
   with reading(items):

@@ -1,4 +1,7 @@
-"""A run's folder of checkpoints: `<step>/items` is MaxText's tree, and `<step>/run` is this project's metadata."""
+"""A run's folder of checkpoints: `<step>/items` is MaxText's tree, and `<step>/run` is this project's metadata.
+
+Orbax is imported where it is used, since it is slow to load and most dry runs need none of it.
+"""
 
 import contextlib
 import itertools
@@ -6,7 +9,6 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
-import orbax.checkpoint as ocp
 from etils import epath
 
 from MaxText.checkpoint import literal_paths
@@ -71,6 +73,8 @@ class Saver:
   def __init__(
     self, folder: epath.Path, asynchronous: bool, keep: int | None, on_failure: Callable[[RunError], None]
   ) -> None:
+    import orbax.checkpoint as ocp
+
     options = ocp.CheckpointManagerOptions(
       max_to_keep=keep, enable_async_checkpointing=asynchronous, cleanup_tmp_directories=True
     )
@@ -94,6 +98,8 @@ class Saver:
 
   def save(self, step: int, state: Any, metadata: CheckpointMetadata) -> None:
     """Returns once the state is copied off the devices, so the next step may overwrite it."""
+    import orbax.checkpoint as ocp
+
     stored = metadata.stored() | {"checksums": checksums(state)}
     # A chunk is the least that a reader can take, whether it is another mesh or an export.
     in_chunks = jax.tree.map(lambda _: ocp.SaveArgs(chunk_byte_size=2**27), state)

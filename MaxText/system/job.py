@@ -83,6 +83,8 @@ def join(platform: str, *, is_skipped: bool, timeout: int, cited_timeout: str, h
   if not may_start or (cluster is None and platform != "tpu"):
     return _run.processes
 
+  import orbax.checkpoint  # noqa: F401  # for `_store`, before two threads can import it at once
+
   jax.config.update("jax_enable_preemption_service", False)  # it would take SIGTERM for itself
   errors: list[Exception] = []
 

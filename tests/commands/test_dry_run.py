@@ -87,9 +87,12 @@ def test_each_command_has_one_and_writes_nothing(request, command, arguments, ph
 
 
 def test_a_process_of_its_own_compiles_nothing_and_leaves_no_file():
-  result = python("-m", "MaxText.train", DRY, as_a_user=True, JAX_LOG_COMPILES="1", PYTHONPATH=str(ROOT))
+  result = python(
+    "-m", "MaxText.train", DRY, as_a_user=True, JAX_LOG_COMPILES="1", PYTHONPROFILEIMPORTTIME="1", PYTHONPATH=str(ROOT)
+  )
   assert "fsdp=2 x tensor=2 x expert=2" in result.out
   assert "Compiling" not in result.err
+  assert "flax.nnx" in result.err and "orbax" not in result.err  # among the imports, of which it would be the slowest
   assert not list(Path().iterdir())
 
 
