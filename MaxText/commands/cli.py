@@ -32,8 +32,12 @@ _HOLD_NO_ARRAYS = ("train_compile", "plan")
 
 def _is_no_echo(record: logging.LogRecord) -> bool:
   """gcsfs and Orbax log what has failed for good with its traceback, from each thread, and then raise it too."""
-  is_theirs = record.name == "gcsfs" or "orbax" in record.pathname or "orbax" in record.getMessage()
-  return not (record.exc_info and is_theirs)
+  if not record.exc_info:
+    return True
+  # A record's own path is absl's, and not Orbax's, where our filter has made the logger before absl could.
+  caught_in = [frame.filename for frame in traceback.extract_tb(record.exc_info[2], limit=1)]
+  is_of_orbax = any("orbax" in text for text in (record.pathname, record.getMessage(), *caught_in))
+  return not (record.name == "gcsfs" or is_of_orbax)
 
 
 @functools.cache
